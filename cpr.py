@@ -1,0 +1,5219 @@
+#!/usr/bin/env -S uv run --script
+# /// script
+# requires-python = ">=3.11"
+# dependencies = [
+#     "polars>=1.32",
+#     "numpy>=1.26",
+#     "rich>=13.7",
+#     "pyarrow>=15",
+# ]
+# ///
+# SPDX-License-Identifier: Apache-2.0
+"""Say which operator of a cudf-polars run took the time, why, and what changed.
+
+    uv run cpr.py queries report.nsys-rep          what each query costs
+    uv run cpr.py summary report.nsys-rep          time per operator
+    uv run cpr.py io --query 0 --iteration 1       scan throughput
+    uv run cpr.py compare base.nsys-rep new.nsys-rep --gate
+
+In a notebook, `cpr.load(path)` gives the tables behind the commands. `load`, `Tables`, `CprError` and `main` are the
+public names.
+
+The file is in sections. Each uses only those above it.
+
+    Vocabulary      errors, columns, results, and what labels mean
+    Intervals       union, overlap and nesting, by sorting and searching
+    Statistics      the rule that `compare` judges by
+    Readers         nsys, SQLite, parquet, Nsight Compute and the cache; the only code that opens files
+    Attribution     launch to operator to window; `Trace` and `load`
+    Views           one pure function per command, from a `Trace` or a `Profile` to a `Result`
+    Rendering       one function per format, for any `Result`
+    Command line    the table of commands, the parser and `main`
+"""
+
+from __future__ import annotations
+
+import argparse
+import fnmatch
+import importlib
+import io
+import itertools
+import json
+import math
+import os
+import re
+import shlex
+import shutil
+import signal
+import sys
+import textwrap
+import threading
+import zlib
+from collections import Counter, defaultdict, deque
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from contextlib import ExitStack, closing, contextmanager, nullcontext, suppress
+from dataclasses import asdict, dataclass, field, fields, replace
+from functools import cache, cached_property, partial
+from pathlib import Path
+from typing import TYPE_CHECKING, Any, NamedTuple, NoReturn, TypeVar
+
+__version__ = "0.1.0"
+__all__ = ["CprError", "Tables", "load", "main"]
+
+
+class Deferred:
+    """A module that is imported on first use, so that `--help` and cached runs pay only for what they need."""
+
+    def __init__(self, module: str) -> None:
+        self.__module = module
+
+    def __getattr__(self, name: str) -> Any:
+        value = getattr(importlib.import_module(self.__module), name)
+        setattr(self, name, value)
+        return value
+
+
+if TYPE_CHECKING:
+    import sqlite3
+    import statistics
+    import subprocess
+    import tempfile
+    from concurrent import futures
+
+    import numpy as np
+    import polars as pl
+    import pyarrow as pa
+    import pyarrow.parquet as pq
+    from numpy.typing import NDArray
+    from rich import cells as rich_cells
+    from rich import style as rich_style
+
+    Array = NDArray[Any]
+    Arrays = dict[str, Array]
+    Frames = dict[str, pl.DataFrame]
+    Row = dict[str, Any]
+else:
+    sqlite3, statistics, subprocess, tempfile = map(Deferred, ("sqlite3", "statistics", "subprocess", "tempfile"))
+    futures, np, pl = map(Deferred, ("concurrent.futures", "numpy", "polars"))
+    pa, pq, rich_cells, rich_style = map(Deferred, ("pyarrow", "pyarrow.parquet", "rich.cells", "rich.style"))
+
+T = TypeVar("T")
+U = TypeVar("U")
+Frame = TypeVar("Frame", "pl.DataFrame", "pl.LazyFrame")
+
+
+# ==== Vocabulary ======================================================================================================
+
+
+class CprError(Exception):
+    """Bad input. The message is one line that gives the cause and the remedy."""
+
+    status = 1
+
+
+class UsageError(CprError):
+    status = 2
+
+
+class NsysMissingError(CprError):
+    status = 127
+
+
+# ---- What labels mean
+
+WINDOW_LABEL = r"(?i)^query\s*(?P<query>\d+)\s*-\s*iteration\s*(?P<iteration>\d+)$"
+FILE_LABEL = r"(?s)^(?:SplitScan|FusedScan): (.*?)(?: \[\d+/\d+\])?$"
+SCAN_LABELS = ("Scan", "HybridScan")
+PLANNING_LABEL = "ConvertIR"
+DEFAULT_EXCLUDE = (PLANNING_LABEL, "ExecuteIR")
+METADATA_LABELS = (
+    "collect_statistics",
+    "ParquetMetadata",
+    "_sample_rg_sizes",
+    "_parquet_physical_types",
+    "Scan._get_parquet_row_count_from_metadata",
+    "prefetch_parquet_file_metadata_for_ir",
+    "fetch_parquet_footers_for_paths",
+)
+# kvikio labels are whole C++ signatures, and their arguments change between releases.
+TRANSFER_LABEL = r"\b(?P<handle>File|Remote|Mmap)Handle::(?P<pooled>p?)(?P<verb>read|write)(?:\(|$)"
+TRANSPORTS = {"File": "local", "Mmap": "mmap", "Remote": "remote"}
+TASK_LABEL = "task"
+CALLBACK_WORDS = ("kvikio::", "callback")
+SPILL_DOMAIN, SPILL_SUFFIX = "rapidsmpf", "::total_spilled"
+UNNAMED_DOMAIN = "default"
+GRAPH_NAME = "CUDA graph "  # with its id, the kernel name of a graph that was traced whole
+TOTAL = "Total"
+WINDOW = ("query", "iteration")
+SPLIT = ("kernel_ns", "copy_ns", "planning_ns", "metadata_ns", "scan_ns", "operator_ns", "other_ns")
+
+
+# ---- Columns
+
+
+class Column(NamedTuple):
+    """One key of the output. It drives the table cell, the glossary in `--help` and `schema`.
+
+    The unit is one of `ns bytes B/ns B/s pct change count number id text bool mixed`. A mixed column holds numbers
+    and text side by side, each as JSON.
+    """
+
+    key: str
+    title: str
+    unit: str
+    doc: str
+
+
+COLUMNS = {
+    column.key: column
+    for column in itertools.starmap(
+        Column,
+        [
+            ("query", "Query", "id", "N of the `Query N - Iteration M` window"),
+            ("iteration", "Iter", "id", "M of the `Query N - Iteration M` window"),
+            ("process", "Process", "id", "process id"),
+            ("thread", "Thread", "id", "id of the thread that opened the range or launched the work"),
+            ("device", "GPU", "id", "number of the physical GPU"),
+            ("stream", "Stream", "id", "CUDA stream id, within its process"),
+            ("operator", "Operator", "text", "label of the operator range"),
+            ("call", "Call", "text", "outermost range of another domain open at the launch, inside the operator"),
+            ("kernel", "Kernel", "text", "kernel name"),
+            ("full_name", "Full name", "text", "demangled kernel name"),
+            ("domain", "Domain", "text", "NVTX domain"),
+            ("label", "Label", "text", "NVTX label"),
+            ("role", "Role", "text", "window, operator, file, excluded, call or io; null for other ranges"),
+            ("payload", "Payload", "count", "integer payload of the range"),
+            ("unclosed", "Unclosed", "bool", "whether the recording ended before the range did"),
+            ("start_ns", "Start", "ns", "start, from the start of the run"),
+            ("end_ns", "End", "ns", "end, from the start of the run"),
+            ("launch_ns", "Launched", "ns", "when the launch call began; null if that call was not recorded"),
+            ("duration_ns", "Duration", "ns", "length"),
+            ("warm", "Warm", "bool", "whether the window counts as a warm sample"),
+            ("count", "Count", "count", "how many"),
+            ("host_time_ns", "Host", "ns", "sum of the range lengths; ranges on several threads each count"),
+            ("host_pct", "%", "pct", "share of the group's host time"),
+            ("wall_time_ns", "Wall", "ns", "length of the union of the ranges; for Total, the group's span"),
+            ("wall_pct", "%", "pct", "share of the span from the first operator's start to the last one's end"),
+            ("device_time_ns", "Device", "ns", "kernel time, given to the innermost operator open at each launch"),
+            ("device_pct", "%", "pct", "share of the group's device time"),
+            ("self_time_ns", "Self", "ns", "host time outside nested operators"),
+            ("sync_time_ns", "Sync", "ns", "host time in CUDA's Synchronize calls"),
+            ("kernel_count", "Kernels", "count", "kernels launched"),
+            ("copy_time_ns", "Copy", "ns", "GPU time of the copies launched"),
+            ("scan_count", "Scans", "count", "Scan and HybridScan ranges"),
+            ("total_bytes", "Bytes read", "bytes", "bytes read through kvikio, each once"),
+            ("sum_scan_host_ns", "Host time", "ns", "sum of the scans' lengths"),
+            ("scan_union_wall_ns", "Wall time", "ns", "length of the union of the scans"),
+            ("sum_scan_device_ns", "Device time", "ns", "time of the kernels launched inside scans"),
+            ("throughput_bytes_per_ns_sum_host", "Bytes / host time", "B/ns", "bytes over host time"),
+            ("throughput_bytes_per_ns_union_wall", "Bytes / wall time", "B/ns", "bytes over wall time"),
+            ("throughput_bytes_per_ns_sum_device", "Bytes / device time", "B/ns", "bytes over device time"),
+            ("file", "File", "text", "path of the file; a fused scan gives all of its paths"),
+            ("transport", "Transport", "text", "local, mmap or remote"),
+            ("size", "Size", "bytes", "request size, rounded up to a power of two"),
+            ("write", "Write", "bool", "true for a write, false for a read"),
+            ("read_count", "Reads", "count", "read requests"),
+            ("bytes_read", "Read", "bytes", "bytes read through kvikio"),
+            ("write_count", "Writes", "count", "write requests"),
+            ("bytes_written", "Written", "bytes", "bytes written through kvikio"),
+            ("scan_wall_ns", "Scan wall", "ns", "length of the union of the scans concerned"),
+            ("bytes_per_s", "Rate", "B/s", "bytes over time"),
+            ("iterations", "Iters", "count", "iterations recorded"),
+            ("cold_ns", "Cold", "ns", "duration of the first iteration"),
+            ("median_ns", "Warm", "ns", "median duration of the warm iterations"),
+            ("min_ns", "Min", "ns", "shortest warm iteration"),
+            ("max_ns", "Max", "ns", "the longest one"),
+            ("mean_ns", "Mean", "ns", "mean duration"),
+            ("top_operator", "Top operator", "text", "operator with the most host time, or the most change in it"),
+            ("spilled_bytes", "Spilled", "bytes", "bytes that rapidsmpf spilled"),
+            ("kernel_ns", "Kernel", "ns", "wall time with a kernel running on any GPU"),
+            ("copy_ns", "Copy", "ns", "of the rest, time with a copy or memset running"),
+            ("planning_ns", "Plan", "ns", "of the rest, time with ConvertIR open"),
+            ("metadata_ns", "Meta", "ns", "of the rest, time with a metadata range open"),
+            ("scan_ns", "Scan", "ns", "of the rest, time with a scan open"),
+            ("operator_ns", "Operator", "ns", "of the rest, time with another operator open"),
+            ("other_ns", "Other", "ns", "the rest"),
+            ("direction", "Direction", "text", "HtoD, DtoH, DtoD, PtoP and so on"),
+            ("memory", "Memory", "text", "kind of memory on the side that is not plain device memory"),
+            ("bytes", "Bytes", "bytes", "bytes moved"),
+            ("time_ns", "Time", "ns", "sum of the durations"),
+            ("busy_ns", "Busy", "ns", "time with a kernel, copy or memset on the GPU"),
+            ("idle_ns", "Idle", "ns", "time with none"),
+            ("busy_pct", "Busy %", "pct", "busy time as a share of the duration"),
+            ("idle_pct", "%", "pct", "share of all idle time"),
+            ("gap_count", "Gaps", "count", "idle gaps"),
+            ("open_ranges", "Open meanwhile", "text", "up to four ranges open during the gap, longest first"),
+            ("next_kernel", "Next kernel", "text", "first kernel on the GPU after the gap"),
+            ("lane", "Lane", "text", "row of the chart"),
+            ("section", "Section", "text", "topic"),
+            ("name", "Name", "text", "what the row describes"),
+            ("value", "Value", "mixed", "a number or text"),
+            ("unit", "Unit", "text", "unit of the value"),
+            ("path", "Removed", "text", "file that was removed"),
+            ("base_ns", "Base", "ns", "time per warm iteration in BASE; for a query, the geometric mean"),
+            ("new_ns", "New", "ns", "the same in NEW"),
+            ("change_ns", "Moved", "ns", "new minus base"),
+            ("change_pct", "Change", "change", "new against base"),
+            ("low_pct", "Low", "change", "low end of the change's interval"),
+            ("high_pct", "High", "change", "high end of the change's interval"),
+            ("base_n", "Base n", "count", "warm iterations in BASE"),
+            ("new_n", "New n", "count", "warm iterations in NEW"),
+            ("verdict", "Verdict", "text", "slower, faster, unclear, ~ (no change seen), unknown or missing"),
+            ("base_count", "Base #", "number", "calls per warm iteration in BASE"),
+            ("new_count", "New #", "number", "calls per warm iteration in NEW"),
+            ("status", "Status", "text", "appeared or vanished; null if both runs have it"),
+            ("launch", "Launch", "id", "number of the launch in the report, from 0"),
+            ("grid", "Grid", "text", "grid size as x,y,z"),
+            ("block", "Block", "text", "block size as x,y,z"),
+            ("registers", "Regs", "count", "registers per thread"),
+            ("occupancy_pct", "Occup", "pct", "achieved occupancy"),
+            ("sm_pct", "SM", "pct", "compute throughput, of the peak"),
+            ("memory_pct", "Memory", "pct", "memory throughput, of the peak"),
+            ("nvtx", "NVTX", "text", "ranges open at the launch, outermost first"),
+            ("top_rule", "Top rule", "text", "rule with the highest estimated speed-up, global before local"),
+            ("scope", "Scope", "text", "global: of the kernel's time; local: of one hardware unit's"),
+            ("speedup_pct", "Speed-up", "pct", "Nsight Compute's estimate of the gain"),
+            ("message", "Message", "text", "what the rule says"),
+            ("counter", "Counter", "text", "metric name"),
+            ("line", "Line", "id", "source line"),
+            ("source", "Source", "text", "text of the line, if the report embeds it"),
+            ("offset", "Offset", "text", "hexadecimal offset of the instruction in the kernel"),
+            ("sass", "SASS", "text", "machine instruction"),
+            ("ptx", "PTX", "text", "PTX that the instruction came from"),
+            ("reason", "Reason", "text", "why warps stalled; for a line or an instruction, the commonest reason"),
+            ("samples", "Samples", "count", "warp samples"),
+            ("not_issued_samples", "Not issued", "count", "those taken when the scheduler issued nothing"),
+            ("embedded", "Embedded", "bool", "whether the report holds the file's text"),
+            ("base_launch", "Base launch", "id", "number of the launch in BASE"),
+            ("new_launch", "New launch", "id", "number of the launch in NEW"),
+            ("base", "Base", "mixed", "value in BASE"),
+            ("new", "New", "mixed", "value in NEW"),
+            ("command", "Command", "text", "shell command that profiles the kernel"),
+        ],
+    )
+}
+
+
+def guess_column(key: str, dtype: pl.DataType) -> Column:
+    """A column for a key that the user made up, in SQL or in a pattern."""
+    if not dtype.is_numeric():
+        unit = "bool" if dtype == pl.Boolean else "text"
+    elif key in COLUMNS and COLUMNS[key].unit not in ("text", "bool", "mixed"):
+        unit = COLUMNS[key].unit
+    else:
+        unit = "ns" if key.endswith("_ns") else "number"
+    return Column(key, key, unit, "")
+
+
+def scaled(value: float, step: int, units: Sequence[str]) -> str:
+    """A value to three significant digits, in the first unit that fits."""
+    for unit in units:
+        if abs(value) < 999.5 or unit == units[-1]:
+            break
+        value /= step
+    digits = 0 if unit == units[0] or abs(value) >= 99.95 else 1 if abs(value) >= 9.995 else 2
+    return f"{value:,.{digits}f} {unit}"
+
+
+def human(value: Any, unit: str) -> str:
+    """A value as people read it."""
+    if value is None:
+        return "-"
+    if isinstance(value, bool):
+        return "yes" if value else "no"
+    if isinstance(value, str) or unit == "id":
+        return str(value)
+    if unit == "ns":
+        return scaled(value, 1000, ("ns", "us", "ms", "s"))
+    if unit in ("bytes", "B/s", "B/ns"):
+        size = scaled(value * 1e9 if unit == "B/ns" else value, 1024, ("B", "KiB", "MiB", "GiB", "TiB"))
+        return size if unit == "bytes" else f"{size}/s"
+    if unit in ("pct", "change"):
+        return f"{value:+.1f}%" if unit == "change" else f"{value:.1f}%"
+    if value == int(value):
+        return f"{int(value):,}"
+    return f"{value:,.2f}" if abs(value) >= 0.1 else f"{value:.3g}"
+
+
+def counted(number: int, noun: str, plural: str = "") -> str:
+    return f"{number:,} {noun if number == 1 else plural or noun + 's'}"
+
+
+def listed(items: Iterable[object], most: int = 12) -> str:
+    names = [str(item) for item in items]
+    return ", ".join(names[:most]) + (f" and {len(names) - most:,} more" if len(names) > most else "")
+
+
+def printable(text: str) -> str:
+    """Text with control and direction characters spelled out, so that a label cannot drive the terminal."""
+    if text.isprintable():
+        return text
+    return "".join(c if c.isprintable() else c.encode("unicode_escape").decode() for c in text)
+
+
+def window_name(query: int | None, iteration: int | None) -> str:
+    return "Whole capture" if query is None else f"Query {query} - Iteration {iteration}"
+
+
+# ---- Questions and answers
+
+
+@dataclass(frozen=True)
+class Rules:
+    """How labels are read. The cache holds rows attributed under the defaults."""
+
+    domain: str = "cudf_polars"
+    kvikio_domain: str = "libkvikio"
+    window: str | None = None
+    exclude: tuple[str, ...] | None = None
+    all_types: bool = False
+
+
+@dataclass(frozen=True)
+class Selection:
+    """What the user asked of a view. Each field is the flag of the same name."""
+
+    query: int | None = None
+    iteration: int | None = None
+    by: tuple[str, ...] = ()
+    warmup: int = 1
+    sort: str | None = None
+    limit: int | None = None
+    format: str = "table"
+    detail: bool = False
+    gaps: bool = False
+    operator: str | None = None
+    kernel: str | None = None
+    pattern: str | None = None
+    full_names: bool = False
+    statement: str = ""
+    threshold: float = 0.05
+    drift: float = 0.01
+    gate: bool = False
+    launch: int | None = None
+    new_launch: int | None = None
+    counter: str | None = None
+    per_launch: bool = False
+    nvtx_range: str | None = None
+    grid: str | None = None
+    block: str | None = None
+    again: str = ""  # the arguments that name this run, for the commands that a view suggests
+
+    @property
+    def filtered(self) -> bool:
+        return self.query is not None or self.iteration is not None
+
+    def keep(self, frame: Frame) -> Frame:
+        """The rows in the selected windows."""
+        wanted = [pl.col(key) == getattr(self, key) for key in WINDOW if getattr(self, key) is not None]
+        return frame.filter(*wanted) if wanted else frame
+
+    def dimensions(self, valid: Sequence[str], default: Sequence[str] = ()) -> list[str]:
+        known = {key.lower(): key for key in valid}
+        for key in self.by:
+            if key.lower() not in known:
+                raise UsageError(f"--by does not know '{key}'; choose from {', '.join(valid)}")
+        return list(dict.fromkeys(known[key.lower()] for key in self.by)) or list(default)
+
+
+@dataclass(frozen=True)
+class Layout:
+    """How a result reads as a table. JSON and CSV ignore it."""
+
+    columns: Sequence[str] = ()  # all of them, if empty
+    heading: Callable[[Row], str] | None = None  # a line above each run of rows for which it is the same
+    bar: Sequence[str] = ()  # one key for a plain bar, several for a stacked one
+    limit: int | None = None
+    footer: Sequence[str] = ()
+    branches: Sequence[pl.DataFrame] = ()  # totals for each leading part of the keys, which make the rows a tree
+    chart: tuple[str, int, int] | None = None  # title, start and end of a Gantt chart
+    verbatim: str | None = None  # text that stands for the whole table
+
+
+@dataclass(frozen=True)
+class Result:
+    """What a view answers. Columns that start with `_` serve the table alone; `_detail` goes under its row."""
+
+    rows: pl.DataFrame
+    keys: Sequence[str]  # the columns that identify a row
+    notes: Sequence[str] = ()
+    layout: Layout = field(default_factory=Layout)
+    custom: Sequence[Column] = ()  # columns that are not, or not as, in COLUMNS
+    single: bool = False  # one object in JSON, not a list
+    matched: int | None = None  # rows before a limit
+    status: int = 0
+
+    def column(self, key: str) -> Column:
+        return next((column for column in self.custom if column.key == key), None) or COLUMNS[key]
+
+    @property
+    def public(self) -> list[str]:
+        own = {column.key for column in self.custom if column.title == column.key}
+        return [key for key in self.rows.columns if not key.startswith("_") or key in own]
+
+
+def mixed(value: object) -> str | None:
+    """A cell of a mixed column."""
+    if isinstance(value, float):
+        if not math.isfinite(value):
+            return None
+        value = int(value) if value.is_integer() else value
+    return None if value is None else json.dumps(value)
+
+
+def frame_of(rows: Iterable[Sequence[Any]], keys: Sequence[str]) -> pl.DataFrame:
+    """A frame with the types that COLUMNS gives, also when there are no rows."""
+    whole, real = ("ns", "bytes", "count", "id"), ("pct", "change", "number", "B/s", "B/ns")
+    types = {**dict.fromkeys(whole, pl.Int64), **dict.fromkeys(real, pl.Float64), "bool": pl.Boolean}
+    schema = {key: types.get(COLUMNS[key].unit, pl.String) if key in COLUMNS else pl.String for key in keys}
+    return pl.DataFrame([tuple(row) for row in rows], schema=schema, orient="row")
+
+
+def progress(text: str = "") -> None:
+    """Replace the status line, on a terminal only. No text clears it."""
+    if sys.stderr is not None and sys.stderr.isatty():
+        sys.stderr.write(f"\r\x1b[K{printable(text)[: shutil.get_terminal_size().columns - 1]}")
+        sys.stderr.flush()
+
+
+# ==== Intervals =======================================================================================================
+# Every interval is half-open: it holds its start and not its end.
+
+
+def union_length() -> pl.Expr:
+    """The length of the union of a group's intervals. The frame must be sorted by start."""
+    reach = pl.col("end").cum_max().shift()
+    return (pl.col("end") - pl.max_horizontal("start", reach)).clip(lower_bound=0).sum()
+
+
+def starting_within(outer: pl.DataFrame, inner: pl.DataFrame, *, strictly: bool) -> tuple[pl.Series, pl.Series]:
+    """Pairs of row numbers (outer, inner) in which the inner interval starts inside the outer one."""
+    order = None if inner["start"].is_sorted() else inner["start"].arg_sort()
+    starts = inner["start"] if order is None else inner["start"].gather(order)
+    low = starts.search_sorted(outer["start"], side="right" if strictly else "left")
+    runs = pl.DataFrame({"low": low, "high": starts.search_sorted(outer["end"], side="left")}).with_row_index("outer")
+    pairs = runs.filter(pl.col("low") < pl.col("high"))
+    pairs = pairs.select("outer", inner=pl.int_ranges("low", "high", dtype=pl.UInt32)).explode("inner")
+    return pairs["outer"], pairs["inner"] if order is None else order.gather(pairs["inner"])
+
+
+def overlaps(left: pl.DataFrame, right: pl.DataFrame) -> pl.DataFrame:
+    """Row numbers `left` and `right` of the intervals that overlap, with the `start` and `end` that they share.
+
+    Of two that overlap, one starts inside the other, so the cost follows the number of pairs.
+    """
+    left, right = left.select("start", "end"), right.select("start", "end")
+    mine, theirs = starting_within(left, right, strictly=False)
+    more_theirs, more_mine = starting_within(right, left, strictly=True)
+    mine, theirs = pl.concat([mine, more_mine]), pl.concat([theirs, more_theirs])
+    start = pl.max_horizontal(left["start"].gather(mine).alias("a"), right["start"].gather(theirs).alias("b"))
+    end = pl.min_horizontal(left["end"].gather(mine).alias("a"), right["end"].gather(theirs).alias("b"))
+    pairs = pl.DataFrame({"left": mine, "right": theirs}).with_columns(start=start, end=end)
+    return pairs.filter(pl.col("start") < pl.col("end"))
+
+
+def most_overlapped(spans: pl.DataFrame, windows: pl.DataFrame) -> pl.Series:
+    """For each span, the row number of the window that it overlaps most: the first on a tie, null if there is none."""
+    pairs = overlaps(spans, windows)
+    if pairs["left"].n_unique() < len(pairs):
+        pairs = pairs.sort(pl.col("start") - pl.col("end"), "right").unique("left", keep="first")
+    return unknown_rows(len(spans)).scatter(pairs["left"], pairs["right"])
+
+
+def unknown_rows(count: int) -> pl.Series:
+    return pl.repeat(None, count, dtype=pl.UInt32, eager=True)
+
+
+class Cover:
+    """The union of some intervals, as sorted and disjoint pieces."""
+
+    def __init__(self, start: Array, end: Array) -> None:
+        # Which start goes with which end does not change a union, so each is sorted alone.
+        start, end = np.sort(start), np.sort(end)
+        breaks = np.flatnonzero(start[1:] > end[:-1])
+        self.start = np.concatenate([start[:1], start[breaks + 1]])
+        self.end = np.concatenate([end[breaks], end[-1:]])
+
+    @classmethod
+    def of(cls, frame: pl.DataFrame) -> Cover:
+        return cls(frame["start"].to_numpy(), frame["end"].to_numpy())
+
+    @cached_property
+    def running(self) -> Array:
+        return np.concatenate([[0], np.cumsum(self.end - self.start)])
+
+    def before(self, time: Array) -> Array:
+        """How much is covered before each time."""
+        if not len(self.start):
+            return np.zeros_like(time)
+        begun = np.searchsorted(self.start, time, side="right")
+        return np.asarray(self.running[begun] - np.maximum(self.end[begun - 1] - time, 0) * (begun > 0))
+
+    def within(self, start: Array, end: Array) -> Array:
+        return np.asarray(self.before(end) - self.before(start))
+
+    def gaps(self, first: int, last: int) -> pl.DataFrame:
+        """The pieces that are not covered, from before `first` to after `last`."""
+        start = np.concatenate([[self.start.min(initial=first) - 1], self.end])
+        return pl.DataFrame({"start": start, "end": np.concatenate([self.start, [self.end.max(initial=last) + 1]])})
+
+
+def split_by_priority(windows: pl.DataFrame, layers: Sequence[pl.DataFrame]) -> list[Array]:
+    """How much of each window each layer covers that no earlier layer does, and then what is left.
+
+    Once a layer is measured, its time is cut out of the clock, so the big first layer is sorted only once.
+    """
+    rest = [(frame["start"].to_numpy(), frame["end"].to_numpy()) for frame in (*layers, windows)]
+    parts = []
+    while len(rest) > 1:
+        cover = Cover(*rest[0])
+        parts.append(cover.within(*rest[-1]))
+        rest = [(start - cover.before(start), end - cover.before(end)) for start, end in rest[1:]]
+    return [*parts, rest[0][1] - rest[0][0]]
+
+
+def last_above(values: Array, last: Array, floor: Array) -> Array:
+    """For each question, the greatest index up to `last` whose value is above `floor`, or -1.
+
+    A question that its own pair of values does not settle is put to the maxima of the pairs before it. That takes
+    at most log2(n) rounds, however the values lie.
+    """
+    if not len(values):
+        return np.full(len(last), -1)
+    mate = np.maximum(last, 0) & ~1
+    found = np.where(values[last] > floor, last, np.where(values[mate] > floor, mate, -1))
+    found[last < 0] = -1
+    rest = np.flatnonzero((found < 0) & (last >= 2))
+    if len(rest):
+        pair = last_above(np.maximum(values[:-1:2], values[1::2]), last[rest] // 2 - 1, floor[rest])
+        found[rest] = np.where(pair < 0, -1, 2 * pair + (values[2 * pair + 1] > floor[rest]))
+    return found
+
+
+class Nest:
+    """The ranges of many threads, laid thread after thread on one axis, so that one search serves them all.
+
+    The rows must be sorted by process, thread, start and falling end. Of the ranges open at a point, the innermost is
+    then the last and the outermost the first, even where ranges do not nest.
+    """
+
+    def __init__(self, ranges: pl.DataFrame) -> None:
+        start, end = ranges["start"].to_numpy(), ranges["end"].to_numpy()
+        self.lanes = np.append(-1, ranges.select(self.lane().unique().sort()).to_series().to_numpy())
+        self.origin = int(start.min(initial=0)) - 1
+        self.width = int(end.max(initial=0)) - self.origin + 1
+        if self.width * len(self.lanes) >= 2**63:
+            raise CprError("the report's times are too far apart to be real; export it again with --force-export")
+        self.start, self.end = self.place(ranges, "start"), self.place(ranges, "end")
+
+    @staticmethod
+    def lane() -> pl.Expr:
+        return (pl.col("process").cast(pl.Int64) * 2**24 + pl.col("thread")).fill_null(-1)
+
+    def place(self, events: pl.DataFrame, time: str) -> Array:
+        """Where events lie on the axis. Those of threads without ranges lie before every range."""
+        lane = events.select(self.lane()).to_series().to_numpy()
+        index = np.searchsorted(self.lanes, lane, side="right") - 1
+        index *= self.lanes[index] == lane
+        return np.asarray(index * self.width + np.clip(events[time].to_numpy() - self.origin, 0, self.width - 1))
+
+    def innermost(self, among: Array, points: Array) -> Array:
+        """The row of the innermost range open at each point, of those in the mask, or -1."""
+        rows = np.flatnonzero(among)
+        found = last_above(self.end[rows], np.searchsorted(self.start[rows], points, side="right") - 1, points)
+        return np.asarray(np.append(rows, -1)[found])
+
+    def outermost(self, among: Array, points: Array, inside: Array) -> Array:
+        """Likewise the outermost, leaving out ranges that began before, or enclose, the rows `inside`."""
+        rows = np.flatnonzero(among)
+        fresh = np.append(True, (self.start[1:] != self.start[:-1]) | (self.end[1:] != self.end[:-1]))
+        first_twin = np.append(np.maximum.accumulate(fresh * np.arange(len(fresh))), 0)
+        from_last = len(rows) - 1 - np.searchsorted(rows, first_twin[inside])
+        found = np.append(rows[::-1], -1)[last_above(self.end[rows][::-1], from_last, points)]
+        return np.where(np.append(self.start, 0)[found] <= points, found, -1)
+
+
+# ==== Statistics ======================================================================================================
+
+ALPHA = 0.05  # shared between the queries of a suite
+BORROWED = 4  # degrees of freedom that the suite's noise lends to one query
+
+
+def t_cdf(t: float, freedom: int) -> float:
+    """Student's t distribution, by its finite series (Abramowitz and Stegun 26.7.3 and 26.7.4)."""
+    angle = math.atan(t / math.sqrt(freedom))
+    odd, cosine = freedom % 2, math.cos(angle)
+    term, total = cosine if odd else 1.0, 0.0
+    for power in range(odd, freedom - 1, 2):
+        total += term
+        term *= cosine * cosine * (power + 1) / (power + 2)
+    series = math.sin(angle) * total
+    return 0.5 + ((angle + series) / math.pi if odd else series / 2)
+
+
+@cache
+def t_quantile(probability: float, freedom: int) -> float:
+    """The inverse of `t_cdf` above the median, by bisection of the angle."""
+    low, high = 0.0, math.pi / 2
+    for _ in range(50):
+        middle = (low + high) / 2
+        low, high = (middle, high) if t_cdf(math.tan(middle), freedom) < probability else (low, middle)
+    return math.tan(low)
+
+
+class Noise(NamedTuple):
+    """What is known of one query's noise, in log time."""
+
+    variance: float
+    borrowed: int
+    queries: int
+    drift: float
+
+    def margin(self, base_n: int, new_n: int) -> float:
+        error = math.sqrt(self.variance * (1 / base_n + 1 / new_n) + 2 * self.drift**2)
+        return t_quantile(1 - ALPHA / self.queries, base_n + new_n - 2 + self.borrowed) * error
+
+    def iterations_to_show(self, change: float) -> int | None:
+        """Warm iterations a side that would bring the margin under a change. None if 100 would not."""
+        return next((n for n in range(2, 101) if self.margin(n, n) < abs(change)), None)
+
+
+class Judgement(NamedTuple):
+    verdict: str
+    change: float | None = None  # log of new over base
+    margin: float | None = None
+    noise: Noise | None = None
+
+
+def log_moments(durations: Sequence[float]) -> tuple[float, float]:
+    """The mean of the logs, and their sum of squares about it."""
+    logs = [math.log(duration) for duration in durations]
+    mean = math.fsum(logs) / len(logs)
+    return mean, math.fsum((value - mean) ** 2 for value in logs)
+
+
+def judge(
+    base: Mapping[T, Sequence[float]], new: Mapping[T, Sequence[float]], threshold: float, drift: float
+) -> dict[T, Judgement]:
+    """Judge each query from its warm durations in two runs.
+
+    A few iterations say little about a query's noise, so its variance is shrunk towards the suite's. The margin is
+    corrected for the number of queries, since any one of them can trip a gate.
+    """
+    verdicts = {
+        query: Judgement("unknown" if query in base and query in new else "missing") for query in {**base, **new}
+    }
+    changes, freedom, own = {}, {}, {}
+    for query in verdicts:
+        if base.get(query) and new.get(query):
+            (before, spread), (after, more) = log_moments(base[query]), log_moments(new[query])
+            changes[query] = after - before
+            verdicts[query] = Judgement("unknown", changes[query])
+            if min(len(base[query]), len(new[query])) >= 2:
+                freedom[query] = len(base[query]) + len(new[query]) - 2
+                own[query] = (spread + more) / freedom[query]
+    borrowed, suite = min(BORROWED, len(own) - 1), math.fsum(own.values()) / max(len(own), 1)
+    for query, variance in own.items():
+        shrunk = (freedom[query] * variance + borrowed * suite) / (freedom[query] + borrowed)
+        noise, change = Noise(shrunk, borrowed, len(own), drift), changes[query]
+        margin = noise.margin(len(base[query]), len(new[query]))
+        moved = "unclear" if abs(change) <= margin else "slower" if change > 0 else "faster"
+        verdicts[query] = Judgement(moved if abs(change) > math.log1p(threshold) else "~", change, margin, noise)
+    return verdicts
+
+
+# ==== Readers =========================================================================================================
+
+# ---- Threads
+
+STOP = threading.Event()  # set while an interrupted or failed run unwinds, so that workers give up
+
+
+def cores() -> int:
+    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+
+
+def check_stop() -> None:
+    if STOP.is_set():
+        raise KeyboardInterrupt
+
+
+def in_parallel(function: Callable[[T], U], items: Iterable[T]) -> Iterator[U]:
+    """Map on all cores, in order, with only a few results in memory at a time."""
+    workers = min(cores(), 16)
+    pool = futures.ThreadPoolExecutor(workers)
+    pending: deque[futures.Future[U]] = deque()
+    try:
+        for item in items:
+            check_stop()
+            pending.append(pool.submit(function, item))
+            if len(pending) > workers + 1:
+                yield pending.popleft().result()
+        while pending:
+            yield pending.popleft().result()
+    finally:
+        pool.shutdown(cancel_futures=True)
+
+
+def all_at_once(function: Callable[[T], U], items: Sequence[T]) -> list[U]:
+    """Map long jobs on all cores. The first failure, or Ctrl-C, stops the others."""
+    if len(items) == 1:
+        return [function(items[0])]
+    pool = futures.ThreadPoolExecutor(cores())
+    try:
+        jobs = [pool.submit(function, item) for item in items]
+        for job in futures.as_completed(jobs):
+            job.result()
+        return [job.result() for job in jobs]
+    finally:
+        STOP.set()
+        pool.shutdown(cancel_futures=True)
+        STOP.clear()
+
+
+# ---- Recognising files
+
+REPORT_MAGIC, REPORT_END = b"NVIDIA Tegra Profiler Report", b"U3w[END]"
+SQLITE_MAGIC, NCU_MAGIC, ZSTD_MAGIC = b"SQLite format 3\0", b"NVR\0", b"\x28\xb5\x2f\xfd"
+NSYS_SUFFIXES, NCU_SUFFIXES = (".nsys-rep", ".qdrep"), (".ncu-rep", ".ncu-repz")
+NVTX, API = "NVTX_EVENTS", "CUPTI_ACTIVITY_KIND_RUNTIME"
+KERNEL, GRAPH = "CUPTI_ACTIVITY_KIND_KERNEL", "CUPTI_ACTIVITY_KIND_GRAPH_TRACE"
+MEMCPY, MEMSET = "CUPTI_ACTIVITY_KIND_MEMCPY", "CUPTI_ACTIVITY_KIND_MEMSET"
+METADATA_TABLES = ("META_DATA_EXPORT", "EXPORT_META_DATA")
+EXPORT_TABLES = (NVTX, API, KERNEL, GRAPH, MEMCPY, MEMSET, "StringIds", "ANALYSIS_DETAILS", *METADATA_TABLES)
+
+
+class DamagedExportError(CprError):
+    def __init__(self, path: Path, cause: object) -> None:
+        super().__init__(f"{path} is damaged or truncated ({cause}); export it again, or give cpr the .nsys-rep")
+
+
+def read_at(path: Path, offset: int, length: int) -> bytes:
+    with path.open("rb") as file:
+        file.seek(offset)
+        return file.read(length)
+
+
+def sniff(path: Path) -> str | None:
+    """What a path holds, by its content: report, sqlite, parquetdir, ncu, or None."""
+    if path.is_dir():
+        return "parquetdir" if any((path / f"{table}.parquet").is_file() for table in EXPORT_TABLES) else None
+    head = read_at(path, 0, 32) if path.is_file() else b""
+    if head.startswith(ZSTD_MAGIC) and path.suffix in NCU_SUFFIXES:
+        return "ncu"
+    kinds = {REPORT_MAGIC: "report", SQLITE_MAGIC: "sqlite", NCU_MAGIC: "ncu"}
+    return next((kind for magic, kind in kinds.items() if head.startswith(magic)), None)
+
+
+def identify(path: Path) -> str:
+    """As `sniff`, but anything that cannot be read is an error that says why."""
+    if not path.exists():
+        raise CprError(f"{path} does not exist; check the path")
+    kind, size = sniff(path), path.stat().st_size
+    if kind == "report" and read_at(path, size - len(REPORT_END), len(REPORT_END)) != REPORT_END:
+        raise CprError(f"{path} is truncated; copy it again, or wait until nsys has finished writing it")
+    if kind:
+        return kind
+    if not path.is_file():
+        raise CprError(f"{path} is not a regular file; give the path of a report")
+    head = read_at(path, 0, 64)
+    if not head:
+        raise CprError(f"{path} is empty; copy or record it again")
+    if head.startswith(b"version https://git-lfs"):
+        raise CprError(f"{path} is a Git LFS pointer, not the file itself; fetch it with `git lfs pull`")
+    if any(magic.startswith(head) for magic in (REPORT_MAGIC, SQLITE_MAGIC, NCU_MAGIC)):
+        raise CprError(f"{path} is truncated; copy it again")
+    if path.suffix == ".qdstrm":
+        raise CprError(f"{path} is a raw recording; convert it with Nsight Systems' QdstrmImporter")
+    raise CprError(f"{path} is not an Nsight report or export; give a .nsys-rep, its .sqlite, or a .ncu-rep")
+
+
+def stem_of(path: Path) -> Path:
+    """The name that a report, its export and its cache share."""
+    if path.name.endswith("_pqtdir") and path.name != "_pqtdir":
+        return path.with_name(path.name.removesuffix("_pqtdir"))
+    return path.with_suffix("")
+
+
+def beside(path: Path, suffix: str) -> Path:
+    return path.with_name(stem_of(path).name + suffix)
+
+
+def is_export(path: Path) -> bool:
+    """Whether a path is an nsys export, whole or not, and not some other database."""
+    try:
+        return sniff(path) in ("sqlite", "parquetdir") and bool(open_export(path))
+    except CprError as error:
+        return isinstance(error, DamagedExportError)
+
+
+def reports_in(folder: Path, *, ncu: bool) -> list[Path]:
+    """The reports in a folder. Broken ones are listed too: a run that silently lacks a worker would mislead."""
+
+    def wanted(path: Path) -> bool:
+        if path.suffix in (NCU_SUFFIXES if ncu else NSYS_SUFFIXES):
+            return True
+        kind = sniff(path) if os.access(path, os.R_OK) else None
+        return kind == "ncu" if ncu else kind == "report" or (is_export(path) if kind else path.suffix == ".sqlite")
+
+    return without_own_exports([path for path in sorted(folder.iterdir()) if path.name[0] != "." and wanted(path)])
+
+
+def without_own_exports(paths: Sequence[Path]) -> list[Path]:
+    """Each recording once: a report stands for the exports beside it, and an SQLite export for a parquet one."""
+    unique = list({path.resolve(): path for path in paths}.values())
+    spare = {beside(path.resolve(), "_pqtdir") for path in unique if not path.is_dir()}
+    reports = [path for path in unique if path.suffix in NSYS_SUFFIXES or sniff(path) == "report"]
+    spare |= {beside(path.resolve(), ".sqlite") for path in reports}
+    return [path for path in unique if path in reports or path.resolve() not in spare]
+
+
+def find_reports(names: Sequence[str | os.PathLike[str]], *, ncu: bool = False) -> list[Path]:
+    """The reports that the user means by some files and folders, or by none."""
+    if not names:
+        found = reports_in(Path(), ncu=ncu)
+        if len(found) != 1:
+            raise CprError(
+                f"the current folder has {len(found)} reports ({listed(found)}); name the ones to read"
+                if found
+                else f"the current folder has no {'.ncu-rep' if ncu else '.nsys-rep or export'}; name a report"
+            )
+        return found
+    paths = []
+    for path in (Path(os.path.expanduser(name)) for name in names):
+        inside = reports_in(path, ncu=ncu) if path.is_dir() and not sniff(path) else [path]
+        if not inside:
+            raise CprError(f"the folder {path} holds no {'.ncu-rep' if ncu else '.nsys-rep or export'}; name a report")
+        if not path.exists():
+            identify(path)
+        paths += inside
+    return without_own_exports(paths)
+
+
+def fingerprint(path: Path) -> str:
+    """Size and a checksum, which survive a copy as an mtime does not. A big file is sampled, with both its ends."""
+    if path.is_dir():
+        parts = [f"{file.name} {fingerprint(file)}" for file in sorted(path.glob("*.parquet"))]
+        return f"{len(parts)}:{zlib.crc32(os.fsencode(' '.join(parts))):08x}"
+    block, blocks, checksum, size = 1 << 16, 128, 0, path.stat().st_size
+    with path.open("rb") as file:
+        for offset in (*range(0, size, max(block, size // blocks)), max(size - block, 0)):
+            file.seek(offset)
+            checksum = zlib.crc32(file.read(block), checksum)
+    return f"{size}:{checksum:08x}"
+
+
+# ---- The report's trailer, which tells whether an export came from it
+
+
+def varint_at(data: bytes, at: int) -> tuple[int, int]:
+    value = 0
+    for count, byte in enumerate(data[at : at + 10]):
+        value |= (byte & 0x7F) << 7 * count
+        if byte < 0x80:
+            return value, at + count + 1
+    raise ValueError("unfinished varint")
+
+
+def varint_of(value: int) -> bytes:
+    value %= 2**64
+    return bytes([value]) if value < 0x80 else bytes([value & 0x7F | 0x80]) + varint_of(value >> 7)
+
+
+def protobuf_fields(data: bytes) -> Iterator[tuple[int, int | bytes]]:
+    at = 0
+    while at < len(data):
+        tag, at = varint_at(data, at)
+        if tag & 7 not in (0, 1, 2, 5):
+            raise ValueError("not a protobuf message")
+        value, at = varint_at(data, at) if tag & 7 in (0, 2) else (8 if tag & 7 == 1 else 4, at)
+        if tag & 7 and at + value > len(data):
+            raise ValueError("unfinished field")
+        yield tag >> 3, data[at : at + value] if tag & 7 else value
+        at += value if tag & 7 else 0
+
+
+def report_sections(report: Path, names: Sequence[bytes]) -> dict[bytes, bytes]:
+    """Some sections of a report. The layout is undocumented, so whatever does not fit it gives no sections.
+
+    A report ends in the offset of a protobuf list of (name, offset, length), and then REPORT_END.
+    """
+    most, index_end = 1 << 22, report.stat().st_size - 8 - len(REPORT_END)
+    index_start = int.from_bytes(read_at(report, max(index_end, 0), 8), "little")
+    if not 0 <= index_start < index_end <= index_start + most // 16:
+        return {}
+    places = {}
+    with suppress(ValueError):
+        for _, entry in protobuf_fields(read_at(report, index_start, index_end - index_start)):
+            match dict(protobuf_fields(entry)) if isinstance(entry, bytes) else {}:
+                case {1: bytes(name), 2: int(offset), 3: int(length)} if name in names:
+                    if length <= most and offset + length <= index_start:
+                        places[name] = offset, length
+    return {name: read_at(report, *place) for name, place in places.items()}
+
+
+def made_from(export: Export, report: Path) -> bool | None:
+    """Whether an export holds this very recording. None if their contents do not say."""
+    session, began = export.session, export.clock
+    marks = {
+        b"Analysis Options Data": session.encode() if session else None,
+        b"Time Conversion Data": varint_of(began.start) if began else None,
+    }
+    sections = report_sections(report, list(marks))
+    found = [mark in sections[name] for name, mark in marks.items() if mark and name in sections]
+    return all(found) if found else None
+
+
+# ---- Exports: SQLite and parquet behind one interface
+
+
+def decoded(text: bytes) -> str:
+    return text.decode(errors="backslashreplace")
+
+
+class Field(NamedTuple):
+    """An integer column to read: the first of `columns` that is there and not NULL, or else `default`."""
+
+    columns: tuple[str, ...]
+    default: int = -1
+    dtype: str = "int64"
+    text: bool = False  # the column is text; read codes for `Export.inline`
+
+
+class Match(NamedTuple):
+    """Keep, or drop, the rows whose string holds all the words. It is in `inline` or, by `column`, in StringIds."""
+
+    column: str
+    words: tuple[str, ...]
+    keep: bool
+    inline: str | None = None
+
+
+class Clock(NamedTuple):
+    start: int  # on the recording machine's raw clock
+    duration: int
+
+
+class Export:
+    """An nsys export. Any table or column can be absent, and then reads as empty."""
+
+    def __init__(self, path: Path, schema: dict[str, list[str]]) -> None:
+        self.path, self.schema = path, schema
+        self.inline: dict[bytes, int] = defaultdict(itertools.count().__next__)  # text as hex, to its code
+        self.no_text = self.inline[b""]
+
+    def rows(self, table: str, columns: Sequence[str]) -> list[tuple[Any, ...]]:
+        raise NotImplementedError
+
+    def strings(self, ids: Sequence[int]) -> dict[int, str]:
+        """Only the strings asked for: StringIds also holds the recorded environment."""
+        raise NotImplementedError
+
+    def string_ids(self, words: Sequence[str]) -> list[int]:
+        raise NotImplementedError
+
+    def length(self, table: str) -> int:
+        """The number of rows, or a bound on it, without reading them."""
+        raise NotImplementedError
+
+    def pieces(self, table: str, *, sample: bool = False) -> Sequence[int]:
+        raise NotImplementedError
+
+    def piece(self, table: str, wanted: Mapping[str, Field], match: Match | None, ids: list[int], at: int) -> Arrays:
+        raise NotImplementedError
+
+    def has(self, table: str, column: str) -> bool:
+        return column in self.schema.get(table, ())
+
+    def small(self, table: str, *columns: str) -> list[tuple[Any, ...]]:
+        """The rows of a small table, with None for the columns that it lacks."""
+        present = [column for column in columns if self.has(table, column)]
+        found = [dict(zip(present, row, strict=True)) for row in self.rows(table, present)] if present else []
+        return [tuple(map(row.get, columns)) for row in found]
+
+    def scan(
+        self, table: str, wanted: Mapping[str, Field], match: Match | None = None, *, sample: bool = False
+    ) -> Iterator[Arrays]:
+        """A big table in pieces, read on all cores."""
+        ids = self.string_ids(match.words) if match and "StringIds" in self.schema else []
+        if table not in self.schema or (match and match.keep and not (ids and self.has(table, match.column))):
+            return
+        pieces = self.pieces(table, sample=sample)
+        for done, piece in enumerate(in_parallel(partial(self.piece, table, wanted, match, ids), pieces), 1):
+            progress(f"Reading {table.rpartition('KIND_')[2].lower()} of {self.path.name}: {done / len(pieces):.0%}")
+            yield piece
+
+    def read(self, table: str, wanted: Mapping[str, Field], match: Match | None = None) -> Arrays:
+        return joined(self.scan(table, wanted, match), {name: spec.dtype for name, spec in wanted.items()})
+
+    @cached_property
+    def metadata(self) -> dict[str, str]:
+        """What nsys noted about the export. It writes this table last."""
+        return {
+            name: str(value or "") for table in METADATA_TABLES for name, value in self.small(table, "name", "value")
+        }
+
+    @property
+    def partial(self) -> str | None:
+        """The option that left part of the report out of this export, if any."""
+        options = {"--tables": "EXPORT_PARAM_TABLES_TO_EXPORT", "--times": "EXPORT_PARAM_TIMES_TO_EXPORT"}
+        given = [f"{flag} {self.metadata[key]}" for flag, key in options.items() if self.metadata.get(key)]
+        return " ".join(given) or (None if "StringIds" in self.schema else "--tables")
+
+    @cached_property
+    def shift(self) -> int:
+        """What `--ts-normalize` or `--ts-shift` added to every time."""
+        text = self.metadata.get("EXPORT_CONFIG_TIME_SHIFT", "")
+        return int(text) if re.fullmatch(r"-?\d+", text) else 0
+
+    @cached_property
+    def clock(self) -> Clock | None:
+        for start, duration in self.small("ANALYSIS_DETAILS", "startTime", "duration"):
+            if isinstance(start, int) and isinstance(duration, int):
+                return Clock(start - self.shift, duration)
+        return None
+
+    def settings(self, pattern: str) -> dict[str, str]:
+        """Some of the capture's settings. Others hold the recorded environment, and must not leave this method."""
+        rows = self.small("META_DATA_CAPTURE", "name", "value")
+        return {name: str(value or "") for name, value in rows if re.fullmatch(pattern, str(name))}
+
+    @cached_property
+    def session(self) -> str | None:
+        return next(iter(self.settings("PROFILING_SESSION_UUID").values()), None)
+
+
+def joined(pieces: Iterable[Arrays], dtypes: Mapping[str, str]) -> Arrays:
+    """Concatenate pieces a column at a time, freeing them as it goes."""
+    kept = list(pieces)
+    return {
+        name: np.concatenate([np.empty(0, dtype), *(piece.pop(name) for piece in kept)])
+        for name, dtype in dtypes.items()
+    }
+
+
+class SqliteExport(Export):
+    """Python pays microseconds for each row that it fetches. So SQLite joins each column of a range of rows into one
+    string, without the GIL, and that string is parsed in one call.
+    """
+
+    PIECE = 50_000
+
+    def __init__(self, path: Path) -> None:
+        header = read_at(path, 0, 100)
+        page_size, pages = int.from_bytes(header[16:18]), int.from_bytes(header[28:32])
+        expected = (65536 if page_size == 1 else page_size) * pages
+        if len(header) < 100 or path.stat().st_size != expected:
+            raise DamagedExportError(path, f"{path.stat().st_size:,} bytes, where its header says {expected:,}")
+        super().__init__(path, {})
+        columns = "SELECT t.name, c.name FROM sqlite_master t, pragma_table_info(t.name) c WHERE t.type = 'table'"
+        for table, column in self.query(columns):
+            self.schema.setdefault(table, []).append(column)
+
+    def query(self, sql: str) -> list[tuple[Any, ...]]:
+        address = f"{self.path.absolute().as_uri()}?mode=ro&immutable=1"
+        try:
+            with closing(sqlite3.connect(address, uri=True)) as database:
+                database.text_factory = decoded
+                return database.execute(sql).fetchall()
+        except sqlite3.DatabaseError as error:
+            raise DamagedExportError(self.path, error) from None
+
+    def rows(self, table: str, columns: Sequence[str]) -> list[tuple[Any, ...]]:
+        return self.query(f"SELECT {', '.join(f'[{column}]' for column in columns)} FROM {table}")
+
+    def strings(self, ids: Sequence[int]) -> dict[int, str]:
+        found: dict[int, str] = {}
+        for at in range(0, len(ids) if "StringIds" in self.schema else 0, self.PIECE):
+            some = ",".join(map(str, ids[at : at + self.PIECE]))
+            found.update(self.query(f"SELECT id, CAST(value AS TEXT) FROM StringIds WHERE id IN ({some})"))
+        return found
+
+    @staticmethod
+    def holding(column: str, words: Sequence[str]) -> str:
+        return " AND ".join(f"instr({column}, '{word}')" for word in words)
+
+    def string_ids(self, words: Sequence[str]) -> list[int]:
+        return [number for (number,) in self.query(f"SELECT id FROM StringIds WHERE {self.holding('value', words)}")]
+
+    def length(self, table: str) -> int:
+        return int(self.query(f"SELECT max(rowid) FROM {table}")[0][0] or 0) if table in self.schema else 0
+
+    def pieces(self, table: str, *, sample: bool = False) -> Sequence[int]:
+        if sample:
+            return range(1, self.length(table), max(self.length(table) // 8, self.PIECE))
+        following = f"SELECT min(rowid) FROM {table} WHERE rowid >= first + {self.PIECE}"  # steps over deleted rows
+        firsts = f"SELECT min(rowid) FROM {table} UNION ALL SELECT ({following}) FROM piece WHERE first NOT NULL"
+        found = self.query(f"WITH RECURSIVE piece(first) AS ({firsts}) SELECT first FROM piece WHERE first NOT NULL")
+        return [first for (first,) in found]
+
+    def condition(self, table: str, match: Match | None, ids: list[int]) -> str:
+        if match is None:
+            return "1"
+        tests = [f"{match.column} IN ({','.join(map(str, ids))})"] if ids and self.has(table, match.column) else []
+        if match.inline and self.has(table, match.inline):
+            tests.append(self.holding(match.inline, match.words))
+        return f"({' OR '.join(tests) or 0}) IS {'' if match.keep else 'NOT'} TRUE"
+
+    def expression(self, table: str, spec: Field) -> str:
+        present = [f"[{column}]" for column in spec.columns if self.has(table, column)]
+        if not present:
+            return "NULL"
+        value = f"hex({present[0]})" if spec.text else f"coalesce({', '.join(present)}, {spec.default})"
+        return f"CAST(group_concat({value}) AS BLOB)"
+
+    def piece(self, table: str, wanted: Mapping[str, Field], match: Match | None, ids: list[int], at: int) -> Arrays:
+        columns = ", ".join(self.expression(table, spec) for spec in wanted.values())
+        where = f"rowid BETWEEN {at} AND {at + self.PIECE - 1} AND {self.condition(table, match, ids)}"
+        ((count, *texts),) = self.query(f"SELECT count(*), {columns} FROM {table} WHERE {where}")
+        return {name: self.parse(text, count, spec) for (name, spec), text in zip(wanted.items(), texts, strict=True)}
+
+    def parse(self, text: bytes | None, count: int, spec: Field) -> Array:
+        if not text:
+            return np.full(count, self.no_text if spec.text else spec.default, spec.dtype)
+        if spec.text:
+            return np.fromiter(map(self.inline.__getitem__, text.split(b",")), spec.dtype, count)
+        with suppress(ValueError, DeprecationWarning):
+            values = np.fromstring(text, dtype=np.int64, sep=",")
+            if len(values) == count and b"." not in text:
+                return values.astype(spec.dtype, copy=False)
+        raise DamagedExportError(self.path, f"column {spec.columns[0]} holds more than integers")
+
+
+class ParquetExport(Export):
+    """Read with pyarrow, and text as bytes: Polars refuses a file in which one label is not UTF-8."""
+
+    def __init__(self, path: Path) -> None:
+        super().__init__(path, {})
+        for file in path.glob("*.parquet"):
+            with self.table(file.stem) as parquet:
+                self.schema[file.stem] = parquet.schema_arrow.names
+
+    @contextmanager
+    def table(self, name: str) -> Iterator[Any]:
+        with (self.path / f"{name}.parquet").open("rb") as file:
+            try:
+                yield pq.ParquetFile(file)
+            except (pa.ArrowException, OSError) as error:
+                raise DamagedExportError(self.path, f"{name}: {str(error).splitlines()[0]}") from None
+
+    @staticmethod
+    def values(column: Any) -> pl.Series:
+        if pa.types.is_string(column.type) or pa.types.is_large_string(column.type):
+            column = column.cast(pa.large_binary())
+        series = pl.Series(column)
+        return series.cast(pl.Int64, wrap_numerical=True) if series.dtype.is_integer() else series
+
+    def frame(self, table: str, columns: Sequence[str], group: int | None = None) -> pl.DataFrame:
+        with self.table(table) as parquet:
+            found = parquet.read(columns) if group is None else parquet.read_row_group(group, columns)
+        return pl.DataFrame({name: self.values(found[name]) for name in columns})
+
+    def rows(self, table: str, columns: Sequence[str]) -> list[tuple[Any, ...]]:
+        rows = self.frame(table, columns).rows()
+        return [tuple(decoded(value) if isinstance(value, bytes) else value for value in row) for row in rows]
+
+    def strings(self, ids: Sequence[int]) -> dict[int, str]:
+        if "StringIds" not in self.schema:
+            return {}
+        rows = self.frame("StringIds", ["id", "value"]).filter(pl.col("id").is_in(ids)).drop_nulls().rows()
+        return {number: decoded(value) for number, value in rows}
+
+    def string_ids(self, words: Sequence[str]) -> list[int]:
+        holding = [pl.col("value").bin.contains(word.encode()) for word in words]
+        return self.frame("StringIds", ["id", "value"]).filter(holding)["id"].to_list()
+
+    def length(self, table: str) -> int:
+        if table not in self.schema:
+            return 0
+        with self.table(table) as parquet:
+            return int(parquet.metadata.num_rows)
+
+    def pieces(self, table: str, *, sample: bool = False) -> Sequence[int]:
+        with self.table(table) as parquet:
+            return range(0, parquet.num_row_groups, max(parquet.num_row_groups // 4, 1) if sample else 1)
+
+    def piece(self, table: str, wanted: Mapping[str, Field], match: Match | None, ids: list[int], at: int) -> Arrays:
+        names = {column for spec in wanted.values() for column in spec.columns} | ({match.column} if match else set())
+        frame = self.frame(table, [name for name in self.schema[table] if name in names], at)
+        if match and match.column in frame:
+            frame = frame.filter(pl.col(match.column).is_in(ids).fill_null(False) == match.keep)
+        return {name: self.parse(frame, spec) for name, spec in wanted.items()}
+
+    def parse(self, frame: pl.DataFrame, spec: Field) -> Array:
+        present = [column for column in spec.columns if column in frame]
+        if not present:
+            return np.full(len(frame), self.no_text if spec.text else spec.default, spec.dtype)
+        if not spec.text:
+            return frame.select(pl.coalesce(*present, spec.default)).to_series().to_numpy().astype(spec.dtype)
+        text = frame[present[0]].cast(pl.Binary).fill_null(b"").bin.encode("hex")
+        codes = {label: self.inline[label.encode()] for label in text.unique()}
+        return text.replace_strict(codes, return_dtype=pl.Int64).to_numpy().astype(spec.dtype)
+
+
+def open_export(path: Path) -> Export:
+    export = ParquetExport(path) if path.is_dir() else SqliteExport(path)
+    if not any(table in export.schema for table in EXPORT_TABLES):
+        raise CprError(f"{path} is a database, but not an Nsight Systems export; give a .nsys-rep or its export")
+    return export
+
+
+# ---- From an export to tables with names in place of ids
+
+MARK, PUSH_POP, START_END, DOMAIN_CREATE = (34,), (59, 70), (60, 71), (75,)
+NO_END = -(2**62)
+NOT_CALLBACKS = Match("textId", CALLBACK_WORDS, keep=False, inline="text")
+DIRECTIONS = dict(enumerate(("HtoD", "DtoH", "HtoA", "AtoH", "AtoA", "AtoD", "DtoA", "DtoD", "HtoH", "PtoP"), 1))
+DIRECTIONS |= {11: "unified HtoD", 12: "unified DtoH", 13: "unified DtoD", -2: "memset"}
+MEMORY_KINDS = dict(enumerate(("pageable", "pinned", "device", "array", "managed", "device static", "managed static")))
+PEAK_BYTES_PER_ROW = {KERNEL: 150, GRAPH: 150, MEMCPY: 200, MEMSET: 200, NVTX: 450}  # from the benchmark
+
+
+@dataclass
+class Facts:
+    """What an export says besides its events. It is cached, so it holds nothing of the recorded environment."""
+
+    exporter: str | None
+    session: str | None  # the same for every copy and export of a recording
+    utc_ns: int | None
+    start: int
+    end: int
+    has_nvtx: bool
+    has_cuda: bool
+    has_callbacks: bool
+    partial: str | None
+    domains: dict[str, int]  # ranges in each
+    counts: dict[str, int]
+    kernel_ns: int
+    unlaunched_ns: int  # of kernels whose launch call was not recorded
+    processes: list[tuple[int, str | None]]
+    gpus: list[tuple[int, str | None, str | None]]  # number, name and UUID of those that did work
+    warnings: list[str]
+
+
+def process_of(global_id: Array) -> Array:
+    """The pid, under the low bits of the machine's id. nsys packs machine, pid and thread into one integer."""
+    return ((global_id >> 24) & 0x7FFF_FFFF).astype(np.int32)
+
+
+def thread_of(global_id: Array) -> Array:
+    return (global_id & 0xFF_FFFF).astype(np.int32)
+
+
+def pid_of(process: int) -> int:
+    return process & 0xFF_FFFF
+
+
+def without_credentials(label: str) -> str:
+    """A scan's label less the query strings and passwords of its URLs, which can grant access."""
+    if "://" not in label or not label.startswith(("SplitScan: ", "FusedScan: ")):
+        return label
+    label = re.sub(r"(://)[^/?\s]*@", r"\1", label)
+    return re.sub(r"(://(?:(?!, )[^?])*)\?\S*?(?=, |\s|$)", r"\1", label)
+
+
+def label_column(export: Export, inline: Array, registered: Array) -> pl.Series:
+    """Each event's trimmed label. Python sees each distinct label once."""
+    codes = pl.Series(np.where((inline == export.no_text) & (registered >= 0), registered, -1 - inline))
+    distinct = codes.unique().sort()
+    texts = export.strings([code for code in distinct if code >= 0])
+    texts |= {-1 - code: decoded(bytes.fromhex(text.decode())) for text, code in export.inline.items()}
+    labels = [without_credentials((texts.get(code) or "").strip()) for code in distinct]
+    return pl.Series(labels, dtype=pl.String).gather(distinct.search_sorted(codes))
+
+
+def packed_payloads(export: Export) -> Array:
+    """Payloads in the `payload` and `payloadType` columns, as integers or little-endian bytes. -1 for none."""
+
+    def size(value: object, kind: object) -> int:
+        if isinstance(value, bytes) and len(value) >= 4:
+            value = int.from_bytes(value[: 8 if len(value) >= 8 else 4], "little")
+        return value if isinstance(value, int) and kind in (0, 1, 2) and 0 <= value < 2**63 else -1
+
+    return np.array([size(*row) for row in export.small(NVTX, "payload", "payloadType")], np.int64)
+
+
+def read_nvtx(export: Export) -> pl.DataFrame:
+    """Ranges, marks and domain creations, each with its label and the name of its domain."""
+    wanted = {
+        "start": Field(("start",), 0),
+        "end": Field(("end",), NO_END),
+        "type": Field(("eventType",), dtype="int16"),
+        "thread": Field(("globalTid",), 0),
+        "end_thread": Field(("endGlobalTid",), 0),
+        "domain_id": Field(("domainId",), 0),
+        "inline": Field(("text",), text=True),
+        "registered": Field(("textId",)),
+        "payload": Field(("uint64Value", "int64Value", "uint32Value", "int32Value")),
+    }
+    packed = export.has(NVTX, "payload")  # these are matched by position, so no row may be dropped yet
+    raw = export.read(NVTX, wanted, None if packed else NOT_CALLBACKS)
+    if packed:
+        raw["payload"] = np.where(raw["payload"] < 0, packed_payloads(export), raw["payload"])
+    label = label_column(export, raw.pop("inline"), raw.pop("registered"))
+    opener, closer = raw.pop("thread"), raw.pop("end_thread")
+    place = {"process": process_of(opener), "thread": thread_of(opener), "crossed": (closer != 0) & (closer != opener)}
+    events = pl.DataFrame(raw | place).with_columns(
+        label=label,
+        start=pl.col("start") - export.shift,
+        end=pl.when(pl.col("end") != NO_END).then(pl.col("end") - export.shift),
+        payload=pl.when(pl.col("payload") >= 0).then("payload"),
+    )
+    return with_domains(
+        events.filter(~pl.all_horizontal(pl.col("label").str.contains(word) for word in CALLBACK_WORDS))
+    )
+
+
+def with_domains(events: pl.DataFrame) -> pl.DataFrame:
+    """Domain ids are per process, and the unnamed domain is never created."""
+    key = ["process", "domain_id"]
+    named = events.filter(pl.col("type").is_in(DOMAIN_CREATE)).select(*key, domain="label").unique(key, keep="first")
+    unnamed = pl.when(pl.col("domain_id") == 0).then(pl.lit(UNNAMED_DOMAIN)).otherwise(pl.format("#{}", "domain_id"))
+    domains = events.select(key).unique().join(named, on=key, how="left")
+    domains = domains.with_columns(pl.col("domain").fill_null(unnamed))
+    return events.join(domains, on=key, how="left", maintain_order="left").drop("domain_id")
+
+
+def close_ranges(events: pl.DataFrame, clock: Clock | None, work: Sequence[pl.DataFrame]) -> pl.DataFrame:
+    """The ranges, with those that the recording left open closed at the last event known of their process.
+
+    Old exports leave such an end NULL. New ones give raw clock values, far beyond the end of the capture.
+    """
+
+    def raw(time: str) -> pl.Expr:
+        if clock is None:
+            return pl.lit(False)
+        return (pl.col(time) > clock.duration) & (pl.col(time) - clock.start).is_between(0, clock.duration)
+
+    events = events.filter(pl.col("type").is_in(MARK + PUSH_POP + START_END)).with_columns(
+        *(pl.col(time) - raw(time).cast(pl.Int64) * (clock.start if clock else 0) for time in ("start", "end")),
+        unclosed=pl.col("end").is_null() | raw("end"),
+    )
+    ranges = events.filter(~pl.col("type").is_in(MARK))
+    if ranges["unclosed"].any():
+        ends = [part.group_by("process").agg(last=pl.max_horizontal("start", "end").max()) for part in (events, *work)]
+        last = dict(pl.concat(ends).group_by("process").max().rows())
+        ranges = ranges.with_columns(
+            end=pl.when("unclosed").then(pl.col("process").replace_strict(last, return_dtype=pl.Int64)).otherwise("end")
+        )
+    ranges = ranges.with_columns(end=pl.max_horizontal("start", "end"), stacked=pl.col("type").is_in(PUSH_POP))
+    order = ["process", "thread", "start", "end"]
+    return ranges.drop("type").sort(order, descending=[False, False, False, True], maintain_order=True)
+
+
+def read_work(export: Export, tables: Mapping[str, Mapping[str, Field]]) -> Arrays:
+    """The GPU work in some tables. `tables` gives the fields to read from each, besides those that all work has."""
+    common = {
+        "start": Field(("start",), 0),
+        "end": Field(("end",), 0),
+        "device": Field(("deviceId",), 0, "int32"),
+        "stream": Field(("streamId",), 0),
+        "correlation": Field(("correlationId",), -1, "uint32"),
+        "process": Field(("globalPid",), 0),
+    }
+
+    def pieces() -> Iterator[Arrays]:
+        for table, own in tables.items():
+            for piece in export.scan(table, {**common, **own}):
+                piece["start"] = piece["start"] - export.shift
+                piece["end"] = np.maximum(piece["end"] - export.shift, piece["start"])
+                yield piece | {"process": process_of(piece["process"]), "stream": piece["stream"].astype(np.uint32)}
+
+    dtypes = {name: spec.dtype for own in (common, *tables.values()) for name, spec in own.items()}
+    return joined(pieces(), dtypes | {"process": "int32", "stream": "uint32"})
+
+
+def read_kernels(export: Export) -> tuple[Arrays, pl.DataFrame]:
+    """Kernels and whole graphs, and the table of names that their `name` indexes."""
+    names = {
+        "full": Field(("demangledName", "shortName"), dtype="int32"),
+        "short": Field(("shortName", "demangledName"), dtype="int32"),
+        "mangled": Field(("mangledName",), dtype="int32"),
+    }
+    graph = {
+        "full": Field((), -2, "int32"),
+        "short": Field((), -2, "int32"),
+        "mangled": Field(("graphId",), 0, "int32"),
+    }
+    work = read_work(export, {KERNEL: names, GRAPH: graph})
+    full, short, mangled = work.pop("full"), work.pop("short"), work.pop("mangled")
+    keys = pl.Series(full.astype(np.int64) << 32 | mangled.view(np.uint32))
+    firsts = keys.arg_unique().to_numpy()
+    firsts = firsts[keys.gather(firsts).arg_sort().to_numpy()]
+    work["name"] = keys.gather(firsts).search_sorted(keys).to_numpy()
+    ids = np.stack([short[firsts], full[firsts], mangled[firsts]], axis=1)
+    text = export.strings(np.unique(ids[ids[:, 0] != -2]).tolist())
+    rows = [
+        (f"{GRAPH_NAME}{c}", f"{GRAPH_NAME}{c}", None) if a == -2 else (text.get(a), text.get(b), text.get(c))
+        for a, b, c in ids.tolist()
+    ]
+    return work, frame_of(rows, ("kernel", "full_name", "mangled"))
+
+
+def read_copies(export: Export) -> Arrays:
+    def kinds(direction: Field, source: str, target: str) -> dict[str, Field]:
+        memory = {"source": Field((source,), dtype="int16"), "target": Field((target,), dtype="int16")}
+        return {"bytes": Field(("bytes",), 0), "direction": direction, **memory}
+
+    copy = kinds(Field(("copyKind",), dtype="int16"), "srcKind", "dstKind")
+    return read_work(export, {MEMCPY: copy, MEMSET: kinds(Field((), -2, "int16"), "memKind", "memKind")})
+
+
+def name_copies(copies: pl.DataFrame) -> pl.DataFrame:
+    source, target = (pl.col(side).replace_strict(MEMORY_KINDS, default=None) for side in ("source", "target"))
+    memory = pl.when((target == "device") | (source == target)).then(source).when(source == "device").then(target)
+    return copies.with_columns(
+        pl.col("direction").replace_strict(DIRECTIONS, default=None, return_dtype=pl.String),
+        memory=memory.otherwise(pl.format("{} to {}", source, target)),
+    ).drop("source", "target")
+
+
+def adopt_orphans(export: Export, works: Sequence[Arrays]) -> None:
+    """Work that names no process belongs to the one process that called CUDA, if there is only one."""
+    if any((work["process"] == 0).any() for work in works):
+        pieces = export.scan(API, {"thread": Field(("globalTid",), 0)})
+        callers = {int(process) for piece in pieces for process in np.unique(process_of(piece["thread"]))}
+        for work in works if len(callers) == 1 else ():
+            work["process"][work["process"] == 0] = min(callers)
+
+
+def find_launches(export: Export, works: Sequence[Arrays]) -> None:
+    """Give work the `launch` time and `thread` of its call: the earliest with its process and correlation id.
+
+    Calls outnumber everything else, so they stream past the work and are never all in memory.
+    """
+
+    def key(process: Array, correlation: Array) -> Array:
+        return np.asarray(process.astype(np.int64) << 32 | correlation)
+
+    never = np.iinfo(np.int64).max
+    known = np.concatenate([*(key(work["process"], work["correlation"]) for work in works), [never]])
+    known.sort()
+    launch, thread = np.full(len(known), never), np.full(len(known), -1, np.int32)
+    wanted = {"start": Field(("start",), 0), "id": Field(("correlationId",), -2), "thread": Field(("globalTid",), 0)}
+    for calls in export.scan(API, wanted) if len(known) > 1 else ():
+        keys = key(process_of(calls["thread"]), calls["id"])  # negative, and so unknown, without an id
+        slots = np.searchsorted(known, keys)
+        hits = np.flatnonzero(known[slots] == keys)
+        slots, starts = slots[hits], calls["start"][hits] - export.shift
+        np.minimum.at(launch, slots, starts)
+        earliest = launch[slots] == starts
+        thread[slots[earliest]] = thread_of(calls["thread"][hits[earliest]])
+    for work in works:
+        slots = np.searchsorted(known, key(work["process"], work.pop("correlation")))
+        work["thread"], work["launch"] = thread[slots], launch[slots]
+        np.copyto(work["launch"], work["start"], where=work["thread"] < 0)
+
+
+def work_frame(export: Export, work: Arrays) -> pl.DataFrame:
+    """Work on its physical GPU. Where no call was recorded, `thread` is null and `launch` is the work's start."""
+    numbering = export.small("TARGET_INFO_CUDA_DEVICE", "pid", "cudaId", "gpuId")
+    physical = {pid << 32 | own: gpu for pid, own, gpu in numbering if None not in (pid, own, gpu) and own != gpu}
+    frame = pl.DataFrame(work).with_columns(thread=pl.when(pl.col("thread") >= 0).then("thread"))
+    if not physical:
+        return frame
+    seen_as = pl.col("process").cast(pl.Int64) % 2**24 * 2**32 + pl.col("device")
+    return frame.with_columns(device=seen_as.replace_strict(physical, default=pl.col("device"), return_dtype=pl.Int32))
+
+
+def read_syncs(export: Export) -> pl.DataFrame:
+    wanted = {"start": Field(("start",), 0), "end": Field(("end",), 0), "thread": Field(("globalTid",), 0)}
+    calls = export.read(API, wanted, Match("nameId", ("Synchronize",), keep=True))
+    times = {"start": calls["start"] - export.shift, "end": np.maximum(calls["start"], calls["end"]) - export.shift}
+    return pl.DataFrame({"process": process_of(calls["thread"]), "thread": thread_of(calls["thread"]), **times})
+
+
+def distinct(frames: Iterable[pl.DataFrame], column: str) -> list[int]:
+    return sorted({value for frame in frames if column in frame for value in frame[column].unique()})
+
+
+def bounds(export: Export, tables: Frames) -> tuple[int, int]:
+    """When the capture began and ended: by its own account, widened to hold every event."""
+    times = [0, export.clock.duration] if export.clock and "--times" not in (export.partial or "") else []
+    for frame in tables.values():
+        for key in ("launch", "start", "end"):
+            times += frame.select(low=pl.min(key), high=pl.max(key)).row(0) if key in frame and len(frame) else ()
+    return min(times, default=0), max(times, default=0)
+
+
+def read_facts(export: Export, tables: Frames, created: Iterable[str]) -> Facts:
+    kernels, took = tables["kernels"], (pl.col("end") - pl.col("start")).sum()
+    gpu_key = "id" if export.has("TARGET_INFO_GPU", "id") else "deviceId"
+    gpus = {gpu: (name, uuid or None) for gpu, name, uuid in export.small("TARGET_INFO_GPU", gpu_key, "name", "uuid")}
+    names = dict(export.small("PROCESSES", "pid", "name"))
+    diagnostics = export.small("DIAGNOSTIC_EVENT", "severity", "text")
+    utc = [time for (time,) in export.small("TARGET_INFO_SESSION_START_TIME", "utcEpochNs") if isinstance(time, int)]
+    memsets = int((tables["copies"]["direction"] == "memset").sum())
+    counts = {"ranges": len(tables["ranges"]), "CUDA calls": export.length(API), "kernels": len(kernels)}
+    return Facts(
+        export.metadata.get("EXPORT_PRODUCT_VERSION"),
+        f"{export.session} {export.clock.start} {export.partial}" if export.session and export.clock else None,
+        min(utc, default=None),
+        *bounds(export, tables),
+        has_nvtx=NVTX in export.schema,
+        has_cuda=any(table.startswith("CUPTI_ACTIVITY") for table in export.schema),
+        has_callbacks="StringIds" in export.schema and bool(export.string_ids(CALLBACK_WORDS)),
+        partial=export.partial,
+        domains=dict.fromkeys(sorted(created), 0) | dict(sorted(tables["ranges"]["domain"].value_counts().rows())),
+        counts=counts | {"copies": len(tables["copies"]) - memsets, "memsets": memsets},
+        kernel_ns=kernels.select(took).item(),
+        unlaunched_ns=kernels.select("start", "end", "thread").filter(pl.col("thread").is_null()).select(took).item(),
+        processes=[(process, names.get(pid_of(process))) for process in distinct(tables.values(), "process")],
+        gpus=[(gpu, *gpus.get(gpu, (None, None))) for gpu in distinct(tables.values(), "device")],
+        warnings=list(dict.fromkeys(" ".join(str(text).split()) for level, text in diagnostics if level in (2, 3))),
+    )
+
+
+def read_export(export: Export) -> tuple[Facts, Frames]:
+    """Everything that cpr uses of an export, on the capture's own clock."""
+    kernels, names = read_kernels(export)
+    works = {"kernels": kernels, "copies": read_copies(export)}
+    adopt_orphans(export, list(works.values()))
+    find_launches(export, list(works.values()))
+    tables = {name: work_frame(export, work) for name, work in works.items()}
+    tables |= {"copies": name_copies(tables["copies"]), "syncs": read_syncs(export)}
+    events = read_nvtx(export)
+    tables["ranges"] = close_ranges(events, export.clock, list(tables.values()))
+    spilled = pl.col("type").is_in(MARK), pl.col("domain") == SPILL_DOMAIN, pl.col("label").str.ends_with(SPILL_SUFFIX)
+    tables["spills"] = events.filter(spilled).select("process", "start", end="start", bytes="payload")
+    created = events.filter(pl.col("type").is_in(DOMAIN_CREATE))["label"]
+    return read_facts(export, tables, created), tables | {"names": names}
+
+
+# ---- The memory limit
+
+
+def memory_size() -> int | None:
+    """The memory of this machine, or of this container if it has less."""
+    sizes = []
+    with suppress(AttributeError, ValueError, OSError):
+        sizes.append(os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE"))
+    groups = [Path("/sys/fs/cgroup"), Path("/sys/fs/cgroup/memory")]
+    with suppress(OSError):
+        for line in Path("/proc/self/cgroup").read_text().splitlines():
+            own = Path(line.split(":", 2)[-1].lstrip("/"))
+            groups += [root / level for root in groups[:2] for level in (own, *own.parents)]
+    for group, name in itertools.product(groups, ("memory.max", "memory.limit_in_bytes")):
+        with suppress(OSError, ValueError):
+            sizes.append(int((group / name).read_text()))
+    return min(sizes, default=None)
+
+
+def memory_needed(export: Export, available: int) -> int:
+    """An estimate from row counts. If it is too much, a sample tells how many NVTX rows are callbacks, never kept."""
+    needs = {table: export.length(table) * cost for table, cost in PEAK_BYTES_PER_ROW.items()}
+    if sum(needs.values()) > available:
+        kept, seen = (
+            sum(len(piece["start"]) for piece in export.scan(NVTX, {"start": Field(("start",))}, match, sample=True))
+            for match in (NOT_CALLBACKS, None)
+        )
+        needs[NVTX] = needs[NVTX] * kept // seen if seen else needs[NVTX]
+    return sum(needs.values())
+
+
+BIG_READ = threading.Lock()
+
+
+@contextmanager
+def room_to_read(export: Export, *, insist: bool) -> Iterator[None]:
+    """Refuse an export that will not fit in memory, and let big ones take turns."""
+    available = memory_size() or sys.maxsize
+    needed = memory_needed(export, available)
+    if needed > available and not insist:
+        raise CprError(
+            f"{export.path} needs about {human(needed, 'bytes')} of memory and this machine has "
+            f"{human(available, 'bytes')}; export a part with `nsys export --times START/END`, "
+            "or try anyway with --ignore-memory-limit"
+        )
+    with BIG_READ if needed * cores() > available // 2 else nullcontext():
+        yield
+
+
+# ---- Writing safely
+
+TEMPORARY = ".cpr-tmp-"
+
+
+def user_folder(source: Path) -> Path:
+    """Where the export and the cache of a report go when they cannot go beside it."""
+    import hashlib  # slow to load, and seldom needed
+
+    root = Path(os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache"))
+    return root.absolute() / "cpr" / hashlib.sha256(os.fsencode(stem_of(source))).hexdigest()[:20]
+
+
+@contextmanager
+def locked(source: Path) -> Iterator[None]:
+    """Make runs on one report take turns, where the file system can. Writes are atomic either way."""
+    with ExitStack() as stack:
+        with suppress(ImportError, OSError):
+            import fcntl
+
+            descriptor = os.open(source, os.O_RDONLY | os.O_NONBLOCK)
+            stack.callback(os.close, descriptor)
+            while True:
+                with suppress(BlockingIOError):
+                    fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
+                    break
+                progress(f"Waiting for another cpr that is reading {source.name}")
+                STOP.wait(0.05)
+                check_stop()
+        yield
+
+
+def leftovers(folder: Path) -> list[Path]:
+    """Temporary folders of runs on this host that were killed."""
+    found = []
+    for path in folder.glob(f"{TEMPORARY}{host_tag()}-*") if os.name == "posix" else ():
+        try:
+            os.kill(int(path.name.split("-")[3]), 0)
+        except ProcessLookupError:
+            found.append(path)
+        except (OSError, ValueError, OverflowError):
+            continue
+    return found
+
+
+def host_tag() -> str:
+    return f"{zlib.crc32(os.uname().nodename.encode()):08x}" if os.name == "posix" else "0"
+
+
+@contextmanager
+def workspace(folder: Path) -> Iterator[Path]:
+    """A temporary folder inside `folder`, from which finished files can be renamed into place."""
+    for path in leftovers(folder):
+        shutil.rmtree(path, ignore_errors=True)
+    path = Path(tempfile.mkdtemp(prefix=f"{TEMPORARY}{host_tag()}-{os.getpid()}-", dir=folder))
+    try:
+        yield path
+    finally:
+        shutil.rmtree(path, ignore_errors=True)
+
+
+# ---- Making an export
+
+
+@dataclass(frozen=True)
+class Storage:
+    """How exports and caches are used. Each field is the flag of the same name."""
+
+    sqlite: str | None = None
+    no_export: bool = False
+    force_export: bool = False
+    export_type: str = "sqlite"
+    parquet_cache: bool = True
+    use_cache: bool = True
+    ignore_memory_limit: bool = False
+
+
+EXPORT_SUFFIXES = {"sqlite": ".sqlite", "parquetdir": "_pqtdir"}
+
+
+def run_nsys(arguments: Sequence[str | Path], doing: str) -> str | None:
+    """Run nsys, showing its progress. The answer is None, or why it failed."""
+    pipes = {"stdin": subprocess.DEVNULL, "stdout": subprocess.PIPE, "stderr": subprocess.PIPE}
+    with subprocess.Popen(["nsys", *arguments], **pipes) as child:  # type: ignore[call-overload]
+        try:
+            while True:
+                check_stop()
+                try:
+                    _, errors = child.communicate(timeout=0.1)
+                    break
+                except subprocess.TimeoutExpired as waiting:
+                    shown = re.findall(r"\d+%", decoded((waiting.output or b"")[-400:]))
+                    progress(f"{doing}: {shown[-1]}" if shown else doing)
+        finally:
+            child.kill()
+    if child.returncode == 0:
+        return None
+    lines = [line.strip() for line in decoded(errors).splitlines() if line.strip()]
+    reasons = [line.rpartition("] = ")[2] for line in lines if "] = " in line] or lines  # a C++ exception's fields
+    return reasons[-1][:200].rstrip(".") if reasons else f"exit status {child.returncode}"
+
+
+def export_to(target: Path, report: Path, kind: str) -> None:
+    """nsys deletes its output first and can leave half of it, so it writes elsewhere, and the result is checked."""
+    with workspace(target.parent) as folder:
+        made = folder / f"export{EXPORT_SUFFIXES[kind]}"
+        failure = run_nsys(["export", "--type", kind, "--output", made, report], f"Exporting {report.name}")
+        if failure is None and not (is_export(made) and export_state(made, report) != "damaged"):
+            failure = "its output is not a whole export"
+        if failure:
+            free = human(shutil.disk_usage(folder).free, "bytes")
+            raise CprError(
+                f"nsys could not export {report} ({failure}); check that the report is whole, that nsys is no older "
+                f"than the one that recorded it, and the disk space ({free} free)"
+            )
+        if target.is_dir():
+            target.rename(folder / "replaced")
+        made.replace(target)
+
+
+def export_state(path: Path, report: Path) -> str:
+    """One of: absent, foreign (not ours to replace), damaged, stale, partial, doubtful, fresh."""
+    if not os.path.lexists(path):
+        return "absent"
+    if not is_export(path):
+        interrupted = path.is_file() and not any(read_at(path, 0, 100)) and not path.samefile(report)
+        return "damaged" if interrupted else "foreign"
+    try:
+        export = open_export(path)
+        same = made_from(export, report)
+        if same is False or export.partial:
+            return "stale" if same is False else "partial"
+        newer = path.stat().st_mtime_ns >= report.stat().st_mtime_ns
+        return "fresh" if export.metadata and (same or newer) else "doubtful"
+    except DamagedExportError:
+        return "damaged"
+
+
+def replaceable(path: Path, report: Path) -> bool:
+    if path.is_dir() and any(file.suffix != ".parquet" for file in path.iterdir()):
+        return False
+    return not path.is_symlink() and export_state(path, report) != "foreign"
+
+
+class Located(NamedTuple):
+    export: Path
+    certain: bool  # that it holds the whole of this report
+    notes: Sequence[str] = ()
+
+
+def need_nsys(report: Path, storage: Storage, why: str) -> None:
+    if storage.no_export:
+        raise CprError(f"{why}; drop --no-export to export {report.name}")
+    if not shutil.which("nsys"):
+        raise NsysMissingError(f"{why}, and nsys is not on PATH; install Nsight Systems, or give cpr an SQLite export")
+
+
+def trouble(path: Path, state: str) -> str:
+    return {
+        "absent": f"there is no export {path}",
+        "foreign": f"{path} is not an Nsight Systems export",
+        "damaged": f"{path} is damaged",
+        "stale": f"{path} is the export of another recording",
+        "partial": f"{path} holds only part of the report",
+        "doubtful": f"{path} may be unfinished or of an older recording",
+        "fresh": "--force-export needs a new export",
+    }[state]
+
+
+def named_export(report: Path, target: Path, storage: Storage) -> Located:
+    """The export at `--sqlite`. It is read as it is, unless it is known to be of another recording."""
+    state = export_state(target, report)
+    if state == "foreign" or target.is_dir():
+        raise CprError(f"{target} is not an SQLite export, and cpr will not write over it; give --sqlite another path")
+    if state == "stale" and open_export(target).metadata.get("EXPORT_PARAM_INPUT_PATH_ABS") != str(report):
+        raise CprError(f"{target} is the export of another report; give --sqlite a new path, or read it alone")
+    if state in ("fresh", "partial", "doubtful") and not storage.force_export:
+        older = state == "doubtful" and target.stat().st_mtime_ns < report.stat().st_mtime_ns
+        return Located(target, False, [f"{trouble(target, state)}; --force-export renews it."] if older else [])
+    need_nsys(report, storage, trouble(target, state))
+    target.parent.mkdir(parents=True, exist_ok=True)
+    export_to(target, report, "sqlite")
+    return Located(target, True)
+
+
+def own_export(report: Path, storage: Storage) -> Located:
+    """A fresh export from beside the report or from the user's cache folder, made now if there is none."""
+    kinds = sorted(EXPORT_SUFFIXES, key=lambda kind: kind != storage.export_type)
+    places = [beside(report, EXPORT_SUFFIXES[kind]) for kind in kinds]
+    places += [user_folder(report) / f"export{EXPORT_SUFFIXES[kind]}" for kind in kinds]
+    states = {}
+    for place in places:
+        states[place] = export_state(place, report)
+        if states[place] == "fresh" and not storage.force_export:
+            return Located(place, True)
+    doubtful = [place for place in places if states[place] == "doubtful" and not storage.force_export]
+    if doubtful and (storage.no_export or not shutil.which("nsys")):
+        return Located(doubtful[0], False, [f"{trouble(doubtful[0], 'doubtful')}; it was read as it is."])
+    present = next((place for place in places if states[place] != "absent"), places[0])
+    need_nsys(report, storage, trouble(present, states[present]))
+    near, far = places[0], places[len(kinds)]
+    if replaceable(near, report):
+        with suppress(OSError):
+            export_to(near, report, storage.export_type)
+            return Located(near, True)
+    far.parent.mkdir(parents=True, exist_ok=True, mode=0o700)  # an export holds the recorded environment
+    export_to(far, report, storage.export_type)
+    return Located(far, True, [f"{near} cannot be written or is not cpr's to replace, so the export is {far}."])
+
+
+def locate_export(source: Path, storage: Storage) -> Located:
+    """The export to read for what the user named."""
+    named = Path(os.path.expanduser(storage.sqlite)).resolve() if storage.sqlite else None
+    try:
+        kind = identify(source)
+    except CprError as error:
+        # A report that is only a stand-in does no harm when the user vouches for the export.
+        export = named or beside(source, ".sqlite")
+        if storage.force_export or not is_export(export):
+            raise
+        if not (named or storage.no_export):
+            raise CprError(f"{error}; or read its earlier export, {export.name}") from None
+        return Located(export, False, [f"{source.name} cannot be read, so {export.name} was not checked against it."])
+    if kind == "ncu":
+        raise CprError(f"{source} is an Nsight Compute report; read it with `cpr ncu summary`")
+    if kind == "report":
+        return named_export(source, named, storage) if named else own_export(source, storage)
+    if named and named != source:
+        raise CprError(f"{source} is an export already; drop --sqlite, or give the .nsys-rep")
+    unused = [f"{source.name} is an export, so --force-export did nothing; give the .nsys-rep to export again."]
+    return Located(source, False, unused if storage.force_export else [])
+
+
+def profiled_command(source: Path, storage: Storage) -> tuple[list[str], str | None]:
+    """The command that nsys ran, and its folder. Arguments can be private, so they are read anew and never cached."""
+    export = open_export(locate_export(source, replace(storage, force_export=False)).export)
+    found = export.settings(r"PROCESS_0:(COMMAND|ARGUMENT_\d+|WORKING_DIR)")
+    numbered = sorted((int(name.rpartition("_")[2]), value) for name, value in found.items() if "ARGUMENT" in name)
+    program = found.get("PROCESS_0:COMMAND")
+    return [program, *(value for _, value in numbered)] if program else [], found.get("PROCESS_0:WORKING_DIR")
+
+
+# ---- The cache
+
+CACHE_FORMAT = 1  # raise it when a cached table or fact changes its meaning
+
+
+class Cache:
+    """Tables in `<report>.parquet/`, or in the user's cache folder.
+
+    A manifest, written last, holds the version, the fingerprints of the files that the tables came from, and each
+    table's checksum. Whatever does not agree with it counts as absent.
+    """
+
+    def __init__(self, source: Path, prefix: str) -> None:
+        self.source, self.prefix = source, prefix
+        self.version = f"{__version__}/{CACHE_FORMAT}"
+
+    def folders(self) -> Iterator[Path]:
+        yield beside(self.source, ".parquet")
+        yield user_folder(self.source)
+
+    def find(self, **origin: str) -> tuple[Path, Row] | None:
+        """The folder and the manifest of a cache that was made from files with these fingerprints."""
+        for folder in self.folders():
+            with suppress(OSError, ValueError, KeyError, TypeError, RecursionError):
+                sealed = json.loads((folder / f"{self.prefix}manifest.json").read_bytes())
+                manifest = sealed["manifest"]
+                whole = sealed["checksum"] == zlib.crc32(json.dumps(manifest).encode())
+                if whole and manifest["version"] == self.version and origin.items() <= manifest["origin"].items():
+                    return folder, manifest
+        return None
+
+    def table(self, folder: Path, manifest: Row, name: str) -> pl.LazyFrame | None:
+        with suppress(OSError):
+            data = (folder / f"{self.prefix}{name}.parquet").read_bytes()
+            if zlib.crc32(data) == manifest["tables"][name]:
+                return pl.scan_parquet(io.BytesIO(data))
+        return None
+
+    def store(self, tables: Frames, facts: Row, origin: Mapping[str, str]) -> list[str]:
+        """Write the cache where it can be written. The answer is notes: failing to is no error."""
+        cause = "it holds other data"
+        for folder in self.folders():
+            try:
+                if not self.is_dataset(folder):
+                    self.write(folder, tables, {"version": self.version, "origin": origin, "facts": facts})
+                    return []
+            except OSError as error:
+                cause = error.strerror or str(error)
+        return [f"The cache could not be written ({cause}), so the next run will read {self.source.name} again."]
+
+    @staticmethod
+    def is_dataset(folder: Path) -> bool:
+        """Whether the folder is the user's own parquet dataset, which files of ours would corrupt."""
+        names = [path.name for path in folder.iterdir() if not path.name.startswith(".")] if folder.is_dir() else []
+        ours = any(re.match(r"cpr-|(all|\d+)-(all|\d+)-", name) for name in names)  # or the original script's
+        return not ours and any(name.endswith(".parquet") or "=" in name for name in names)
+
+    def write(self, folder: Path, tables: Frames, manifest: Row) -> None:
+        folder.mkdir(parents=True, exist_ok=True)
+        with workspace(folder) as temporary:
+            checksums = {}
+            for name, frame in tables.items():
+                check_stop()
+                buffer = io.BytesIO()
+                frame.write_parquet(buffer, compression="lz4", statistics=False)
+                (temporary / f"{self.prefix}{name}.parquet").write_bytes(buffer.getbuffer())
+                checksums[name] = zlib.crc32(buffer.getbuffer())
+            manifest = manifest | {"tables": checksums}
+            sealed = {"checksum": zlib.crc32(json.dumps(manifest).encode()), "manifest": manifest}
+            (temporary / f"{self.prefix}manifest.json").write_text(json.dumps(sealed))
+            for file in sorted(temporary.iterdir(), key=lambda file: file.suffix == ".json"):
+                file.replace(folder / file.name)
+
+    def files(self) -> list[Path]:
+        names = [f"{self.prefix}{name}.parquet" for name in CACHED_TABLES[self.prefix]] + [
+            f"{self.prefix}manifest.json"
+        ]
+        found = [folder / name for folder in self.folders() for name in names]
+        return [path for path in found if os.path.lexists(path) and not path.is_dir()]
+
+
+NSYS_CACHE, NCU_CACHE = "cpr-", "cpr-ncu-"
+CACHED_TABLES = {
+    NSYS_CACHE: ("ranges", "kernels", "copies", "syncs", "spills", "names", "reads"),
+    NCU_CACHE: ("launches", "metrics", "rules"),
+}
+
+
+def remove_cache(source: Path) -> list[tuple[str, int]]:
+    """Remove what cpr stored for a report, and give each path and size. An export beside the report is the user's."""
+    ncu = source.suffix in NCU_SUFFIXES or sniff(source) == "ncu"
+    store = Cache(source, NCU_CACHE if ncu else NSYS_CACHE)
+    doomed = store.files() + [path for folder in (source.parent, *store.folders()) for path in leftovers(folder)]
+    exports = [user_folder(source) / f"export{suffix}" for suffix in EXPORT_SUFFIXES.values()]
+    doomed += [path for path in exports if path.exists() and not ncu]
+    removed = []
+    for path in doomed:
+        inside = list(path.rglob("*")) if path.is_dir() and not path.is_symlink() else None
+        removed.append((decoded(os.fsencode(path)), sum(file.lstat().st_size for file in inside or [path])))
+        path.unlink() if inside is None else shutil.rmtree(path)
+    for folder in store.folders() if removed else ():
+        with suppress(OSError):
+            folder.rmdir()
+    return removed
+
+
+class Stored:
+    """Tables that come from the cache while it is sound, and from the source when it is not."""
+
+    def __init__(self, source: Path, storage: Storage, prefix: str) -> None:
+        self.source, self.storage, self.cache = source, storage, Cache(source, prefix)
+        self.notes: list[str] = []
+        self.found: tuple[Path, Row] | None = None
+        self.tables: dict[str, pl.LazyFrame] = {}
+
+    def rebuild(self) -> None:
+        raise NotImplementedError
+
+    def hold(self, tables: Frames, facts: Row, origin: Mapping[str, str]) -> None:
+        self.found, self.tables = None, {name: frame.lazy() for name, frame in tables.items()}
+        if self.storage.parquet_cache:
+            progress(f"Writing the cache of {self.source.name}")
+            self.notes += self.cache.store(tables, facts, origin)
+
+    def table(self, name: str) -> pl.LazyFrame:
+        if name not in self.tables:
+            cached = self.cache.table(*self.found, name) if self.found else None
+            if cached is not None:
+                self.tables[name] = cached
+            else:
+                with locked(self.source):
+                    self.rebuild()
+        return self.tables[name]
+
+
+class Capture(Stored):
+    """One Nsight Systems report, as tables. `prepare` adds the attribution that is cached with them."""
+
+    facts: Facts
+
+    def __init__(self, source: Path, storage: Storage, prepare: Callable[[Frames], Frames]) -> None:
+        super().__init__(source, storage, NSYS_CACHE)
+        self.prepare = prepare
+        if not self.recall_report():
+            with locked(source):
+                self.open()
+
+    def recall(self, **origin: str) -> bool:
+        if self.storage.use_cache and not self.storage.force_export:
+            self.found = self.cache.find(**origin)
+        if self.found:
+            self.facts = Facts(**self.found[1]["facts"])
+        return self.found is not None
+
+    def recall_report(self) -> bool:
+        """A report and its cache are enough: no export or nsys is needed, wherever the two were copied."""
+        plain = not (self.storage.sqlite or self.storage.no_export) and sniff(self.source) == "report"
+        return plain and self.recall(report=fingerprint(self.source))
+
+    def open(self) -> None:
+        located = locate_export(self.source, self.storage)
+        self.notes += located.notes
+        if not self.recall(export=fingerprint(located.export)):
+            self.read_or_renew(located)
+
+    def rebuild(self) -> None:
+        self.read_or_renew(locate_export(self.source, self.storage))
+
+    def read_or_renew(self, located: Located) -> None:
+        """Damage inside an export shows only when it is read. Then the report, if there is one, is exported again."""
+        try:
+            self.read(located)
+        except DamagedExportError:
+            if sniff(self.source) != "report" or self.storage.no_export or not shutil.which("nsys"):
+                raise
+            self.read(locate_export(self.source, replace(self.storage, force_export=True)))
+
+    def read(self, located: Located) -> None:
+        origin = {"export": fingerprint(located.export)} | (
+            {"report": fingerprint(self.source)} if located.certain else {}
+        )
+        export = open_export(located.export)
+        with room_to_read(export, insist=self.storage.ignore_memory_limit):
+            self.facts, tables = read_export(export)
+            progress(f"Attributing the kernels of {self.source.name}")
+            self.hold(self.prepare(tables), asdict(self.facts), origin)
+
+
+# ---- Nsight Compute
+
+NCU_INSTALLS = ("opt/nvidia/nsight-compute/*", "usr/local/cuda*/nsight-compute*", "usr/local/NVIDIA-Nsight-Compute*")
+HEADLINES = {
+    "duration_ns": "gpu__time_duration.sum",
+    "sm_pct": "sm__throughput.avg.pct_of_peak_sustained_elapsed",
+    "memory_pct": "gpu__compute_memory_throughput.avg.pct_of_peak_sustained_elapsed",
+    "dram_pct": "gpu__dram_throughput.avg.pct_of_peak_sustained_elapsed",
+    "occupancy_pct": "sm__warps_active.avg.pct_of_peak_sustained_active",
+    "theoretical_occupancy_pct": "sm__maximum_warps_per_active_cycle_pct",
+    "registers": "launch__registers_per_thread",
+    "static_shared_bytes": "launch__shared_mem_per_block_static",
+    "dynamic_shared_bytes": "launch__shared_mem_per_block_dynamic",
+}
+LAUNCH_KEYS = (
+    "launch",
+    "kernel",
+    "duration_ns",
+    "grid",
+    "block",
+    "registers",
+    "occupancy_pct",
+    "sm_pct",
+    "memory_pct",
+    "nvtx",
+    "operator",
+    "top_rule",
+)
+RULE_KEYS = ("launch", "name", "label", "scope", "speedup_pct", "message")
+
+
+def ncu_module() -> Any:
+    """NVIDIA's `ncu_report`: the installed package, or else the one in an Nsight Compute install."""
+    program = shutil.which("ncu")
+    homes = list(Path(program).resolve().parents)[:3] if program else []
+    homes += [inner for home in homes[1:2] for inner in home.glob("nsight-compute*")]
+    homes += [home for pattern in NCU_INSTALLS for home in sorted(Path("/").glob(pattern), reverse=True)]
+    folders = [str(home / "extras" / "python") for home in homes if (home / "extras" / "python").is_dir()]
+    sys.path += [folder for folder in folders if folder not in sys.path]
+    try:
+        return importlib.import_module("ncu_report")
+    except ImportError:
+        raise CprError(
+            "reading this needs NVIDIA's ncu_report module, which comes under NVIDIA's own licence; "
+            "run `uv run --with ncu-report cpr.py ...`, or put Nsight Compute's ncu on PATH"
+        ) from None
+
+
+def ends_early(report: Path) -> bool:
+    """Whether an uncompressed report stops inside a block, which `ncu_report` would pass over in silence.
+
+    After the magic come a sized file header and then blocks: a sized header, whose field 5 is the payload's size.
+    """
+    size, at, payload_field = report.stat().st_size, len(NCU_MAGIC), None
+    with suppress(ValueError):
+        while at < size and read_at(report, 0, 4) == NCU_MAGIC:
+            length = int.from_bytes(read_at(report, at, 4), "little")
+            if at + 4 + length > size:
+                return True
+            payload = dict(protobuf_fields(read_at(report, at + 4, length))).get(payload_field or 0, 0)
+            at, payload_field = at + 4 + length + (payload if isinstance(payload, int) else 0), 5
+    return at > size
+
+
+def open_ncu(report: Path) -> list[Callable[[], Any]]:
+    """For each launch, a function that opens it. An opened launch costs megabytes."""
+    module, path, suffix = ncu_module(), report, NCU_SUFFIXES[read_at(report, 0, 4) != NCU_MAGIC]
+    if report.suffix != suffix:  # the module picks its decoder by the suffix
+        path = user_folder(report) / f"link{suffix}"
+        path.parent.mkdir(parents=True, exist_ok=True)
+        path.unlink(missing_ok=True)
+        path.symlink_to(report)
+    try:
+        context = module.load_report(str(path))
+    except (OSError, RuntimeError, ValueError, TypeError, AttributeError):
+        context = ()
+
+    def action(group: int, index: int) -> Any:
+        return context[group].action_by_idx(index)
+
+    counts = [group.num_actions() for group in context]
+    if not any(counts):
+        raise CprError(f"{report} is damaged or holds no launches; copy it again, or check ncu's filters")
+    return [partial(action, group, index) for group, count in enumerate(counts) for index in range(count)]
+
+
+def metric_value(action: Any, name: str) -> Any:
+    metric = action.metric_by_name(name)
+    return None if metric is None else metric.value()
+
+
+def nvtx_stack(action: Any) -> list[tuple[str, str]]:
+    """Domain and label of the ranges open at a launch, outermost first in each domain."""
+    state, stack = action.nvtx_state(), []
+    for domain in map(state.domain_by_id, state.domains()) if state is not None else ():
+        name = UNNAMED_DOMAIN if domain.name() in ("", "<default domain>") else domain.name()
+        labels = (*domain.start_end_ranges(), *domain.push_pop_ranges())
+        stack += [(name, without_credentials(label.strip())) for label in labels]
+    return stack
+
+
+def rule_rows(action: Any, launch: int) -> list[tuple[Any, ...]]:
+    """The findings of a launch: global estimates before local ones, and the largest first."""
+    module, rows = ncu_module(), []
+    scopes = {module.SpeedupType_GLOBAL: "global", module.SpeedupType_LOCAL: "local"}
+    for rule in action.rule_results_as_dicts():
+        said, estimate = rule.get("rule_message") or {}, rule.get("speedup_estimation") or {}
+        text = re.sub(r"@url:([^:@]*):[^@]*@|@section:[^:@]*:([^@]*)@", r"\1\2", said.get("message") or "")
+        if text.strip():
+            title, scope = said.get("title") or rule.get("name"), scopes.get(estimate.get("type"))
+            rows.append(
+                (launch, rule["rule_identifier"], title, scope, estimate.get("speedup"), " ".join(text.split()))
+            )
+    return sorted(rows, key=lambda row: (("global", "local", None).index(row[3]), -(row[4] or 0)))
+
+
+def launch_row(action: Any, launch: int, rules: Sequence[tuple[Any, ...]]) -> Row:
+    stack = nvtx_stack(action)
+    workloads = {action.WorkloadType_KERNEL: "kernel", action.WorkloadType_GRAPH: "graph"}
+    row = {key: metric_value(action, name) for key, name in HEADLINES.items()}
+    row = {key: round(value) if value is not None and "_pct" not in key else value for key, value in row.items()}
+    for shape in ("grid", "block"):
+        sizes = [metric_value(action, f"launch__{shape}_dim_{axis}") for axis in "xyz"]
+        row[shape] = None if None in sizes else ",".join(str(int(size)) for size in sizes)
+    return row | {
+        "launch": launch,
+        "kernel": action.name(),
+        "full_name": action.name(action.NameBase_DEMANGLED),
+        "workload": workloads.get(action.workload_type(), "range"),
+        "gpu": metric_value(action, "device__attribute_display_name"),
+        "nvtx": "/".join(label for _, label in stack) or None,
+        "stack": json.dumps(stack),
+        "operator": None,
+        "top_rule": rules[0][1] if rules and rules[0][3] else None,
+    }
+
+
+def launch_tables(action: Any, launch: int) -> Frames:
+    rules, metrics = rule_rows(action, launch), []
+    for name in action.metric_names():
+        metric = action.metric_by_name(name)
+        if metric is not None:
+            metrics.append((launch, name, mixed(metric.value()), metric.unit() or None))
+    row, keys = launch_row(action, launch, rules), (*LAUNCH_KEYS, "full_name", "workload", "gpu", "stack")
+    return {
+        "launches": frame_of([[row[key] for key in keys]], keys),
+        "metrics": frame_of(metrics, ("launch", "counter", "value", "unit")),
+        "rules": frame_of(rules, RULE_KEYS),
+    }
+
+
+class Listing:
+    """One launch's machine code, with the source and the counters of each instruction."""
+
+    def __init__(self, action: Any) -> None:
+        self.action = action
+
+    @cached_property
+    def sources(self) -> dict[str, str]:
+        return dict(self.action.source_files())
+
+    @cached_property
+    def instructions(self) -> pl.DataFrame:
+        starts, rows, seen = self.action.metric_by_name("launch__function_pcs"), [], set()
+        functions = [starts.value(index) for index in range(starts.num_instances())] if starts is not None else []
+        lines: dict[object, str] = {
+            (file, line): text.strip()
+            for file, whole in self.sources.items()
+            if whole
+            for line, text in enumerate(whole.split("\n"), 1)
+        }
+        for pc in functions:
+            while pc not in seen and (sass := self.action.sass_by_pc(pc).strip()):
+                where = self.action.source_info(pc)
+                file, line = (None, None) if where is None else (where.file_name(), where.line())
+                text = lines.get((file, line))
+                ptx = " ".join(self.action.ptx_by_pc(pc).split()) or None
+                rows.append((str(pc), hex(pc - functions[0]), " ".join(sass.split()), ptx, file, line, text))
+                seen.add(pc)
+                pc += 16
+        return frame_of(rows, ("pc", "offset", "sass", "ptx", "file", "line", "source"))
+
+    @cached_property
+    def counters(self) -> list[str]:
+        return sorted(self.action.metric_names())
+
+    def per_instruction(self, names: Iterable[str]) -> pl.DataFrame:
+        """Those of the named counters that are numbers kept by instruction. Other instances have ids that are no PC."""
+        known, rows = set(self.instructions["pc"]), []
+        for name in names:
+            metric = self.action.metric_by_name(name)
+            if metric is not None and metric.has_correlation_ids() and name != "launch__function_pcs":
+                ids = metric.correlation_ids()
+                found = [(str(ids.value(at)), name, metric.value(at)) for at in range(metric.num_instances())]
+                if "pcsamp" in name or any(pc in known for pc, _, _ in found):
+                    rows += [row for row in found if isinstance(row[2], int | float)]
+        schema = {"pc": pl.String, "counter": pl.String, "value": pl.Float64}
+        return pl.DataFrame(rows, schema, orient="row").join(
+            self.instructions, on="pc", how="left", maintain_order="left"
+        )
+
+
+class Profile(Stored):
+    """One Nsight Compute report. Its launch, metric and rule tables are cached; a listing needs the report."""
+
+    def __init__(self, source: Path, storage: Storage, rules: Rules) -> None:
+        if identify(source) != "ncu":
+            raise CprError(f"{source} is from Nsight Systems; read it with `cpr summary`, or see `cpr ncu command`")
+        if ends_early(source):
+            raise CprError(f"{source} is truncated; copy it again, or wait until ncu has finished writing it")
+        super().__init__(source, storage, NCU_CACHE)
+        self.rules = rules
+        self.found = self.cache.find(report=fingerprint(source)) if storage.use_cache else None
+
+    @cached_property
+    def openers(self) -> list[Callable[[], Any]]:
+        return open_ncu(self.source)
+
+    def action(self, launch: int) -> Any:
+        self.check_launch(launch, len(self.openers))
+        action = self.openers[launch]()
+        if not action.metric_names():
+            raise CprError(f"{self.source} is truncated: launch {launch} has no metrics; copy or record it again")
+        return action
+
+    def check_launch(self, launch: int, count: int) -> None:
+        if not 0 <= launch < count:
+            raise CprError(f"{self.source.name} has no launch {launch}; choose --launch from 0 to {count - 1}")
+
+    def rebuild(self) -> None:
+        parts = []
+        for launch in range(len(self.openers)):
+            progress(f"Reading launch {launch + 1} of {len(self.openers)}")
+            parts.append(launch_tables(self.action(launch), launch))
+        tables = {name: pl.concat(part[name] for part in parts) for name in CACHED_TABLES[NCU_CACHE]}
+        self.hold(tables, {}, {"report": fingerprint(self.source)})
+
+    def rows(self, name: str, launch: int | None = None) -> pl.DataFrame:
+        """A table, or one launch's rows of it. Without a cache, only that launch is opened."""
+        if launch is None:
+            return self.table(name).collect()
+        if not (self.found or self.tables):
+            return launch_tables(self.action(launch), launch)[name]
+        self.check_launch(launch, len(self.rows("launches")))
+        return self.table(name).filter(launch=launch).collect()
+
+    def listing(self, launch: int) -> Listing:
+        return Listing(self.action(launch))
+
+
+# ==== Attribution =====================================================================================================
+
+# ---- Within one report: what each range is, and which range owns each launch
+
+
+def window_numbers(label: str, pattern: re.Pattern[str]) -> tuple[int, int | None] | None:
+    """The query and iteration that a label names, if it is a window's."""
+    match = pattern.search(label)
+    if match is None:
+        return None
+    numbers = []
+    for key in WINDOW:
+        text = match.groupdict().get(key)
+        digits = re.fullmatch(r"\D*(\d{1,18})\D*", text or "")
+        if text is not None and not digits:
+            if pattern.pattern == WINDOW_LABEL:
+                return None
+            raise UsageError(f"the group '{key}' of --window matched '{text}', which is no number; match digits only")
+        numbers.append(int(digits[1]) if digits else None)
+    return numbers[0] or 0, numbers[1]
+
+
+def with_windows(ranges: pl.DataFrame, rules: Rules) -> pl.DataFrame:
+    """Give windows their `query` and `iteration`. A `--window` that the domain lacks is sought in every domain."""
+    pattern, lasting = re.compile(rules.window or WINDOW_LABEL), pl.col("end") > pl.col("start")
+    scopes = [pl.col("domain") == rules.domain, *([pl.lit(True)] if rules.window else [])]
+    for scope in scopes:
+        labels = ranges.lazy().filter(scope).select(pl.col("label").unique()).collect().to_series()
+        found = [(label, *numbers) for label in labels.to_list() if (numbers := window_numbers(label, pattern))]
+        if found:
+            break
+    numbered = ranges.join(frame_of(found, ("label", *WINDOW)), on="label", how="left", maintain_order="left")
+    numbered = numbered.with_columns(pl.when(scope & lasting).then(key) for key in WINDOW)
+    uncounted = numbered.with_row_index().filter(pl.col("query").is_not_null(), pl.col("iteration").is_null())
+    counts = uncounted.sort("start").select("index", n=pl.int_range(pl.len()).over("process", "query"))
+    return numbered.with_columns(numbered["iteration"].scatter(counts["index"], counts["n"]))
+
+
+def role_of(rules: Rules) -> pl.Expr:
+    """What a range is to cpr, once it is known not to be a window."""
+    label = pl.col("label")
+    excluded = rules.exclude if rules.exclude is not None else () if rules.all_types else DEFAULT_EXCLUDE
+    return (
+        pl.when(pl.col("domain") != rules.domain)
+        .then(None)
+        .when((label == "") | label.is_in(list(excluded)) | (pl.col("end") <= pl.col("start")))
+        .then(pl.lit("excluded"))
+        .when(label.str.contains(FILE_LABEL) & (not rules.all_types))
+        .then(pl.lit("file"))
+        .otherwise(pl.lit("operator"))
+    )
+
+
+def operator_name() -> pl.Expr:
+    return pl.when(pl.col("label") == TOTAL).then(pl.lit(f"{TOTAL} (NVTX)")).otherwise("label")
+
+
+def is_scan(rules: Rules) -> pl.Expr:
+    return (pl.col("domain") == rules.domain) & pl.col("label").is_in(SCAN_LABELS) & (pl.col("end") > pl.col("start"))
+
+
+def on_thread(ranges: pl.DataFrame, condition: pl.Expr) -> Array:
+    """A mask of the ranges that meet a condition and can own launches: those that end on the thread that began them."""
+    return ranges.select((condition & ~pl.col("crossed")).fill_null(False)).to_series().to_numpy()
+
+
+def row_numbers(rows: Array) -> pl.Series:
+    """Row numbers for `gather`, with null for -1."""
+    return pl.Series(rows.astype(np.int32, copy=False)).cast(pl.UInt32, strict=False)
+
+
+def sums_by(rows: Array, values: Array | int, count: int) -> Array:
+    """The exact sum of the values at each row number. Those at -1 are dropped."""
+    sums = np.zeros(count + 1, np.int64)
+    np.add.at(sums, rows, values)
+    return sums[:-1]
+
+
+class Owners:
+    """For each stretch of a thread's time in which no range opens or closes: its operator, call and scan."""
+
+    def __init__(self, ranges: pl.DataFrame, nest: Nest, rules: Rules) -> None:
+        self.nest, self.count = nest, len(ranges)
+        self.edges = np.sort(np.concatenate([[-1], nest.start, nest.end]))
+        foreign = on_thread(ranges, pl.col("role").is_null() & (pl.col("label") != ""))
+        self.operator = nest.innermost(on_thread(ranges, pl.col("role") == "operator"), self.edges).astype(np.int32)
+        self.call = nest.outermost(foreign, self.edges, self.operator).astype(np.int32)
+        self.scan = nest.innermost(on_thread(ranges, is_scan(rules)), self.edges).astype(np.int32)
+
+    def stretches(self, events: pl.DataFrame, time: str) -> Array:
+        def find(piece: pl.DataFrame) -> Array:
+            return (np.searchsorted(self.edges, self.nest.place(piece, time), side="right") - 1).astype(np.int32)
+
+        pieces = events.select("process", "thread", time).iter_slices(1 << 18)
+        return np.concatenate([np.empty(0, np.int32), *in_parallel(find, pieces)])
+
+    def self_times(self) -> Array:
+        return sums_by(self.operator[:-1], np.diff(self.edges), self.count)
+
+    def sync_times(self, syncs: pl.DataFrame) -> Array:
+        """A runtime call can hold a driver call, so the calls of a thread are merged first."""
+        calls = Cover(self.nest.place(syncs, "start"), self.nest.place(syncs, "end"))
+        return sums_by(self.operator[:-1], np.diff(calls.before(self.edges)), self.count)
+
+
+def durations(frame: pl.DataFrame) -> Array:
+    return (frame["end"] - frame["start"]).to_numpy()
+
+
+def files_at(ranges: pl.DataFrame, nest: Nest, rules: Rules, rows: Array) -> pl.Series:
+    """The paths in the SplitScan or FusedScan around each of some ranges."""
+    named = on_thread(ranges, (pl.col("domain") == rules.domain) & pl.col("label").str.contains(FILE_LABEL))
+    return ranges["label"].gather(row_numbers(nest.innermost(named, nest.start[rows]))).str.extract(FILE_LABEL)
+
+
+def count_once(transfers: pl.DataFrame) -> pl.DataFrame:
+    """Keep the ranges that between them hold each byte once.
+
+    A `pread` is split into tasks, whose `read`s repeat its bytes. Where a process's `pread`s have no size, those
+    `read`s are all there is.
+    """
+    pooled, sized, side = pl.col("pooled"), pl.col("bytes").is_not_null(), ["process", "write"]
+    sized_pools, any_sized = (pooled & sized).any().over(side), sized.any().over(side)
+    keep = pl.when(pooled).then(sized | ~any_sized | sized_pools)
+    return transfers.filter(keep.otherwise(~pl.col("nested") | (sized & ~sized_pools)))
+
+
+def find_transfers(ranges: pl.DataFrame, nest: Nest, owners: Owners, rules: Rules) -> pl.DataFrame:
+    """kvikio's reads and writes, each with its row in `ranges`, its operator, scan and file."""
+    kvikio = ranges.with_row_index("row").filter(pl.col("domain") == rules.kvikio_domain)
+    parts = pl.col("label").str.extract_groups(TRANSFER_LABEL).alias("parts")
+    meanings = kvikio.select(pl.col("label").unique()).with_columns(parts).unnest("parts").drop_nulls()
+    found = kvikio.join(meanings, on="label", maintain_order="left").with_columns(pooled=pl.col("pooled") == "p")
+    around = on_thread(ranges, (pl.col("domain") == rules.kvikio_domain) & (pl.col("label") == TASK_LABEL)).copy()
+    around[found.filter("pooled", pl.col("payload").is_not_null())["row"].to_numpy()] = True
+    rows = found["row"].to_numpy()
+    stretch = owners.stretches(found, "start")
+    transfers = found.select(
+        *("row", "process", "thread", "start", "end", "pooled"),
+        bytes="payload",
+        write=pl.col("verb") == "write",
+        transport=pl.col("handle").replace_strict(TRANSPORTS, return_dtype=pl.String),
+        nested=pl.Series(nest.innermost(around, nest.start[rows]) >= 0),
+        owner=row_numbers(owners.operator[stretch]),
+        scan=row_numbers(owners.scan[stretch]),
+        file=files_at(ranges, nest, rules, rows),
+    )
+    return count_once(transfers).drop("pooled", "nested")
+
+
+RANGE_COLUMNS = ("process", "thread", "domain", "label", "start", "end", "payload", "stacked", "crossed", "unclosed")
+
+
+def attribute(tables: Frames, rules: Rules) -> Frames:
+    """Link one report's work to its ranges, and sum it by range, so that `summary` need not look at a kernel."""
+    ranges = with_windows(tables["ranges"].select(RANGE_COLUMNS), rules)
+    ranges = ranges.with_columns(
+        role=pl.when(pl.col("query").is_null()).then(role_of(rules)).otherwise(pl.lit("window"))
+    )
+    nest, count, kernels, copies = Nest(ranges), len(ranges), tables["kernels"], tables["copies"]
+    owners = Owners(ranges, nest, rules)
+    at_kernel, at_copy = owners.stretches(kernels, "launch"), owners.stretches(copies, "launch")
+    kernel_owner, copy_owner, took = owners.operator[at_kernel], owners.operator[at_copy], durations(kernels)
+    moved = durations(copies) * (copies["direction"] != "memset").fill_null(True).to_numpy()
+    reads, scans = find_transfers(ranges, nest, owners, rules), np.flatnonzero(on_thread(ranges, is_scan(rules)))
+    is_task = (pl.col("domain") == rules.kvikio_domain) & (pl.col("label") == TASK_LABEL)
+    is_io = is_task | pl.Series(sums_by(reads["row"].to_numpy(), 1, count) > 0)
+    is_call = pl.Series(sums_by(owners.call, 1, count) > 0)
+    ranges = ranges.with_columns(
+        role=pl.coalesce("role", pl.when(is_io).then(pl.lit("io")).when(is_call).then(pl.lit("call"))),
+        file=files_at(ranges, nest, rules, scans).gather(unknown_rows(count).scatter(scans, np.arange(len(scans)))),
+        device_time_ns=sums_by(kernel_owner, took, count),
+        scan_device_ns=sums_by(owners.scan[at_kernel], took, count),
+        kernel_count=sums_by(kernel_owner, 1, count),
+        copy_time_ns=sums_by(copy_owner, moved, count),
+        sync_time_ns=owners.sync_times(tables["syncs"]),
+        self_time_ns=pl.when("crossed").then(pl.col("end") - pl.col("start")).otherwise(pl.Series(owners.self_times())),
+    )
+    kernels = kernels.with_columns(owner=row_numbers(kernel_owner), call=row_numbers(owners.call[at_kernel]))
+    linked = {"kernels": kernels, "copies": copies.with_columns(owner=row_numbers(copy_owner))}
+    return tables | linked | {"ranges": ranges, "reads": reads.drop("row")}
+
+
+# ---- Across reports: one clock, one numbering of processes and GPUs, and the windows
+
+PID_STRIDE = 100_000_000  # above every pid
+
+
+@dataclass
+class Part:
+    """One report's place in a run."""
+
+    capture: Capture
+    rules: Rules
+    shift: int = 0
+    first_range: int = 0
+    first_name: int = 0
+    processes: dict[int, int] = field(default_factory=dict)
+    devices: dict[int, int] = field(default_factory=dict)
+
+    @cached_property
+    def reattributed(self) -> Frames:
+        raw = {name: self.capture.table(name).collect() for name in ("ranges", "kernels", "copies", "syncs")}
+        return attribute(raw, self.rules)
+
+    def table(self, name: str) -> pl.LazyFrame:
+        """A table in the run's times and numbers."""
+        cached = self.rules == Rules() or name in ("names", "spills")
+        frame = self.capture.table(name) if cached else self.reattributed[name].lazy()
+        if name in ("ranges", "names"):
+            frame = frame.with_row_index("id" if name == "ranges" else "name")
+        offsets = dict.fromkeys(("start", "end", "launch"), self.shift) | {"name": self.first_name}
+        offsets |= dict.fromkeys(("id", "owner", "call", "scan"), self.first_range)
+        columns = frame.collect_schema().names()
+        return frame.with_columns(
+            *(pl.col(key) + offset for key, offset in offsets.items() if offset and key in columns),
+            *(
+                renumbered(key, to)
+                for key, to in (("process", self.processes), ("device", self.devices))
+                if key in columns
+            ),
+        )
+
+
+def renumbered(key: str, numbers: Mapping[int, int]) -> pl.Expr:
+    offsets = {new - old for old, new in numbers.items()}
+    if len(offsets) <= 1:
+        return pl.col(key).cast(pl.Int64) + min(offsets, default=0)
+    return pl.col(key).replace_strict(numbers, return_dtype=pl.Int64)
+
+
+def number_apart(parts: Sequence[Part]) -> list[str]:
+    """Give each process and each GPU of a run its own number: the recorded one, unless that is taken."""
+    notes, pids = [], set()
+    gpus: dict[object, int] = {}
+    spare = itertools.count(max((gpu for part in parts for gpu, _, _ in part.capture.facts.gpus), default=0) + 1)
+    for part in parts:
+        for process, _ in part.capture.facts.processes:
+            part.processes[process] = next(n for n in itertools.count(pid_of(process), PID_STRIDE) if n not in pids)
+            pids.add(part.processes[process])
+        for gpu, _, uuid in part.capture.facts.gpus:
+            identity = uuid or (part.capture.source, gpu)
+            if identity not in gpus:
+                gpus[identity] = next(spare) if gpu in gpus.values() else gpu
+            part.devices[gpu] = gpus[identity]
+    if max(pids, default=0) >= PID_STRIDE:
+        notes.append(f"Some processes share a pid, so {PID_STRIDE:,} was added to each repeat.")
+    if any(old != new for part in parts for old, new in part.devices.items()):
+        notes.append("GPUs of different reports share a number, so later ones were renumbered; `info` lists them.")
+    return notes
+
+
+def align(parts: Sequence[Part]) -> list[str]:
+    """Put the reports on the clock of the earliest."""
+    starts = [part.capture.facts.utc_ns for part in parts]
+    earliest = min((start for start in starts if start is not None), default=0)
+    for part, start in zip(parts, starts, strict=True):
+        part.shift = 0 if start is None else start - earliest
+    for before, part in itertools.pairwise(parts):
+        part.first_range = before.first_range + before.capture.facts.counts["ranges"]
+        part.first_name = before.first_name + len(before.capture.table("names").collect())
+    unknown = [part.capture.source.name for part, start in zip(parts, starts, strict=True) if start is None]
+    if len(parts) > 1 and unknown:
+        return [f"No UTC start is recorded in {listed(unknown, 3)}, so the reports are assumed to start together."]
+    spans = [(part.capture.facts.start + part.shift, part.capture.facts.end + part.shift) for part in parts]
+    if any(start > max(end for _, end in sorted(spans)[:at]) for at, (start, _) in enumerate(sorted(spans)) if at):
+        return ["Some of these reports do not overlap in time. They are read as one run; for two runs, use `compare`."]
+    return []
+
+
+class Trace:
+    """A run: one or more reports on one clock, with every event attributed. Tables are read when first used."""
+
+    def __init__(self, captures: Sequence[Capture], rules: Rules) -> None:
+        self.rules, self.own_notes = rules, []
+        sessions: dict[object, Capture] = {}
+        for capture in captures:
+            first = sessions.setdefault(capture.facts.session or capture.source, capture)
+            if first is not capture:
+                self.own_notes.append(f"{capture.source} is the same recording as {first.source}, and counts once.")
+        self.parts = [Part(capture, rules) for capture in sessions.values()]
+        self.facts = [part.capture.facts for part in self.parts]
+        self.own_notes += align(self.parts) + number_apart(self.parts)
+        self.has_cuda = any(facts.has_cuda for facts in self.facts)
+        self.kernel_ns = sum(facts.kernel_ns for facts in self.facts)
+        self.domains: dict[str, int] = defaultdict(int)
+        for name, count in itertools.chain.from_iterable(facts.domains.items() for facts in self.facts):
+            self.domains[name] += count
+
+    @property
+    def name(self) -> str:
+        return self.parts[0].capture.source.name if len(self.parts) == 1 else f"this run of {len(self.parts)} reports"
+
+    @property
+    def bounds(self) -> tuple[int, int]:
+        spans = [(part.capture.facts.start + part.shift, part.capture.facts.end + part.shift) for part in self.parts]
+        return min(start for start, _ in spans), max(end for _, end in spans)
+
+    @property
+    def notes(self) -> list[str]:
+        """What the reader of any result should know."""
+        notes = [note for part in self.parts for note in part.capture.notes] + self.own_notes
+        for part in self.parts:
+            if part.capture.facts.partial:
+                name, option = part.capture.source.name, part.capture.facts.partial
+                notes.append(f"The export of {name} was made with {option}, so it holds only part of the recording.")
+        if len(self.unclosed):
+            ranges = counted(len(self.unclosed), "range was", "ranges were")
+            labels = listed(self.unclosed["label"].unique(maintain_order=True), 3)
+            notes.append(
+                f"{ranges} still open when the recording ended ({labels}), and closed at the last event known."
+            )
+        return notes
+
+    def table(self, name: str) -> pl.LazyFrame:
+        return pl.concat([part.table(name) for part in self.parts])
+
+    @cached_property
+    def ranges(self) -> pl.LazyFrame:
+        return self.table("ranges")
+
+    @cached_property
+    def known(self) -> pl.DataFrame:
+        """The ranges of the operator domain, with the windows and whatever was left open."""
+        wanted = (pl.col("domain") == self.rules.domain) | (pl.col("role") == "window") | pl.col("unclosed")
+        return self.ranges.drop("payload", "stacked", "crossed").filter(wanted).collect()
+
+    @cached_property
+    def unclosed(self) -> pl.DataFrame:
+        return self.known.filter("unclosed").sort("start")
+
+    @cached_property
+    def marked(self) -> pl.DataFrame:
+        """Every process's windows, the lowest query and iteration first."""
+        columns = (*WINDOW, "process", "start", "end", "unclosed")
+        return self.known.filter(role="window").select(columns).sort(*WINDOW, "start")
+
+    def windows(self, warmup: int = 1) -> pl.DataFrame:
+        """Each window once, as long as its longest occurrence; without any, the whole capture.
+
+        One that was cut short is no sample, and so is never `warm`.
+        """
+        found = self.marked
+        if not len(found):
+            whole = [(None, None, None, *self.bounds, False)]
+            found = pl.DataFrame(whole, found.schema, orient="row")
+        found = found.with_columns(pl.col("unclosed").any().over(WINDOW), duration_ns=pl.col("end") - pl.col("start"))
+        found = (
+            found.sort("duration_ns", descending=True, maintain_order=True).unique(WINDOW, keep="first").sort(WINDOW)
+        )
+        later = (pl.int_range(pl.len()) >= warmup) & ~pl.col("unclosed")
+        return found.with_columns(warm=((later | ~later.any()) & ~pl.col("unclosed")).over("query"))
+
+    def window_rows(self, spans: pl.DataFrame) -> pl.Series:
+        """For each span, its row in `marked`. A process that has windows uses its own, and the others use all."""
+        marked, rows = self.marked.with_row_index("row"), unknown_rows(len(spans))
+        if not len(marked):
+            return rows
+        own = marked.partition_by("process", as_dict=True)
+        spans = spans.select("process", "start", end=pl.max_horizontal("end", pl.col("start") + 1)).with_row_index()
+        if len(own) == 1:
+            return most_overlapped(spans, marked)
+        has_own = pl.col("process").is_in(marked["process"].unique().to_list())
+        for process, group in spans.with_columns(pl.when(has_own).then("process")).group_by("process"):
+            windows = own.get(process, marked)
+            rows.scatter(group["index"], windows["row"].gather(most_overlapped(group, windows)))
+        return rows
+
+    def placed(self, spans: pl.DataFrame) -> pl.DataFrame:
+        """Spans with the query and iteration of their window."""
+        rows = self.window_rows(spans)
+        return spans.with_columns(self.marked[key].gather(rows) for key in WINDOW)
+
+    @cached_property
+    def operators(self) -> pl.DataFrame:
+        found = self.known.filter(role="operator").sort("start")
+        return self.placed(found.with_columns(operator=operator_name(), took=pl.col("end") - pl.col("start")))
+
+    @cached_property
+    def scans(self) -> pl.DataFrame:
+        return self.placed(self.known.filter(is_scan(self.rules)).sort("start"))
+
+    def labelled(self, labels: Sequence[str]) -> pl.DataFrame:
+        return self.known.filter(pl.col("domain") == self.rules.domain, pl.col("label").is_in(labels))
+
+    @cached_property
+    def operator_rows(self) -> pl.Series:
+        """For each range, its row in `operators`."""
+        count = sum(facts.counts["ranges"] for facts in self.facts)
+        return unknown_rows(count).scatter(self.operators["id"], pl.int_range(len(self.operators), eager=True))
+
+    def operator_of(self, key: str = "operator") -> pl.Expr:
+        """A column of the operator range that a row's `owner` points to."""
+        return pl.lit(self.operators[key].gather(self.operator_rows)).gather(pl.col("owner")).alias(key)
+
+    @cached_property
+    def transfers(self) -> pl.DataFrame:
+        return self.placed(self.table("reads").collect())
+
+    @cached_property
+    def spills(self) -> pl.DataFrame:
+        return self.placed(self.table("spills").collect())
+
+    @cached_property
+    def names(self) -> pl.DataFrame:
+        return self.table("names").collect()
+
+    def work(self, table: str, columns: Sequence[str]) -> pl.LazyFrame:
+        """Some columns of `kernels` or `copies`. Work has its operator's window, or else that of its launch time."""
+        frame = self.table(table)
+        if set(columns) & set(WINDOW):
+            links = frame.select("owner", "process", start="launch", end="launch").collect()
+            loose = links["owner"].is_null().arg_true()
+            rows = self.window_rows(self.operators).gather(self.operator_rows).gather(links["owner"])
+            rows.scatter(loose, self.window_rows(links[loose]))
+            frame = frame.collect().with_columns(window=rows).lazy()
+            frame = frame.with_columns(pl.lit(self.marked[key]).gather(pl.col("window")).alias(key) for key in WINDOW)
+        derived = {"took": pl.col("end") - pl.col("start")}
+        if "operator" in columns:
+            derived["operator"] = self.operator_of()
+        if "call" in columns:
+            derived["call"] = pl.lit(self.ranges.select("label").collect().to_series()).gather(pl.col("call"))
+        for key in {"kernel", "full_name"} & set(columns):
+            derived[key] = pl.lit(self.names[key]).gather(pl.col("name"))
+        return frame.select(derived.get(key, pl.col(key)).alias(key) for key in dict.fromkeys(columns))
+
+    def sizes_known(self, *, write: bool = False) -> bool:
+        """Whether no bytes means that none moved. Otherwise kvikio was not recorded, or gave no sizes."""
+        sizes = self.transfers.filter(write=write)["bytes"]
+        return bool(self.domains.get(self.rules.kvikio_domain)) and (not len(sizes) or sizes.null_count() < len(sizes))
+
+    def check(self, selection: Selection) -> None:
+        """Refuse a selection that matches nothing, and say what there is."""
+        if self.rules.window and not len(self.marked):
+            raise CprError(f"no range in {self.name} matches --window '{self.rules.window}'; see its labels with `sql`")
+        if selection.filtered and not len(self.marked):
+            raise CprError(f"{self.name} has no `Query N - Iteration M` ranges; drop the filter, or use --window")
+        if selection.filtered and not len(selection.keep(self.marked)):
+            asked = " ".join(
+                f"{key} {getattr(selection, key)}" for key in WINDOW if getattr(selection, key) is not None
+            )
+            of_query = replace(selection, iteration=None).keep(self.marked)
+            key, rows = ("iteration", of_query) if len(of_query) else ("query", self.marked)
+            raise CprError(f"{self.name} has no {asked}; choose --{key} from {listed(rows[key].unique().sort(), 30)}")
+
+
+def open_trace(paths: Sequence[Path], rules: Rules, storage: Storage) -> Trace:
+    if storage.sqlite and len(paths) > 1:
+        raise UsageError("--sqlite names one export, and there are several reports; give their exports instead")
+    prepare = partial(attribute, rules=Rules())
+    return Trace(all_at_once(lambda path: Capture(path.resolve(), storage, prepare), paths), rules)
+
+
+# ---- The tables of `sql` and `load`
+
+WHERE = (*WINDOW, "process", "thread")
+WHEN = ("start_ns", "end_ns", "duration_ns")
+PUBLIC_TABLES = {
+    "windows": (*WINDOW, "process", *WHEN, "unclosed"),
+    "ranges": (*WHERE, "domain", "label", "role", "operator", "file", *WHEN, "payload", "unclosed", "device_time_ns"),
+    "kernels": (*WHERE, "device", "stream", "operator", "call", "kernel", "full_name", "launch_ns", *WHEN),
+    "copies": (*WHERE, "device", "stream", "operator", "direction", "memory", "bytes", "launch_ns", *WHEN),
+    "reads": (*WHERE, "operator", "file", "transport", "write", "bytes", *WHEN),
+}
+
+
+def only_copies(frame: Frame) -> Frame:
+    return frame.filter(pl.col("direction").ne_missing("memset"))
+
+
+def public_table(trace: Trace, name: str) -> pl.LazyFrame:
+    columns = PUBLIC_TABLES[name]
+    if name == "windows":
+        frame = trace.marked.lazy()
+    elif name == "reads":
+        frame = trace.transfers.lazy().with_columns(trace.operator_of())
+    elif name == "ranges":
+        own, is_operator = trace.ranges.collect(), pl.col("role") == "operator"
+        windows = (pl.when(role="window").then(own[key]).otherwise(key).alias(key) for key in WINDOW)
+        device = pl.when(is_operator & trace.has_cuda).then("device_time_ns")
+        frame = (
+            trace.placed(own).with_columns(*windows, device, operator=pl.when(is_operator).then(operator_name())).lazy()
+        )
+    else:
+        frame = trace.work(name, [key for key in columns if not key.endswith("_ns")] + ["launch", "start", "end"])
+        frame = frame.with_columns(launch_ns=pl.when(pl.col("thread").is_not_null()).then("launch"))
+        frame = only_copies(frame) if name == "copies" else frame
+    frame = frame.with_columns(start_ns="start", end_ns="end", duration_ns=pl.col("end") - pl.col("start"))
+    return frame.select(pl.col(key).cast(pl.Int64) if COLUMNS[key].unit == "id" else key for key in columns)
+
+
+class Tables(dict[str, "pl.DataFrame"]):
+    """The attributed tables of a run, by name and as attributes: windows, ranges, kernels, copies and reads."""
+
+    notes: Sequence[str] = ()
+
+    def __getattr__(self, name: str) -> pl.DataFrame:
+        if name not in self:
+            raise AttributeError(f"no table '{name}'; there are {', '.join(self)}")
+        return self[name]
+
+
+def load(
+    *reports: str | os.PathLike[str],
+    domain: str = Rules.domain,
+    kvikio_domain: str = Rules.kvikio_domain,
+    window: str | None = None,
+    exclude: Sequence[str] | None = None,
+) -> Tables:
+    """Read reports, exports or folders as one run, and give the tables that `cpr sql` sees as Polars frames.
+
+    The keywords are the flags of the same names. `cpr sql --help` lists the columns. Bad input raises `CprError`.
+    """
+    rules = Rules(domain, kvikio_domain, window, None if exclude is None else tuple(exclude))
+    try:
+        trace = open_trace(find_reports(reports), rules, Storage())
+        trace.check(Selection())
+        tables = Tables({name: public_table(trace, name).collect() for name in PUBLIC_TABLES})
+    finally:
+        progress()
+    tables.notes = trace.notes
+    return tables
+
+
+# ==== Views ===========================================================================================================
+
+# ---- Shared steps
+
+
+def grouped(frame: Frame, keys: Sequence[str], **totals: pl.Expr) -> Frame:
+    """Totals by some keys, sorted by them with null last. With no keys there is one row."""
+    return frame.group_by(keys).agg(**totals).sort(keys, nulls_last=True) if keys else frame.select(**totals)
+
+
+def attach(frame: pl.DataFrame, other: pl.DataFrame, keys: Sequence[str]) -> pl.DataFrame:
+    """A left join in which null is a key like any other."""
+    return frame.join(other, on=keys, how="left", nulls_equal=True, maintain_order="left")
+
+
+def ranked(frame: pl.DataFrame, key: str) -> pl.DataFrame:
+    return frame.sort(key, descending=True, nulls_last=True, maintain_order=True)
+
+
+def percent(part: str | pl.Expr, whole: pl.Expr) -> pl.Expr:
+    return pl.when(whole > 0).then((pl.col(part) if isinstance(part, str) else part) / whole * 100.0).otherwise(0.0)
+
+
+def per_second(amount: str, time: str) -> pl.Expr:
+    return pl.when(pl.col(time) > 0).then(pl.col(amount) / pl.col(time) * 1e9)
+
+
+def rows_counted() -> pl.Expr:
+    return pl.len().cast(pl.Int64)
+
+
+def share(part: float, whole: float) -> str:
+    return f"{human(part, 'ns')} ({human(100 * part / whole if whole else None, 'pct')})"
+
+
+def matching(names: Iterable[str | None], globs: str) -> list[str]:
+    """The names that match any of some comma-separated globs, in any letter case. A name also matches itself."""
+    wanted = [globs.lower(), *(glob.strip().lower() for glob in globs.split(","))]
+    pattern = re.compile("|".join(map(fnmatch.translate, wanted)))
+    return [name for name in names if name is not None and (name.lower() in wanted or pattern.match(name.lower()))]
+
+
+def named(frame: pl.DataFrame, globs: str, *keys: str) -> pl.DataFrame:
+    """The rows in which any of some columns matches the globs."""
+    return frame.filter(pl.any_horizontal(pl.col(key).is_in(matching(frame[key].unique(), globs)) for key in keys))
+
+
+def window_heading(row: Row) -> str:
+    process = f", process {row['process']}" if "process" in row else ""
+    return window_name(row["query"], row["iteration"]) + process
+
+
+def suggest(ask: Selection, command: str, query: int | None, *flags: str) -> str:
+    return " ".join(filter(None, ["cpr", command, ask.again, "" if query is None else f"--query {query}", *flags]))
+
+
+# ---- What was not recorded
+
+
+def domain_trouble(trace: Trace) -> str | None:
+    domain = trace.rules.domain
+    if not any(facts.has_nvtx for facts in trace.facts) or not trace.domains:
+        return f"{trace.name} has no NVTX ranges; record with `nsys profile --trace=cuda,nvtx`"
+    if domain not in trace.domains:
+        return f"{trace.name} has no NVTX domain '{domain}'; choose --domain from {listed(trace.domains)}"
+    return None
+
+
+def need_domain(trace: Trace) -> None:
+    if problem := domain_trouble(trace):
+        raise CprError(problem)
+
+
+def domain_notes(trace: Trace) -> list[str]:
+    problem = domain_trouble(trace)
+    return [f"No operators are known: {problem}."] if problem else []
+
+
+def cuda_notes(trace: Trace, effect: str) -> list[str]:
+    if not trace.has_cuda:
+        return [f"No CUDA activity was recorded, so {effect}. Record with `nsys profile --trace=cuda,nvtx`."]
+    return [] if any(facts.counts["kernels"] for facts in trace.facts) else ["The recording holds no kernels."]
+
+
+def window_notes(trace: Trace) -> list[str]:
+    if not len(trace.marked):
+        return ["There are no `Query N - Iteration M` ranges, so the whole capture is one window; see --window."]
+    notes = []
+    if trace.marked.select(*WINDOW, "process").is_duplicated().any():
+        notes.append("A process repeats a window. Its longest occurrence gives the duration; sums cover them all.")
+    if rules_window_elsewhere := set(trace.known.filter(role="window")["domain"].unique()) - {trace.rules.domain}:
+        notes.append(f"--window matched in the domain {listed(sorted(rules_window_elsewhere))}.")
+    return notes
+
+
+def byte_notes(trace: Trace) -> list[str]:
+    domain = trace.rules.kvikio_domain
+    if not trace.domains.get(domain):
+        return [f"Bytes are unknown: the NVTX domain '{domain}' has no ranges. Record it, or see --kvikio-domain."]
+    notes = []
+    if unsized := trace.transfers["bytes"].null_count():
+        notes.append(f"{counted(unsized, 'kvikio request has', 'kvikio requests have')} no size, and no bytes in sums.")
+    silent = [part for part in trace.parts if not part.capture.facts.domains.get(domain)]
+    if names := [
+        part.capture.source.name
+        for part in silent
+        if part.table("ranges").filter(is_scan(trace.rules)).collect().height
+    ]:
+        notes.append(f"Bytes are too low: there are scans but no '{domain}' ranges in {listed(names, 3)}.")
+    return notes
+
+
+def byte_sum(trace: Trace, *, write: bool = False) -> pl.Expr:
+    """A group's bytes. They are unknown if kvikio was not recorded, or if none of its requests has a size."""
+    sizes = pl.col("bytes").filter(pl.col("write") == write)
+    return pl.when(trace.sizes_known(write=write) & ((sizes.len() == 0) | (sizes.count() > 0))).then(sizes.sum())
+
+
+def with_bytes(trace: Trace, frame: pl.DataFrame) -> pl.DataFrame:
+    """Add each window's `bytes_read`."""
+    sums = grouped(trace.transfers, WINDOW, bytes_read=byte_sum(trace), seen=pl.lit(True))
+    none = pl.lit(0 if trace.sizes_known() else None, pl.Int64)
+    return attach(frame, sums, WINDOW).with_columns(pl.when("seen").then("bytes_read").otherwise(none)).drop("seen")
+
+
+# ---- summary
+
+SUMMARY_KEYS = (
+    *WINDOW,
+    "operator",
+    "count",
+    "host_time_ns",
+    "host_pct",
+    "wall_time_ns",
+    "wall_pct",
+    "device_time_ns",
+    "device_pct",
+)
+DETAIL_KEYS = ("self_time_ns", "sync_time_ns", "kernel_count", "copy_time_ns")
+LAG = 1.5  # how much longer than the median of the others a process must work to be called lagging
+
+
+def in_windows(trace: Trace) -> pl.DataFrame:
+    """The operator ranges that count: those in a window, or all of them if there are no windows."""
+    return trace.operators.drop_nulls("query") if len(trace.marked) else trace.operators
+
+
+def attribution_notes(trace: Trace) -> list[str]:
+    notes, operators = cuda_notes(trace, "device times are unknown and stand as 0"), trace.operators
+    if strays := len(operators) - len(in_windows(trace)):
+        host = human(operators.filter(pl.col("query").is_null())["took"].sum(), "ns")
+        notes.append(f"Left out: {counted(strays, 'operator range')} outside every window, with {host} of host time.")
+    if outside := trace.kernel_ns - int(operators["device_time_ns"].sum()):
+        unlaunched = sum(facts.unlaunched_ns for facts in trace.facts)
+        cause = f", {human(unlaunched, 'ns')} of it with no launch call recorded" if unlaunched else ""
+        amount = share(outside, trace.kernel_ns)
+        notes.append(f"{amount} of the run's kernel time is outside every operator{cause}; `kernels` shows it.")
+    if trace.rules.domain == trace.rules.kvikio_domain and any(facts.has_callbacks for facts in trace.facts):
+        notes.append("kvikio's callback ranges are never read, and are not shown.")
+    return notes
+
+
+def laggard(operators: pl.DataFrame) -> str | None:
+    """A remark on the process that spends much longer in operators than the others do, if there is one."""
+    walls = ranked(grouped(operators, ["process"], wall=union_length()), "wall").rows()
+    if len(walls) < 2:
+        return None
+    (process, wall), usual = walls[0], statistics.median(wall for _, wall in walls[1:])
+    return f"process {process} works {wall / usual:.1f} times as long as the others" if wall >= LAG * usual else None
+
+
+def summary_rows(operators: pl.DataFrame, group: Sequence[str]) -> pl.DataFrame:
+    sums = {key: pl.col(key).sum() for key in ("device_time_ns", *DETAIL_KEYS)}
+    sums |= {"count": rows_counted(), "host_time_ns": pl.col("took").sum()}
+    rows = operators.group_by(*group, "operator").agg(**sums, wall_time_ns=union_length())
+    totals = operators.group_by(group).agg(**sums, wall_time_ns=pl.max("end") - pl.min("start"))
+    rows = pl.concat([rows, totals.with_columns(operator=pl.lit(TOTAL)).select(rows.columns)])
+    rows = rows.with_columns(_total=pl.col("operator") == TOTAL).sort(*group, "_total", "operator")
+    shares = {f"{time}_pct": f"{time}_time_ns" for time in ("host", "wall", "device")}
+    return rows.with_columns(percent(key, pl.col(key).last().over(group)).alias(name) for name, key in shares.items())
+
+
+def summary_view(trace: Trace, ask: Selection) -> Result:
+    need_domain(trace)
+    by = [key for key in ask.dimensions((*WINDOW, "process", "operator")) if key == "process"]
+    operators = ask.keep(in_windows(trace))
+    keys = (*by, *SUMMARY_KEYS, *(DETAIL_KEYS if ask.detail else ()))
+    rows = summary_rows(operators, [*WINDOW, *by]).select(*keys, "_total")
+    if not len(rows) and not len(trace.marked):
+        nothing = {"operator": TOTAL} | dict.fromkeys((*WINDOW, *by))
+        rows = frame_of([[nothing.get(key, 0) for key in keys]], keys).with_columns(_total=True)
+    notes = attribution_notes(trace) + ([] if len(operators) else ["There are no operator ranges here."])
+    if ask.detail and not trace.has_cuda:
+        rows = rows.with_columns(pl.lit(None, pl.Int64).alias(key) for key in DETAIL_KEYS[1:])
+    shown = ("operator", "count", "host_time_ns", "self_time_ns", "sync_time_ns", "device_time_ns", *DETAIL_KEYS[2:])
+    lag = laggard(operators) if by else None
+    footer = [f"Lagging: {lag}."] if lag else []
+    layout = Layout(shown if ask.detail else SUMMARY_KEYS[2:], window_heading, ["wall_pct"], footer=footer)
+    return Result(rows, (*by, *WINDOW, "operator"), notes, replace(layout, bar=()) if ask.detail else layout)
+
+
+# ---- io
+
+IO_TIMES = {"sum_host": "sum_scan_host_ns", "union_wall": "scan_union_wall_ns", "sum_device": "sum_scan_device_ns"}
+IO_KEYS = ("scan_count", "total_bytes", *IO_TIMES.values(), *(f"throughput_bytes_per_ns_{key}" for key in IO_TIMES))
+IO_DIMENSIONS = (*WINDOW, "process", "file", "transport", "size")
+IO_BY_KEYS = ("read_count", "bytes_read", "write_count", "bytes_written", "scan_wall_ns", "bytes_per_s")
+
+
+def io_view(trace: Trace, ask: Selection) -> Result:
+    if ask.by:
+        return io_by_view(trace, ask)
+    need_domain(trace)
+    scans, size = ask.keep(trace.scans), ask.keep(trace.transfers).select(byte_sum(trace)).item()
+    times = scans.select(
+        host=(pl.col("end") - pl.col("start")).sum(), wall=union_length(), gpu=pl.sum("scan_device_ns")
+    )
+    rates = [size / time if time and size is not None else None for time in times.row(0)]
+    notes = byte_notes(trace) + cuda_notes(trace, "device time is unknown and stands as 0")
+    if ask.filtered and (strays := trace.scans["query"].null_count()):
+        notes.append(f"Left out: {counted(strays, 'scan')} outside every window.")
+    return Result(frame_of([(len(scans), size, *times.row(0), *rates)], IO_KEYS), (), notes, single=True)
+
+
+def io_by_view(trace: Trace, ask: Selection) -> Result:
+    by, scans = ask.dimensions(IO_DIMENSIONS), ask.keep(trace.scans)
+    bits = 64 - (pl.col("bytes") - 1).bitwise_leading_zeros().cast(pl.Int64)
+    size = pl.when(pl.col("bytes") > 0).then(pl.lit(2, pl.Int64).pow(bits.clip(0, 62))).otherwise("bytes")
+    transfers = ask.keep(trace.transfers).with_columns(size=size)
+    if {"transport", "size"} & set(by):  # a scan has these only through its requests
+        links = transfers.select(*by, id="scan").unique()
+        scans = trace.scans.select("id", "start", "end").join(links, on="id", maintain_order="left")
+    counts = {"read_count": (~pl.col("write")).sum().cast(pl.Int64), "write_count": pl.sum("write").cast(pl.Int64)}
+    moved = grouped(transfers, by, **counts, bytes_read=byte_sum(trace), bytes_written=byte_sum(trace, write=True))
+    walls = grouped(scans, by, scan_wall_ns=union_length())
+    quiet = walls.join(moved, on=by, how="anti", nulls_equal=True).select(by)
+    nothing = pl.lit(0 if trace.domains.get(trace.rules.kvikio_domain) and trace.sizes_known() else None, pl.Int64)
+    rows = pl.concat([moved, quiet.with_columns(nothing.alias(key) for key in moved.columns[len(by) :])])
+    rows = attach(rows.sort(by, nulls_last=True), walls, by).with_columns(
+        bytes_per_s=per_second("bytes_read", "scan_wall_ns")
+    )
+    rows = ranked(rows, "scan_wall_ns") if "file" in by else rows
+    shown = [*by, *(key for key in IO_BY_KEYS if "writ" not in key or transfers["write"].any())]
+    layout = Layout(shown, bar=["scan_wall_ns"], limit=40)
+    return Result(rows.select(*by, *IO_BY_KEYS), by, byte_notes(trace) + domain_notes(trace), layout)
+
+
+# ---- queries
+
+ITERATION_KEYS = (*WINDOW, "duration_ns", "bytes_read", "spilled_bytes", *SPLIT)
+QUERY_KEYS = ("query", "iterations", "cold_ns", "median_ns", "min_ns", "max_ns", "bytes_read", "top_operator", *SPLIT)
+
+
+def reaching(frame: pl.LazyFrame, windows: pl.DataFrame) -> pl.LazyFrame:
+    """The intervals that reach into the stretch from the first window to the last."""
+    return frame.filter(pl.col("end") >= (windows["start"].min() or 0), pl.col("start") <= (windows["end"].max() or 0))
+
+
+def split_windows(trace: Trace, windows: pl.DataFrame) -> pl.DataFrame:
+    """Add to each window its bytes, and where its wall time went."""
+    work = [reaching(trace.work(table, ["start", "end"]), windows).collect() for table in ("kernels", "copies")]
+    host = [trace.labelled([PLANNING_LABEL]), trace.labelled(METADATA_LABELS), trace.scans, trace.operators]
+    rows = windows.with_columns(map(pl.Series, SPLIT, split_by_priority(windows, work + host)))
+    if not trace.has_cuda:
+        rows = rows.with_columns(pl.lit(None, pl.Int64).alias(key) for key in SPLIT[:2])
+    spilled = pl.col("spilled_bytes").fill_null(0) if SPILL_DOMAIN in trace.domains else pl.col("spilled_bytes")
+    rows = attach(rows, grouped(trace.spills, WINDOW, spilled_bytes=pl.sum("bytes")), WINDOW).with_columns(spilled)
+    return with_bytes(trace, rows)
+
+
+def samples(windows: pl.DataFrame, ask: Selection) -> pl.DataFrame:
+    """The selected windows. Where none of a query's is warm, as with `--iteration 0`, the whole ones stand in."""
+    chosen = ask.keep(windows.with_columns(first=pl.int_range(pl.len()).over("query") == 0))
+    return chosen.with_columns(warm=(pl.col("warm") | (~pl.col("warm").any() & ~pl.col("unclosed"))).over("query"))
+
+
+def in_warm(frame: pl.DataFrame, windows: pl.DataFrame) -> pl.DataFrame:
+    return frame.join(windows.filter("warm"), on=WINDOW, how="semi", nulls_equal=True, maintain_order="left")
+
+
+def lead(trace: Trace, ask: Selection, row: Row, operators: pl.DataFrame) -> list[str]:
+    """What stands out in a query, and the command that looks closer."""
+    parts = {key: row[key] or 0 for key in SPLIT}
+    largest, query = max(parts, key=lambda key: parts[key]), row["query"]
+    what, *command = {
+        "kernel_ns": ("in kernels", "kernels"),
+        "copy_ns": ("in copies", "copies", "--by operator,direction,memory"),
+        "planning_ns": ("planning, with no GPU work", "summary", "--all-types"),
+        "metadata_ns": ("reading metadata, with no GPU work", "summary"),
+        "scan_ns": ("in scans, with no GPU work", "io", "--by file"),
+        "operator_ns": ("in operators, with no GPU work", "idle", "--by operator"),
+        "other_ns": ("outside operators, with no GPU work", "idle", "--gaps"),
+    }[largest]
+    if not trace.has_cuda:
+        what, command = what.partition(",")[0], ["timeline"] if command[0] == "idle" else command
+    remark = f"{parts[largest] / max(sum(parts.values()), 1):.0%} of its time is spent {what}"
+    if lag := laggard(operators.filter(pl.col("query").eq_missing(query))):
+        remark, command = lag, ["summary", "--by process"]
+    return [
+        f"{'The capture' if query is None else f'Query {query}'}: {remark}.",
+        f"  {suggest(ask, command[0], query, *command[1:])}",
+    ]
+
+
+def queries_view(trace: Trace, ask: Selection) -> Result:
+    by = ask.dimensions(WINDOW)
+    windows = split_windows(trace, samples(trace.windows(ask.warmup), ask))
+    notes = window_notes(trace) + domain_notes(trace) + byte_notes(trace)
+    notes += cuda_notes(trace, "kernel and copy time are unknown, and fall to the other parts")
+    if "iteration" in by:
+        if SPILL_DOMAIN not in trace.domains:
+            notes.append(f"Spilled bytes are unknown: the NVTX domain '{SPILL_DOMAIN}' was not recorded.")
+        shown = [
+            key for key in (*ITERATION_KEYS[:3], *SPLIT, *ITERATION_KEYS[3:5]) if key in WINDOW or windows[key].sum()
+        ]
+        return Result(windows.select(ITERATION_KEYS), WINDOW, notes, Layout(shown, bar=SPLIT))
+    took, warm = pl.col("duration_ns"), pl.col("warm")
+    typical = {
+        "median_ns": took.filter(warm).median(),
+        **{key: pl.col(key).filter(warm).mean() for key in (*SPLIT, "bytes_read")},
+    }
+    rows = grouped(
+        windows,
+        ["query"],
+        iterations=rows_counted(),
+        cold_ns=took.filter(pl.col("first") & ~pl.col("unclosed")).first(),
+        min_ns=took.filter(warm).min(),
+        max_ns=took.filter(warm).max(),
+        **{key: value.round().cast(pl.Int64) for key, value in typical.items()},
+    )
+    operators = in_warm(trace.operators, windows)
+    hosts = ranked(grouped(operators, ["query", "operator"], host=pl.sum("took")), "host").unique("query", keep="first")
+    rows = attach(rows, hosts.select("query", top_operator="operator"), ["query"]).select(QUERY_KEYS)
+    costliest = ranked(rows.drop_nulls("median_ns"), "median_ns").head(3).to_dicts()
+    footer = [line for row in costliest for line in lead(trace, ask, row, operators)]
+    if windows["unclosed"].any():
+        notes.append("A window that was cut short counts in `iterations`, and in none of the times.")
+    spread = pl.when(pl.col("max_ns") > pl.col("min_ns")).then(
+        percent(pl.col("max_ns") - pl.col("min_ns"), pl.col("median_ns"))
+    )
+    layout = Layout((*QUERY_KEYS[:4], "_spread", "bytes_read", "top_operator"), bar=SPLIT, footer=footer)
+    return Result(rows.with_columns(_spread=spread), ["query"], notes, layout, [Column("_spread", "Spread", "pct", "")])
+
+
+# ---- kernels and copies
+
+KERNEL_DIMENSIONS = (*WINDOW, "process", "device", "stream", "operator", "call", "kernel")
+KERNEL_KEYS = ("count", "device_time_ns", "device_pct", "mean_ns", "max_ns")
+COPY_DIMENSIONS = (*WINDOW, "process", "device", "operator", "direction", "memory")
+COPY_KEYS = ("count", "bytes", "time_ns", "bytes_per_s")
+
+
+def selected_work(trace: Trace, ask: Selection, table: str, columns: Sequence[str]) -> pl.LazyFrame:
+    return ask.keep(trace.work(table, [*columns, *(WINDOW if ask.filtered else ())]))
+
+
+def kernel_names(trace: Trace, ask: Selection) -> tuple[pl.DataFrame, list[str]]:
+    """The names that pass `--kernel`, with a column for each group of `--pattern`; and those groups."""
+    names = named(trace.names, ask.kernel, "kernel", "full_name") if ask.kernel else trace.names
+    pattern = re.compile(ask.pattern or "")
+    groups = list(pattern.groupindex)
+    taken = [key for key in groups if key in (*KERNEL_DIMENSIONS, *KERNEL_KEYS, "name", "key", "took") or key[0] == "_"]
+    if ask.pattern is not None and (taken or not groups):
+        raise UsageError(f"--pattern cannot name a group '{taken[0]}'; rename it" if taken else
+                         "--pattern needs named groups, such as '(?P<rule>\\w+)'")  # fmt: skip
+    matches = [pattern.search(name or "") for name in names["full_name"]] if groups else []
+    found = [pl.Series(key, [match and match[key] for match in matches], pl.String) for key in groups]
+    return names.select("name", *found, kernel="full_name" if ask.full_names else "kernel"), groups
+
+
+def kernel_totals(parts: pl.DataFrame, by: Sequence[str]) -> pl.DataFrame:
+    rows = grouped(parts, by, count=pl.sum("count"), device_time_ns=pl.sum("device_time_ns"), max_ns=pl.max("max_ns"))
+    mean = (pl.col("device_time_ns") / pl.col("count")).round().cast(pl.Int64)
+    rows = rows.with_columns(device_pct=percent("device_time_ns", pl.sum("device_time_ns")), mean_ns=mean)
+    return ranked(rows, "device_time_ns").select(*by, *KERNEL_KEYS)
+
+
+def outside_footer(parts: pl.DataFrame) -> list[str]:
+    outside = kernel_totals(parts.filter(pl.col("operator").is_null()), ["call"])
+    if not len(outside):
+        return []
+    calls = [
+        f"{call or 'no range'} {human(time, 'ns')}" for call, time in outside.select("call", "device_time_ns").rows()
+    ]
+    amount = share(int(outside["device_time_ns"].sum()), int(parts["device_time_ns"].sum()))
+    return [f"Outside operators: {amount}, under {listed(calls, 4)}."]
+
+
+def kernel_parts(trace: Trace, ask: Selection, keys: Sequence[str]) -> pl.DataFrame:
+    """Kernel totals by some keys and the id of the name, which makes millions of rows into few."""
+    work = selected_work(trace, ask, "kernels", [*keys, "name", "took"]).group_by(*dict.fromkeys(keys), "name")
+    return work.agg(count=rows_counted(), device_time_ns=pl.sum("took"), max_ns=pl.max("took")).collect()
+
+
+def kernels_view(trace: Trace, ask: Selection) -> Result:
+    names, groups = kernel_names(trace, ask)
+    default = ("query", "operator", "call", "kernel") if ask.format == "folded" else groups or ("operator", "kernel")
+    by = ask.dimensions((*KERNEL_DIMENSIONS, *groups), default)
+    keys = [key for key in by if key not in ("kernel", *groups)] + (["operator"] if ask.operator else [])
+    explained = ask.format == "table" and "operator" in by
+    parts = kernel_parts(trace, ask, keys + (["call"] if explained else [])).join(names, on="name")
+    parts = named(parts, ask.operator, "operator") if ask.operator else parts
+    notes = cuda_notes(trace, "there are no kernels") + (domain_notes(trace) if "operator" in keys else [])
+    if not len(parts) and (ask.operator or ask.kernel) and trace.kernel_ns:
+        notes.append("No kernel passes the filters. They match whole names; use * for any text.")
+    if groups and len(parts) and parts.select(pl.all_horizontal(pl.col(groups).is_null().all())).item():
+        notes.append("--pattern matches no kernel; `kernels --full-names` shows the names that it is tried on.")
+    branches = [kernel_totals(parts, by[:depth]) for depth in range(1, len(by))]
+    layout = Layout(bar=["device_pct"], limit=40, branches=branches, footer=outside_footer(parts) if explained else ())
+    custom = [Column(key, key, "text", "") for key in groups]
+    return Result(kernel_totals(parts, by), by, notes, layout, custom)
+
+
+def copies_view(trace: Trace, ask: Selection) -> Result:
+    by = ask.dimensions(COPY_DIMENSIONS, ("direction", "memory"))
+    work = only_copies(selected_work(trace, ask, "copies", [*by, "direction", "bytes", "took"]))
+    rows = grouped(work, by, count=rows_counted(), bytes=pl.sum("bytes"), time_ns=pl.sum("took")).collect()
+    notes = [] if trace.has_cuda else cuda_notes(trace, "there are no copies")
+    notes += domain_notes(trace) if "operator" in by else []
+    rows = ranked(rows.with_columns(bytes_per_s=per_second("bytes", "time_ns")), "bytes")
+    return Result(rows, by, notes, Layout(bar=["bytes"], limit=40))
+
+
+# ---- idle
+
+IDLE_KEYS = ("duration_ns", "busy_ns", "idle_ns", "busy_pct")
+GAP_KEYS = (*WINDOW, "device", "start_ns", "duration_ns", "open_ranges", "next_kernel", "operator")
+CHARGE_KEYS = ("idle_ns", "idle_pct", "gap_count", "mean_ns")
+
+
+def work_by_device(trace: Trace, windows: pl.DataFrame, *extra: str) -> Iterator[tuple[int, pl.DataFrame]]:
+    """Each GPU's kernels, copies and memsets."""
+    devices = sorted({device for part in trace.parts for device in part.devices.values()})
+    columns = ["start", "end", *extra, *(["device"] if len(devices) > 1 else [])]
+    work = reaching(pl.concat([trace.work(table, columns) for table in ("kernels", "copies")]), windows).collect()
+    parts = work.partition_by("device", as_dict=True) if len(devices) > 1 else {(device,): work for device in devices}
+    for device in devices:
+        yield device, parts.get((device,), work.clear())
+
+
+def busy_times(trace: Trace, windows: pl.DataFrame) -> pl.DataFrame:
+    """For each window and GPU, its `duration_ns` and `busy_ns`."""
+    spans, keys = (windows["start"].to_numpy(), windows["end"].to_numpy()), (*WINDOW, "duration_ns")
+    rows = [
+        windows.select(*keys, device=pl.lit(device, pl.Int64), busy_ns=pl.Series(Cover.of(work).within(*spans)))
+        for device, work in work_by_device(trace, windows)
+    ]
+    return pl.concat([frame_of([], (*keys, "device", "busy_ns")), *rows])
+
+
+def idle_gaps(trace: Trace, windows: pl.DataFrame) -> pl.LazyFrame:
+    """Each GPU's gaps, clipped to the windows, with the `owner` of the work that ended them inside the window."""
+    found = [
+        pl.LazyFrame(
+            schema={"start": pl.Int64, "end": pl.Int64, "right": pl.UInt32, "owner": pl.UInt32, "device": pl.Int64}
+        )
+    ]
+    for device, work in work_by_device(trace, windows, "owner"):
+        order = np.argsort(work["start"].to_numpy(), kind="stable")
+        starts = work["start"].to_numpy()[order]
+        gaps = Cover(starts, work["end"].to_numpy()).gaps(*trace.bounds)
+        enders = row_numbers(np.append(order, -1)[np.searchsorted(starts, gaps["end"].to_numpy())])
+        inside = pl.col("end") < pl.lit(windows["end"]).gather(pl.col("right"))
+        owner = pl.when(inside).then(pl.lit(work["owner"].gather(enders)).gather(pl.col("left")))
+        found.append(
+            overlaps(gaps, windows).lazy().select("start", "end", "right", owner=owner, device=pl.lit(device, pl.Int64))
+        )
+    numbers = (pl.lit(windows[key]).gather(pl.col("right")).alias(key) for key in WINDOW)
+    return pl.concat(found).with_columns(*numbers, trace.operator_of(), duration_ns=pl.col("end") - pl.col("start"))
+
+
+def short_label() -> pl.Expr:
+    """A label, with a kvikio signature cut down to its `Class::method`."""
+    return pl.coalesce(pl.col("label").str.extract(r"kvikio::([\w:]+)\("), "label")
+
+
+def open_during(trace: Trace, gaps: pl.DataFrame) -> pl.Series:
+    telling = pl.col("role").is_in(["operator", "call"]) | (pl.col("label") == PLANNING_LABEL)
+    ranges = reaching(trace.ranges.filter(telling).select("label", "start", "end"), gaps).collect()
+    labels = ranges.select(short_label()).to_series()
+    pairs = overlaps(gaps, ranges).with_columns(label=pl.lit(labels).gather(pl.col("right")))
+    longest = pairs.group_by("left", "label").agg(took=(pl.col("end") - pl.col("start")).max())
+    texts = longest.sort(-pl.col("took"), "label").group_by("left").agg(pl.col("label").head(4))
+    return texts["label"].list.join(", ").gather(unknown_rows(len(gaps)).scatter(texts["left"], range(len(texts))))
+
+
+def next_kernels(trace: Trace, gaps: pl.DataFrame) -> pl.Series:
+    kernels = trace.work("kernels", ["device", "start", "name"]).filter(pl.col("start") >= (gaps["end"].min() or 0))
+    ends = gaps.lazy().with_row_index().select("index", "device", start="end").sort("start")
+    found = ends.join_asof(
+        kernels.sort("start", maintain_order=True), on="start", by="device", strategy="forward", check_sortedness=False
+    )
+    return trace.names["kernel"].gather(found.sort("index").collect()["name"])
+
+
+def gaps_view(trace: Trace, ask: Selection, windows: pl.DataFrame, notes: list[str]) -> Result:
+    gaps = idle_gaps(trace, windows).select(*WINDOW, "device", "start", "end", "duration_ns", "owner").collect()
+    layout = Layout((*WINDOW, "device", "duration_ns", "open_ranges", "next_kernel"), limit=15)
+    limit = ask.limit if ask.limit is not None else layout.limit if ask.format == "table" else None
+    order = [-pl.col("duration_ns"), pl.col("start"), pl.col("device")]
+    # Only the gaps that will be shown are described: there is about one for each kernel.
+    rows = (
+        gaps
+        if limit is None or ask.sort
+        else gaps.filter(pl.col("duration_ns") >= gaps["duration_ns"].top_k(limit or 1).min())
+    ).sort(order)
+    rows = rows if limit is None or ask.sort else rows.head(limit)
+    described = {"open_ranges": open_during(trace, rows), "next_kernel": next_kernels(trace, rows)}
+    rows = rows.with_columns(trace.operator_of(), start_ns="start", **described).select(GAP_KEYS)
+    return Result(rows, (*WINDOW, "device", "start_ns"), notes, layout, matched=len(gaps))
+
+
+def charged_view(trace: Trace, by: Sequence[str], windows: pl.DataFrame, notes: list[str]) -> Result:
+    rows = grouped(idle_gaps(trace, windows), by, idle_ns=pl.sum("duration_ns"), gap_count=rows_counted()).collect()
+    mean = (pl.col("idle_ns") / pl.col("gap_count")).round().cast(pl.Int64)
+    rows = ranked(rows.with_columns(idle_pct=percent("idle_ns", pl.sum("idle_ns")), mean_ns=mean), "idle_ns")
+    footer = ["Many short gaps mean that launches cannot keep up; a few long ones, that the host waits or computes."]
+    if rows["operator"].has_nulls():
+        footer.append("A gap has no operator if work outside operators ended it, or the end of the window did.")
+    layout = Layout(bar=["idle_pct"], limit=40, footer=footer)
+    return Result(rows.select(*by, *CHARGE_KEYS), by, notes + domain_notes(trace), layout)
+
+
+def idle_view(trace: Trace, ask: Selection) -> Result:
+    by, windows = ask.dimensions((*WINDOW, "device", "operator"), (*WINDOW, "device")), ask.keep(trace.windows())
+    notes = window_notes(trace) + cuda_notes(trace, "idle time is unknown")
+    if ask.gaps and ask.by:
+        raise UsageError("--gaps lists single gaps, and --by sums them; use one of the two")
+    if ask.gaps:
+        return gaps_view(trace, ask, windows, notes)
+    if "operator" in by:
+        return charged_view(trace, by, windows, notes)
+    rows = grouped(busy_times(trace, windows), by, duration_ns=pl.sum("duration_ns"), busy_ns=pl.sum("busy_ns"))
+    idle, busy = pl.col("duration_ns") - pl.col("busy_ns"), percent("busy_ns", pl.col("duration_ns"))
+    return Result(rows.with_columns(idle_ns=idle, busy_pct=busy), by, notes, Layout(bar=["busy_pct"]))
+
+
+# ---- timeline and sql
+
+TIMELINE_KEYS = ("lane", "name", "process", "thread", "device", "stream", "start_ns", "duration_ns")
+
+
+def timeline_view(trace: Trace, ask: Selection) -> Result:
+    windows = samples(trace.windows(ask.warmup), ask)
+    chosen = windows.sort("warm", "duration_ns", descending=True, maintain_order=True).head(1)
+    query, iteration, start, end = chosen.select(*WINDOW, "start", "end").row(0)
+    title = window_name(query, iteration)
+    notes = window_notes(trace) + domain_notes(trace) + cuda_notes(trace, "there are no GPU lanes")
+    if len(windows) > 1:
+        notes.append(f"{title} is the slowest warm window of {len(windows)}; choose with --query and --iteration.")
+    role, inside = pl.col("role"), (pl.col("start") < end) & (pl.col("end") > start)
+    is_operator = (role == "operator") | ((role == "excluded") & (pl.col("label") == PLANNING_LABEL))
+    lane = pl.when(is_operator).then(operator_name()).when(role == "io").then(pl.lit("I/O")).otherwise("domain")
+    group = pl.when(is_operator).then(0).when(role == "io").then(2).otherwise(1)
+    host = trace.ranges.filter(inside, is_operator | role.is_in(["call", "io"]))
+    parts = [
+        host.select("process", "thread", "start", "end", lane=lane, name=short_label(), _group=group, _nests="stacked")
+    ]
+    for table, name in (("kernels", "kernel"), ("copies", "direction")):
+        work = trace.work(table, ["process", "device", "stream", "start", "end", name]).filter(inside)
+        lane = pl.format(f"GPU {{}} {table}", "device")
+        parts.append(work.rename({name: "name"}).with_columns(lane=lane, _group=3 + (table == "copies"), _nests=True))
+    rows = pl.concat(parts, how="diagonal_relaxed").collect().sort("start", -pl.col("end"), maintain_order=True)
+    rows = rows.with_columns(start_ns="start", duration_ns=pl.col("end") - pl.col("start"))
+    layout = Layout(chart=(title, start, end))
+    return Result(rows.select(*TIMELINE_KEYS, "_group", "_nests"), ("lane", "process", "start_ns"), notes, layout)
+
+
+def flat(column: pl.Series) -> pl.Series:
+    """A column of an SQL result in a type that every format can hold."""
+    if column.dtype.is_decimal() or column.dtype.is_float():
+        column = column.cast(pl.Float64)
+        return pl.select(pl.when(column.is_finite()).then(column).alias(column.name)).to_series()
+    if column.dtype.is_integer() or column.dtype in (pl.String, pl.Boolean):
+        return column
+    texts = [
+        json.dumps(v, default=str) if isinstance(v, list | dict) else v if v is None else str(v)
+        for v in column.to_list()
+    ]
+    return pl.Series(column.name, texts, pl.String)
+
+
+def sql_view(trace: Trace, ask: Selection) -> Result:
+    words = set(re.findall(r"\w+", ask.statement.lower()))
+    used = [name for name in PUBLIC_TABLES if name in words or "tables" in words]
+    try:
+        rows = (
+            pl.SQLContext({name: ask.keep(public_table(trace, name)) for name in used}).execute(ask.statement).collect()
+        )
+    except (pl.exceptions.PolarsError, pl.exceptions.PanicException) as error:
+        cause = str(error).strip().partition("\n")[0].partition("; valid columns")[0]
+        raise CprError(f"the SQL failed ({cause}); `cpr sql --help` lists the tables and columns") from None
+    notes = domain_notes(trace) + (byte_notes(trace) if "reads" in used else [])
+    notes += cuda_notes(trace, "kernels and copies are empty") if {"kernels", "copies"} & set(used) else []
+    rows = pl.DataFrame([flat(column) for column in rows])
+    return Result(rows, (), notes, Layout(limit=100), [guess_column(*column) for column in rows.schema.items()])
+
+
+# ---- info and clean
+
+INFO_KEYS = ("section", "name", "value")
+Fact = tuple[str, str, object, str]  # section, name, value, and the unit to show it in
+
+
+def fact_sheet(facts: Iterable[Fact], notes: Sequence[str] = ()) -> Result:
+    rows = [(section, name, mixed(value), human(value, unit)) for section, name, value, unit in facts]
+    layout = Layout(("name", "_shown"), lambda row: row["section"])
+    custom = [Column("_shown", "", "text", ""), Column("name", "", "text", "")]
+    return Result(frame_of(rows, (*INFO_KEYS, "_shown")), INFO_KEYS[:2], notes, layout, custom)
+
+
+def report_facts(trace: Trace) -> Iterator[Fact]:
+    start, end = trace.bounds
+    yield "run", "duration_ns", end - start, "ns"
+    for part in trace.parts:
+        facts, name = part.capture.facts, decoded(os.fsencode(part.capture.source.name))
+        yield "exporter", name, facts.exporter, "text"
+    for part in trace.parts:
+        origin = f" in {decoded(os.fsencode(part.capture.source.name))}" if len(trace.parts) > 1 else ""
+        for process, command in part.capture.facts.processes:
+            yield "processes", str(part.processes[process]), f"{command or 'unnamed'}{origin}", "text"
+    gpus = {part.devices[gpu]: name for part in trace.parts for gpu, name, _ in part.capture.facts.gpus}
+    yield from (("gpus", str(gpu), name, "text") for gpu, name in sorted(gpus.items()))
+    yield from (("domains", name, count, "count") for name, count in sorted(trace.domains.items()))
+
+
+def event_facts(trace: Trace, ask: Selection) -> Iterator[Fact]:
+    for query, iterations in grouped(ask.keep(trace.marked), ["query"], all=pl.col("iteration").unique().sort()).rows():
+        yield "queries", f"query {query}", f"iterations {listed(iterations)}", "text"
+    for name in trace.facts[0].counts:
+        recorded = trace.has_cuda if name != "ranges" else any(facts.has_nvtx for facts in trace.facts)
+        yield "events", name, sum(facts.counts[name] for facts in trace.facts) if recorded else None, "count"
+    attributed = int(trace.operators["device_time_ns"].sum())
+    yield "attribution", "kernel_time_ns", trace.kernel_ns if trace.has_cuda else None, "ns"
+    yield "attribution", "attributed_pct", 100 * attributed / trace.kernel_ns if trace.kernel_ns else None, "pct"
+    yield "attribution", "ranges_outside_windows", len(trace.operators) - len(in_windows(trace)), "count"
+    warnings = dict.fromkeys(warning for facts in trace.facts for warning in facts.warnings)
+    yield from (("nsys warnings", str(number), warning, "text") for number, warning in enumerate(warnings, 1))
+    for (label, process), count in list(Counter(trace.unclosed.select("label", "process").rows()).items())[:50]:
+        yield "open at the end", label, f"{counted(count, 'range')} in process {process}", "text"
+
+
+def info_view(trace: Trace, ask: Selection) -> Result:
+    notes = domain_notes(trace) + cuda_notes(trace, "its counts are unknown")
+    if any(facts.has_callbacks for facts in trace.facts):
+        notes.append("kvikio's callback ranges are never read, and are not counted.")
+    return fact_sheet([*report_facts(trace), *event_facts(trace, ask)], notes)
+
+
+def clean_view(removed: Sequence[tuple[str, int]], _ask: Selection) -> Result:
+    return Result(frame_of(removed, ("path", "bytes")), ["path"], [] if removed else ["There was no cache to remove."])
+
+
+# ---- compare
+
+COMPARE_KEYS = (
+    "query",
+    "base_ns",
+    "new_ns",
+    "change_pct",
+    "low_pct",
+    "high_pct",
+    "base_n",
+    "new_n",
+    "verdict",
+    "top_operator",
+)
+MOVED_KEYS = ("base_ns", "new_ns", "change_ns", "change_pct", "base_count", "new_count", "status")
+FLAGGED = ("slower", "faster", "unclear")
+GATE_SLOWER, GATE_UNKNOWN = 3, 4
+
+
+class Side:
+    """One run of a comparison, and what it does in a warm iteration of each query."""
+
+    def __init__(self, trace: Trace, warmup: int) -> None:
+        self.trace, self.windows = trace, trace.windows(warmup)
+        self.warm = self.windows.filter("warm", pl.col("duration_ns") > 0)
+        self.durations: dict[int | None, list[int]] = {query: [] for query in self.windows["query"]}
+        for query, duration in self.warm.select("query", "duration_ns").rows():
+            self.durations[query].append(duration)
+
+    def typical(self, query: int | None) -> int | None:
+        found = self.durations.get(query)
+        return round(math.exp(log_moments(found)[0])) if found else None
+
+    def costs(self, by: Sequence[str], ask: Selection) -> pl.DataFrame:
+        """Time and calls per warm iteration: device time if `by` has kernels, and else operators' host time."""
+        if "kernel" in by:
+            parts = kernel_parts(self.trace, Selection(), [*WINDOW, *(key for key in by if key != "kernel")])
+            parts = parts.join(kernel_names(self.trace, ask)[0], on="name").rename({"device_time_ns": "took"})
+        else:
+            parts = self.trace.operators.with_columns(count=pl.lit(1, pl.Int64))
+        sums = grouped(in_warm(parts, self.warm), ["query", *by], ns=pl.sum("took"), count=pl.sum("count"))
+        sums = attach(sums, grouped(self.warm, ["query"], n=pl.len()), ["query"])
+        return sums.with_columns(
+            (pl.col("ns") / pl.col("n")).round().cast(pl.Int64), pl.col("count") / pl.col("n")
+        ).drop("n")
+
+    @cached_property
+    def context(self) -> dict[int | None, tuple[float | None, float | None]]:
+        """For each query, the bytes read and the idle time of an average GPU."""
+        idle = grouped(
+            busy_times(self.trace, self.warm), ["query"], idle=(pl.col("duration_ns") - pl.col("busy_ns")).mean()
+        )
+        rows = attach(
+            grouped(with_bytes(self.trace, self.warm), ["query"], read=pl.mean("bytes_read")), idle, ["query"]
+        )
+        return {query: (read, idle) for query, read, idle in rows.rows()}
+
+
+def moved(base: Side, new: Side, by: Sequence[str], ask: Selection) -> pl.DataFrame:
+    """How each operator or kernel changed in the queries that both runs sampled, the largest change first."""
+    sides = [
+        side.costs(by, ask).rename({"ns": f"{name}_ns", "count": f"{name}_count"})
+        for name, side in (("base", base), ("new", new))
+    ]
+    rows = sides[0].join(sides[1], on=["query", *by], how="full", coalesce=True, nulls_equal=True)
+    for side in (base, new):
+        rows = rows.join(side.warm, on="query", how="semi", nulls_equal=True)
+    status = pl.when(pl.col("base_ns").is_null()).then(pl.lit("appeared")).when(pl.col("new_ns").is_null())
+    rows = rows.with_columns(
+        pl.col(*MOVED_KEYS[:2], *MOVED_KEYS[4:6]).fill_null(0), status=status.then(pl.lit("vanished"))
+    )
+    change = pl.col("new_ns") - pl.col("base_ns")
+    rows = rows.with_columns(
+        change_ns=change, change_pct=pl.when(pl.col("base_ns") > 0).then(percent(change, pl.col("base_ns")))
+    )
+    return rows.sort(-change.abs(), "query", *by, nulls_last=True).select("query", *by, *MOVED_KEYS)
+
+
+def explanation(base: Side, new: Side, query: int | None, operators: Sequence[Row]) -> str:
+    """The lines under a flagged query."""
+    lines = []
+    for row in [row for row in operators[:3] if abs(row["change_ns"]) * 10 >= abs(operators[0]["change_ns"]) > 0]:
+        line = f"{row['operator']}: {human(row['base_ns'], 'ns')} -> {human(row['new_ns'], 'ns')} of host time"
+        line += f" ({row['status'] or human(row['change_pct'], 'change')})"
+        calls = [human(row[key], "number") for key in ("base_count", "new_count")]
+        lines.append(line + (f", calls {calls[0]} -> {calls[1]}" if calls[0] != calls[1] else ""))
+    topics = ("bytes read", "bytes"), ("GPU idle", "ns")
+    for (topic, unit), before, after in zip(topics, base.context[query], new.context[query], strict=True):
+        if before is not None and after is not None and abs(after - before) > 0.01 * before:
+            lines.append(f"{topic}: {human(before, unit)} -> {human(after, unit)}")
+    return "\n".join(map(printable, lines))
+
+
+def verdict_row(base: Side, new: Side, query: int | None, found: Judgement, operators: Sequence[Row]) -> list[Any]:
+    change, margin = found.change, found.margin
+    logs = [change, *([None, None] if change is None or margin is None else [change - margin, change + margin])]
+    along = [row for row in operators if row["change_ns"] * (change or 0) > 0]
+    counts = [len(side.durations.get(query, ())) for side in (base, new)]
+    percents = [None if log is None else 100 * math.expm1(min(log, 700)) for log in logs]
+    detail = explanation(base, new, query, along or operators) if found.verdict in FLAGGED else None
+    top = along[0]["operator"] if along else None
+    return [
+        query,
+        base.typical(query),
+        new.typical(query),
+        *percents,
+        *counts,
+        found.verdict,
+        top,
+        detail,
+        "{}/{}".format(*counts),
+    ]
+
+
+def difference_notes(base: Side, new: Side, queries: Iterable[int | None]) -> list[str]:
+    """What else differs between the runs, and could explain a change."""
+    notes = []
+    gpus = [
+        sorted(
+            {
+                part.devices[gpu]: name or "unnamed"
+                for part in side.trace.parts
+                for gpu, name, _ in part.capture.facts.gpus
+            }.values()
+        )
+        for side in (base, new)
+    ]
+    if gpus[0] != gpus[1]:
+        said = [listed(f"{count} x {name}" for name, count in Counter(names).items()) or "none" for names in gpus]
+        notes.append(f"The GPUs differ: {said[0]} in BASE, {said[1]} in NEW.")
+    processes = [sum(len(part.processes) for part in side.trace.parts) for side in (base, new)]
+    if processes[0] != processes[1]:
+        notes.append(f"The number of processes differs: {processes[0]} in BASE, {processes[1]} in NEW.")
+    for name, side in (("BASE", base), ("NEW", new)):
+        if absent := [query for query in queries if query not in side.durations and query is not None]:
+            notes.append(f"Missing from {name}: query {listed(absent)}.")
+        if cut := [window_name(*row) for row in side.windows.filter("unclosed").select(WINDOW).rows()]:
+            notes.append(f"{name} was cut short in {listed(cut, 3)}, which is no sample.")
+        notes += [f"{name}: {note}" for note in side.trace.notes + window_notes(side.trace)]
+    return notes
+
+
+def sample_notes(verdicts: Mapping[int | None, Judgement], ask: Selection) -> list[str]:
+    """Where there are too few iterations, how many would do."""
+    notes = []
+    if unknown := sum(found.verdict == "unknown" for found in verdicts.values()):
+        notes.append(
+            f"Too few iterations to judge {counted(unknown, 'query', 'queries')}: each run needs 2 warm ones. "
+            f"Record at least {ask.warmup + 2} iterations, and better {ask.warmup + 5}."
+        )
+    for query, found in verdicts.items():
+        if found.verdict == "unclear" and found.noise and found.change:
+            enough = found.noise.iterations_to_show(found.change)
+            remedy = (
+                f"about {enough} warm iterations in each run would tell" if enough else "more iterations will not tell"
+            )
+            notes.append(f"Query {query} is unclear: at this noise and --drift, {remedy}.")
+    return notes
+
+
+def gate_status(verdicts: Mapping[int | None, Judgement], new: Side) -> int:
+    if any(found.verdict == "slower" for found in verdicts.values()):
+        return GATE_SLOWER
+    unsure = any(found.verdict == "unknown" or query not in new.durations for query, found in verdicts.items())
+    return GATE_UNKNOWN if unsure else 0
+
+
+def compare_footer(verdicts: Mapping[int | None, Judgement], ask: Selection, status: int) -> list[str]:
+    changes = [found.change for found in verdicts.values() if found.change is not None]
+    tally = Counter(found.verdict for found in verdicts.values())
+    said = ", ".join(
+        f"{count} {'with no change seen (~)' if word == '~' else word}" for word, count in tally.most_common()
+    )
+    mean = human(100 * math.expm1(math.fsum(changes) / len(changes)) if changes else None, "change")
+    footer = [f"Geometric mean: {mean} over {counted(len(changes), 'query', 'queries')}. Verdicts: {said}."]
+    outcome = {0: "passed", GATE_SLOWER: "failed, as a query is slower", GATE_UNKNOWN: "could not judge every query"}
+    return footer + ([f"The gate {outcome[status]}."] if ask.gate else [])
+
+
+def compare_view(traces: tuple[Trace, Trace], ask: Selection) -> Result:
+    base, new = (Side(trace, ask.warmup) for trace in traces)
+    by = [key for key in ask.dimensions(("query", "operator", "kernel")) if key != "query"]
+    # The whole suite is judged before --query filters it, so a query's verdict is the same either way.
+    judged = judge(base.durations, new.durations, ask.threshold, ask.drift)
+    queries = sorted((query for query in judged if ask.query in (None, query)), key=lambda query: query or 0)
+    if not queries:
+        raise CprError(f"neither run has query {ask.query}; choose --query from {listed(judged, 30)}, or see --window")
+    verdicts = {query: judged[query] for query in queries}
+    notes = difference_notes(base, new, queries) + sample_notes(verdicts, ask)
+    status = gate_status(verdicts, new) if ask.gate else 0
+    changes = ask.keep(moved(base, new, by or ["operator"], ask))
+    if by:
+        for name, trace in zip(("BASE", "NEW"), traces, strict=True):
+            lacking = cuda_notes(trace, "its kernels are unknown") if "kernel" in by else domain_notes(trace)
+            notes += [f"{name}: {note}" for note in lacking]
+            unknown = not trace.has_cuda if "kernel" in by else lacking
+            changes = changes.clear() if unknown else changes
+        layout = Layout([key for key in changes.columns if key != "status" or changes[key].count()], limit=30)
+        return Result(changes, ["query", *by], notes, layout, status=status)
+    operators = changes.rows_by_key("query", named=True)
+    rows = [verdict_row(base, new, query, found, operators.get(query, [])) for query, found in verdicts.items()]
+    layout = Layout((*COMPARE_KEYS[:6], "_n", "verdict"), footer=compare_footer(verdicts, ask, status))
+    custom = [Column("_n", "n", "id", "")]
+    return Result(frame_of(rows, (*COMPARE_KEYS, "_detail", "_n")), ["query"], notes, layout, custom, status=status)
+
+
+# ---- ncu
+
+METRIC_KEYS = ("launch", "counter", "value", "unit")
+INSPECT_KEYS = (*INFO_KEYS, "unit", "scope", "speedup_pct", "message")
+PLACES = {"line": ("file", "line", "source"), "sass": ("offset", "sass", "file", "line"), "file": ("file",)}
+STALL_KEYS = ("reason", "samples", "not_issued_samples")
+NCU_COMPARE_KEYS = ("kernel", "base_launch", "new_launch", "counter", "base", "new", "change_pct", "unit")
+STALL_PREFIX, NOT_ISSUED = "smsp__pcsamp_warps_issue_stalled_", "_not_issued"
+NOT_ADDITIVE = r"_nway$|avg_thread_executed"
+SOURCE_FLAG = "record with `ncu --section SourceCounters` or `--set full`"
+NO_LINES = "The report has no line information; compile with -lineinfo, and record with `--import-source yes`."
+
+
+def launches_of(profile: Profile, ask: Selection) -> pl.DataFrame:
+    """The launches that pass the filters, each with its operator."""
+    rows = profile.rows("launches", ask.launch)
+    stacks, window = [json.loads(stack) for stack in rows["stack"]], re.compile(WINDOW_LABEL)
+    inner = [
+        [label for domain, label in stack if domain == profile.rules.domain and label not in DEFAULT_EXCLUDE]
+        for stack in stacks
+    ]
+    inner = [
+        [label for label in labels if not window.match(label) and not re.match(FILE_LABEL, label)] for labels in inner
+    ]
+    rows = rows.with_columns(operator=pl.Series([labels[-1] if labels else None for labels in inner], dtype=pl.String))
+    if ask.nvtx_range:
+        names = [[path, *(label for _, label in stack)] for path, stack in zip(rows["nvtx"], stacks, strict=True)]
+        rows = rows.filter(pl.Series([bool(matching(some, ask.nvtx_range)) for some in names], dtype=pl.Boolean))
+    rows = named(rows, ask.kernel, "kernel", "full_name") if ask.kernel else rows
+    return rows.filter(
+        pl.lit(True), *(pl.col(key) == getattr(ask, key) for key in ("grid", "block") if getattr(ask, key))
+    )
+
+
+def one_launch(profile: Profile, ask: Selection) -> tuple[int, list[str]]:
+    """The launch that `--launch` names, or else the longest that passes the filters."""
+    if ask.launch is not None:
+        return ask.launch, []
+    rows = ranked(launches_of(profile, ask), "duration_ns")
+    if not len(rows):
+        raise CprError("no launch passes the filters; `cpr ncu launches` lists them all")
+    launch, kernel = rows.select("launch", "kernel").row(0)
+    return launch, [f"Launch {launch} ({kernel}) is the longest of {len(rows)}; choose with --launch."] * (
+        len(rows) > 1
+    )
+
+
+def how_to_collect(counter: str) -> str:
+    exact = not re.search(r"[*?\[]", counter)
+    return f"record with `ncu --metrics {counter}` or `--set full`" if exact else "record with `ncu --set full`"
+
+
+def counters_in(profile: Profile, names: Iterable[str], globs: str, remedy: str = "") -> tuple[list[str], list[str]]:
+    """The counters that match, and a note for each glob that matches none. If none does, that is an error."""
+    names = list(names)
+    lacking = [glob.strip() for glob in globs.split(",") if not matching(names, glob)]
+    said = [f"{profile.source.name} has no metric '{glob}'; {remedy or how_to_collect(glob)}" for glob in lacking]
+    found = matching(names, globs)
+    if not found:
+        raise CprError(said[0])
+    return found, [f"{line}." for line in said]
+
+
+def missing_headlines(keys: Sequence[str]) -> list[str]:
+    metrics = ",".join(HEADLINES[key] for key in keys)
+    return [f"Missing: {listed(keys)}; {how_to_collect(metrics)}."] if keys else []
+
+
+def ncu_launches_view(profile: Profile, ask: Selection, workload: str = "kernel") -> Result:
+    everything = launches_of(profile, ask)
+    rows = everything.filter(workload=workload).select(LAUNCH_KEYS)
+    notes = missing_headlines([key for key in HEADLINES if key in rows and rows[key].has_nulls()])
+    if not len(rows):
+        flag = {"kernel": "", "range": " with --replay-mode range", "graph": " with --graph-profiling graph"}[workload]
+        others = f" `ncu summary` counts the {counted(len(everything), 'other workload')}." if len(everything) else ""
+        notes.append(f"No {workload} workloads match" + (f"; ncu records them{flag}." if flag else ".") + others)
+    elif not rows["nvtx"].count():
+        notes.append("No launch has NVTX ranges, so operators are unknown; record with `ncu --nvtx`.")
+    shown = [key for key in LAUNCH_KEYS if rows[key].count() or not len(rows)]
+    return Result(rows, ["launch"], notes, Layout(shown, limit=40))
+
+
+def ncu_summary_view(profile: Profile, ask: Selection) -> Result:
+    launches = launches_of(profile, ask)
+    timed = not launches["duration_ns"].has_nulls()
+    facts: list[Fact] = [("totals", "launches", len(launches), "count")]
+    facts += [
+        ("totals", f"{kind} workloads", n, "count")
+        for kind, n in Counter(launches["workload"]).items()
+        if kind != "kernel"
+    ]
+    facts += [("totals", "duration_ns", launches["duration_ns"].sum() if timed else None, "ns")]
+    facts += [("totals", "gpu", listed(launches["gpu"].drop_nulls().unique().sort()) or None, "text")]
+    kernels = ranked(grouped(launches, ["kernel"], took=pl.sum("duration_ns")), "took").head(10)
+    facts += [("time by kernel", kernel, took if timed else None, "ns") for kernel, took in kernels.rows()]
+    findings = profile.rows("rules", ask.launch).filter(scope="global").join(launches, on="launch")
+    findings = ranked(findings.with_columns(worth=pl.col("duration_ns") * pl.col("speedup_pct") / 100), "worth")
+    for row in findings.unique(["kernel", "name"], keep="first", maintain_order=True).head(5).to_dicts():
+        gain = f"up to {human(row['worth'], 'ns')} ({human(row['speedup_pct'], 'pct')})"
+        facts.append(("findings", f"launch {row['launch']}: {row['name']}", f"{gain} of {row['kernel']}", "text"))
+    notes = missing_headlines([] if timed else ["duration_ns"])
+    if not len(findings):
+        notes.append("No rule estimates a speed-up; record with `--set full` and a recent ncu. `inspect` has the rest.")
+    return fact_sheet(facts, notes)
+
+
+def ncu_inspect_view(profile: Profile, ask: Selection) -> Result:
+    launch, notes = one_launch(profile, ask)
+    about = launches_of(profile, Selection(launch=launch)).row(0, named=True)
+    metrics = {name: rest for name, *rest in profile.rows("metrics", launch).drop("launch").rows()}
+    rows = []
+    for _, name, title, scope, speedup, message in profile.rows("rules", launch).rows():
+        section, gain = (
+            ("findings", f"{title}: up to {human(speedup, 'pct')}, {scope}") if scope else ("remarks", title)
+        )
+        rows.append((section, name, mixed(speedup), "%" if scope else None, scope, speedup, message, gain, message))
+    for key in ("launch", "kernel", "gpu", "grid", "block", "nvtx", "operator"):
+        rows.append(("launch", key, mixed(about[key]), None, None, None, None, human(about[key], "id"), None))
+    for key, name in HEADLINES.items():
+        value, unit = metrics.get(name, (None, None))
+        shown = human(value and json.loads(value), key.rpartition("_")[2])
+        rows.append(("metrics", key, value, unit, None, None, None, shown, None))
+    rows.sort(key=lambda row: ("findings", "launch", "metrics", "remarks").index(row[0]))
+    notes += missing_headlines([key for key, name in HEADLINES.items() if name not in metrics])
+    return replace(fact_sheet([], notes), rows=frame_of(rows, (*INSPECT_KEYS, "_shown", "_detail")))
+
+
+def chosen_metrics(profile: Profile, ask: Selection) -> tuple[pl.DataFrame, list[str]]:
+    metrics = profile.rows("metrics", ask.launch)
+    if ask.counter:
+        names, notes = counters_in(profile, metrics["counter"].unique().sort(), ask.counter)
+    else:
+        names, present = list(HEADLINES.values()), set(metrics["counter"].unique())
+        notes = missing_headlines([key for key, name in HEADLINES.items() if name not in present])
+    launches = launches_of(profile, ask).select("launch", "kernel")
+    return launches.join(
+        metrics.filter(pl.col("counter").is_in(names)), on="launch", maintain_order="left_right"
+    ), notes
+
+
+def ncu_metrics_view(profile: Profile, ask: Selection) -> Result:
+    rows, notes = chosen_metrics(profile, ask)
+    if not ask.per_launch:
+        return Result(rows.select(METRIC_KEYS), METRIC_KEYS[:2], notes, Layout(limit=100))
+    wide = rows.pivot("counter", index=["launch", "kernel"], values="value")
+    custom = [Column(key, key, "mixed", "") for key in wide.columns[2:]]
+    return Result(wide, ["launch"], notes, Layout(limit=100), custom)
+
+
+def open_listing(profile: Profile, ask: Selection) -> tuple[Listing, list[str]]:
+    launch, notes = one_launch(profile, ask)
+    return profile.listing(launch), notes
+
+
+def place_keys(listing: Listing, by: str, notes: list[str]) -> Sequence[str]:
+    """The columns that `--by` groups instructions by. Without line information, each stands alone."""
+    if by != "sass" and not listing.instructions["line"].count():
+        notes.append(f"{NO_LINES} Instructions are shown instead.")
+        return (*PLACES["sass"], *(["source"] if by == "line" else []))
+    return PLACES[by]
+
+
+def one_dimension(ask: Selection, valid: Sequence[str]) -> str:
+    by = ask.dimensions(valid, valid[:1])
+    if len(by) > 1:
+        raise UsageError(f"--by takes one of {', '.join(valid)}")
+    return by[0]
+
+
+def source_layout(rows: pl.DataFrame, bar: str = "") -> tuple[pl.DataFrame, Layout, list[Column]]:
+    """For the table: each file by its name alone, and no empty columns."""
+    shown = ["_file" if key == "file" else key for key in rows.columns if rows[key].count()]
+    rows = rows.with_columns(_file=pl.col("file").str.extract(r"([^/\\]*)$")) if "file" in rows else rows
+    return rows, Layout(shown, bar=[bar] if bar else (), limit=25), [Column("_file", "File", "text", "")]
+
+
+def ncu_source_metrics_view(profile: Profile, ask: Selection) -> Result:
+    by, globs = one_dimension(ask, tuple(PLACES)), ask.counter or "inst_executed"
+    listing, notes = open_listing(profile, ask)
+    values = listing.per_instruction(matching(listing.counters, globs))
+    if not len(values) and (totals := matching(listing.counters, globs)):
+        notes.append(f"No values are kept by instruction for {listed(totals, 3)}; `ncu metrics` has the totals.")
+    else:
+        notes += counters_in(profile, listing.counters, globs, SOURCE_FLAG)[1]
+    keys, value = [*place_keys(listing, by, notes), "counter"], pl.col("value")
+    total = pl.when(pl.col("counter").first().str.contains(NOT_ADDITIVE)).then(value.max()).otherwise(value.sum())
+    rows = ranked(grouped(values, keys, value=total), "value").sort("counter", maintain_order=True)
+    rows = rows.with_columns(value=pl.Series(map(mixed, rows["value"]), dtype=pl.String))
+    order = [key for key in keys if key != "source"] + ["value"] + (["source"] if "source" in keys else [])
+    rows, layout, custom = source_layout(rows.select(order))
+    if len(rows):
+        layout = replace(
+            layout, columns=[key for key in layout.columns if key != "counter"], heading=lambda row: row["counter"]
+        )
+    return Result(rows, [key for key in keys if key not in ("source", "sass")], notes, layout, custom)
+
+
+def ncu_stalls_view(profile: Profile, ask: Selection) -> Result:
+    by = one_dimension(ask, ("reason", "line", "sass"))
+    listing, notes = open_listing(profile, ask)
+    values = listing.per_instruction(counters_in(profile, listing.counters, f"{STALL_PREFIX}*", SOURCE_FLAG)[0])
+    keys = [] if by == "reason" else list(place_keys(listing, by, notes))
+    subset, value = pl.col("counter").str.ends_with(NOT_ISSUED), pl.col("value").cast(pl.Int64)
+    values = values.with_columns(reason=pl.col("counter").str.strip_prefix(STALL_PREFIX).str.strip_suffix(NOT_ISSUED))
+    rows = grouped(
+        values, [*keys, "reason"], samples=value.filter(~subset).sum(), not_issued_samples=value.filter(subset).sum()
+    )
+    rows = ranked(rows, "samples")
+    if keys:
+        sums = {key: pl.sum(key) for key in STALL_KEYS[1:]}
+        rows = ranked(grouped(rows.filter(pl.col("samples") > 0), keys, reason=pl.first("reason"), **sums), "samples")
+    if not values.filter(subset).height:
+        rows = rows.with_columns(not_issued_samples=pl.lit(None, pl.Int64))
+        notes.append(f"Samples without an issue are unknown; {SOURCE_FLAG}.")
+    rows, layout, custom = source_layout(rows, "samples")
+    return Result(rows, [key for key in keys if key not in ("source", "sass")] or ["reason"], notes, layout, custom)
+
+
+def ncu_disasm_view(profile: Profile, ask: Selection) -> Result:
+    listing, notes = open_listing(profile, ask)
+    if not len(listing.instructions):
+        raise CprError(f"{profile.source.name} holds no machine code for this launch; {SOURCE_FLAG}")
+    notes += [] if listing.instructions["line"].count() else [NO_LINES]
+
+    def heading(row: Row) -> str:
+        return f"{Path(row['file']).name}:{row['line']}  {row['source'] or ''}" if row["file"] else "(no source line)"
+
+    shown = [key for key in ("offset", "sass", "ptx") if listing.instructions[key].count()]
+    return Result(listing.instructions.drop("pc"), ["offset"], notes, Layout(shown, heading))
+
+
+def ncu_sources_view(profile: Profile, ask: Selection) -> Result:
+    files: dict[str, bool] = {}
+    launches = [ask.launch] if ask.launch is not None else launches_of(profile, ask).unique("full_name")["launch"]
+    for listing in map(profile.listing, launches):
+        for file in {*listing.sources, *listing.instructions["file"].drop_nulls()}:
+            files[file] = files.get(file, False) or bool(listing.sources.get(file))
+    notes = (
+        [NO_LINES]
+        if not files
+        else []
+        if all(files.values())
+        else ["To embed the text, record with `--import-source yes`."]
+    )
+    return Result(frame_of(sorted(files.items()), ("file", "embedded")), ["file"], notes)
+
+
+def ncu_compare_view(profiles: tuple[Profile, Profile], ask: Selection) -> Result:
+    """Launches pair by kernel name and order. One launch on each side pairs whatever the names are."""
+    asks = ask, replace(ask, launch=ask.launch if ask.new_launch is None else ask.new_launch)
+    (base, notes), (new, more) = map(chosen_metrics, profiles, asks)
+    alone = base["launch"].n_unique() == new["launch"].n_unique() == 1
+    turn = pl.col("launch").rank("dense").over("kernel")
+    pair = pl.lit("") if alone else pl.format("{} {}", "kernel", turn)
+    base, new = (side.with_columns(pair=pair) for side in (base, new))
+    pairs = (
+        base.select("pair", "kernel", base_launch="launch")
+        .join(new.select("pair", new_launch="launch").unique(), on="pair")
+        .unique()
+    )
+    if not len(pairs):
+        raise CprError("the reports have no kernel in common; pair two launches with --launch and --new-launch")
+    if unpaired := base["launch"].n_unique() + new["launch"].n_unique() - 2 * len(pairs):
+        notes.append(f"Left out: {counted(unpaired, 'launch', 'launches')} with no partner of the same kernel.")
+    sides = [
+        side.select("pair", "counter", "unit", pl.col("value").alias(name))
+        for name, side in (("base", base), ("new", new))
+    ]
+    rows = sides[0].join(sides[1], on=["pair", "counter"], how="full", coalesce=True).join(pairs, on="pair")
+    before, after = (pl.col(key).cast(pl.Float64, strict=False) for key in ("base", "new"))
+    change = pl.when(before != 0).then((after - before) / before.abs() * 100).when(after == before).then(0.0)
+    rows = rows.with_columns(unit=pl.coalesce("unit", "unit_right"), change_pct=change).sort("base_launch", "counter")
+
+    def heading(row: Row) -> str:
+        return f"{row['kernel']}: launch {row['base_launch']} against {row['new_launch']}"
+
+    layout = Layout(NCU_COMPARE_KEYS[3:], heading, limit=100)
+    return Result(rows.select(NCU_COMPARE_KEYS), ["base_launch", "counter"], notes + more, layout)
+
+
+def shell_word(word: str) -> str:
+    """A word that a shell takes literally. Control characters are spelled out, so that printing it is safe too."""
+    if word.isprintable():
+        return shlex.quote(word)
+    return "$'" + "".join(chr(b) if 32 <= b < 127 and b not in b"'\\" else f"\\x{b:02x}" for b in word.encode()) + "'"
+
+
+def without_environment(command: Sequence[str]) -> list[str]:
+    """A command less any leading `env NAME=value ...`."""
+    if not command or Path(command[0]).name != "env":
+        return list(command)
+    words = list(command[1:])
+    while words and (words[0].startswith("-") or "=" in words[0]):
+        del words[: 2 if words[0] in ("-u", "--unset", "-C", "--chdir", "-S", "--split-string") else 1]
+    return without_environment(words)
+
+
+def costliest_launch(trace: Trace, ask: Selection) -> Row:
+    """The longest launch of the kernel that takes most of an operator's device time."""
+    need_domain(trace)
+    choices = trace.operators["operator"].unique().sort()
+    operators = matching(choices, ask.operator or "")
+    if not operators:
+        raise CprError(f"{trace.name} has no operator '{ask.operator}'; choose --operator from {listed(choices, 30)}")
+    graphs = trace.names.filter(pl.col("kernel").str.starts_with(GRAPH_NAME))
+    names = kernel_names(trace, ask)[0].join(graphs, on="name", how="anti")
+    inside = selected_work(trace, ask, "kernels", ["operator", "owner", "name", "process", "launch", "took"])
+    work = inside.filter(pl.col("operator").is_in(operators)).collect().join(names, on="name")
+    if not len(work):
+        raise CprError(f"no such kernel was launched in {ask.operator}; `cpr kernels` shows what was")
+    return work.sort(-pl.sum("took").over("operator", "name"), -pl.col("took"), "launch").row(0, named=True)
+
+
+def launches_before(trace: Trace, launch: Row, label: str, same_name: pl.Series) -> tuple[int, int]:
+    """How many launches ncu must skip to reach one, and on how many threads the launches that it counts are made."""
+    ranges = trace.labelled([label]).filter(process=launch["process"]).sort("thread", "start", -pl.col("end"))
+    named_so = pl.col("name").is_in(same_name.to_list()) & (pl.col("process") == launch["process"])
+    work = trace.work("kernels", ["name", "process", "thread", "launch"]).filter(named_so).collect()
+    nest = Nest(ranges)
+    work = work.filter(nest.innermost(np.ones(len(ranges), bool), nest.place(work, "launch")) >= 0)
+    return int((work["launch"] < launch["launch"]).sum()), work["thread"].n_unique()
+
+
+def ncu_command_view(run: tuple[Trace, Callable[[Part], tuple[list[str], str | None]]], ask: Selection) -> Result:
+    (trace, command_of), notes = run, []
+    launch = costliest_launch(trace, ask)
+    label, stacked = trace.ranges.filter(id=launch["owner"]).select("label", "stacked").collect().row(0)
+    names = trace.names.row(launch["name"], named=True)
+    base, key = ("mangled", "mangled") if names["mangled"] else ("function", "kernel")
+    skip, threads = launches_before(trace, launch, label, trace.names.filter(pl.col(key) == names[key])["name"])
+    recorded, folder = command_of(next(part for part in trace.parts if launch["process"] in part.processes.values()))
+    program = without_environment(recorded)
+    domain, escaped = (re.sub(r"([\\@,\[\]/*+])", r"\\\1", text) for text in (trace.rules.domain, label))
+    include = ("" if domain == UNNAMED_DOMAIN else f"{domain}@") + escaped + ("/" if stacked else "")
+    output = re.sub(r"[^A-Za-z0-9_]+", "-", f"{label}-{names['kernel']}").strip("-")[:80] or "profile"
+    words = ["ncu", "--target-processes", "all", "--nvtx", "--nvtx-include", include, "--kernel-name-base", base]
+    words += ["--kernel-name", names[key] or "", "--launch-skip", str(skip), "--launch-count", "1", "--set", "full"]
+    words += ["--import-source", "yes", "-o", output, "--", *(program or ["PROGRAM"])]
+    line = (f"cd {shell_word(folder)} && " if folder else "") + " ".join(map(shell_word, words))
+    if not program:
+        notes.append("The export does not say what was profiled; put your command in place of PROGRAM.")
+    elif program != recorded:
+        notes.append("The command's `env` settings are left out; set them yourself.")
+    if threads > 1 or sum(len(part.processes) for part in trace.parts) > 1:
+        notes.append(
+            "Several threads or processes launch kernels, so --launch-skip may reach another launch of this one."
+        )
+    keys = ("operator", "kernel", "duration_ns", "command")
+    rows = frame_of([(launch["operator"], names["kernel"], launch["took"], line)], keys)
+    return Result(rows, keys[:2], notes, Layout(verbatim=line))
+
+
+# ==== Rendering =======================================================================================================
+
+# ---- Order and limit
+
+
+def sort_key(result: Result, text: str) -> tuple[str, bool]:
+    """The column and direction that `--sort KEY[:asc|:desc]` means. Measures fall by default, and names rise."""
+    name, direction = re.findall(r"(?is)^\s*(.*?)\s*(?:[: ]\s*(asc|desc))?\s*$", text)[0]
+    keys = [key for key in result.public if key.lower() == name.lower()]
+    keys = keys or [key for key in result.public if name and key.lower().startswith(name.lower())]
+    keys = [key for key in keys if not key.endswith("_pct")] or keys  # a share sorts much as its measure does
+    if len(keys) != 1:
+        raise UsageError(f"--sort does not know '{name}'; choose from {', '.join(result.public)}")
+    return keys[0], direction.lower() == "desc" if direction else result.column(keys[0]).unit not in ("id", "text")
+
+
+def arranged(result: Result, ask: Selection) -> Result:
+    """A result sorted and limited as asked. A sorted table is a plain list: headings and branches would repeat."""
+    rows, layout = result.rows, result.layout
+    if ask.sort is not None:
+        key, descending = sort_key(result, ask.sort)
+        value = pl.col(key).cast(pl.Float64, strict=False) if result.column(key).unit == "mixed" else pl.col(key)
+        first = [pl.col("_total")] if "_total" in rows else []
+        rows = rows.sort(
+            *first, value, descending=[False] * len(first) + [descending], nulls_last=True, maintain_order=True
+        )
+        shown = dict.fromkeys(
+            [*(result.keys if layout.heading else ()), *layout.columns, key] if layout.columns else ()
+        )
+        layout = replace(layout, heading=None, branches=(), columns=list(shown))
+    limit = ask.limit if ask.limit is not None else layout.limit if ask.format == "table" else None
+    matched = len(rows) if result.matched is None else result.matched
+    return replace(
+        result, rows=rows if limit is None or result.single else rows.head(limit), layout=layout, matched=matched
+    )
+
+
+def left_out(result: Result) -> list[str]:
+    if len(result.rows) == result.matched:
+        return []
+    shares = [key for key in result.layout.bar if key in ("device_pct", "idle_pct")]
+    part = f", {human(result.rows[shares[0]].sum(), 'pct')} of the time" if shares else ""
+    return [f"Showing {len(result.rows):,} of {result.matched:,} rows{part}; --limit sets how many."]
+
+
+# ---- For programs
+
+
+def json_lines(rows: pl.DataFrame, mixed_keys: Sequence[str] = ()) -> list[str]:
+    """Each row as a JSON object, in ASCII so that it survives any terminal."""
+    if mixed_keys or not rows.width:
+        loose = (
+            {key: json.loads(v) if v and key in mixed_keys else v for key, v in row.items()} for row in rows.to_dicts()
+        )
+        return [json.dumps(row, separators=(",", ":")) for row in loose]
+    text = rows.write_ndjson()
+    if not text.isascii() or "\x7f" in text:
+        text = re.sub(r"[^\x00-\x7e]+", lambda found: json.dumps(found[0])[1:-1].replace("\x7f", "\\u007f"), text)
+    return text.split("\n")[:-1]
+
+
+def json_list(lines: Sequence[str]) -> str:
+    return "[\n" + ",\n".join(lines) + "\n]" if lines else "[]"
+
+
+def mixed_columns(result: Result) -> list[str]:
+    return [key for key in result.public if result.column(key).unit == "mixed"]
+
+
+def render_json(result: Result) -> str:
+    lines = json_lines(result.rows.select(result.public), mixed_columns(result))
+    return json.dumps(json.loads(lines[0]), indent=2) if result.single else json_list(lines)
+
+
+def row_keys(result: Result) -> pl.Series:
+    """What identifies each row, as `query=3/operator=Join`. Rows that this leaves alike are numbered."""
+    if not result.keys:
+        return pl.Series("key", ["total"] if result.single else map(str, range(len(result.rows))), pl.String)
+    parts = [pl.lit(f"{key}=") + pl.col(key).cast(pl.String).fill_null("") for key in result.keys]
+    rows = result.rows.select(key=pl.concat_str(parts, separator="/"))
+    repeat = pl.int_range(pl.len()).over("key")
+    return rows.select(key=pl.when(repeat > 0).then(pl.format("{}#{}", "key", repeat + 1)).otherwise("key")).to_series()
+
+
+def render_envelope(outcome: Result | CprError, command: str, reports: Sequence[str]) -> str:
+    head = json.dumps({"schema": "v1", "command": command, "reports": reports})[:-1]
+    if isinstance(outcome, CprError):
+        return f'{head}, "error": {json.dumps({"message": str(outcome)})}, "notes": []}}'
+    rows = outcome.rows.select(outcome.public).rename({"key": "key_"}, strict=False).insert_column(0, row_keys(outcome))
+    data = f'"count": {len(rows)}, "total_matched": {outcome.matched}, "rows": '
+    data += json_list(json_lines(rows, mixed_columns(outcome)))
+    return f'{head}, "data": {{{data}}}, "notes": {json.dumps(list(outcome.notes))}}}'
+
+
+def csv_text(text: str) -> str:
+    """Text that no spreadsheet runs as a formula, and no terminal as an escape."""
+    guard = "'" if text.lstrip(" ").startswith(("=", "+", "-", "@", "\t", "\r", "\n")) else ""
+    return guard + "\n".join(map(printable, text.split("\n")))
+
+
+def render_csv(result: Result) -> str:
+    def cell(value: str, *, is_mixed: bool) -> str:
+        loaded = json.loads(value) if is_mixed else value
+        return csv_text(loaded) if isinstance(loaded, str) else value
+
+    columns = []
+    for column in result.rows.select(result.public):
+        values = column.unique().drop_nulls().to_list() if column.dtype == pl.String else []
+        is_mixed = result.column(column.name).unit == "mixed"
+        changed = {value: safe for value in values if (safe := cell(value, is_mixed=is_mixed)) != value}
+        columns.append((column.replace(changed) if changed else column).alias(csv_text(column.name)))
+    return pl.DataFrame(columns).write_csv().removesuffix("\n")
+
+
+NOTHING = {"operator": "(outside operators)", "call": "(no call)", "query": "(no query)", "file": "(unknown file)"}
+
+
+def branch_label(key: str, value: object) -> str:
+    """A key's value, for where no header says which key it is."""
+    if value is None:
+        return NOTHING.get(key, f"(no {key})")
+    return printable(value) if isinstance(value, str) else f"{COLUMNS[key].title} {value}"
+
+
+def render_folded(result: Result) -> str:
+    stacks = result.rows.select(*result.keys, "device_time_ns").rows()
+    frames = ([branch_label(*pair).replace(";", ",") for pair in zip(result.keys, row, strict=False)] for row in stacks)
+    return "\n".join(f"{';'.join(names)} {row[-1]}" for names, row in zip(frames, stacks, strict=True))
+
+
+def render_schema(command: str, keys: Sequence[str], *, open_ended: bool) -> str:
+    """A JSON Schema that a command's list of rows fits, and each row too."""
+    whole, other = (
+        ("ns", "bytes", "count", "id"),
+        {"text": ["string"], "bool": ["boolean"], "mixed": ["number", "string"]},
+    )
+    properties = {"key": {"type": "string", "description": "identifies the row; only in --format envelope"}} | {
+        key: {"type": [*(["integer"] if unit in whole else other.get(unit, ["number"])), "null"], "description": doc}
+        for key, _, unit, doc in map(COLUMNS.__getitem__, keys)
+    }
+    head = {"$schema": "https://json-schema.org/draft/2020-12/schema", "title": f"Rows of cpr {command}"}
+    shape = {"type": ["object", "array"], "items": {"$ref": "#"}, "properties": properties}
+    return json.dumps(head | shape | {"additionalProperties": open_ended}, indent=2)
+
+
+# ---- For people
+
+
+@dataclass(frozen=True)
+class Screen:
+    """Where a table goes. With no width, as in a pipe, nothing is wrapped."""
+
+    width: int | None = None
+    colour: bool = False
+    unicode: bool = True
+
+    def paint(self, text: str, style: str) -> str:
+        return rich_style.Style.parse(style).render(text) if self.colour and style and text else text
+
+    def glyphs(self, fancy: str, plain: str) -> str:
+        return fancy if self.unicode else plain
+
+    def wrap(self, text: str, indent: int = 0) -> list[str]:
+        return [" " * indent + line for line in wrapped(text, self.width and max(self.width - indent, 20))]
+
+
+SPLIT_STYLES = ("green", "cyan", "magenta", "magenta", "blue", "yellow", "dim")
+VERDICT_STYLES = {"slower": "bold red", "faster": "bold green", "unclear": "yellow"}
+GAP = 2
+
+
+def cell_width(text: str) -> int:
+    return len(text) if text.isascii() else rich_cells.cell_len(text)
+
+
+def wrapped(text: str, width: int | None) -> list[str]:
+    """Lines no wider than a width, broken at spaces or punctuation where there is any. No character is dropped."""
+    if width is None or cell_width(text) <= width:
+        return [text]
+    lines = [""]
+    for word in re.findall(r"[^ /]*[ /]+|[^ /]+", text):
+        for piece in rich_cells.chop_cells(word, width) if cell_width(word.rstrip()) > width else [word]:
+            if cell_width(lines[-1] + piece.rstrip()) > width:
+                lines.append("")
+            lines[-1] += piece
+    return [line.rstrip() for line in lines]
+
+
+class Line(NamedTuple):
+    cells: list[str]
+    row: Row
+    style: str = ""
+    indent: int = 0
+
+
+def cell_text(row: Row, column: Column, result: Result) -> str:
+    value = row[column.key]
+    if value is None and column.key in result.keys and column.key in ("operator", "call") and result.layout.bar:
+        return NOTHING[column.key]
+    return printable(human(json.loads(value) if value and column.unit == "mixed" else value, column.unit))
+
+
+def plain_lines(result: Result, keys: Sequence[str]) -> tuple[list[Column], list[Line]]:
+    columns = [result.column(key) for key in keys]
+
+    def style(row: Row) -> str:
+        return "bold" if row.get("_total") is True else VERDICT_STYLES.get(row.get("verdict") or "", "")
+
+    rows = result.rows.to_dicts()
+    return columns, [Line([cell_text(row, column, result) for column in columns], row, style(row)) for row in rows]
+
+
+def tree_lines(result: Result) -> tuple[list[Column], list[Line]]:
+    """The rows as leaves under the totals of their branches. Every top branch is shown, whatever the limit."""
+    keys, lines = list(result.keys), []
+    columns = [result.column(key) for key in result.public if key not in keys]
+    levels = [*result.layout.branches, result.rows]
+    children: dict[tuple[Any, ...], list[Row]] = defaultdict(list)
+    for depth, level in enumerate(levels):
+        shown = level.join(result.rows, on=keys[: depth + 1], how="semi", nulls_equal=True, maintain_order="left")
+        for row in (level if depth == 0 and len(level) <= 40 else shown).to_dicts():
+            children[tuple(row[key] for key in keys[:depth])].append(row)
+
+    def descend(path: tuple[Any, ...]) -> None:
+        for row in children.get(path, ()):
+            key = keys[len(path)]
+            cells = [branch_label(key, row[key]), *(cell_text(row, column, result) for column in columns)]
+            lines.append(Line(cells, row, "" if path else "bold", 2 * len(path)))
+            descend((*path, row[key]))
+
+    descend(())
+    return [Column(keys[0], " > ".join(result.column(key).title for key in keys), "text", ""), *columns], lines
+
+
+def bar_text(row: Row, keys: Sequence[str], whole: float, width: int, screen: Screen) -> str:
+    values = [max(row[key] or 0, 0) for key in keys]
+    if len(keys) == 1:
+        eighths = round(8 * width * values[0] / whole) if whole else 0
+        rest = " ▏▎▍▌▋▊▉"[eighths % 8].strip()
+        return screen.paint(screen.glyphs("█" * (eighths // 8) + rest, "#" * round(eighths / 8)), "cyan")
+    edges = [round(width * edge / max(sum(values), 1)) for edge in itertools.accumulate(values, initial=0)]
+    parts = zip(split_glyphs(screen), itertools.pairwise(edges), SPLIT_STYLES, strict=True)
+    return "".join(screen.paint(glyph * (end - start), style) for glyph, (start, end), style in parts)
+
+
+def split_glyphs(screen: Screen) -> str:
+    return screen.glyphs("█▓pm▒░·", "#cpmso.")
+
+
+def legend(screen: Screen) -> str:
+    parts = zip(split_glyphs(screen), SPLIT_STYLES, SPLIT, strict=True)
+    return "  ".join(f"{screen.paint(glyph, style)} {key.removesuffix('_ns')}" for glyph, style, key in parts)
+
+
+def fit_columns(columns: Sequence[Column], widths: list[int], keys: Sequence[str], room: int | None) -> list[list[int]]:
+    """Narrow `widths` to the room, and give the columns of each panel. Numbers keep their width.
+
+    Text wraps first. If that is not enough, the table goes on in further panels, which repeat the leading keys.
+    """
+    everything = list(range(len(columns)))
+    texts = [at for at in everything if columns[at].unit in ("text", "mixed")]
+
+    def narrow(panel: Sequence[int], floor: int) -> bool:
+        """Try to make a panel fit, taking from its widest text first."""
+        for cap in range(min(max(widths), room or 0), floor - 1, -1):
+            trial = [min(width, cap) if at in texts and at in panel else width for at, width in enumerate(widths)]
+            if sum(trial[at] + GAP for at in panel) - GAP <= (room or 0):
+                widths[:] = trial
+                return True
+        return False
+
+    if room is None or sum(widths) + GAP * (len(widths) - 1) <= room or narrow(everything, 16):
+        return [everything]
+    leading = list(itertools.takewhile(lambda at: columns[at].key in keys, everything))[:2] or [0]
+    panels = [list(leading)]
+    for at in everything[len(leading) :]:
+        if not narrow([*panels[-1], at], 28) and panels[-1] != leading:
+            panels.append(list(leading))
+        panels[-1].append(at)
+        narrow(panels[-1], 8)
+    return panels
+
+
+def row_text(line: Line, columns: Sequence[Column], widths: Sequence[int], panel: Sequence[int]) -> list[str]:
+    """One row, on as many lines as its wrapped cells need."""
+    pieces = []
+    for at in panel:
+        indent = line.indent if at == 0 else 0
+        parts = [" " * indent + part for part in wrapped(line.cells[at], max(widths[at] - indent, 4))]
+        left = columns[at].unit in ("text", "bool")
+        pads = [" " * (widths[at] - cell_width(part)) for part in parts]
+        pieces.append([part + pad if left else pad + part for part, pad in zip(parts, pads, strict=True)])
+    rows = itertools.zip_longest(*pieces)
+    return [(" " * GAP).join(part or " " * widths[at] for part, at in zip(row, panel, strict=True)) for row in rows]
+
+
+def panel_text(
+    result: Result,
+    columns: Sequence[Column],
+    lines: Sequence[Line],
+    widths: Sequence[int],
+    panel: Sequence[int],
+    last: bool,
+    screen: Screen,
+) -> Iterator[str]:
+    layout, used, heading = result.layout, sum(widths[at] + GAP for at in panel), None
+    bar_width = min(20, screen.width - used) if screen.width else 20
+    bar = layout.bar if last and bar_width >= 5 else ()
+    whole = (
+        100
+        if bar and bar[0].endswith("_pct")
+        else max((line.row[bar[0]] or 0 for line in lines), default=0)
+        if bar
+        else 0
+    )
+    header = [
+        text.rstrip() for text in row_text(Line([column.title for column in columns], {}), columns, widths, panel)
+    ]
+    yield from (screen.paint(text, "underline") for text in header if text)
+    for line in lines:
+        if layout.heading and layout.heading(line.row) != heading:
+            yield from [""] * (heading is not None)
+            heading = layout.heading(line.row)
+            yield from (screen.paint(text, "bold cyan") for text in screen.wrap(printable(heading)))
+        first, *rest = row_text(line, columns, widths, panel)
+        drawn = bar_text(line.row, bar, whole, bar_width, screen) if bar and line.row.get("_total") is not True else ""
+        yield screen.paint(first, line.style) + " " * GAP + drawn if drawn else screen.paint(first.rstrip(), line.style)
+        yield from (screen.paint(text.rstrip(), line.style) for text in rest)
+        for detail in details(result, line.row) if last else ():
+            yield from (screen.paint(text, "dim") for text in screen.wrap(detail, 4))
+    yield from ["", legend(screen)] if len(bar) > 1 and lines else ()
+
+
+def details(result: Result, row: Row) -> list[str]:
+    text = row.get("_detail") if "_detail" not in result.public else None
+    return [printable(line) for line in text.split("\n")] if text else []
+
+
+def as_list(result: Result) -> Result:
+    """A single object as a list of names and values, which reads better than one wide row."""
+    (row,) = result.rows.to_dicts()
+    pairs = [(result.column(key).title, human(value, result.column(key).unit)) for key, value in row.items()]
+    custom = [Column("name", "", "text", ""), Column("value", "", "id", "")]
+    return Result(frame_of(pairs, ("name", "value")), ["name"], custom=custom, matched=len(pairs))
+
+
+def render_table(result: Result, screen: Screen) -> str:
+    if result.layout.verbatim is not None:
+        return result.layout.verbatim
+    if result.layout.chart:
+        return render_gantt(result, screen)
+    result = as_list(result) if result.single else result
+    layout = result.layout
+    columns, lines = tree_lines(result) if layout.branches else plain_lines(result, layout.columns or result.public)
+    columns = [column._replace(title=printable(column.title)) for column in columns]
+    widths = [
+        max([cell_width(column.title), *(cell_width(line.cells[at]) + line.indent * (at == 0) for line in lines)])
+        for at, column in enumerate(columns)
+    ]
+    room = screen.width and screen.width - (12 if len(layout.bar) > 1 else 0)  # a stacked bar says what no column does
+    panels, text = fit_columns(columns, widths, result.keys, room), []
+    for panel in panels:
+        text += [*panel_text(result, columns, lines, widths, panel, panel is panels[-1], screen), ""]
+    for line in [*left_out(result), *layout.footer]:
+        text += [printable(line)] if line.startswith(" ") else screen.wrap(printable(line))  # commands stay whole
+    return "\n".join(text).rstrip("\n")
+
+
+def markdown_text(text: str) -> str:
+    return re.sub(
+        r"[\\`*\[\]<|&$@#]|~(?=.*~)|(?<![^\W_])_|_(?![^\W_])|(?<!:):(?=[\w+-]+:(?!:))|(?<!-)>", r"\\\g<0>", text
+    )
+
+
+def render_markdown(result: Result) -> str:
+    layout = result.layout
+    if layout.verbatim is not None:
+        fence = "`" * max([3, *(len(run) + 1 for run in re.findall(r"`+", layout.verbatim))])
+        return f"{fence}sh\n{layout.verbatim}\n{fence}"
+    keys = ["_shown" if key == "value" and "_shown" in result.rows else key for key in result.public]
+    columns, lines = plain_lines(result, keys)
+    titles = [
+        f"{key.partition('_')[0].title()} %"
+        if title == "%"
+        else title or key.strip("_").replace("shown", "value").title()
+        for key, title, _, _ in columns
+    ]
+    rules = ["---" if column.unit in ("text", "bool") else "---:" for column in columns]
+    text = [f"| {' | '.join(map(markdown_text, map(printable, titles)))} |", f"| {' | '.join(rules)} |"]
+    for line in lines:
+        strong = "**" if line.style.startswith("bold") else ""
+        text.append(f"| {' | '.join(strong + markdown_text(cell) + strong for cell in line.cells)} |")
+    for line in lines if "message" not in keys else ():
+        if found := details(result, line.row):
+            text += ["", f"**{markdown_text(branch_label(keys[0], line.row[keys[0]]))}**", ""]
+            text += [f"- {markdown_text(detail)}" for detail in found]
+    for remark in [*left_out(result), *layout.footer]:
+        text += ["", f"    {printable(remark.strip())}" if remark.startswith(" ") else markdown_text(printable(remark))]
+    return "\n".join(text)
+
+
+# ---- Pictures of a window
+
+LANE_STYLES = ("yellow", "magenta", "blue", "green", "cyan")
+LANE_COLOURS = ("#d98e04", "#9558b2", "#3273c4", "#4c9a2a", "#1a9aa0")
+MOST_LANES = 60
+
+
+class Lane(NamedTuple):
+    name: str
+    group: int
+    busy: int
+    filled: Array  # the share of each step of the window that the lane covers
+
+
+def lanes_of(result: Result, steps: int) -> tuple[list[Lane], list[str]]:
+    """The lanes of a chart, operators first and each group in order of appearance; and a line on any left out."""
+    _, start, end = result.layout.chart or ("", 0, 0)
+    edges = np.array([start + (end - start) * step // steps for step in range(steps + 1)])
+    rows = result.rows.select("_group", "lane", start="start_ns", end=pl.col("start_ns") + pl.col("duration_ns"))
+    sizes = grouped(rows, ["_group", "lane"], size=(pl.col("end") - pl.col("start")).sum())
+    kept = sizes.sort(pl.col("_group") == 0, -pl.col("size"), maintain_order=True).head(MOST_LANES)
+    rows, lanes = rows.join(kept, on=["_group", "lane"], how="semi", maintain_order="left"), []
+    for (group, name), spans in rows.partition_by("_group", "lane", as_dict=True).items():
+        covered = np.diff(Cover.of(spans).before(edges))
+        lanes.append(Lane(printable(name), group, int(covered.sum()), covered / np.maximum(np.diff(edges), 1)))
+    lanes.sort(
+        key=lambda lane: (
+            min(lane.group, 3),
+            (len(lane.name.split()[1]), lane.name.split()[1], lane.group) if lane.group >= 3 else (),
+        )
+    )
+    omitted = len(sizes) - len(kept)
+    return lanes, [
+        f"{counted(omitted, 'shorter lane is', 'shorter lanes are')} left out; --format perfetto has all."
+    ] * (omitted > 0)
+
+
+def render_gantt(result: Result, screen: Screen) -> str:
+    title, start, end = result.layout.chart or ("", 0, 0)
+    longest = max((cell_width(printable(name)) for name in result.rows["lane"].unique()), default=0)
+    label_width = min(longest, 24) if screen.width else longest
+    steps = max(screen.width - label_width - 12, 10) if screen.width else 60
+    shades, edge = screen.glyphs(" ░▒▓█", " .:+#"), screen.glyphs("│", "|")
+    lanes, omitted = lanes_of(result, steps)
+    text = [screen.paint(f"{title}: {human(end - start, 'ns')}", "bold")]
+    for lane in lanes:
+        strip = "".join(shades[math.ceil(part * 4)] for part in lane.filled)
+        first, *rest = wrapped(lane.name, label_width)
+        label = first + " " * (label_width - cell_width(first))
+        text += [
+            f"{label} {edge}{screen.paint(strip, LANE_STYLES[lane.group])}{edge}{human(lane.busy, 'ns'):>9}",
+            *rest,
+        ]
+    middle, last = human((end - start) // 2, "ns"), human(end - start, "ns")
+    text.append(" " * (label_width + 1) + "0" + middle.center(steps).rstrip().ljust(steps + 1 - len(last)) + last)
+    remarks = ["A darker cell is busy for more of its time. The figures are wall time.", *left_out(result), *omitted]
+    return "\n".join([*text, "", *(line for remark in remarks for line in screen.wrap(remark))])
+
+
+def svg_text(x: float, y: float, text: str, anchor: str = "start", more: str = "") -> str:
+    escaped = "".join(c if c.isascii() and c not in "<>&\"'" else f"&#{ord(c)};" for c in text)
+    return f'<text x="{x:g}" y="{y:g}" text-anchor="{anchor}"{more}>{escaped}</text>'
+
+
+def render_svg(result: Result) -> str:
+    (title, start, end), steps, pitch, top = result.layout.chart or ("", 0, 0), 720, 22, 44
+    lanes, omitted = lanes_of(result, steps)
+    left = 24 + 7 * max((cell_width(lane.name) for lane in lanes), default=0)
+    width, bottom = left + steps + 84, top + pitch * len(lanes)
+    shapes = [f'<rect width="{width}" height="{bottom + 48}" fill="white"/>']
+    shapes.append(svg_text(12, 26, f"{title}: {human(end - start, 'ns')}", more=' font-weight="bold" font-size="15"'))
+    for tick in range(5):
+        x = left + steps * tick // 4
+        shapes.append(f'<path d="M{x} {top - 4}V{bottom}" stroke="#ddd"/>')
+        shapes.append(svg_text(x, bottom + 16, human((end - start) * tick // 4, "ns"), "middle"))
+    for y, lane in zip(itertools.count(top, pitch), lanes):
+        shapes += [
+            svg_text(left - 10, y + 13, lane.name, "end"),
+            svg_text(width - 12, y + 13, human(lane.busy, "ns"), "end"),
+        ]
+        x = left
+        for shade, run in itertools.groupby(math.ceil(part * 4) for part in lane.filled):
+            length, fill = len(list(run)), f'fill="{LANE_COLOURS[lane.group]}" opacity="{shade / 4:g}"'
+            shapes += [f'<rect x="{x}" y="{y}" width="{length}" height="{pitch - 5}" {fill}/>'] * (shade > 0)
+            x += length
+    shapes += [svg_text(12, bottom + 38, " ".join([*left_out(result), *omitted]))]
+    size = f'width="{width}" height="{bottom + 48}" viewBox="0 0 {width} {bottom + 48}"'
+    opening = f'<svg xmlns="http://www.w3.org/2000/svg" {size} font-family="sans-serif" font-size="12" fill="#222">'
+    return "\n".join([opening, *shapes, "</svg>"])
+
+
+def render_perfetto(result: Result) -> str:
+    """Chrome's Trace Event Format, in microseconds from the window's start.
+
+    Complete events must nest on their track, so whatever overlaps the one before it without nesting is asynchronous.
+    """
+    _, origin, _ = result.layout.chart or ("", 0, 0)
+    on_gpu, end = pl.col("device").is_not_null(), pl.col("start_ns") + pl.col("duration_ns")
+    where = (
+        pl.when(on_gpu)
+        .then(pl.format("GPU {} stream {}", "device", "stream"))
+        .otherwise(pl.format("thread {}", "thread"))
+    )
+    rows = result.rows.sort("start_ns", -end).with_columns(track=where, pid=pl.col("process").rank("dense"))
+    rows = rows.with_columns(tid=pl.struct("pid", on_gpu, "track").rank("dense") + pl.col("pid").max(), cat="lane")
+    rows = rows.with_columns(
+        pl.col("name").fill_null("unknown"),
+        ts=(pl.col("start_ns") - min(origin, rows["start_ns"].min() or origin)) / 1000,
+        dur=pl.col("duration_ns") / 1000,
+    )
+    clashes = on_gpu & (pl.col("start_ns") < end.cum_max().shift().over("tid")).fill_null(False)
+    rows = rows.with_columns(whole=pl.col("_nests") & ~clashes).with_row_index("id")
+    common, loose = ("name", "cat", "pid", "tid"), rows.filter(~pl.col("whole"))
+    events = [
+        rows.unique("pid")
+        .select(
+            "pid", ph=pl.lit("M"), name=pl.lit("process_name"), args=pl.struct(name=pl.format("process {}", "process"))
+        )
+        .sort("pid"),
+        rows.unique("tid")
+        .select("pid", "tid", ph=pl.lit("M"), name=pl.lit("thread_name"), args=pl.struct(name="track"))
+        .sort("tid"),
+        rows.filter("whole").select(*common, "ts", "dur", ph=pl.lit("X")),
+        loose.select(*common, "id", "ts", ph=pl.lit("b")),
+        loose.select(*common, "id", ts=pl.col("ts") + pl.col("dur"), ph=pl.lit("e")),
+    ]
+    lines = [line for frame in events if len(frame) for line in json_lines(frame)]
+    return f'{{"displayTimeUnit": "ns", "traceEvents": {json_list(lines)}}}'
+
+
+RENDERERS: dict[str, Callable[[Result], str]] = {
+    "json": render_json,
+    "csv": render_csv,
+    "markdown": render_markdown,
+    "folded": render_folded,
+    "svg": render_svg,
+    "perfetto": render_perfetto,
+}
+
+
+# ==== Command line ====================================================================================================
+
+# ---- Values, as people type them
+
+
+def typed(pattern: str, example: str, text: str) -> re.Match[str]:
+    match = re.fullmatch(pattern, text.strip(), re.IGNORECASE)
+    if match is None:
+        raise argparse.ArgumentTypeError(f"cannot read '{printable(text)}'; write it like {example}")
+    return match
+
+
+def whole_number(text: str) -> int:
+    return int(typed(r"\+?(\d{1,18})", "3", text)[1])
+
+
+def query_number(text: str) -> int:
+    return int(typed(r"(?:q|query)?[ _-]?(?<!^-)(\d{1,18})", "9 or Q9", text)[1])
+
+
+def iteration_number(text: str) -> int:
+    return int(typed(r"(?:i|it|iter|iteration)?[ _-]?(?<!^-)(\d{1,18})", "1", text)[1])
+
+
+def percentage(text: str) -> float:
+    """`5%` and `5` are both five percent. A bare 0.05 could mean either of two things, so it is refused."""
+    match = typed(r"(\d{1,6}(?:\.\d*)?|\.\d+)\s*(%?)", "5%", text)
+    value = float(match[1])
+    if 0 < value < 1 and not match[2]:
+        raise argparse.ArgumentTypeError(f"'{text}' is ambiguous; write {value * 100:g}% or {value:g}%")
+    return value / 100
+
+
+def labels(text: str) -> tuple[str, ...]:
+    return tuple(filter(None, map(str.strip, text.split(","))))
+
+
+def dimensions(text: str) -> tuple[str, ...]:
+    return tuple(text.replace(",", " ").split())
+
+
+def shape(text: str) -> str:
+    sizes = re.findall(r"\d+", typed(r"\(?\d+(\s*[,x ]\s*\d+){0,2}\)?", "256,1,1", text)[0])
+    return ",".join([*(str(int(size)) for size in sizes), "1", "1"][:3])
+
+
+def expression(text: str) -> str:
+    text = re.sub(r"(?<!\\)\(\?<(?=\w+>)", "(?P<", text)  # how most other tools name a group
+    try:
+        re.compile(text)
+    except re.error as error:
+        raise argparse.ArgumentTypeError(f"not a regular expression: {error}") from None
+    return text
+
+
+def choice(text: str) -> str:
+    return {"md": "markdown"}.get(text.strip().lower(), text.strip().lower())
+
+
+# ---- Flags
+
+
+def flag(text: str, metavar: str = "", parse: Callable[[str], Any] = str, **more: Any) -> Row:
+    """How argparse should take a flag. One without a metavar is a switch."""
+    return {"help": text} | ({"metavar": metavar, "type": parse} if metavar else {"action": "store_true"}) | more
+
+
+FLAGS = {
+    "--query": flag("only query N", "N", query_number),
+    "--iteration": flag("only iteration M", "M", iteration_number),
+    "--window": flag(
+        "take the ranges that match as windows; groups named query and iteration number them, or else they count up",
+        "REGEX",
+        expression,
+    ),
+    "--domain": flag("NVTX domain of the operators (default: cudf_polars; `default` is the unnamed one)", "NAME"),
+    "--kvikio-domain": flag("NVTX domain of kvikio (default: libkvikio)", "NAME"),
+    "--exclude": flag("labels that are not operators, in place of ConvertIR,ExecuteIR", "A,B", labels),
+    "--all-types": flag("take every label of the domain as an operator, as recorded"),
+    "--detail": flag("add self time, time waiting for the GPU, kernel count and copy time"),
+    "--warmup": flag("each query's first N iterations are not warm (default: 1)", "N", whole_number),
+    "--operator": flag("only operators that match", "GLOB"),
+    "--kernel": flag("only kernels whose short or demangled name matches", "GLOB"),
+    "--pattern": flag("make dimensions of the named groups that match in demangled names", "REGEX", expression),
+    "--full-names": flag("show demangled kernel names"),
+    "--gaps": flag("list the gaps, longest first, with what the host was doing"),
+    "--gate": flag("exit 3 if a query is slower, or else 4 if one cannot be judged or is missing from NEW"),
+    "--threshold": flag("smallest change that counts (default: 5%%)", "PCT", percentage),
+    "--drift": flag("variation between runs that their iterations cannot reveal (default: 1%%)", "PCT", percentage),
+    "--launch": flag("the launch numbered N, from 0", "N", whole_number),
+    "--new-launch": flag("the launch of NEW to pair with --launch", "N", whole_number),
+    "--counter": flag("metrics that match; separate several with commas", "GLOB"),
+    "--per-launch": flag("one row for each launch, and a column for each metric"),
+    "--nvtx-range": flag("only launches inside a range that matches", "GLOB"),
+    "--grid": flag("only launches with this grid", "X,Y,Z", shape),
+    "--block": flag("only launches with this block", "X,Y,Z", shape),
+    "--sort": flag("order by a key or the start of one; add :asc or :desc", "KEY"),
+    "--limit": flag("show at most N rows", "N", whole_number),
+    "--sqlite": flag("the export to read or make, in place of <report>.sqlite", "PATH"),
+    "--no-export": flag("never run nsys; the export must exist"),
+    "--force-export": flag("export again, even if the export is fresh"),
+    "--export-type": flag("sqlite (default), or parquetdir, which is faster", "TYPE", choice, choices=EXPORT_SUFFIXES),
+    "--parquet-cache": flag("write the cache (default: yes)", action=argparse.BooleanOptionalAction),
+    "--use-cache": flag("read the cache when it is fresh (default: yes)", action=argparse.BooleanOptionalAction),
+    "--ignore-memory-limit": flag("try a report that seems too large for this machine"),
+}
+DOMAINS = "--window --domain --kvikio-domain"
+SELECT = f"--query --iteration {DOMAINS}"
+LAUNCHES = "--launch --kernel --nvtx-range --grid --block --domain"
+CACHING = "--parquet-cache --use-cache"
+EXPORTING = f"--no-export --force-export --export-type {CACHING} --ignore-memory-limit"
+FORMATS = ("table", "json", "csv", "markdown", "envelope")
+
+
+# ---- Inputs
+
+
+@dataclass
+class Request:
+    """A parsed command line. `reports` fills as they are found."""
+
+    options: Row
+    reports: list[Path] = field(default_factory=list)
+    notes: list[Callable[[], Sequence[str]]] = field(default_factory=list)
+
+    def build(self, kind: type[T]) -> T:
+        names = {each.name for each in fields(kind)}  # type: ignore[arg-type]
+        return kind(**{name: value for name, value in self.options.items() if name in names})
+
+    def find(self, names: Sequence[str], *, ncu: bool = False) -> list[Path]:
+        found = find_reports(names, ncu=ncu)
+        if not names:
+            self.notes.append(lambda: [f"Read {found[0]}, the only report in this folder."])
+        self.reports += found
+        return found
+
+    def trace(self, names: Sequence[str]) -> Trace:
+        return open_trace(self.find(names), self.build(Rules), self.build(Storage))
+
+    def profile(self, names: Sequence[str]) -> Profile:
+        found = self.find(names, ncu=True)
+        if len(found) > 1:
+            raise CprError(f"this reads one .ncu-rep, and there are {len(found)} ({listed(found)}); name one")
+        profile = Profile(found[0].resolve(), self.build(Storage), self.build(Rules))
+        self.notes.append(lambda: profile.notes)
+        return profile
+
+
+def one_run(request: Request) -> Trace:
+    trace = request.trace(request.options["reports"])
+    trace.check(request.build(Selection))
+    request.notes.append(lambda: trace.notes)
+    return trace
+
+
+def two_runs(request: Request) -> tuple[Trace, Trace]:
+    base, new = (request.trace([request.options[side]]) for side in ("base", "new"))
+    for trace in (base, new):
+        trace.check(Selection())
+    return base, new
+
+
+def one_profile(request: Request) -> Profile:
+    return request.profile(request.options["reports"])
+
+
+def two_profiles(request: Request) -> tuple[Profile, Profile]:
+    return request.profile([request.options["base"]]), request.profile([request.options["new"]])
+
+
+def run_and_command(request: Request) -> tuple[Trace, Callable[[Part], tuple[list[str], str | None]]]:
+    return one_run(request), lambda part: profiled_command(part.capture.source, part.capture.storage)
+
+
+def only_profiles(names: Sequence[str]) -> bool:
+    """Whether the user means Nsight Compute reports, to a command that takes either kind."""
+    paths = [Path(os.path.expanduser(name)) for name in names or ["."]]
+    return all(
+        not reports_in(path, ncu=False) and reports_in(path, ncu=True)
+        if path.is_dir()
+        else sniff(path) == "ncu" or (path.suffix in NCU_SUFFIXES and not sniff(path))
+        for path in paths
+    )
+
+
+def run_or_profile(request: Request) -> Trace | Profile:
+    return one_profile(request) if only_profiles(request.options["reports"]) else one_run(request)
+
+
+def info_or_ncu_summary(source: Trace | Profile, ask: Selection) -> Result:
+    return info_view(source, ask) if isinstance(source, Trace) else ncu_summary_view(source, ask)
+
+
+def cleaned(request: Request) -> list[tuple[str, int]]:
+    """Remove the caches of reports, also of ones that are gone."""
+    names = request.options["reports"]
+    for name in names or [None]:
+        path = Path(os.path.expanduser(name or "."))
+        if not path.exists() and beside(path, ".parquet").is_dir():
+            request.reports.append(path)
+        elif name and path.is_dir() and not sniff(path):
+            request.reports += reports_in(path, ncu=False) + reports_in(path, ncu=True)
+        else:
+            request.find([name] if name else [], ncu=not name and only_profiles([]))
+    return [removed for path in request.reports for removed in remove_cache(path.resolve())]
+
+
+# ---- Commands
+
+
+class Command(NamedTuple):
+    name: str
+    question: str
+    view: Callable[[Any, Selection], Result]
+    keys: Sequence[str]  # every key that a row can have, for `--help` and `schema`
+    flags: str
+    examples: Sequence[str]
+    by: Sequence[str] = ()
+    opens: Callable[[Request], Any] = one_run
+    formats: Sequence[str] = ()
+    open_ended: bool = False  # whether the user can make up more keys
+
+
+def ncu_verb(
+    name: str, question: str, view: Callable[..., Result], keys: Sequence[str], example: str, **more: Any
+) -> Command:
+    flags = f"{more.pop('flags', '')} {LAUNCHES}"
+    return Command(f"ncu {name}", question, view, keys, flags, [example], opens=one_profile)._replace(**more)
+
+
+RULE_PATTERN = r"'JitRunner_(?P<rule>\w+)::kernel_(?P<phase>\w+)'"
+PLACE_KEYS = ("offset", "sass", "file", "line", "source")
+COMMANDS = [
+    Command(
+        "queries",
+        "What does each query cost, and where did its wall time go?",
+        queries_view,
+        (*QUERY_KEYS, *ITERATION_KEYS),
+        f"--warmup {SELECT} --exclude",
+        ["report.nsys-rep", "report.nsys-rep --by iteration --query 3"],
+        by=["iteration"],
+    ),
+    Command(
+        "summary",
+        "Which operator took the time?",
+        summary_view,
+        ("process", *SUMMARY_KEYS, *DETAIL_KEYS),
+        f"--detail {SELECT} --exclude --all-types",
+        ["report.nsys-rep", "report.nsys-rep --query 3 --iteration 1 --detail", "workers/ --by process"],
+        by=["process"],
+    ),
+    Command(
+        "io",
+        "How fast were the scans, and which data was slow?",
+        io_view,
+        (*IO_KEYS, *IO_DIMENSIONS, *IO_BY_KEYS),
+        SELECT,
+        ["--query 0 --iteration 1", "report.nsys-rep --by file", "report.nsys-rep --format json | jq .total_bytes"],
+        by=IO_DIMENSIONS,
+    ),
+    Command(
+        "kernels",
+        "Which kernels ran inside each operator, and outside them all?",
+        kernels_view,
+        (*KERNEL_DIMENSIONS, *KERNEL_KEYS),
+        f"--operator --kernel --full-names --pattern {SELECT} --exclude",
+        ["report.nsys-rep --by operator,call,kernel", "report.nsys-rep --format folded", f"--pattern {RULE_PATTERN}"],
+        by=KERNEL_DIMENSIONS,
+        formats=["folded"],
+        open_ended=True,
+    ),
+    Command(
+        "copies",
+        "What moved between host and GPU?",
+        copies_view,
+        (*COPY_DIMENSIONS, *COPY_KEYS),
+        f"{SELECT} --exclude",
+        ["report.nsys-rep --by operator,direction"],
+        by=COPY_DIMENSIONS,
+    ),
+    Command(
+        "idle",
+        "Was the GPU starved, and by what?",
+        idle_view,
+        (*GAP_KEYS, *IDLE_KEYS, *CHARGE_KEYS),
+        f"--gaps {SELECT} --exclude",
+        ["report.nsys-rep", "report.nsys-rep --by operator", "report.nsys-rep --gaps --query 3"],
+        by=(*WINDOW, "device", "operator"),
+    ),
+    Command(
+        "timeline",
+        "What does one iteration look like?",
+        timeline_view,
+        TIMELINE_KEYS,
+        f"--warmup {SELECT} --exclude",
+        ["report.nsys-rep --query 3 --iteration 1", "report.nsys-rep --format svg > timeline.svg"],
+        formats=["svg", "perfetto"],
+    ),
+    Command(
+        "compare",
+        "What changed between two runs?",
+        compare_view,
+        (*COMPARE_KEYS, "operator", "kernel", *MOVED_KEYS),
+        f"--gate --threshold --drift --warmup --full-names --query {DOMAINS} --exclude",
+        ["base.nsys-rep new.nsys-rep --by kernel --query 3", "base/ new/ --gate --format markdown"],
+        by=("operator", "kernel"),
+        opens=two_runs,
+    ),
+    Command(
+        "sql",
+        "Anything else, in Polars SQL.",
+        sql_view,
+        list(itertools.chain.from_iterable(PUBLIC_TABLES.values())),
+        f"{SELECT} --exclude",
+        ['"select kernel, count(*) from kernels group by kernel" report.nsys-rep'],
+        open_ended=True,
+    ),
+    Command(
+        "info",
+        "What is in this report, and can I trust it?",
+        info_or_ncu_summary,
+        INFO_KEYS,
+        SELECT,
+        ["report.nsys-rep", "kernel.ncu-rep"],
+        opens=run_or_profile,
+    ),
+    Command("clean", "Remove a report's cache.", clean_view, ("path", "bytes"), "", ["report.nsys-rep"], opens=cleaned),
+    Command(
+        "ncu command",
+        "Print the ncu command that profiles an operator's costliest kernel.",
+        ncu_command_view,
+        ("operator", "kernel", "duration_ns", "command"),
+        f"--operator --kernel {SELECT} --exclude",
+        ["report.nsys-rep --operator Join"],
+        opens=run_and_command,
+    ),
+    ncu_verb("summary", "Totals, and the findings worth most.", ncu_summary_view, INFO_KEYS, "kernel.ncu-rep"),
+    ncu_verb(
+        "launches", "List the kernel launches.", ncu_launches_view, LAUNCH_KEYS, "kernel.ncu-rep --kernel 'insert*'"
+    ),
+    ncu_verb(
+        "ranges",
+        "List the range workloads.",
+        partial(ncu_launches_view, workload="range"),
+        LAUNCH_KEYS,
+        "kernel.ncu-rep",
+    ),
+    ncu_verb(
+        "graphs",
+        "List the graph workloads.",
+        partial(ncu_launches_view, workload="graph"),
+        LAUNCH_KEYS,
+        "kernel.ncu-rep",
+    ),
+    ncu_verb(
+        "inspect", "What to fix first in one launch.", ncu_inspect_view, INSPECT_KEYS, "kernel.ncu-rep --launch 0"
+    ),
+    ncu_verb(
+        "metrics",
+        "Any metric of any launch; by default the headline ones.",
+        ncu_metrics_view,
+        (*METRIC_KEYS, "kernel"),
+        "kernel.ncu-rep --counter 'dram__bytes*' --per-launch",
+        flags="--counter --per-launch",
+        open_ended=True,
+    ),
+    ncu_verb(
+        "source-metrics",
+        "A metric by source line or instruction; by default inst_executed.",
+        ncu_source_metrics_view,
+        (*PLACE_KEYS, "counter", "value"),
+        "kernel.ncu-rep --counter '*excessive' --by line",
+        flags="--counter",
+        by=tuple(PLACES),
+    ),
+    ncu_verb(
+        "warp-stalls",
+        "Why, and where, warps stalled.",
+        ncu_stalls_view,
+        (*PLACE_KEYS, *STALL_KEYS),
+        "kernel.ncu-rep --by line",
+        by=("reason", "line", "sass"),
+    ),
+    ncu_verb(
+        "disasm",
+        "One launch's SASS, with its PTX and source.",
+        ncu_disasm_view,
+        (*PLACE_KEYS, "ptx"),
+        "kernel.ncu-rep --launch 0",
+    ),
+    ncu_verb(
+        "sources",
+        "The source files, and whether they are embedded.",
+        ncu_sources_view,
+        ("file", "embedded"),
+        "kernel.ncu-rep",
+    ),
+    ncu_verb(
+        "compare",
+        "The metrics of two reports, side by side.",
+        ncu_compare_view,
+        NCU_COMPARE_KEYS,
+        "before.ncu-rep after.ncu-rep",
+        flags="--counter --new-launch",
+        opens=two_profiles,
+    ),
+]
+
+MANUAL = """\
+times:
+  host    the sum of an operator's NVTX ranges, on all threads
+  wall    the length of their union, so that overlap counts once
+  device  the time of the kernels launched while it was the innermost operator
+
+examples:
+  cpr queries report.nsys-rep
+  cpr summary report.nsys-rep --query 3
+  cpr io --query 0 --iteration 1 --format json | jq .total_bytes
+  cpr compare base.nsys-rep new.nsys-rep --gate
+
+`cpr COMMAND --help` has each command's flags and keys.
+
+exit status:
+  0 fine, 1 bad input, 2 usage, 3 and 4 from compare --gate, 127 nsys not found
+"""
+
+
+# ---- The parser
+
+
+class Parser(argparse.ArgumentParser):
+    def __init__(self, **options: Any) -> None:
+        super().__init__(formatter_class=argparse.RawDescriptionHelpFormatter, **options)
+
+    def error(self, message: str) -> NoReturn:
+        raise UsageError(f"{message}; see `{self.prog} --help`")
+
+
+def glossary(command: Command) -> str:
+    """The end of a command's help."""
+
+    def entries(pairs: Iterable[tuple[str, str]], column: int) -> list[str]:
+        wrap = partial(textwrap.wrap, width=78, initial_indent=" " * column, subsequent_indent=" " * column)
+        lines = []
+        for name, doc in pairs:
+            first, *rest = wrap(doc)
+            lines += [f"  {name}".ljust(column) + first.lstrip()] if len(name) + 3 < column else [f"  {name}", first]
+            lines += rest
+        return lines
+
+    lines = []
+    if command.view is sql_view:
+        lines += ["tables:", *entries(((name, " ".join(keys)) for name, keys in PUBLIC_TABLES.items()), 11), ""]
+    lines += ["keys:", *entries(((key, COLUMNS[key].doc) for key in dict.fromkeys(command.keys)), 22), ""]
+    return "\n".join([*lines, "examples:", *(f"  cpr {command.name} {example}" for example in command.examples)])
+
+
+def add_arguments(parser: argparse.ArgumentParser, command: Command) -> None:
+    if command.view is sql_view:
+        parser.add_argument("statement", metavar="QUERY", help="a SELECT over the tables below")
+    if command.opens in (two_runs, two_profiles):
+        parser.add_argument("base", metavar="BASE", help="the earlier report, or a folder with the reports of that run")
+        parser.add_argument("new", metavar="NEW", help="the later one")
+    else:
+        kinds = "an .ncu-rep" if command.opens is one_profile else "reports, exports or a folder, read as one run"
+        parser.add_argument(
+            "reports", metavar="REPORT", nargs="*", default=[], help=f"{kinds} (default: the only one here)"
+        )
+    if command.by:
+        parser.add_argument("--by", metavar="KEYS", type=dimensions, help=f"group by: {', '.join(command.by)}")
+    for name in command.flags.split():
+        parser.add_argument(name, **FLAGS[name], required=name == "--operator" and command.opens is run_and_command)
+    output, formats = parser.add_argument_group("output"), (*FORMATS, *command.formats)
+    output.add_argument("--format", metavar="FORMAT", type=choice, choices=formats, help=", ".join(formats))
+    for name in ("--sort", "--limit"):
+        output.add_argument(name, **FLAGS[name])
+    storing: dict[object, str] = {one_profile: CACHING, two_profiles: CACHING, two_runs: EXPORTING, cleaned: ""}
+    storage = parser.add_argument_group("export and cache")
+    for name in storing.get(command.opens, f"--sqlite {EXPORTING}").split():
+        storage.add_argument(name, **FLAGS[name])
+
+
+def build_parser(words: Sequence[str]) -> Parser:
+    """The parser. Only the commands that are named get their flags, which keeps start-up short."""
+    about = "Say which operator of a cudf-polars run took the time, why, and what changed."
+    parser = Parser(prog="cpr", description=about, epilog=MANUAL)
+    parser.add_argument("--version", action="version", version=f"cpr {__version__}")
+    levels = {"": parser.add_subparsers(title="commands", metavar="COMMAND", required=True)}
+    for command in COMMANDS:
+        group, _, name = command.name.rpartition(" ")
+        if group not in levels:
+            about = "Why is this kernel slow? Reads Nsight Compute reports."
+            verbs = levels[""].add_parser(group, help=about, description=about)
+            levels[group] = verbs.add_subparsers(title="verbs", metavar="VERB", required=True)
+        inputs = "BASE NEW" if "compare" in name else "QUERY [REPORT ...]" if name == "sql" else "[REPORT ...]"
+        usage = f"cpr {command.name} {inputs} [options]"
+        own = levels[group].add_parser(
+            name, help=command.question, description=command.question, usage=usage, argument_default=argparse.SUPPRESS
+        )
+        own.set_defaults(command=command)
+        if name in words:
+            own.epilog = glossary(command)
+            add_arguments(own, command)
+    schema = levels[""].add_parser("schema", help="Print the JSON Schema of a command's rows.")
+    schema.add_argument("described", metavar="COMMAND", nargs="+", help="such as `summary` or `ncu launches`")
+    return parser
+
+
+def parse(words: Sequence[str]) -> Row:
+    """The options that were given. Reports may stand before, between or after the flags."""
+    parser = build_parser(words)
+    found, extra = parser.parse_known_args(words)
+    options = vars(found)
+    if extra and ("reports" not in options or any(word.startswith("-") for word in extra)):
+        name = options["command"].name if "command" in options else "schema"
+        raise UsageError(f"`{name}` does not take {' '.join(extra)}; see `cpr {name} --help`")
+    if "reports" in options:
+        options["reports"] = [*options["reports"], *extra]
+        rules = [
+            word for key in ("domain", "window", "sqlite") if key in options for word in (f"--{key}", options[key])
+        ]
+        options["again"] = shlex.join([*options["reports"], *rules])
+    return options
+
+
+def schema_of(words: Sequence[str]) -> str:
+    name = " ".join(words).lower()
+    for command in COMMANDS:
+        if name in (command.name, command.name.replace(" ", "-"), command.name.replace(" ", ".")):
+            keys = [] if command.view is sql_view else list(dict.fromkeys(command.keys))
+            return render_schema(command.name, keys, open_ended=command.open_ended)
+    raise UsageError(f"there is no command '{name}'; choose from {', '.join(command.name for command in COMMANDS)}")
+
+
+# ---- Running
+
+
+def screen_of(stream: Any) -> Screen:
+    terminal = stream.isatty()
+    width = shutil.get_terminal_size().columns if terminal or os.environ.get("COLUMNS", "").isdigit() else None
+    colour = terminal and not os.environ.get("NO_COLOR") and os.environ.get("TERM") != "dumb"
+    return Screen(width, colour, "utf" in (stream.encoding or "utf-8").lower())
+
+
+def write(stream: Any, text: str) -> None:
+    encoding = stream.encoding or "utf-8"
+    if text:
+        stream.write((text if text.isascii() else text.encode(encoding, "backslashreplace").decode(encoding)) + "\n")
+    stream.flush()
+
+
+def remark(kind: str, text: str) -> None:
+    """A note or an error on stderr. It is one line, which a terminal shows wrapped at the spaces."""
+    if sys.stderr is not None:
+        screen = screen_of(sys.stderr) if sys.stderr.isatty() else Screen()
+        lines = textwrap.wrap(
+            f"{kind}: {printable(text)}",
+            screen.width or sys.maxsize,
+            subsequent_indent="  ",
+            break_long_words=False,
+            break_on_hyphens=False,
+        )
+        with suppress(OSError):
+            write(sys.stderr, screen.paint("\n".join(lines), "yellow" if kind == "note" else "red"))
+
+
+def answer(request: Request) -> int:
+    command, ask = request.options["command"], request.build(Selection)
+    result = arranged(command.view(command.opens(request), ask), ask)
+    notes = [note for source in request.notes for note in source()]
+    result = replace(result, notes=list(dict.fromkeys([*notes, *result.notes])))
+    if ask.format == "envelope":
+        text = render_envelope(result, command.name, list(map(str, request.reports)))
+    else:
+        text = render_table(result, screen_of(sys.stdout)) if ask.format == "table" else RENDERERS[ask.format](result)
+    progress()
+    with suppress(BrokenPipeError):  # the reader has seen enough, and a gate's status still holds
+        write(sys.stdout, text)
+    for note in result.notes:
+        remark("note", note)
+    return result.status
+
+
+def fail(error: CprError, request: Request, words: Sequence[str]) -> int:
+    progress()
+    if re.search(r"--format[ =]envelope\b", " ".join(words), re.IGNORECASE):
+        name = request.options["command"].name if "command" in request.options else words[0]
+        reports = list(map(str, request.reports)) or request.options.get("reports", [])
+        with suppress(OSError):
+            write(sys.stdout, render_envelope(error, name, reports))
+    remark("error", str(error))
+    return error.status
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    """Run a command line, and give its exit status."""
+    words = list(sys.argv[1:] if argv is None else argv) or ["--help"]
+    request = Request({})
+    try:
+        request.options = parse(words)
+        if "described" in request.options:
+            write(sys.stdout, schema_of(request.options["described"]))
+            return 0
+        return answer(request)
+    except SystemExit:  # argparse has printed the help or the version
+        return 0
+    except BrokenPipeError:
+        return 0
+    except KeyboardInterrupt:
+        progress()
+        return 130
+    except CprError as error:
+        return fail(error, request, words)
+    except MemoryError:
+        return fail(CprError("out of memory; export a part with `nsys export --times START/END`"), request, words)
+    except OSError as error:
+        cause = f"{error.filename or 'a file'} cannot be read or written ({error.strerror or error})"
+        return fail(CprError(f"{cause}; check its permissions and the disk space"), request, words)
+
+
+def run() -> NoReturn:
+    """The program. It leaves without the interpreter's tidying up, which takes a tenth of a cached run."""
+    signal.signal(signal.SIGTERM, signal.default_int_handler)
+    status = main()
+    signal.signal(signal.SIGINT, signal.SIG_IGN)
+    with suppress(OSError):
+        sys.stdout.flush()
+    os._exit(status)
+
+
+if __name__ == "__main__":
+    run()
