@@ -35,6 +35,7 @@ from __future__ import annotations
 
 import argparse
 import fnmatch
+import gc
 import importlib
 import io
 import itertools
@@ -48,13 +49,14 @@ import signal
 import sys
 import textwrap
 import threading
+import warnings
 import zlib
 from collections import Counter, defaultdict, deque
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, closing, contextmanager, nullcontext, suppress
-from dataclasses import asdict, dataclass, field, fields, replace
 from functools import cache, cached_property, partial
 from pathlib import Path
+from types import ModuleType
 from typing import TYPE_CHECKING, Any, NamedTuple, NoReturn, TypeVar
 
 __version__ = "0.1.0"
@@ -64,11 +66,14 @@ __all__ = ["CprError", "Tables", "load", "main"]
 class Deferred:
     """A module that is imported on first use, so that `--help` and cached runs pay only for what they need."""
 
+    __importing = threading.RLock()  # threads that import related modules at once can see them half made
+
     def __init__(self, module: str) -> None:
         self.__module = module
 
     def __getattr__(self, name: str) -> Any:
-        value = getattr(importlib.import_module(self.__module), name)
+        with self.__importing:
+            value = getattr(importlib.import_module(self.__module), name)
         setattr(self, name, value)
         return value
 
@@ -121,6 +126,7 @@ class NsysMissingError(CprError):
 
 # ---- What labels mean
 
+OPERATOR_DOMAIN, KVIKIO_DOMAIN, UNNAMED_DOMAIN = "cudf_polars", "libkvikio", "default"
 WINDOW_LABEL = r"(?i)^query\s*(?P<query>\d+)\s*-\s*iteration\s*(?P<iteration>\d+)$"
 FILE_LABEL = r"(?s)^(?:SplitScan|FusedScan): (.*?)(?: \[\d+/\d+\])?$"
 SCAN_LABELS = ("Scan", "HybridScan")
@@ -141,7 +147,7 @@ TRANSPORTS = {"File": "local", "Mmap": "mmap", "Remote": "remote"}
 TASK_LABEL = "task"
 CALLBACK_WORDS = ("kvikio::", "callback")
 SPILL_DOMAIN, SPILL_SUFFIX = "rapidsmpf", "::total_spilled"
-UNNAMED_DOMAIN = "default"
+
 GRAPH_NAME = "CUDA graph "  # with its id, the kernel name of a graph that was traced whole
 TOTAL = "Total"
 WINDOW = ("query", "iteration")
@@ -351,26 +357,28 @@ def printable(text: str) -> str:
     return "".join(c if c.isprintable() else c.encode("unicode_escape").decode() for c in text)
 
 
+def query_name(query: int | None) -> str:
+    return "Whole capture" if query is None else f"Query {query}"
+
+
 def window_name(query: int | None, iteration: int | None) -> str:
-    return "Whole capture" if query is None else f"Query {query} - Iteration {iteration}"
+    return query_name(query) + ("" if query is None else f" - Iteration {iteration}")
 
 
 # ---- Questions and answers
 
 
-@dataclass(frozen=True)
-class Rules:
+class Rules(NamedTuple):
     """How labels are read. The cache holds rows attributed under the defaults."""
 
-    domain: str = "cudf_polars"
-    kvikio_domain: str = "libkvikio"
+    domain: str = OPERATOR_DOMAIN
+    kvikio_domain: str = KVIKIO_DOMAIN
     window: str | None = None
     exclude: tuple[str, ...] | None = None
     all_types: bool = False
 
 
-@dataclass(frozen=True)
-class Selection:
+class Selection(NamedTuple):
     """What the user asked of a view. Each field is the flag of the same name."""
 
     query: int | None = None
@@ -408,6 +416,10 @@ class Selection:
         wanted = [pl.col(key) == getattr(self, key) for key in WINDOW if getattr(self, key) is not None]
         return frame.filter(*wanted) if wanted else frame
 
+    def row_limit(self, layout: Layout) -> int:
+        default = layout.limit if self.format == "table" and layout.limit else 2**31
+        return default if self.limit is None else min(self.limit, 2**31)
+
     def dimensions(self, valid: Sequence[str], default: Sequence[str] = ()) -> list[str]:
         known = {key.lower(): key for key in valid}
         for key in self.by:
@@ -416,12 +428,12 @@ class Selection:
         return list(dict.fromkeys(known[key.lower()] for key in self.by)) or list(default)
 
 
-@dataclass(frozen=True)
-class Layout:
+class Layout(NamedTuple):
     """How a result reads as a table. JSON and CSV ignore it."""
 
     columns: Sequence[str] = ()  # all of them, if empty
     heading: Callable[[Row], str] | None = None  # a line above each run of rows for which it is the same
+    indent: int = 0
     bar: Sequence[str] = ()  # one key for a plain bar, several for a stacked one
     limit: int | None = None
     footer: Sequence[str] = ()
@@ -430,14 +442,13 @@ class Layout:
     verbatim: str | None = None  # text that stands for the whole table
 
 
-@dataclass(frozen=True)
-class Result:
+class Result(NamedTuple):
     """What a view answers. Columns that start with `_` serve the table alone; `_detail` goes under its row."""
 
     rows: pl.DataFrame
     keys: Sequence[str]  # the columns that identify a row
     notes: Sequence[str] = ()
-    layout: Layout = field(default_factory=Layout)
+    layout: Layout = Layout()
     custom: Sequence[Column] = ()  # columns that are not, or not as, in COLUMNS
     single: bool = False  # one object in JSON, not a list
     matched: int | None = None  # rows before a limit
@@ -529,9 +540,10 @@ class Cover:
 
     def __init__(self, start: Array, end: Array) -> None:
         # Which start goes with which end does not change a union, so each is sorted alone.
-        start, end = np.sort(start), np.sort(end)
+        start, end = (times if (times[1:] >= times[:-1]).all() else np.sort(times) for times in (start, end))
         breaks = np.flatnonzero(start[1:] > end[:-1])
-        self.start = np.concatenate([start[:1], start[breaks + 1]])
+        self.firsts = np.append(0, breaks + 1)[: len(start)]  # where each piece's start is among the sorted starts
+        self.start = start[self.firsts]
         self.end = np.concatenate([end[breaks], end[-1:]])
 
     @classmethod
@@ -895,7 +907,7 @@ def fingerprint(path: Path) -> str:
     if path.is_dir():
         parts = [f"{file.name} {fingerprint(file)}" for file in sorted(path.glob("*.parquet"))]
         return f"{len(parts)}:{zlib.crc32(os.fsencode(' '.join(parts))):08x}"
-    block, blocks, checksum, size = 1 << 16, 128, 0, path.stat().st_size
+    block, blocks, checksum, size = 1 << 15, 128, 0, path.stat().st_size
     with path.open("rb") as file:
         for offset in (*range(0, size, max(block, size // blocks)), max(size - block, 0)):
             file.seek(offset)
@@ -1116,7 +1128,7 @@ class SqliteExport(Export):
             with closing(sqlite3.connect(address, uri=True)) as database:
                 database.text_factory = decoded
                 return database.execute(sql).fetchall()
-        except sqlite3.DatabaseError as error:
+        except (sqlite3.DatabaseError, UnicodeDecodeError) as error:
             raise DamagedExportError(self.path, error) from None
 
     def rows(self, table: str, columns: Sequence[str]) -> list[tuple[Any, ...]]:
@@ -1269,8 +1281,7 @@ MEMORY_KINDS = dict(enumerate(("pageable", "pinned", "device", "array", "managed
 PEAK_BYTES_PER_ROW = {KERNEL: 150, GRAPH: 150, MEMCPY: 200, MEMSET: 200, NVTX: 450}  # from the benchmark
 
 
-@dataclass
-class Facts:
+class Facts(NamedTuple):
     """What an export says besides its events. It is cached, so it holds nothing of the recorded environment."""
 
     exporter: str | None
@@ -1693,8 +1704,7 @@ def workspace(folder: Path) -> Iterator[Path]:
 # ---- Making an export
 
 
-@dataclass(frozen=True)
-class Storage:
+class Storage(NamedTuple):
     """How exports and caches are used. Each field is the flag of the same name."""
 
     sqlite: str | None = None
@@ -1864,7 +1874,7 @@ def locate_export(source: Path, storage: Storage) -> Located:
 
 def profiled_command(source: Path, storage: Storage) -> tuple[list[str], str | None]:
     """The command that nsys ran, and its folder. Arguments can be private, so they are read anew and never cached."""
-    export = open_export(locate_export(source, replace(storage, force_export=False)).export)
+    export = open_export(locate_export(source, storage._replace(force_export=False)).export)
     found = export.settings(r"PROCESS_0:(COMMAND|ARGUMENT_\d+|WORKING_DIR)")
     numbered = sorted((int(name.rpartition("_")[2]), value) for name, value in found.items() if "ARGUMENT" in name)
     program = found.get("PROCESS_0:COMMAND")
@@ -2046,7 +2056,7 @@ class Capture(Stored):
         except DamagedExportError:
             if sniff(self.source) != "report" or self.storage.no_export or not shutil.which("nsys"):
                 raise
-            self.read(locate_export(self.source, replace(self.storage, force_export=True)))
+            self.read(locate_export(self.source, self.storage._replace(force_export=True)))
 
     def read(self, located: Located) -> None:
         origin = {"export": fingerprint(located.export)} | (
@@ -2056,7 +2066,7 @@ class Capture(Stored):
         with room_to_read(export, insist=self.storage.ignore_memory_limit):
             self.facts, tables = read_export(export)
             progress(f"Attributing the kernels of {self.source.name}")
-            self.hold(self.prepare(tables), asdict(self.facts), origin)
+            self.hold(self.prepare(tables), self.facts._asdict(), origin)
 
 
 # ---- Nsight Compute
@@ -2497,17 +2507,14 @@ def attribute(tables: Frames, rules: Rules) -> Frames:
 PID_STRIDE = 100_000_000  # above every pid
 
 
-@dataclass
 class Part:
-    """One report's place in a run."""
+    """One report's place in a run: what to add to its times and row numbers, and what its processes and GPUs become."""
 
-    capture: Capture
-    rules: Rules
-    shift: int = 0
-    first_range: int = 0
-    first_name: int = 0
-    processes: dict[int, int] = field(default_factory=dict)
-    devices: dict[int, int] = field(default_factory=dict)
+    def __init__(self, capture: Capture, rules: Rules) -> None:
+        self.capture, self.rules = capture, rules
+        self.shift = self.first_range = self.first_name = 0
+        self.processes: dict[int, int] = {}
+        self.devices: dict[int, int] = {}
 
     @cached_property
     def reattributed(self) -> Frames:
@@ -2592,6 +2599,10 @@ class Trace:
         self.parts = [Part(capture, rules) for capture in sessions.values()]
         self.facts = [part.capture.facts for part in self.parts]
         self.own_notes += align(self.parts) + number_apart(self.parts)
+        self.gpus = dict(
+            sorted({part.devices[gpu]: name for part in self.parts for gpu, name, _ in part.capture.facts.gpus}.items())
+        )
+        self.process_count = sum(len(part.processes) for part in self.parts)
         self.has_cuda = any(facts.has_cuda for facts in self.facts)
         self.kernel_ns = sum(facts.kernel_ns for facts in self.facts)
         self.domains: dict[str, int] = defaultdict(int)
@@ -2750,7 +2761,7 @@ class Trace:
             asked = " ".join(
                 f"{key} {getattr(selection, key)}" for key in WINDOW if getattr(selection, key) is not None
             )
-            of_query = replace(selection, iteration=None).keep(self.marked)
+            of_query = selection._replace(iteration=None).keep(self.marked)
             key, rows = ("iteration", of_query) if len(of_query) else ("query", self.marked)
             raise CprError(f"{self.name} has no {asked}; choose --{key} from {listed(rows[key].unique().sort(), 30)}")
 
@@ -2813,8 +2824,8 @@ class Tables(dict[str, "pl.DataFrame"]):
 
 def load(
     *reports: str | os.PathLike[str],
-    domain: str = Rules.domain,
-    kvikio_domain: str = Rules.kvikio_domain,
+    domain: str = OPERATOR_DOMAIN,
+    kvikio_domain: str = KVIKIO_DOMAIN,
     window: str | None = None,
     exclude: Sequence[str] | None = None,
 ) -> Tables:
@@ -2885,10 +2896,6 @@ def window_heading(row: Row) -> str:
     return window_name(row["query"], row["iteration"]) + process
 
 
-def suggest(ask: Selection, command: str, query: int | None, *flags: str) -> str:
-    return " ".join(filter(None, ["cpr", command, ask.again, "" if query is None else f"--query {query}", *flags]))
-
-
 # ---- What was not recorded
 
 
@@ -2923,8 +2930,8 @@ def window_notes(trace: Trace) -> list[str]:
     notes = []
     if trace.marked.select(*WINDOW, "process").is_duplicated().any():
         notes.append("A process repeats a window. Its longest occurrence gives the duration; sums cover them all.")
-    if rules_window_elsewhere := set(trace.known.filter(role="window")["domain"].unique()) - {trace.rules.domain}:
-        notes.append(f"--window matched in the domain {listed(sorted(rules_window_elsewhere))}.")
+    if elsewhere := set(trace.known.filter(role="window")["domain"].unique()) - {trace.rules.domain}:
+        notes.append(f"--window matched in the domain {listed(sorted(elsewhere))}.")
     return notes
 
 
@@ -2995,13 +3002,14 @@ def attribution_notes(trace: Trace) -> list[str]:
     return notes
 
 
-def laggard(operators: pl.DataFrame) -> str | None:
-    """A remark on the process that spends much longer in operators than the others do, if there is one."""
-    walls = ranked(grouped(operators, ["process"], wall=union_length()), "wall").rows()
-    if len(walls) < 2:
-        return None
-    (process, wall), usual = walls[0], statistics.median(wall for _, wall in walls[1:])
-    return f"process {process} works {wall / usual:.1f} times as long as the others" if wall >= LAG * usual else None
+def laggards(operators: pl.DataFrame) -> dict[int | None, str]:
+    """For each query in which one process spends much longer in operators than the others do, a remark on it."""
+    walls = ranked(grouped(operators, ["query", "process"], wall=union_length()), "wall")
+    found = grouped(
+        walls, ["query"], slowest=pl.first("process"), lag=pl.first("wall") / pl.col("wall").slice(1).median()
+    )
+    lagging = found.filter(pl.col("lag") >= LAG).rows()
+    return {query: f"process {process} works {lag:.1f} times as long as the others" for query, process, lag in lagging}
 
 
 def summary_rows(operators: pl.DataFrame, group: Sequence[str]) -> pl.DataFrame:
@@ -3028,10 +3036,9 @@ def summary_view(trace: Trace, ask: Selection) -> Result:
     if ask.detail and not trace.has_cuda:
         rows = rows.with_columns(pl.lit(None, pl.Int64).alias(key) for key in DETAIL_KEYS[1:])
     shown = ("operator", "count", "host_time_ns", "self_time_ns", "sync_time_ns", "device_time_ns", *DETAIL_KEYS[2:])
-    lag = laggard(operators) if by else None
-    footer = [f"Lagging: {lag}."] if lag else []
-    layout = Layout(shown if ask.detail else SUMMARY_KEYS[2:], window_heading, ["wall_pct"], footer=footer)
-    return Result(rows, (*by, *WINDOW, "operator"), notes, replace(layout, bar=()) if ask.detail else layout)
+    footer = [f"{query_name(query)}: {lag}." for query, lag in laggards(operators).items()] if by else []
+    layout = Layout(shown if ask.detail else SUMMARY_KEYS[2:], window_heading, bar=["wall_pct"], footer=footer)
+    return Result(rows, (*by, *WINDOW, "operator"), notes, layout._replace(bar=()) if ask.detail else layout)
 
 
 # ---- io
@@ -3113,28 +3120,35 @@ def in_warm(frame: pl.DataFrame, windows: pl.DataFrame) -> pl.DataFrame:
     return frame.join(windows.filter("warm"), on=WINDOW, how="semi", nulls_equal=True, maintain_order="left")
 
 
-def lead(trace: Trace, ask: Selection, row: Row, operators: pl.DataFrame) -> list[str]:
-    """What stands out in a query, and the command that looks closer."""
-    parts = {key: row[key] or 0 for key in SPLIT}
-    largest, query = max(parts, key=lambda key: parts[key]), row["query"]
-    what, *command = {
-        "kernel_ns": ("in kernels", "kernels"),
-        "copy_ns": ("in copies", "copies", "--by operator,direction,memory"),
-        "planning_ns": ("planning, with no GPU work", "summary", "--all-types"),
-        "metadata_ns": ("reading metadata, with no GPU work", "summary"),
-        "scan_ns": ("in scans, with no GPU work", "io", "--by file"),
-        "operator_ns": ("in operators, with no GPU work", "idle", "--by operator"),
-        "other_ns": ("outside operators, with no GPU work", "idle", "--gaps"),
-    }[largest]
-    if not trace.has_cuda:
-        what, command = what.partition(",")[0], ["timeline"] if command[0] == "idle" else command
-    remark = f"{parts[largest] / max(sum(parts.values()), 1):.0%} of its time is spent {what}"
-    if lag := laggard(operators.filter(pl.col("query").eq_missing(query))):
-        remark, command = lag, ["summary", "--by process"]
-    return [
-        f"{'The capture' if query is None else f'Query {query}'}: {remark}.",
-        f"  {suggest(ask, command[0], query, *command[1:])}",
-    ]
+LEADS = {  # for the largest part of a query: what to call it, and the command that looks closer
+    "kernel_ns": ("in kernels", "kernels"),
+    "copy_ns": ("in copies", "copies --by operator,direction,memory"),
+    "planning_ns": ("planning", "summary --all-types"),
+    "metadata_ns": ("reading metadata", "summary"),
+    "scan_ns": ("in scans", "io --by file"),
+    "operator_ns": ("in operators", "idle --by operator"),
+    "other_ns": ("outside operators", "idle --gaps"),
+}
+
+
+def leads(trace: Trace, ask: Selection, queries: pl.DataFrame, operators: pl.DataFrame) -> list[str]:
+    """Where to look next: the costliest queries that wait for something else, and the costliest bound by kernels."""
+    lags, waiting, working = laggards(operators), [], []
+    for row in ranked(queries.drop_nulls("median_ns"), "median_ns").to_dicts():
+        time, largest = max((row[key] or 0, key) for key in SPLIT)
+        (what, command), query = LEADS[largest], row["query"]
+        remark = f"{time / max(sum(row[key] or 0 for key in SPLIT), 1):.0%} of the time is spent {what}"
+        if query in lags:
+            remark, command = lags[query], "summary --by process"
+        elif not trace.has_cuda:
+            command = "timeline" if command.startswith("idle") else command
+        elif largest not in SPLIT[:2]:
+            remark += ", with the GPU idle"
+        name, _, flags = command.partition(" ")
+        words = ["cpr", name, ask.again, "" if query is None else f"--query {query}", flags]
+        lines = f"{query_name(query)}: {remark}.", f"  {' '.join(filter(None, words))}"
+        (working if name == "kernels" else waiting).append(lines)
+    return [line for lines in (*waiting[:4], *working[:1]) for line in lines]
 
 
 def queries_view(trace: Trace, ask: Selection) -> Result:
@@ -3145,10 +3159,9 @@ def queries_view(trace: Trace, ask: Selection) -> Result:
     if "iteration" in by:
         if SPILL_DOMAIN not in trace.domains:
             notes.append(f"Spilled bytes are unknown: the NVTX domain '{SPILL_DOMAIN}' was not recorded.")
-        shown = [
-            key for key in (*ITERATION_KEYS[:3], *SPLIT, *ITERATION_KEYS[3:5]) if key in WINDOW or windows[key].sum()
-        ]
-        return Result(windows.select(ITERATION_KEYS), WINDOW, notes, Layout(shown, bar=SPLIT))
+        shown = [key for key in (*SPLIT, "bytes_read", "spilled_bytes") if windows[key].sum()]
+        layout = Layout(("iteration", "duration_ns", *shown), lambda row: query_name(row["query"]), bar=SPLIT)
+        return Result(windows.select(ITERATION_KEYS), WINDOW, notes, layout)
     took, warm = pl.col("duration_ns"), pl.col("warm")
     typical = {
         "median_ns": took.filter(warm).median(),
@@ -3166,8 +3179,7 @@ def queries_view(trace: Trace, ask: Selection) -> Result:
     operators = in_warm(trace.operators, windows)
     hosts = ranked(grouped(operators, ["query", "operator"], host=pl.sum("took")), "host").unique("query", keep="first")
     rows = attach(rows, hosts.select("query", top_operator="operator"), ["query"]).select(QUERY_KEYS)
-    costliest = ranked(rows.drop_nulls("median_ns"), "median_ns").head(3).to_dicts()
-    footer = [line for row in costliest for line in lead(trace, ask, row, operators)]
+    footer = leads(trace, ask, rows, operators)
     if windows["unclosed"].any():
         notes.append("A window that was cut short counts in `iterations`, and in none of the times.")
     spread = pl.when(pl.col("max_ns") > pl.col("min_ns")).then(
@@ -3263,14 +3275,19 @@ GAP_KEYS = (*WINDOW, "device", "start_ns", "duration_ns", "open_ranges", "next_k
 CHARGE_KEYS = ("idle_ns", "idle_pct", "gap_count", "mean_ns")
 
 
+def by_device(trace: Trace, work: pl.LazyFrame) -> Iterator[tuple[int, pl.DataFrame]]:
+    """Each GPU of the run, with its part of some work."""
+    several = len(trace.gpus) > 1
+    whole = (work if several else work.drop("device")).collect()
+    parts = whole.partition_by("device", as_dict=True) if several else {(device,): whole for device in trace.gpus}
+    for device in trace.gpus:
+        yield device, parts.get((device,), whole.clear())
+
+
 def work_by_device(trace: Trace, windows: pl.DataFrame, *extra: str) -> Iterator[tuple[int, pl.DataFrame]]:
-    """Each GPU's kernels, copies and memsets."""
-    devices = sorted({device for part in trace.parts for device in part.devices.values()})
-    columns = ["start", "end", *extra, *(["device"] if len(devices) > 1 else [])]
-    work = reaching(pl.concat([trace.work(table, columns) for table in ("kernels", "copies")]), windows).collect()
-    parts = work.partition_by("device", as_dict=True) if len(devices) > 1 else {(device,): work for device in devices}
-    for device in devices:
-        yield device, parts.get((device,), work.clear())
+    """Each GPU's kernels, copies and memsets around some windows."""
+    both = pl.concat([trace.work(table, ["start", "end", "device", *extra]) for table in ("kernels", "copies")])
+    return by_device(trace, reaching(both, windows))
 
 
 def busy_times(trace: Trace, windows: pl.DataFrame) -> pl.DataFrame:
@@ -3284,24 +3301,26 @@ def busy_times(trace: Trace, windows: pl.DataFrame) -> pl.DataFrame:
 
 
 def idle_gaps(trace: Trace, windows: pl.DataFrame) -> pl.LazyFrame:
-    """Each GPU's gaps, clipped to the windows, with the `owner` of the work that ended them inside the window."""
-    found = [
-        pl.LazyFrame(
-            schema={"start": pl.Int64, "end": pl.Int64, "right": pl.UInt32, "owner": pl.UInt32, "device": pl.Int64}
-        )
-    ]
+    """Each GPU's gaps, clipped to the windows.
+
+    A gap is `trailing` if its window ends before it does. The others have the `owner` of the work that ended them.
+    """
+    found = []
     for device, work in work_by_device(trace, windows, "owner"):
         order = np.argsort(work["start"].to_numpy(), kind="stable")
-        starts = work["start"].to_numpy()[order]
-        gaps = Cover(starts, work["end"].to_numpy()).gaps(*trace.bounds)
-        enders = row_numbers(np.append(order, -1)[np.searchsorted(starts, gaps["end"].to_numpy())])
-        inside = pl.col("end") < pl.lit(windows["end"]).gather(pl.col("right"))
-        owner = pl.when(inside).then(pl.lit(work["owner"].gather(enders)).gather(pl.col("left")))
-        found.append(
-            overlaps(gaps, windows).lazy().select("start", "end", "right", owner=owner, device=pl.lit(device, pl.Int64))
-        )
-    numbers = (pl.lit(windows[key]).gather(pl.col("right")).alias(key) for key in WINDOW)
-    return pl.concat(found).with_columns(*numbers, trace.operator_of(), duration_ns=pl.col("end") - pl.col("start"))
+        cover = Cover(work["start"].to_numpy()[order], work["end"].to_numpy())
+        enders = row_numbers(np.append(order[cover.firsts], -1))
+        owner = pl.lit(work["owner"].gather(enders)).gather(pl.col("left"))
+        gaps = overlaps(cover.gaps(*trace.bounds), windows).lazy()
+        found.append(gaps.with_columns(owner=owner, device=pl.lit(device, pl.Int64)))
+    if not found:
+        nothing = {"owner": pl.lit(None, pl.UInt32), "device": pl.lit(None, pl.Int64)}
+        found = [overlaps(windows, windows).with_columns(**nothing).clear().lazy()]
+    window = {key: pl.lit(windows[key]).gather(pl.col("right")) for key in (*WINDOW, "end")}
+    trailing = pl.col("end") >= window.pop("end")
+    return pl.concat(found).with_columns(
+        **window, trailing=trailing, owner=pl.when(~trailing).then("owner"), duration_ns=pl.col("end") - pl.col("start")
+    )
 
 
 def short_label() -> pl.Expr:
@@ -3310,49 +3329,57 @@ def short_label() -> pl.Expr:
 
 
 def open_during(trace: Trace, gaps: pl.DataFrame) -> pl.Series:
+    """The ranges that were open longest in each gap, leaving out those of processes that use other GPUs only."""
     telling = pl.col("role").is_in(["operator", "call"]) | (pl.col("label") == PLANNING_LABEL)
-    ranges = reaching(trace.ranges.filter(telling).select("label", "start", "end"), gaps).collect()
-    labels = ranges.select(short_label()).to_series()
-    pairs = overlaps(gaps, ranges).with_columns(label=pl.lit(labels).gather(pl.col("right")))
-    longest = pairs.group_by("left", "label").agg(took=(pl.col("end") - pl.col("start")).max())
+    ranges = reaching(trace.ranges.filter(telling).select("label", "process", "start", "end"), gaps).collect()
+    pairs = overlaps(gaps, ranges)
+    pairs = pairs.hstack([*ranges.select("label", "process")[pairs["right"]], gaps["device"].gather(pairs["left"])])
+    if len(trace.gpus) > 1:
+        users = trace.work("kernels", ["process", "device"]).unique().collect()
+        pairs = pl.concat(
+            [pairs.join(users, on=users.columns, how="semi"), pairs.join(users, on="process", how="anti")]
+        )
+    longest = pairs.group_by("left", short_label()).agg(took=(pl.col("end") - pl.col("start")).max())
     texts = longest.sort(-pl.col("took"), "label").group_by("left").agg(pl.col("label").head(4))
     return texts["label"].list.join(", ").gather(unknown_rows(len(gaps)).scatter(texts["left"], range(len(texts))))
 
 
 def next_kernels(trace: Trace, gaps: pl.DataFrame) -> pl.Series:
-    kernels = trace.work("kernels", ["device", "start", "name"]).filter(pl.col("start") >= (gaps["end"].min() or 0))
-    ends = gaps.lazy().with_row_index().select("index", "device", start="end").sort("start")
-    found = ends.join_asof(
-        kernels.sort("start", maintain_order=True), on="start", by="device", strategy="forward", check_sortedness=False
-    )
-    return trace.names["kernel"].gather(found.sort("index").collect()["name"])
+    """The first kernel on each gap's GPU after it. Only the starts are sorted, and the few that matter looked up."""
+    names = unknown_rows(len(gaps))
+    for device, kernels in by_device(trace, trace.work("kernels", ["start", "name", "device"])):
+        own = (gaps["device"] == device).arg_true()
+        starts = np.append(np.sort(kernels["start"].to_numpy()), np.iinfo(np.int64).max)
+        wanted = pl.DataFrame({"start": starts[np.searchsorted(starts, gaps["end"].gather(own).to_numpy())]})
+        found = kernels.join(wanted, on="start", how="semi", maintain_order="left").unique("start", keep="first")
+        names.scatter(own, attach(wanted, found, ["start"])["name"])
+    return trace.names["kernel"].gather(names)
 
 
 def gaps_view(trace: Trace, ask: Selection, windows: pl.DataFrame, notes: list[str]) -> Result:
-    gaps = idle_gaps(trace, windows).select(*WINDOW, "device", "start", "end", "duration_ns", "owner").collect()
     layout = Layout((*WINDOW, "device", "duration_ns", "open_ranges", "next_kernel"), limit=15)
-    limit = ask.limit if ask.limit is not None else layout.limit if ask.format == "table" else None
-    order = [-pl.col("duration_ns"), pl.col("start"), pl.col("device")]
-    # Only the gaps that will be shown are described: there is about one for each kernel.
-    rows = (
-        gaps
-        if limit is None or ask.sort
-        else gaps.filter(pl.col("duration_ns") >= gaps["duration_ns"].top_k(limit or 1).min())
-    ).sort(order)
-    rows = rows if limit is None or ask.sort else rows.head(limit)
+    gaps = idle_gaps(trace, windows).select(*WINDOW, "device", "start", "end", "duration_ns", "owner").collect()
+    # There is about one gap for each kernel, so only those that will be shown are described.
+    shown = len(gaps) if ask.sort else min(ask.row_limit(layout), len(gaps))
+    rows = gaps.filter(pl.col("duration_ns") >= pl.col("duration_ns").top_k(shown).min())
+    rows = rows.sort(-pl.col("duration_ns"), "start", "device").head(shown)
     described = {"open_ranges": open_during(trace, rows), "next_kernel": next_kernels(trace, rows)}
     rows = rows.with_columns(trace.operator_of(), start_ns="start", **described).select(GAP_KEYS)
     return Result(rows, (*WINDOW, "device", "start_ns"), notes, layout, matched=len(gaps))
 
 
 def charged_view(trace: Trace, by: Sequence[str], windows: pl.DataFrame, notes: list[str]) -> Result:
-    rows = grouped(idle_gaps(trace, windows), by, idle_ns=pl.sum("duration_ns"), gap_count=rows_counted()).collect()
+    gaps = idle_gaps(trace, windows).with_columns(trace.operator_of())
+    sums = {"idle_ns": pl.sum("duration_ns"), "tail": (pl.col("duration_ns") * pl.col("trailing")).sum()}
+    rows = grouped(gaps, by, **sums, gap_count=rows_counted()).collect()
     mean = (pl.col("idle_ns") / pl.col("gap_count")).round().cast(pl.Int64)
     rows = ranked(rows.with_columns(idle_pct=percent("idle_ns", pl.sum("idle_ns")), mean_ns=mean), "idle_ns")
-    footer = ["Many short gaps mean that launches cannot keep up; a few long ones, that the host waits or computes."]
-    if rows["operator"].has_nulls():
-        footer.append("A gap has no operator if work outside operators ended it, or the end of the window did.")
-    layout = Layout(bar=["idle_pct"], limit=40, footer=footer)
+    footer = ["Many short gaps mean that launches cannot keep up with the GPU; a few long ones, that the host is busy."]
+    unowned, tail = rows.filter(pl.col("operator").is_null()).select(pl.sum("idle_ns", "tail")).row(0)
+    if unowned:
+        parts = f"{human(tail, 'ns')} until a window's end, {human(unowned - tail, 'ns')} before work outside operators"
+        footer.append(f"No operator: {parts}.")
+    layout = Layout(bar=["idle_pct"], limit=40, footer=footer if len(rows) else ())
     return Result(rows.select(*by, *CHARGE_KEYS), by, notes + domain_notes(trace), layout)
 
 
@@ -3439,7 +3466,7 @@ Fact = tuple[str, str, object, str]  # section, name, value, and the unit to sho
 
 def fact_sheet(facts: Iterable[Fact], notes: Sequence[str] = ()) -> Result:
     rows = [(section, name, mixed(value), human(value, unit)) for section, name, value, unit in facts]
-    layout = Layout(("name", "_shown"), lambda row: row["section"])
+    layout = Layout(("name", "_shown"), lambda row: row["section"], indent=2)
     custom = [Column("_shown", "", "text", ""), Column("name", "", "text", "")]
     return Result(frame_of(rows, (*INFO_KEYS, "_shown")), INFO_KEYS[:2], notes, layout, custom)
 
@@ -3454,8 +3481,8 @@ def report_facts(trace: Trace) -> Iterator[Fact]:
         origin = f" in {decoded(os.fsencode(part.capture.source.name))}" if len(trace.parts) > 1 else ""
         for process, command in part.capture.facts.processes:
             yield "processes", str(part.processes[process]), f"{command or 'unnamed'}{origin}", "text"
-    gpus = {part.devices[gpu]: name for part in trace.parts for gpu, name, _ in part.capture.facts.gpus}
-    yield from (("gpus", str(gpu), name, "text") for gpu, name in sorted(gpus.items()))
+
+    yield from (("gpus", str(gpu), name, "text") for gpu, name in trace.gpus.items())
     yield from (("domains", name, count, "count") for name, count in sorted(trace.domains.items()))
 
 
@@ -3469,8 +3496,8 @@ def event_facts(trace: Trace, ask: Selection) -> Iterator[Fact]:
     yield "attribution", "kernel_time_ns", trace.kernel_ns if trace.has_cuda else None, "ns"
     yield "attribution", "attributed_pct", 100 * attributed / trace.kernel_ns if trace.kernel_ns else None, "pct"
     yield "attribution", "ranges_outside_windows", len(trace.operators) - len(in_windows(trace)), "count"
-    warnings = dict.fromkeys(warning for facts in trace.facts for warning in facts.warnings)
-    yield from (("nsys warnings", str(number), warning, "text") for number, warning in enumerate(warnings, 1))
+    said = dict.fromkeys(warning for facts in trace.facts for warning in facts.warnings)
+    yield from (("nsys warnings", str(number), warning, "text") for number, warning in enumerate(said, 1))
     for (label, process), count in list(Counter(trace.unclosed.select("label", "process").rows()).items())[:50]:
         yield "open at the end", label, f"{counted(count, 'range')} in process {process}", "text"
 
@@ -3564,14 +3591,17 @@ def moved(base: Side, new: Side, by: Sequence[str], ask: Selection) -> pl.DataFr
     return rows.sort(-change.abs(), "query", *by, nulls_last=True).select("query", *by, *MOVED_KEYS)
 
 
+def calls_text(row: Row) -> str:
+    return " -> ".join(dict.fromkeys(human(row[key], "number") for key in ("base_count", "new_count")))
+
+
 def explanation(base: Side, new: Side, query: int | None, operators: Sequence[Row]) -> str:
     """The lines under a flagged query."""
     lines = []
     for row in [row for row in operators[:3] if abs(row["change_ns"]) * 10 >= abs(operators[0]["change_ns"]) > 0]:
         line = f"{row['operator']}: {human(row['base_ns'], 'ns')} -> {human(row['new_ns'], 'ns')} of host time"
         line += f" ({row['status'] or human(row['change_pct'], 'change')})"
-        calls = [human(row[key], "number") for key in ("base_count", "new_count")]
-        lines.append(line + (f", calls {calls[0]} -> {calls[1]}" if calls[0] != calls[1] else ""))
+        lines.append(line + (f", calls {calls_text(row)}" if "->" in calls_text(row) else ""))
     topics = ("bytes read", "bytes"), ("GPU idle", "ns")
     for (topic, unit), before, after in zip(topics, base.context[query], new.context[query], strict=True):
         if before is not None and after is not None and abs(after - before) > 0.01 * before:
@@ -3603,20 +3633,11 @@ def verdict_row(base: Side, new: Side, query: int | None, found: Judgement, oper
 def difference_notes(base: Side, new: Side, queries: Iterable[int | None]) -> list[str]:
     """What else differs between the runs, and could explain a change."""
     notes = []
-    gpus = [
-        sorted(
-            {
-                part.devices[gpu]: name or "unnamed"
-                for part in side.trace.parts
-                for gpu, name, _ in part.capture.facts.gpus
-            }.values()
-        )
-        for side in (base, new)
-    ]
+    gpus = [sorted(name or "unnamed" for name in side.trace.gpus.values()) for side in (base, new)]
     if gpus[0] != gpus[1]:
         said = [listed(f"{count} x {name}" for name, count in Counter(names).items()) or "none" for names in gpus]
         notes.append(f"The GPUs differ: {said[0]} in BASE, {said[1]} in NEW.")
-    processes = [sum(len(part.processes) for part in side.trace.parts) for side in (base, new)]
+    processes = [side.trace.process_count for side in (base, new)]
     if processes[0] != processes[1]:
         notes.append(f"The number of processes differs: {processes[0]} in BASE, {processes[1]} in NEW.")
     for name, side in (("BASE", base), ("NEW", new)):
@@ -3656,13 +3677,33 @@ def gate_status(verdicts: Mapping[int | None, Judgement], new: Side) -> int:
 def compare_footer(verdicts: Mapping[int | None, Judgement], ask: Selection, status: int) -> list[str]:
     changes = [found.change for found in verdicts.values() if found.change is not None]
     tally = Counter(found.verdict for found in verdicts.values())
-    said = ", ".join(
-        f"{count} {'with no change seen (~)' if word == '~' else word}" for word, count in tally.most_common()
-    )
+    said = ", ".join(f"{count} {word}" for word, count in tally.most_common())
     mean = human(100 * math.expm1(math.fsum(changes) / len(changes)) if changes else None, "change")
     footer = [f"Geometric mean: {mean} over {counted(len(changes), 'query', 'queries')}. Verdicts: {said}."]
+    footer += ["Low and High bound the change; ~ means that it is under the threshold."]
     outcome = {0: "passed", GATE_SLOWER: "failed, as a query is slower", GATE_UNKNOWN: "could not judge every query"}
     return footer + ([f"The gate {outcome[status]}."] if ask.gate else [])
+
+
+def moved_result(rows: pl.DataFrame, by: Sequence[str], traces: Sequence[Trace], notes: list[str]) -> Result:
+    """What a run did not record has neither appeared nor vanished, so then there are no rows."""
+    for name, trace in zip(("BASE", "NEW"), traces, strict=True):
+        if "kernel" in by and not trace.has_cuda:
+            rows, notes = rows.clear(), [*notes, f"{name} has no CUDA activity, so kernels cannot be compared."]
+        elif "kernel" not in by and (problem := domain_trouble(trace)):
+            rows, notes = rows.clear(), [*notes, f"Operators cannot be compared: {problem}."]
+    change = [status or human(pct, "change") for status, pct in rows.select("status", "change_pct").rows()]
+    calls = [calls_text(row) for row in rows.select("base_count", "new_count").to_dicts()]
+    rows = rows.with_columns(_change=pl.Series(change, dtype=pl.String), _calls=pl.Series(calls, dtype=pl.String))
+    footer = [f"{'Device' if 'kernel' in by else 'Host'} time and calls per warm iteration, the largest change first."]
+    layout = Layout(("query", *by, "base_ns", "new_ns", "_change", "_calls"), limit=30, footer=footer)
+    return Result(
+        rows,
+        ["query", *by],
+        notes,
+        layout,
+        [Column("_change", "Change", "id", ""), Column("_calls", "Calls", "id", "")],
+    )
 
 
 def compare_view(traces: tuple[Trace, Trace], ask: Selection) -> Result:
@@ -3678,13 +3719,7 @@ def compare_view(traces: tuple[Trace, Trace], ask: Selection) -> Result:
     status = gate_status(verdicts, new) if ask.gate else 0
     changes = ask.keep(moved(base, new, by or ["operator"], ask))
     if by:
-        for name, trace in zip(("BASE", "NEW"), traces, strict=True):
-            lacking = cuda_notes(trace, "its kernels are unknown") if "kernel" in by else domain_notes(trace)
-            notes += [f"{name}: {note}" for note in lacking]
-            unknown = not trace.has_cuda if "kernel" in by else lacking
-            changes = changes.clear() if unknown else changes
-        layout = Layout([key for key in changes.columns if key != "status" or changes[key].count()], limit=30)
-        return Result(changes, ["query", *by], notes, layout, status=status)
+        return moved_result(changes, by, traces, notes)._replace(status=status)
     operators = changes.rows_by_key("query", named=True)
     rows = [verdict_row(base, new, query, found, operators.get(query, [])) for query, found in verdicts.items()]
     layout = Layout((*COMPARE_KEYS[:6], "_n", "verdict"), footer=compare_footer(verdicts, ask, status))
@@ -3770,7 +3805,8 @@ def ncu_launches_view(profile: Profile, ask: Selection, workload: str = "kernel"
         notes.append(f"No {workload} workloads match" + (f"; ncu records them{flag}." if flag else ".") + others)
     elif not rows["nvtx"].count():
         notes.append("No launch has NVTX ranges, so operators are unknown; record with `ncu --nvtx`.")
-    shown = [key for key in LAUNCH_KEYS if rows[key].count() or not len(rows)]
+    order = (*LAUNCH_KEYS[:3], "occupancy_pct", "sm_pct", "memory_pct", "top_rule", *LAUNCH_KEYS)
+    shown = [key for key in dict.fromkeys(order) if rows[key].count() or key in LAUNCH_KEYS[:3]]
     return Result(rows, ["launch"], notes, Layout(shown, limit=40))
 
 
@@ -3816,7 +3852,7 @@ def ncu_inspect_view(profile: Profile, ask: Selection) -> Result:
         rows.append(("metrics", key, value, unit, None, None, None, shown, None))
     rows.sort(key=lambda row: ("findings", "launch", "metrics", "remarks").index(row[0]))
     notes += missing_headlines([key for key, name in HEADLINES.items() if name not in metrics])
-    return replace(fact_sheet([], notes), rows=frame_of(rows, (*INSPECT_KEYS, "_shown", "_detail")))
+    return fact_sheet([], notes)._replace(rows=frame_of(rows, (*INSPECT_KEYS, "_shown", "_detail")))
 
 
 def chosen_metrics(profile: Profile, ask: Selection) -> tuple[pl.DataFrame, list[str]]:
@@ -3861,11 +3897,16 @@ def one_dimension(ask: Selection, valid: Sequence[str]) -> str:
     return by[0]
 
 
-def source_layout(rows: pl.DataFrame, bar: str = "") -> tuple[pl.DataFrame, Layout, list[Column]]:
-    """For the table: each file by its name alone, and no empty columns."""
-    shown = ["_file" if key == "file" else key for key in rows.columns if rows[key].count()]
-    rows = rows.with_columns(_file=pl.col("file").str.extract(r"([^/\\]*)$")) if "file" in rows else rows
-    return rows, Layout(shown, bar=[bar] if bar else (), limit=25), [Column("_file", "File", "text", "")]
+def source_result(rows: pl.DataFrame, keys: Sequence[str], notes: Sequence[str], layout: Layout) -> Result:
+    """Rows by line or instruction. A table gives each file by its name alone, and the line's text under the row."""
+    shown = [key for key in rows.columns if key not in ("source", "counter") and (rows[key].count() or not len(rows))]
+    if "file" in rows:
+        rows = rows.with_columns(
+            _file=pl.col("file").str.extract(r"([^/\\]*)$"), _detail="source" if "source" in rows else None
+        )
+    layout = layout._replace(columns=["_file" if key == "file" else key for key in shown], limit=20)
+    keys = [key for key in keys if key not in ("source", "sass")]
+    return Result(rows, keys, notes, layout, [Column("_file", "File", "text", "")])
 
 
 def ncu_source_metrics_view(profile: Profile, ask: Selection) -> Result:
@@ -3880,13 +3921,7 @@ def ncu_source_metrics_view(profile: Profile, ask: Selection) -> Result:
     total = pl.when(pl.col("counter").first().str.contains(NOT_ADDITIVE)).then(value.max()).otherwise(value.sum())
     rows = ranked(grouped(values, keys, value=total), "value").sort("counter", maintain_order=True)
     rows = rows.with_columns(value=pl.Series(map(mixed, rows["value"]), dtype=pl.String))
-    order = [key for key in keys if key != "source"] + ["value"] + (["source"] if "source" in keys else [])
-    rows, layout, custom = source_layout(rows.select(order))
-    if len(rows):
-        layout = replace(
-            layout, columns=[key for key in layout.columns if key != "counter"], heading=lambda row: row["counter"]
-        )
-    return Result(rows, [key for key in keys if key not in ("source", "sass")], notes, layout, custom)
+    return source_result(rows, keys, notes, Layout(heading=lambda row: row["counter"]))
 
 
 def ncu_stalls_view(profile: Profile, ask: Selection) -> Result:
@@ -3906,8 +3941,7 @@ def ncu_stalls_view(profile: Profile, ask: Selection) -> Result:
     if not values.filter(subset).height:
         rows = rows.with_columns(not_issued_samples=pl.lit(None, pl.Int64))
         notes.append(f"Samples without an issue are unknown; {SOURCE_FLAG}.")
-    rows, layout, custom = source_layout(rows, "samples")
-    return Result(rows, [key for key in keys if key not in ("source", "sass")] or ["reason"], notes, layout, custom)
+    return source_result(rows, keys or ["reason"], notes, Layout(bar=["samples"]))
 
 
 def ncu_disasm_view(profile: Profile, ask: Selection) -> Result:
@@ -3941,7 +3975,7 @@ def ncu_sources_view(profile: Profile, ask: Selection) -> Result:
 
 def ncu_compare_view(profiles: tuple[Profile, Profile], ask: Selection) -> Result:
     """Launches pair by kernel name and order. One launch on each side pairs whatever the names are."""
-    asks = ask, replace(ask, launch=ask.launch if ask.new_launch is None else ask.new_launch)
+    asks = ask, ask._replace(launch=ask.launch if ask.new_launch is None else ask.new_launch)
     (base, notes), (new, more) = map(chosen_metrics, profiles, asks)
     alone = base["launch"].n_unique() == new["launch"].n_unique() == 1
     turn = pl.col("launch").rank("dense").over("kernel")
@@ -4035,7 +4069,7 @@ def ncu_command_view(run: tuple[Trace, Callable[[Part], tuple[list[str], str | N
         notes.append("The export does not say what was profiled; put your command in place of PROGRAM.")
     elif program != recorded:
         notes.append("The command's `env` settings are left out; set them yourself.")
-    if threads > 1 or sum(len(part.processes) for part in trace.parts) > 1:
+    if threads > 1 or trace.process_count > 1:
         notes.append(
             "Several threads or processes launch kernels, so --launch-skip may reach another launch of this one."
         )
@@ -4066,18 +4100,18 @@ def arranged(result: Result, ask: Selection) -> Result:
     if ask.sort is not None:
         key, descending = sort_key(result, ask.sort)
         value = pl.col(key).cast(pl.Float64, strict=False) if result.column(key).unit == "mixed" else pl.col(key)
-        first = [pl.col("_total")] if "_total" in rows else []
+        value = value.str.pad_start(20) if result.column(key) is COLUMNS["offset"] else value
+        first = [pl.col("_total")] if "_total" in rows and "_total" not in result.public else []
         rows = rows.sort(
             *first, value, descending=[False] * len(first) + [descending], nulls_last=True, maintain_order=True
         )
         shown = dict.fromkeys(
             [*(result.keys if layout.heading else ()), *layout.columns, key] if layout.columns else ()
         )
-        layout = replace(layout, heading=None, branches=(), columns=list(shown))
-    limit = ask.limit if ask.limit is not None else layout.limit if ask.format == "table" else None
+        layout = layout._replace(heading=None, branches=(), columns=list(shown))
     matched = len(rows) if result.matched is None else result.matched
-    return replace(
-        result, rows=rows if limit is None or result.single else rows.head(limit), layout=layout, matched=matched
+    return result._replace(
+        rows=rows if result.single else rows.head(ask.row_limit(layout)), layout=layout, matched=matched
     )
 
 
@@ -4158,13 +4192,10 @@ def render_csv(result: Result) -> str:
     return pl.DataFrame(columns).write_csv().removesuffix("\n")
 
 
-NOTHING = {"operator": "(outside operators)", "call": "(no call)", "query": "(no query)", "file": "(unknown file)"}
-
-
 def branch_label(key: str, value: object) -> str:
     """A key's value, for where no header says which key it is."""
     if value is None:
-        return NOTHING.get(key, f"(no {key})")
+        return "(outside operators)" if key == "operator" else f"(no {key})"
     return printable(value) if isinstance(value, str) else f"{COLUMNS[key].title} {value}"
 
 
@@ -4192,8 +4223,7 @@ def render_schema(command: str, keys: Sequence[str], *, open_ended: bool) -> str
 # ---- For people
 
 
-@dataclass(frozen=True)
-class Screen:
+class Screen(NamedTuple):
     """Where a table goes. With no width, as in a pipe, nothing is wrapped."""
 
     width: int | None = None
@@ -4206,13 +4236,19 @@ class Screen:
     def glyphs(self, fancy: str, plain: str) -> str:
         return fancy if self.unicode else plain
 
+    def spell(self, text: str) -> str:
+        """Text as this screen will show it, so that it can be measured."""
+        return text if self.unicode else text.encode("ascii", "backslashreplace").decode()
+
     def wrap(self, text: str, indent: int = 0) -> list[str]:
-        return [" " * indent + line for line in wrapped(text, self.width and max(self.width - indent, 20))]
+        return [" " * indent + line for line in wrapped(self.spell(text), self.width and max(self.width - indent, 20))]
 
 
 SPLIT_STYLES = ("green", "cyan", "magenta", "magenta", "blue", "yellow", "dim")
 VERDICT_STYLES = {"slower": "bold red", "faster": "bold green", "unclear": "yellow"}
 GAP = 2
+WORD = r" *[^ /]*[ /]+|[^ /]+"
+Panel = dict[int, int]  # the width of each column that it shows
 
 
 def cell_width(text: str) -> int:
@@ -4223,12 +4259,18 @@ def wrapped(text: str, width: int | None) -> list[str]:
     """Lines no wider than a width, broken at spaces or punctuation where there is any. No character is dropped."""
     if width is None or cell_width(text) <= width:
         return [text]
+    pieces = [text]
+    for cut in (
+        re.compile(WORD).findall,
+        re.compile(r"[^._:,(<]*[._:,(<]+ *|.+").findall,
+        partial(rich_cells.chop_cells, width=width),
+    ):
+        pieces = [part for piece in pieces for part in (cut(piece) if cell_width(piece.rstrip()) > width else [piece])]
     lines = [""]
-    for word in re.findall(r"[^ /]*[ /]+|[^ /]+", text):
-        for piece in rich_cells.chop_cells(word, width) if cell_width(word.rstrip()) > width else [word]:
-            if cell_width(lines[-1] + piece.rstrip()) > width:
-                lines.append("")
-            lines[-1] += piece
+    for piece in pieces:
+        if cell_width(lines[-1] + piece.rstrip()) > width:
+            lines.append("")
+        lines[-1] += piece
     return [line.rstrip() for line in lines]
 
 
@@ -4241,8 +4283,8 @@ class Line(NamedTuple):
 
 def cell_text(row: Row, column: Column, result: Result) -> str:
     value = row[column.key]
-    if value is None and column.key in result.keys and column.key in ("operator", "call") and result.layout.bar:
-        return NOTHING[column.key]
+    if value is None and column.key in result.keys and column.key in ("operator", "call"):
+        return f"(no {column.key})"
     return printable(human(json.loads(value) if value and column.unit == "mixed" else value, column.unit))
 
 
@@ -4253,7 +4295,10 @@ def plain_lines(result: Result, keys: Sequence[str]) -> tuple[list[Column], list
         return "bold" if row.get("_total") is True else VERDICT_STYLES.get(row.get("verdict") or "", "")
 
     rows = result.rows.to_dicts()
-    return columns, [Line([cell_text(row, column, result) for column in columns], row, style(row)) for row in rows]
+    return columns, [
+        Line([cell_text(row, column, result) for column in columns], row, style(row), result.layout.indent)
+        for row in rows
+    ]
 
 
 def tree_lines(result: Result) -> tuple[list[Column], list[Line]]:
@@ -4298,83 +4343,95 @@ def legend(screen: Screen) -> str:
     return "  ".join(f"{screen.paint(glyph, style)} {key.removesuffix('_ns')}" for glyph, style, key in parts)
 
 
-def fit_columns(columns: Sequence[Column], widths: list[int], keys: Sequence[str], room: int | None) -> list[list[int]]:
-    """Narrow `widths` to the room, and give the columns of each panel. Numbers keep their width.
+def narrowed(widths: Sequence[int], floors: Sequence[int], panel: Sequence[int], room: int) -> list[int] | None:
+    """Widths with which some columns fit, taken from the widest first and none below its floor."""
+    for cap in range(room, 0, -1):
+        trial = [min(width, max(cap, floor)) for width, floor in zip(widths, floors, strict=True)]
+        if sum(trial[at] + GAP for at in panel) - GAP <= room:
+            return trial
+    return None
 
-    Text wraps first. If that is not enough, the table goes on in further panels, which repeat the leading keys.
+
+def fit_columns(result: Result, columns: Sequence[Column], lines: Sequence[Line], room: int | None) -> list[Panel]:
+    """Fit a table to the room. Numbers keep their width.
+
+    Text wraps first, between words if it can. If that is not enough, the table goes on in further panels, which
+    repeat the leading keys.
     """
-    everything = list(range(len(columns)))
-    texts = [at for at in everything if columns[at].unit in ("text", "mixed")]
+    cells = [
+        {column.title, *(" " * line.indent * (at == 0) + line.cells[at] for line in lines)}
+        for at, column in enumerate(columns)
+    ]
+    widths, everything = [max(map(cell_width, texts)) for texts in cells], range(len(columns))
+    if room is None:
+        return [dict(enumerate(widths))]
+    words = [max((cell_width(word) for text in texts for word in re.findall(WORD, text)), default=0) for texts in cells]
 
-    def narrow(panel: Sequence[int], floor: int) -> bool:
-        """Try to make a panel fit, taking from its widest text first."""
-        for cap in range(min(max(widths), room or 0), floor - 1, -1):
-            trial = [min(width, cap) if at in texts and at in panel else width for at, width in enumerate(widths)]
-            if sum(trial[at] + GAP for at in panel) - GAP <= (room or 0):
-                widths[:] = trial
-                return True
-        return False
+    def fit(panel: Sequence[int], room: int, *caps: int) -> Panel | None:
+        for cap in caps:
+            floors = [
+                min(max(word, 12), cap) if column.unit in ("text", "mixed") else width
+                for column, word, width in zip(columns, words, widths, strict=True)
+            ]
+            if found := narrowed(widths, floors, panel, room):
+                return {at: found[at] for at in panel}
+        return None
 
-    if room is None or sum(widths) + GAP * (len(widths) - 1) <= room or narrow(everything, 16):
-        return [everything]
-    leading = list(itertools.takewhile(lambda at: columns[at].key in keys, everything))[:2] or [0]
-    panels = [list(leading)]
+    spare = 12 if len(result.layout.bar) > 1 else 0  # a stacked bar says what no column does, so it keeps its place
+    if whole := fit(everything, room - spare, room, 18):
+        return [whole]
+    leading = list(itertools.takewhile(lambda at: columns[at].key in result.keys, everything))[:2] or [0]
+    groups = [list(leading)]
     for at in everything[len(leading) :]:
-        if not narrow([*panels[-1], at], 28) and panels[-1] != leading:
-            panels.append(list(leading))
-        panels[-1].append(at)
-        narrow(panels[-1], 8)
-    return panels
+        if groups[-1] != leading and not fit([*groups[-1], at], room, 28):
+            groups.append(list(leading))
+        groups[-1].append(at)
+
+    return [fit(group, room, room, 28, 6) or {at: widths[at] for at in group} for group in groups]
 
 
-def row_text(line: Line, columns: Sequence[Column], widths: Sequence[int], panel: Sequence[int]) -> list[str]:
+def row_text(line: Line, columns: Sequence[Column], panel: Panel) -> list[str]:
     """One row, on as many lines as its wrapped cells need."""
     pieces = []
-    for at in panel:
+    for at, width in panel.items():
         indent = line.indent if at == 0 else 0
-        parts = [" " * indent + part for part in wrapped(line.cells[at], max(widths[at] - indent, 4))]
+        parts = [" " * indent + part for part in wrapped(line.cells[at], max(width - indent, 4))]
+        pads = [" " * (width - cell_width(part)) for part in parts]
         left = columns[at].unit in ("text", "bool")
-        pads = [" " * (widths[at] - cell_width(part)) for part in parts]
         pieces.append([part + pad if left else pad + part for part, pad in zip(parts, pads, strict=True)])
     rows = itertools.zip_longest(*pieces)
-    return [(" " * GAP).join(part or " " * widths[at] for part, at in zip(row, panel, strict=True)) for row in rows]
+    return [
+        (" " * GAP).join(part or " " * width for part, width in zip(row, panel.values(), strict=True)) for row in rows
+    ]
+
+
+def bars_for(result: Result, lines: Sequence[Line], panel: Panel, screen: Screen) -> list[str]:
+    """Each line's bar, if there is room. A share of the wall clock is drawn out of 100, and anything else to scale."""
+    keys, used = result.layout.bar, sum(width + GAP for width in panel.values())
+    width = min(20, screen.width - used) if screen.width else 20
+    if not keys or width < 5 or not lines:
+        return []
+    whole = 100 if keys[0] in ("wall_pct", "busy_pct") else max(line.row[keys[0]] or 0 for line in lines)
+    return ["" if line.row.get("_total") else bar_text(line.row, keys, whole, width, screen) for line in lines]
 
 
 def panel_text(
-    result: Result,
-    columns: Sequence[Column],
-    lines: Sequence[Line],
-    widths: Sequence[int],
-    panel: Sequence[int],
-    last: bool,
-    screen: Screen,
+    result: Result, columns: Sequence[Column], lines: Sequence[Line], panel: Panel, screen: Screen
 ) -> Iterator[str]:
-    layout, used, heading = result.layout, sum(widths[at] + GAP for at in panel), None
-    bar_width = min(20, screen.width - used) if screen.width else 20
-    bar = layout.bar if last and bar_width >= 5 else ()
-    whole = (
-        100
-        if bar and bar[0].endswith("_pct")
-        else max((line.row[bar[0]] or 0 for line in lines), default=0)
-        if bar
-        else 0
-    )
-    header = [
-        text.rstrip() for text in row_text(Line([column.title for column in columns], {}), columns, widths, panel)
-    ]
-    yield from (screen.paint(text, "underline") for text in header if text)
-    for line in lines:
-        if layout.heading and layout.heading(line.row) != heading:
+    header = row_text(Line([column.title for column in columns], {}), columns, panel)
+    yield from (screen.paint(text.rstrip(), "underline") for text in header if text.strip())
+    bars, heading = bars_for(result, lines, panel, screen), None
+    for line, bar in itertools.zip_longest(lines, bars):
+        if result.layout.heading and result.layout.heading(line.row) != heading:
             yield from [""] * (heading is not None)
-            heading = layout.heading(line.row)
+            heading = result.layout.heading(line.row)
             yield from (screen.paint(text, "bold cyan") for text in screen.wrap(printable(heading)))
-        first, *rest = row_text(line, columns, widths, panel)
-        drawn = bar_text(line.row, bar, whole, bar_width, screen) if bar and line.row.get("_total") is not True else ""
-        yield screen.paint(first, line.style) + " " * GAP + drawn if drawn else screen.paint(first.rstrip(), line.style)
+        first, *rest = row_text(line, columns, panel)
+        yield screen.paint(first, line.style) + " " * GAP + bar if bar else screen.paint(first.rstrip(), line.style)
         yield from (screen.paint(text.rstrip(), line.style) for text in rest)
-        for detail in details(result, line.row) if last else ():
-            yield from (screen.paint(text, "dim") for text in screen.wrap(detail, 4))
-    yield from ["", legend(screen)] if len(bar) > 1 and lines else ()
+        for detail in details(result, line.row) if len(columns) - 1 in panel else ():
+            yield from (screen.paint(text, "dim") for text in screen.wrap(detail, 7))
+    yield from ["", legend(screen)] if bars and len(result.layout.bar) > 1 else ()
 
 
 def details(result: Result, row: Row) -> list[str]:
@@ -4398,15 +4455,12 @@ def render_table(result: Result, screen: Screen) -> str:
     result = as_list(result) if result.single else result
     layout = result.layout
     columns, lines = tree_lines(result) if layout.branches else plain_lines(result, layout.columns or result.public)
-    columns = [column._replace(title=printable(column.title)) for column in columns]
-    widths = [
-        max([cell_width(column.title), *(cell_width(line.cells[at]) + line.indent * (at == 0) for line in lines)])
-        for at, column in enumerate(columns)
-    ]
-    room = screen.width and screen.width - (12 if len(layout.bar) > 1 else 0)  # a stacked bar says what no column does
-    panels, text = fit_columns(columns, widths, result.keys, room), []
-    for panel in panels:
-        text += [*panel_text(result, columns, lines, widths, panel, panel is panels[-1], screen), ""]
+    columns = [column._replace(title=screen.spell(printable(column.title))) for column in columns]
+    lines = lines if screen.unicode else [line._replace(cells=list(map(screen.spell, line.cells))) for line in lines]
+    *early, last = fit_columns(result, columns, lines, screen.width)
+    barless = result._replace(layout=layout._replace(bar=()))
+    text = [line for panel in early for line in (*panel_text(barless, columns, lines, panel, screen), "")]
+    text += [*panel_text(result, columns, lines, last, screen), ""]
     for line in [*left_out(result), *layout.footer]:
         text += [printable(line)] if line.startswith(" ") else screen.wrap(printable(line))  # commands stay whole
     return "\n".join(text).rstrip("\n")
@@ -4456,20 +4510,21 @@ class Lane(NamedTuple):
     name: str
     group: int
     busy: int
-    filled: Array  # the share of each step of the window that the lane covers
+    quarters: list[int]  # how much of each step of the window the lane covers, rounded up
 
 
 def lanes_of(result: Result, steps: int) -> tuple[list[Lane], list[str]]:
     """The lanes of a chart, operators first and each group in order of appearance; and a line on any left out."""
     _, start, end = result.layout.chart or ("", 0, 0)
-    edges = np.array([start + (end - start) * step // steps for step in range(steps + 1)])
+    edges = np.linspace(start, max(end, start + 1), steps + 1)
     rows = result.rows.select("_group", "lane", start="start_ns", end=pl.col("start_ns") + pl.col("duration_ns"))
     sizes = grouped(rows, ["_group", "lane"], size=(pl.col("end") - pl.col("start")).sum())
     kept = sizes.sort(pl.col("_group") == 0, -pl.col("size"), maintain_order=True).head(MOST_LANES)
     rows, lanes = rows.join(kept, on=["_group", "lane"], how="semi", maintain_order="left"), []
     for (group, name), spans in rows.partition_by("_group", "lane", as_dict=True).items():
         covered = np.diff(Cover.of(spans).before(edges))
-        lanes.append(Lane(printable(name), group, int(covered.sum()), covered / np.maximum(np.diff(edges), 1)))
+        quarters = np.ceil(np.round(4 * covered / np.diff(edges), 5)).clip(0, 4).astype(int).tolist()
+        lanes.append(Lane(printable(name), group, round(covered.sum()), quarters))
     lanes.sort(
         key=lambda lane: (
             min(lane.group, 3),
@@ -4484,15 +4539,15 @@ def lanes_of(result: Result, steps: int) -> tuple[list[Lane], list[str]]:
 
 def render_gantt(result: Result, screen: Screen) -> str:
     title, start, end = result.layout.chart or ("", 0, 0)
-    longest = max((cell_width(printable(name)) for name in result.rows["lane"].unique()), default=0)
+    longest = max((cell_width(screen.spell(printable(name))) for name in result.rows["lane"].unique()), default=0)
     label_width = min(longest, 24) if screen.width else longest
     steps = max(screen.width - label_width - 12, 10) if screen.width else 60
     shades, edge = screen.glyphs(" ░▒▓█", " .:+#"), screen.glyphs("│", "|")
     lanes, omitted = lanes_of(result, steps)
     text = [screen.paint(f"{title}: {human(end - start, 'ns')}", "bold")]
     for lane in lanes:
-        strip = "".join(shades[math.ceil(part * 4)] for part in lane.filled)
-        first, *rest = wrapped(lane.name, label_width)
+        strip = "".join(shades[part] for part in lane.quarters)
+        first, *rest = wrapped(screen.spell(lane.name), label_width)
         label = first + " " * (label_width - cell_width(first))
         text += [
             f"{label} {edge}{screen.paint(strip, LANE_STYLES[lane.group])}{edge}{human(lane.busy, 'ns'):>9}",
@@ -4526,7 +4581,7 @@ def render_svg(result: Result) -> str:
             svg_text(width - 12, y + 13, human(lane.busy, "ns"), "end"),
         ]
         x = left
-        for shade, run in itertools.groupby(math.ceil(part * 4) for part in lane.filled):
+        for shade, run in itertools.groupby(lane.quarters):
             length, fill = len(list(run)), f'fill="{LANE_COLOURS[lane.group]}" opacity="{shade / 4:g}"'
             shapes += [f'<rect x="{x}" y="{y}" width="{length}" height="{pitch - 5}" {fill}/>'] * (shade > 0)
             x += length
@@ -4697,22 +4752,22 @@ LAUNCHES = "--launch --kernel --nvtx-range --grid --block --domain"
 CACHING = "--parquet-cache --use-cache"
 EXPORTING = f"--no-export --force-export --export-type {CACHING} --ignore-memory-limit"
 FORMATS = ("table", "json", "csv", "markdown", "envelope")
+Options = TypeVar("Options", Rules, Selection, Storage)
 
 
 # ---- Inputs
 
 
-@dataclass
 class Request:
-    """A parsed command line. `reports` fills as they are found."""
+    """A parsed command line, and the reports that it turns out to mean."""
 
-    options: Row
-    reports: list[Path] = field(default_factory=list)
-    notes: list[Callable[[], Sequence[str]]] = field(default_factory=list)
+    def __init__(self) -> None:
+        self.options: Row = {}
+        self.reports: list[Path] = []
+        self.notes: list[Callable[[], Sequence[str]]] = []  # asked last, since reading a table can add to them
 
-    def build(self, kind: type[T]) -> T:
-        names = {each.name for each in fields(kind)}  # type: ignore[arg-type]
-        return kind(**{name: value for name, value in self.options.items() if name in names})
+    def build(self, kind: type[Options]) -> Options:
+        return kind(**{name: value for name, value in self.options.items() if name in kind._fields})
 
     def find(self, names: Sequence[str], *, ncu: bool = False) -> list[Path]:
         found = find_reports(names, ncu=ncu)
@@ -5068,12 +5123,13 @@ def add_arguments(parser: argparse.ArgumentParser, command: Command) -> None:
 
 
 def build_parser(words: Sequence[str]) -> Parser:
-    """The parser. Only the commands that are named get their flags, which keeps start-up short."""
+    """The parser. It holds only the command that the words name, if they name one, which keeps start-up short."""
     about = "Say which operator of a cudf-polars run took the time, why, and what changed."
     parser = Parser(prog="cpr", description=about, epilog=MANUAL)
     parser.add_argument("--version", action="version", version=f"cpr {__version__}")
     levels = {"": parser.add_subparsers(title="commands", metavar="COMMAND", required=True)}
-    for command in COMMANDS:
+    asked = [command for command in COMMANDS if command.name in (" ".join(words[:1]), " ".join(words[:2]))]
+    for command in asked or COMMANDS:
         group, _, name = command.name.rpartition(" ")
         if group not in levels:
             about = "Why is this kernel slow? Reads Nsight Compute reports."
@@ -5085,7 +5141,7 @@ def build_parser(words: Sequence[str]) -> Parser:
             name, help=command.question, description=command.question, usage=usage, argument_default=argparse.SUPPRESS
         )
         own.set_defaults(command=command)
-        if name in words:
+        if asked:
             own.epilog = glossary(command)
             add_arguments(own, command)
     schema = levels[""].add_parser("schema", help="Print the JSON Schema of a command's rows.")
@@ -5155,7 +5211,7 @@ def answer(request: Request) -> int:
     command, ask = request.options["command"], request.build(Selection)
     result = arranged(command.view(command.opens(request), ask), ask)
     notes = [note for source in request.notes for note in source()]
-    result = replace(result, notes=list(dict.fromkeys([*notes, *result.notes])))
+    result = result._replace(notes=list(dict.fromkeys([*notes, *result.notes])))
     if ask.format == "envelope":
         text = render_envelope(result, command.name, list(map(str, request.reports)))
     else:
@@ -5182,7 +5238,7 @@ def fail(error: CprError, request: Request, words: Sequence[str]) -> int:
 def main(argv: Sequence[str] | None = None) -> int:
     """Run a command line, and give its exit status."""
     words = list(sys.argv[1:] if argv is None else argv) or ["--help"]
-    request = Request({})
+    request = Request()
     try:
         request.options = parse(words)
         if "described" in request.options:
@@ -5205,8 +5261,25 @@ def main(argv: Sequence[str] | None = None) -> int:
         return fail(CprError(f"{cause}; check its permissions and the disk space"), request, words)
 
 
+def postpone(name: str) -> None:
+    """Stand in for a standard module until something uses it."""
+
+    def real(attribute: str) -> Any:
+        if sys.modules.get(name) is stand_in:
+            del sys.modules[name]
+        return getattr(importlib.import_module(name), attribute)
+
+    stand_in = ModuleType(name)
+    vars(stand_in)["__getattr__"] = real
+    package, _, child = name.rpartition(".")
+    setattr(sys.modules[package], child, sys.modules.setdefault(name, stand_in))
+
+
 def run() -> NoReturn:
-    """The program. It leaves without the interpreter's tidying up, which takes a tenth of a cached run."""
+    """The program. A cached run is mostly start-up, so it sheds what it can of that, and of the tidying up."""
+    gc.disable()  # the data is in columns, so collections find nothing; they only slow the imports
+    postpone("importlib.metadata")  # Polars imports it, with the email package, for plugins alone
+    warnings.simplefilter("ignore")  # a library's notices are for cpr's tests, not for its users
     signal.signal(signal.SIGTERM, signal.default_int_handler)
     status = main()
     signal.signal(signal.SIGINT, signal.SIG_IGN)

@@ -1,0 +1,113 @@
+"""The cache is used when it is fresh, and never trusted when it is not."""
+
+import errno
+import os
+from pathlib import Path
+
+import pytest
+from builder import Run
+
+import cpr as product
+
+
+def save(path, took=5):
+    return Run().range("Join", 0, 50).kernel("k", 1, took).save(path)
+
+
+@pytest.fixture
+def export(tmp_path):
+    return save(tmp_path / "r.sqlite")
+
+
+@pytest.fixture
+def reads(monkeypatch):
+    """Grows by one each time that an export is read."""
+    calls, real = [], product.read_export
+    monkeypatch.setattr(product, "read_export", lambda export: calls.append(export) or real(export))
+    return calls
+
+
+def kernel_time(cpr, *words):
+    return cpr.rows("device_time_ns", "kernels", *words)[0][0]
+
+
+def test_one_cache_serves_every_filter(cpr, export, reads):
+    for words in (["summary"], ["summary", "--exclude", "Join"], ["kernels", "--domain", "x"], ["io"], ["info"]):
+        cpr.text(*words, export)
+    assert len(reads) == 1
+    assert cpr.by_operator("device_time_ns", export) == {"Join": 5}
+
+
+def test_the_cache_flags(cpr, export, reads):
+    kernel_time(cpr, export, "--no-parquet-cache")
+    assert os.listdir() == ["r.sqlite"]
+    for flag in ("--parquet-cache", "--no-use-cache", "--use-cache"):
+        kernel_time(cpr, export, flag)
+    assert len(reads) == 3
+
+
+def test_content_decides_and_mtime_does_not(cpr, export, reads):
+    before = export.stat()
+    assert kernel_time(cpr, export) == 5
+    os.utime(export, (1, 1))
+    assert (kernel_time(cpr, export), len(reads)) == (5, 1)
+    os.utime(save(export, 6), ns=(before.st_atime_ns, before.st_mtime_ns))
+    assert (export.stat().st_size, kernel_time(cpr, export)) == (before.st_size, 6)
+
+
+@pytest.mark.parametrize(("name", "value"), [("__version__", "99"), ("CACHE_FORMAT", 99)])
+def test_another_version_rebuilds(cpr, export, reads, monkeypatch, name, value):
+    kernel_time(cpr, export)
+    monkeypatch.setattr(product, name, value)
+    assert (kernel_time(cpr, export), len(reads)) == (5, 2)
+
+
+@pytest.mark.parametrize("name", ["manifest.json", "kernels.parquet", "ranges.parquet", "names.parquet"])
+@pytest.mark.parametrize("damage", ["removed", "empty", "flipped", "list", "foreign"])
+def test_damage_heals(cpr, export, reads, tmp_path, name, damage):
+    kernel_time(cpr, export), kernel_time(cpr, save(tmp_path / "other.sqlite", 9))
+    path = Path(f"r.parquet/cpr-{name}")
+    data = path.read_bytes()
+    flipped = (
+        data.replace(b'"kernel_ns": 5', b'"kernel_ns": 6') if name.endswith("json") else data[:9] + b"\xff" + data[10:]
+    )
+    foreign = Path("other.parquet/cpr-kernels.parquet").read_bytes()
+    path.write_bytes({"flipped": flipped, "list": b"[]", "foreign": foreign}.get(damage, b""))
+    if damage == "removed":
+        path.unlink()
+    assert [kernel_time(cpr, export), kernel_time(cpr, export), len(reads)] == [5, 5, 3]
+
+
+@pytest.mark.parametrize("name", ["r.parquet", "r.parquet/part.0.parquet"])
+def test_the_users_data_in_the_caches_place_is_left_alone(cpr, export, reads, name):
+    Path(name).parent.mkdir(exist_ok=True)
+    Path(name).write_text("mine")
+    assert [kernel_time(cpr, export), kernel_time(cpr, export), len(reads)] == [5, 5, 1]
+    assert len(cpr.json("clean", export)) == 8
+    assert sorted(str(path) for path in Path().rglob("*") if path.is_file()) == [name, "r.sqlite"]
+    assert os.listdir(Path(os.environ["XDG_CACHE_HOME"], "cpr")) == []
+
+
+def test_a_full_disk_costs_only_a_note(cpr, export, monkeypatch):
+    def full(*_):
+        raise OSError(errno.ENOSPC, "No space left on device")
+
+    monkeypatch.setattr(Path, "write_bytes", full)
+    assert kernel_time(cpr, export) == 5
+    assert "No space left" in cpr.notes
+    assert os.listdir("r.parquet") == []
+
+
+def test_clean_removes_only_the_cache(cpr, export):
+    kernel_time(cpr, export)
+    Path("r.parquet/cpr-mine.parquet").touch()
+    assert len(cpr.json("clean")) == 8
+    assert (sorted(os.listdir()), os.listdir("r.parquet")) == (["r.parquet", "r.sqlite"], ["cpr-mine.parquet"])
+    assert cpr.json("clean", ".") == []
+
+
+def test_clean_after_the_report_is_gone(cpr, export):
+    kernel_time(cpr, export)
+    export.unlink()
+    cpr.text("clean", export)
+    assert os.listdir() == []

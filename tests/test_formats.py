@@ -1,0 +1,139 @@
+"""Every command in every format, and labels that must stay text."""
+
+import csv
+import io
+import json
+import os
+import pty
+import re
+import subprocess
+from contextlib import suppress
+from xml.etree import ElementTree
+
+import jsonschema
+import pytest
+from builder import Run
+from synthetic import Simulation
+
+import cpr as product
+
+VARIANTS = [
+    *("summary", "summary --detail --by process", "io", "io --by query,file", "io --by transport,size", "info"),
+    *("queries", "queries --by iteration", "kernels", "kernels --by process,operator,call,kernel", "copies", "clean"),
+    *(
+        "idle",
+        "idle --gaps",
+        "idle --by operator",
+        "timeline",
+        "compare",
+        "compare --by operator",
+        "compare --by kernel",
+    ),
+    "sql",
+]
+RUNS = {
+    "ordinary": lambda: Simulation(processes=2).suite(2, 3),
+    "empty": Run,
+    "no CUDA": lambda: Run().window(0, 0, 0, 9).range("Scan", 1, 5),
+    "no NVTX": lambda: Run().kernel("k", 0, 5).copy(1, 2, 3),
+}
+
+
+def check_formats(cpr, name, words):
+    """Every format shows the same rows, and they fit the schema."""
+    found, schema = cpr.json(*words), json.loads(cpr.text("schema", name))
+    rows = found if isinstance(found, list) else [found]
+    data = json.loads(cpr.text(*words, "--format", "envelope"))["data"]
+    jsonschema.validate(data["rows"][:20], schema)
+    assert len({row.pop("key") for row in data["rows"]}) == data["count"] == data["total_matched"]
+    assert data["rows"] == rows
+    header, *lines = csv.reader(io.StringIO(cpr.text(*words, "--format", "csv")))
+    assert len(lines) == len(rows) and all(list(row) == header for row in rows)
+    assert len(cpr.text(*words, "--format", "markdown").splitlines()) >= len(rows) + 2
+    assert "None" not in cpr.text(*words)
+
+
+@pytest.mark.parametrize("variant", VARIANTS)
+@pytest.mark.parametrize("kind", RUNS)
+def test_every_command_in_every_format(cpr, tmp_path, monkeypatch, variant, kind):
+    export, (name, *flags) = RUNS[kind]().save(tmp_path / "r.sqlite"), variant.split()
+    words = [name, *{"sql": ["select * from kernels"], "compare": [export]}.get(name, []), export, *flags]
+    if kind in ("empty", "no NVTX") and (name == "summary" or variant == "io"):
+        assert "no NVTX" in cpr.refuses(*words)
+        return
+    check_formats(cpr, name, words)
+    for form, parse in {"svg": ElementTree.fromstring, "perfetto": json.loads}.items() if name == "timeline" else ():
+        assert len(parse(cpr.text(*words, "--format", form)))
+    if name == "kernels":
+        assert len(cpr.text(*words, "--format", "folded").splitlines()) >= len(cpr.json(*words))
+    monkeypatch.setenv("COLUMNS", "80")
+    assert [line for line in cpr.text(*words).splitlines() if len(line) > 80 and not line.startswith("  cpr")] == []
+
+
+def test_the_variants_cover_the_commands():
+    assert {variant.split()[0] for variant in VARIANTS} == {c.name for c in product.COMMANDS if " " not in c.name}
+
+
+LABELS = ["read [/x]", "a:smile:b", "=1+1", "-x", "\x1b[31mred\x9b", "a|b <i>*_c_*", 'q"u,o\nte', "日本語\u202e\u2028x"]
+
+
+@pytest.fixture
+def labelled():
+    run = Run()
+    for at, label in enumerate(LABELS):
+        run.range(label, 10 * at, 10 * at + 5).kernel(label, 10 * at, 1)
+    return run
+
+
+def test_json_is_exact_and_ascii(cpr, labelled):
+    assert sorted(cpr.by_operator("count", labelled)) == sorted(LABELS)
+    assert cpr.text("summary", labelled, "--format", "json").isascii()
+
+
+@pytest.mark.parametrize("command", ["summary", "kernels", "timeline", "queries", "idle --gaps"])
+@pytest.mark.parametrize("form", ["table", "csv", "markdown"])
+def test_no_label_drives_the_terminal(cpr, labelled, command, form):
+    assert not re.search("[\x1b\x9b\u202e]", cpr.text(*command.split(), labelled, "--format", form))
+
+
+def test_labels_are_escaped_for_each_format(cpr, labelled):
+    table, markdown = cpr.text("summary", labelled), cpr.text("summary", labelled, "--format", "markdown")
+    assert "read [/x]" in table and "a:smile:b" in table and "\\x1b[31mred" in table
+    assert r"a\|b \<i\>\*\_c\_\*" in markdown and r"a\:smile:b" in markdown
+    cells = [row[2] for row in csv.reader(io.StringIO(cpr.text("summary", labelled, "--format", "csv")))]
+    assert {"'=1+1", "'-x", 'q"u,o\nte'} <= set(cells)
+
+
+@pytest.mark.parametrize("width", [30, 60, 80])
+def test_a_narrow_table_loses_nothing(cpr, monkeypatch, width):
+    run = Run().range("Z" * 150, 0, 123_456_789).kernel("k", 0, 7_654_321)
+    assert "Z" * 150 in cpr.text("summary", run)
+    monkeypatch.setenv("COLUMNS", str(width))
+    text = cpr.text("summary", run)
+    assert text.count("Z") % 150 == 0 and (text.count("123 ms"), text.count("7.65 ms")) == (4, 2)
+    assert max(map(len, text.splitlines())) <= width
+
+
+@pytest.mark.parametrize(
+    ("value", "unit", "text"),
+    [
+        *[(999, "ns", "999 ns"), (999_600, "ns", "1.00 ms"), (-1500, "ns", "-1.50 us"), (5 * 10**12, "ns", "5,000 s")],
+        *[(1536, "bytes", "1.50 KiB"), (2**30 / 1e9, "B/ns", "1.00 GiB/s"), (None, "ns", "-"), (12345, "id", "12345")],
+    ],
+)
+def test_human_units(value, unit, text):
+    assert product.human(value, unit) == text
+
+
+def test_a_terminal_gets_progress_and_colour(script, fixture):
+    master, slave = pty.openpty()
+    environment = {key: value for key, value in os.environ.items() if key != "NO_COLOR"} | {"TERM": "xterm"}
+    subprocess.run(
+        [*script, "queries", fixture("demo.sqlite")], stdout=slave, stderr=slave, env=environment, check=True
+    )
+    os.close(slave)
+    shown = b""
+    with suppress(OSError), open(master, "rb", buffering=0) as terminal:  # Linux ends a terminal with an error
+        while chunk := terminal.read(4096):
+            shown += chunk
+    assert b"Reading kernel of demo.sqlite" in shown and b"\x1b[32m" in shown

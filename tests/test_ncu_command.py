@@ -1,0 +1,74 @@
+"""The command that profiles an operator's costliest kernel."""
+
+import subprocess
+
+from builder import Run
+from test_formats import check_formats
+
+
+def profiled(run, *command, folder="/srv/my runs"):
+    names = ["COMMAND", *(f"ARGUMENT_{n}" for n in range(len(command) - 1))]
+    settings = [*zip(names, command, strict=True), ("WORKING_DIR", folder), ("ENVIRONMENT_VARIABLE", "KEY=SECRET")]
+    for name, value in reversed(settings):
+        run.add("META_DATA_CAPTURE", name=f"PROCESS_0:{name}", value=value)
+    return run
+
+
+def joins(label="Join", **options):
+    """`probe` costs most in all, though `build` has the longest launch. Two of its launches before its longest count."""
+    run = Run().range(label, 10, 50, **options).range("Select", 20, 30, **options).range(label, 60, 90, **options)
+    for name, launch, took in [
+        ("probe", 5, 99),
+        ("probe", 12, 10),
+        ("probe", 25, 1),
+        ("build", 40, 35),
+        ("probe", 70, 30),
+    ]:
+        run.kernel(name, launch, took)
+    return run
+
+
+def as_the_shell_reads_it(line):
+    script = f'cd() {{ printf "%s\\0" "$@"; }}; ncu() {{ printf "%s\\0" "$@"; }}; {line}'
+    return subprocess.run(["bash", "-c", script], capture_output=True, text=True, check=True).stdout.split("\0")[:-1]
+
+
+def test_the_command(cpr, tmp_path):
+    words = ["ncu", "command", profiled(joins(), "python", "run.py").save(tmp_path / "r.sqlite"), "--operator", "join"]
+    assert cpr.text(*words) == (
+        "cd '/srv/my runs' && ncu --target-processes all --nvtx --nvtx-include cudf_polars@Join/ "
+        "--kernel-name-base mangled --kernel-name _Z5probe --launch-skip 2 --launch-count 1 --set full "
+        "--import-source yes -o Join-probe -- python run.py\n"
+    )
+    assert "_Z5build --launch-skip 0" in cpr.text(*words, "--kernel", "b*")
+    check_formats(cpr, "ncu command", words)
+
+
+def test_whatever_the_report_says_is_quoted(cpr):
+    label, arguments = "a'; $(exit 9) [x]/@", [*map(str, range(11)), "`exit 9`", "a b\n\x1b'\\é", ""]
+    line = cpr.text("ncu", "command", profiled(joins(label), "prog", *arguments), "--operator", label)
+    words = as_the_shell_reads_it(line)
+    assert "\x1b" not in line and words[words.index("--") + 1 :] == ["prog", *arguments]
+    assert words[words.index("--nvtx-include") + 1] == r"cudf_polars@a'; $(exit 9) \[x\]\/\@/"
+
+
+def test_no_environment_is_printed(cpr):
+    done = cpr(
+        "ncu", "command", profiled(joins(), "/usr/bin/env", "-i", "T=SECRET", "prog", "a=b"), "--operator", "Join"
+    )
+    assert done.out.endswith("-- prog a=b\n") and "SECRET" not in done.out + done.err
+
+
+def test_start_end_ranges_in_the_unnamed_domain(cpr):
+    line = cpr.text(
+        "ncu", "command", joins(domain="default", kind="start"), "--operator", "Join", "--domain", "default"
+    )
+    assert "--nvtx-include Join --" in line and "PROGRAM" in cpr.notes
+
+
+def test_refusals(cpr):
+    assert "choose --operator from Join, Select" in cpr.refuses("ncu", "command", joins(), "--operator", "Sort")
+    assert "no such kernel" in cpr.refuses(
+        "ncu", "command", Run().range("Join", 0, 9).graph(1, 5), "--operator", "Join"
+    )
+    assert "--operator" in cpr.refuses("ncu", "command", joins(), status=2)

@@ -1,0 +1,46 @@
+"""Several reports as one run."""
+
+from builder import Run
+
+
+def worker(utc, took, uuid=""):
+    return Run(utc).gpu(0, "H100", uuid=uuid).range(f"Op{took}", 10, 90).kernel(f"k{took}", 20, took).read(15, took)
+
+
+def test_reports_align_by_utc_and_borrow_the_clients_windows(cpr):
+    client = Run(10**18).window(0, 0, 0, 1000).window(0, 1, 1000, 2000)
+    runs = worker(10**18 + 1000, 7), client, worker(10**18 + 100, 5)
+    keys = "iteration operator kernel device_time_ns"
+    assert cpr.rows(keys, "kernels", *runs, "--by", "iteration,operator,kernel") == [
+        (1, "Op7", "k7", 7),
+        (0, "Op5", "k5", 5),
+    ]
+    assert cpr.rows("operator start_ns", "sql", "select * from reads", *runs) == [("Op7", 1015), ("Op5", 115)]
+    assert cpr.json("io", *runs, "--iteration", 1)["total_bytes"] == 7
+
+
+def test_equal_pids_and_gpu_numbers_are_kept_apart(cpr):
+    rows = cpr.rows("process device", "kernels", worker(0, 7), worker(0, 5), "--by", "process,device")
+    assert rows == [(1, 0), (100_000_001, 1)]
+    assert "share a pid" in cpr.notes and "renumbered" in cpr.notes
+
+
+def test_one_gpu_in_two_reports_is_one_gpu(cpr):
+    assert cpr.rows("device busy_ns", "idle", worker(0, 7, "abc"), worker(0, 5, "abc")) == [(0, 7)]
+
+
+def test_doubts_about_the_clock_are_noted(cpr):
+    assert "No UTC start" in cpr("summary", worker(None, 7), worker(5, 5)).err
+    assert "do not overlap" in cpr("summary", worker(0, 7), worker(10**9, 5)).err
+
+
+def test_a_folder_counts_each_recording_once_and_ignores_other_files(cpr, fixture, tmp_path):
+    report, export = fixture("real/report.nsys-rep"), fixture("real/report.sqlite")
+    (tmp_path / "log.txt").write_text("hello")
+    assert [cpr.json("io", *paths)["scan_count"] for paths in ([], [tmp_path], [export, report, tmp_path])] == [6, 6, 6]
+
+
+def test_a_broken_report_in_a_folder_is_not_skipped(cpr, tmp_path):
+    worker(0, 7).save(tmp_path / "a.sqlite")
+    (tmp_path / "b.nsys-rep").touch()
+    assert "b.nsys-rep is empty" in cpr.refuses("summary", tmp_path)

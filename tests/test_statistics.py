@@ -1,0 +1,98 @@
+"""The comparison rule: worked by hand, and simulated. Run this file to print the simulation's rates."""
+
+import math
+import random
+
+import pytest
+
+import cpr
+
+RUNS = 1000
+
+
+@pytest.mark.parametrize(
+    ("probability", "freedom", "expected"),
+    [  # NIST/SEMATECH e-Handbook of Statistical Methods, 1.3.6.7.2
+        *[(0.95, 1, 6.314), (0.975, 1, 12.706), (0.975, 2, 4.303), (0.99, 3, 4.541), (0.995, 4, 4.604)],
+        *[(0.999, 5, 5.893), (0.975, 10, 2.228), (0.995, 15, 2.947), (0.95, 30, 1.697), (0.999, 100, 3.174)],
+    ],
+)
+def test_t_quantiles_agree_with_the_published_table(probability, freedom, expected):
+    assert cpr.t_quantile(probability, freedom) == pytest.approx(expected, abs=6e-4)
+
+
+def test_the_rule_worked_by_hand():
+    def run(*logs):
+        return [math.exp(log) for log in logs]
+
+    found = cpr.judge({0: run(0, 0.02), 1: run(0, 0.04)}, {0: run(0.2, 0.22), 1: run(0.06, 0.1)}, 0.05, 0.01)
+    # Own variances 0.0002 and 0.0008, v = 2, k = 1: s2 = (2 * 0.0002 + 0.0005) / 3, and t(0.975, 3) = 3.182.
+    assert found[0][:3] == ("slower", pytest.approx(0.2), pytest.approx(3.182 * math.sqrt(0.0003 + 0.0002), rel=1e-3))
+    assert found[1][:3] == ("unclear", pytest.approx(0.06), pytest.approx(3.182 * math.sqrt(0.0007 + 0.0002), rel=1e-3))
+
+
+@pytest.mark.parametrize(
+    ("new", "drift", "verdict"),
+    [
+        (100, 0, "~"),
+        (104, 0, "~"),
+        (106, 0, "slower"),
+        (94, 0, "faster"),
+        (106, 0.02, "unclear"),
+        (130, 0.02, "slower"),
+    ],
+)
+def test_zero_variance(new, drift, verdict):
+    assert cpr.judge({0: [100] * 3}, {0: [new] * 3}, 0.05, drift)[0].verdict == verdict
+
+
+def test_too_little_data():
+    found = cpr.judge({0: [1], 1: [1, 1], 2: [1, 1], 3: []}, {0: [9, 9], 1: [9], 3: [1, 1], 4: [1, 1]}, 0.05, 0.01)
+    assert [found[query].verdict for query in range(5)] == ["unknown", "unknown", "missing", "unknown", "missing"]
+
+
+def rate(base_n, new_n, slowdown=1.0, queries=22, spikes=0.0, runs=RUNS):
+    """How often the gate trips on an unchanged suite, or else how often it catches the slowed query."""
+    rng, hits = random.Random(f"{base_n} {new_n} {slowdown}"), 0
+    for _ in range(runs):
+        noises = [rng.uniform(0.02, 0.05) for _ in range(queries)]
+        base, new = (
+            {
+                query: [
+                    rng.lognormvariate(0, noise) * (1.5 if rng.random() < spikes else 1) * (factor if query == 0 else 1)
+                    for _ in range(count)
+                ]
+                for query, noise in enumerate(noises)
+            }
+            for count, factor in ((base_n, 1), (new_n, slowdown))
+        )
+        slower = [query for query, found in cpr.judge(base, new, 0.05, 0.01).items() if found.verdict == "slower"]
+        hits += bool(slower) if slowdown == 1 else 0 in slower
+    return hits / runs
+
+
+@pytest.mark.parametrize(("base_n", "new_n"), [(2, 2), (3, 3), (5, 5), (10, 10), (2, 6)])
+def test_false_alarms_are_rare(base_n, new_n):
+    assert rate(base_n, new_n) < 0.01
+
+
+@pytest.mark.parametrize(("base_n", "new_n", "least"), [(3, 3, 0.9), (5, 5, 0.99), (3, 8, 0.95)])
+def test_a_fifth_slower_is_caught(base_n, new_n, least):
+    assert rate(base_n, new_n, 1.2) >= least
+
+
+def test_one_query_alone():
+    assert rate(3, 3, queries=1) < 0.05
+    assert rate(3, 3, 1.2, queries=1) > 0.95
+
+
+def test_spikes_cost_power_but_raise_no_false_alarms():
+    assert rate(5, 5, spikes=0.02) < 0.01
+    assert rate(5, 5, 1.2, spikes=0.02) > 0.6
+
+
+if __name__ == "__main__":
+    for case in [{}, {"spikes": 0.02}, {"queries": 1}]:
+        for n in (2, 3, 5, 10):
+            rates = [rate(n, n, slowdown, runs=10_000, **case) for slowdown in (1.0, 1.2)]
+            print(f"{case or ''} {n} warm iterations: false alarms {rates[0]:.1%}, caught {rates[1]:.1%}")

@@ -1,0 +1,65 @@
+"""The shape of the one file, and of the project."""
+
+import ast
+import re
+import symtable
+import tomllib
+
+from conftest import ROOT
+
+import cpr
+
+SOURCE = (ROOT / "cpr.py").read_text()
+_, *PIECES = re.split(r"(?m)^# ==== (.*?) =+$", SOURCE)
+SECTIONS = dict(zip(PIECES[::2], PIECES[1::2], strict=True))
+
+
+def defined(text):
+    return {symbol.get_name() for symbol in symtable.symtable(text, "", "exec").get_symbols() if symbol.is_assigned()}
+
+
+def used(text):
+    def walk(table):
+        yield from (
+            symbol.get_name() for symbol in table.get_symbols() if symbol.is_global() and symbol.is_referenced()
+        )
+        for child in table.get_children():
+            yield from walk(child)
+
+    return set(walk(symtable.symtable(text, "", "exec")))
+
+
+def test_the_header_maps_the_sections():
+    assert re.findall(r"(?m)^    ([A-Z][a-z ]+?)  ", cpr.__doc__) == list(SECTIONS)
+
+
+def test_each_section_uses_only_those_above_it():
+    texts = list(SECTIONS.values())
+    for at, name in enumerate(SECTIONS):
+        assert used(texts[at]) & defined("".join(texts[at + 1 :])) == set(), name
+
+
+def test_each_outside_thing_is_touched_by_one_section():
+    owners = dict.fromkeys(("sqlite3", "subprocess", "pq", "tempfile"), "Readers")
+    owners |= {"rich_cells": "Rendering", "rich_style": "Rendering", "argparse": "Command line"}
+    for module, owner in owners.items():
+        assert [name for name, text in SECTIONS.items() if module in used(text)] == [owner]
+
+
+def test_nothing_is_defined_twice_or_never_used():
+    names = [node.name for node in ast.parse(SOURCE).body if isinstance(node, ast.FunctionDef | ast.ClassDef)]
+    assert len(names) == len(set(names))
+    assert [name for name in defined("".join(SECTIONS.values())) if len(re.findall(rf"\b{name}\b", SOURCE)) < 2] == []
+
+
+def test_the_script_and_the_package_declare_the_same():
+    block = re.search(r"(?ms)^# /// script\n(.*?)^# ///$", SOURCE)[1]
+    script = tomllib.loads(re.sub(r"(?m)^# ?", "", block))
+    project = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]
+    assert script == {key: project[key] for key in ("requires-python", "dependencies")}
+    assert [name.split(">")[0] for name in script["dependencies"]] == ["polars", "numpy", "rich", "pyarrow"]
+    assert callable(getattr(cpr, project["scripts"]["cpr"].removeprefix("cpr:")))
+
+
+def test_the_fixtures_are_small():
+    assert sum(path.stat().st_size for path in (ROOT / "fixtures").rglob("*") if path.is_file()) < 5_000_000

@@ -1,0 +1,47 @@
+"""The three pictures of a window."""
+
+import itertools
+import json
+from xml.etree import ElementTree
+
+import pytest
+from builder import Run
+
+
+@pytest.fixture
+def run():
+    run = Run().window(0, 0, 0, 9000).window(0, 1, 10_000, 16_000).window(0, 2, 20_000, 21_000)
+    run.range("Scan", 10_000, 13_000).range("<Join> & é", 12_000, 16_000, kind="start").read(10_100, 5, took=900)
+    return run.kernel("a", 12_500, 2000, start=13_000).kernel("b", 12_600, 1500, start=14_000).range("Sort", 1, 9)
+
+
+def test_the_chart_of_the_slowest_warm_window(cpr, run):
+    lines = cpr.text("timeline", run).splitlines()
+    strips = {line.split("│")[0].strip(): line.split("│")[1] for line in lines if "│" in line}
+    assert lines[0] == "Query 0 - Iteration 1: 6.00 us"
+    assert strips == {
+        "Scan": "█" * 30 + " " * 30,
+        "<Join> & é": " " * 20 + "█" * 40,
+        "I/O": " " + "█" * 9 + " " * 50,
+        "GPU 0 kernels": " " * 30 + "█" * 25 + " " * 5,
+    }
+    assert "slowest warm window of 3" in cpr.notes
+    assert cpr.rows("lane", "timeline", run, "--iteration", 0) == [("Sort",)]
+
+
+def test_svg_is_well_formed_and_to_scale(cpr, run):
+    picture = ElementTree.fromstring(cpr.text("timeline", run, "--format", "svg"))
+    assert "<Join> & é" in [text.text for text in picture.findall(".//{*}text")]
+    assert [int(box.get("width")) for box in picture.findall(".//{*}rect")[1:]] == [360, 480, 108, 300]
+
+
+def test_perfetto_events_follow_the_trace_event_format(cpr, run):
+    events = json.loads(cpr.text("timeline", run, "--format", "perfetto"))["traceEvents"]
+    phases = {phase: [event for event in events if event["ph"] == phase] for phase in "MXbe"}
+    assert sum(map(len, phases.values())) == len(events)
+    assert {(e["name"], e["ts"], e["dur"]) for e in phases["X"]} >= {("Scan", 0, 3), ("a", 3, 2)}
+    assert [(e["name"], e["ts"]) for e in phases["b"] + phases["e"]][1::2] == [("b", 4), ("b", 5.5)]
+    assert {(e["pid"], e["tid"]) for e in phases["X"]} <= {(e["pid"], e.get("tid")) for e in phases["M"]}
+    for outer, inner in itertools.combinations(phases["X"], 2):
+        ends = [event["ts"] + event["dur"] for event in (outer, inner)]
+        assert outer["tid"] != inner["tid"] or inner["ts"] >= ends[0] or ends[1] <= ends[0]
