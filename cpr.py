@@ -590,15 +590,23 @@ def last_above(values: Array, last: Array, floor: Array) -> Array:
     A question that its own pair of values does not settle is put to the maxima of the pairs before it. That takes
     at most log2(n) rounds, however the values lie.
     """
-    if not len(values):
-        return np.full(len(last), -1)
-    mate = np.maximum(last, 0) & ~1
-    found = np.where(values[last] > floor, last, np.where(values[mate] > floor, mate, -1))
-    found[last < 0] = -1
-    rest = np.flatnonzero((found < 0) & (last >= 2))
-    if len(rest):
-        pair = last_above(np.maximum(values[:-1:2], values[1::2]), last[rest] // 2 - 1, floor[rest])
-        found[rest] = np.where(pair < 0, -1, 2 * pair + (values[2 * pair + 1] > floor[rest]))
+    levels = [values]
+    while len(levels[-1]) > 2:
+        levels.append(np.maximum(levels[-1][:-1:2], levels[-1][1::2]))
+
+    def search(depth: int, last: Array, floor: Array) -> Array:
+        values, mate = levels[depth], last & ~1
+        found = np.where(values[last] > floor, last, np.where(values[mate] > floor, mate, -1))
+        rest = np.flatnonzero(found < 0)
+        if len(rest):
+            left = 2 * search(depth + 1, last[rest] // 2 - 1, floor[rest])
+            found[rest] = left + (values[left + 1] > floor[rest])
+        return found
+
+    found, highest = np.full(len(last), -1), np.append(np.maximum.accumulate(values), np.iinfo(np.int64).min)
+    answerable = np.flatnonzero(highest[last] > floor)
+    for some in np.array_split(answerable, len(answerable) // 2**15 + 1):  # pieces that stay in the CPU's cache
+        found[some] = search(0, last[some], floor[some])
     return found
 
 
@@ -1175,10 +1183,13 @@ class SqliteExport(Export):
         return f"CAST(group_concat({value}) AS BLOB)"
 
     def piece(self, table: str, wanted: Mapping[str, Field], match: Match | None, ids: list[int], at: int) -> Arrays:
-        columns = ", ".join(self.expression(table, spec) for spec in wanted.values())
+        places = {column: place for place, column in enumerate(self.schema[table])}
+        # With the last column first, SQLite decodes each row's header in one go.
+        names = sorted(wanted, key=lambda name: -max((places.get(c, 0) for c in wanted[name].columns), default=0))
+        columns = ", ".join(self.expression(table, wanted[name]) for name in names)
         where = f"rowid BETWEEN {at} AND {at + self.PIECE - 1} AND {self.condition(table, match, ids)}"
         ((count, *texts),) = self.query(f"SELECT count(*), {columns} FROM {table} WHERE {where}")
-        return {name: self.parse(text, count, spec) for (name, spec), text in zip(wanted.items(), texts, strict=True)}
+        return {name: self.parse(text, count, wanted[name]) for name, text in zip(names, texts, strict=True)}
 
     def parse(self, text: bytes | None, count: int, spec: Field) -> Array:
         if not text:
@@ -1278,7 +1289,7 @@ NOT_CALLBACKS = Match("textId", CALLBACK_WORDS, keep=False, inline="text")
 DIRECTIONS = dict(enumerate(("HtoD", "DtoH", "HtoA", "AtoH", "AtoA", "AtoD", "DtoA", "DtoD", "HtoH", "PtoP"), 1))
 DIRECTIONS |= {11: "unified HtoD", 12: "unified DtoH", 13: "unified DtoD", -2: "memset"}
 MEMORY_KINDS = dict(enumerate(("pageable", "pinned", "device", "array", "managed", "device static", "managed static")))
-PEAK_BYTES_PER_ROW = {KERNEL: 150, GRAPH: 150, MEMCPY: 200, MEMSET: 200, NVTX: 450}  # from the benchmark
+PEAK_BYTES_PER_ROW = {KERNEL: 90, GRAPH: 90, MEMCPY: 150, MEMSET: 150, NVTX: 600}  # from the benchmark
 
 
 class Facts(NamedTuple):
@@ -1419,7 +1430,7 @@ def read_work(export: Export, tables: Mapping[str, Mapping[str, Field]]) -> Arra
         "end": Field(("end",), 0),
         "device": Field(("deviceId",), 0, "int32"),
         "stream": Field(("streamId",), 0),
-        "correlation": Field(("correlationId",), -1, "uint32"),
+        "correlation": Field(("correlationId",), 2**32 - 1, "uint32"),
         "process": Field(("globalPid",), 0),
     }
 
@@ -3133,7 +3144,9 @@ LEADS = {  # for the largest part of a query: what to call it, and the command t
 
 def leads(trace: Trace, ask: Selection, queries: pl.DataFrame, operators: pl.DataFrame) -> list[str]:
     """Where to look next: the costliest queries that wait for something else, and the costliest bound by kernels."""
-    lags, waiting, working = laggards(operators), [], []
+    lags = laggards(operators)
+    waiting: list[tuple[str, str]] = []
+    working: list[tuple[str, str]] = []
     for row in ranked(queries.drop_nulls("median_ns"), "median_ns").to_dicts():
         time, largest = max((row[key] or 0, key) for key in SPLIT)
         (what, command), query = LEADS[largest], row["query"]

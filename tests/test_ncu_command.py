@@ -15,7 +15,7 @@ def profiled(run, *command, folder="/srv/my runs"):
 
 
 def joins(label="Join", **options):
-    """`probe` costs most in all, though `build` has the longest launch. Two of its launches before its longest count."""
+    """`probe` costs most, though `build` has the longest launch. Two launches pass ncu's filters before its longest."""
     run = Run().range(label, 10, 50, **options).range("Select", 20, 30, **options).range(label, 60, 90, **options)
     for name, launch, took in [
         ("probe", 5, 99),

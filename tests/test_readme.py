@@ -1,0 +1,70 @@
+"""The README's examples run, and print what it shows. To renew that output: `uv run python tests/test_readme.py`."""
+
+import os
+import re
+import shlex
+import shutil
+import subprocess
+import sys
+import tempfile
+
+import pytest
+from conftest import ROOT
+from make_fixtures import PICTURE, RUNS
+
+import cpr as product
+
+README = (ROOT / "README.md").read_text()
+EXAMPLE = re.compile(r"(?ms)^\$ uv run cpr\.py (.*?)\n(.*?)(?=^\$ |^```)")
+
+
+@pytest.fixture
+def checkout(tmp_path):
+    shutil.copytree(ROOT / "fixtures", tmp_path / "fixtures", ignore=shutil.ignore_patterns("*.parquet"))
+    return tmp_path
+
+
+def output_of(command, folder):
+    words = [sys.executable, ROOT / "cpr.py", *shlex.split(command)]
+    environment = os.environ | {"COLUMNS": "80", "PYTHONIOENCODING": "utf-8"}
+    return subprocess.check_output(words, cwd=folder, env=environment, stderr=subprocess.STDOUT, encoding="utf-8")
+
+
+@pytest.mark.parametrize(("command", "shown"), EXAMPLE.findall(README), ids=lambda text: text[:24])
+def test_examples_print_what_is_shown(checkout, command, shown):
+    assert output_of(command, checkout) == shown
+
+
+def test_the_other_commands_run(cpr, checkout):
+    shutil.copytree("fixtures/real", ".", dirs_exist_ok=True)
+    lines = re.findall(r"(?m)^(?:  run: )?uv run (?:--with \S+ )?cpr\.py (.*?)(?: \| .*| >> .*)?$", README)
+    assert len(lines) == 7
+    for words in map(shlex.split, lines):
+        assert product.parse(words)["command"]
+        assert words[0] == "ncu" or cpr(*words).status == (3 if "--gate" in words else 0)
+
+
+def test_the_table_of_questions(cpr, checkout):
+    table = README[README.index("| Question") :].split("\n\n")[0]
+    commands = re.findall(r"`((?!compare|ncu|sql|cpr)[a-z].*?)`", table)
+    assert len(commands) > 15 and all(cpr.text(*command.split(), "fixtures/demo.sqlite") for command in commands)
+
+
+def test_the_notebook_example(checkout):
+    *lines, last = re.search(r"(?s)```python\n(.*?)\n```", README)[1].splitlines()
+    scope = {}
+    exec("\n".join([*lines, f"answer = {last}"]), scope)
+    assert sorted(scope["answer"]["kernel"]) == ["gather_kernel", "insert_if_n", "retrieve"]
+
+
+def test_the_synthetic_fixtures_are_what_their_generator_makes(cpr, checkout):
+    assert cpr.text(*PICTURE, "fixtures/demo.sqlite") == (ROOT / "fixtures/timeline.svg").read_text()
+    for name, make in RUNS.items():
+        assert cpr.json("kernels", make()) == cpr.json("kernels", f"fixtures/{name}.sqlite")
+
+
+if __name__ == "__main__":
+    with tempfile.TemporaryDirectory() as scratch:
+        shutil.copytree(ROOT / "fixtures", f"{scratch}/fixtures")
+        renewed = EXAMPLE.sub(lambda found: f"$ uv run cpr.py {found[1]}\n{output_of(found[1], scratch)}", README)
+    (ROOT / "README.md").write_text(renewed)
