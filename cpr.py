@@ -482,7 +482,7 @@ def frame_of(rows: Iterable[Sequence[Any]], keys: Sequence[str]) -> pl.DataFrame
 
 def progress(text: str = "") -> None:
     """Replace the status line, on a terminal only. No text clears it."""
-    if sys.stderr is not None and sys.stderr.isatty():
+    if sys.stderr.isatty():
         sys.stderr.write(f"\r\x1b[K{printable(text)[: shutil.get_terminal_size().columns - 1]}")
         sys.stderr.flush()
 
@@ -899,12 +899,14 @@ def find_reports(names: Sequence[str | os.PathLike[str]], *, ncu: bool = False) 
                 else f"the current folder has no {'.ncu-rep' if ncu else '.nsys-rep or export'}; name a report"
             )
         return found
+    if "" in names:
+        raise CprError("a report's path is empty; give the path of a report")
     paths = []
     for path in (Path(os.path.expanduser(name)) for name in names):
         inside = reports_in(path, ncu=ncu) if path.is_dir() and not sniff(path) else [path]
         if not inside:
             raise CprError(f"the folder {path} holds no {'.ncu-rep' if ncu else '.nsys-rep or export'}; name a report")
-        if not path.exists():
+        if not (path.is_file() or path.is_dir()):
             identify(path)
         paths += inside
     return without_own_exports(paths)
@@ -5207,17 +5209,11 @@ def write(stream: Any, text: str) -> None:
 
 def remark(kind: str, text: str) -> None:
     """A note or an error on stderr. It is one line, which a terminal shows wrapped at the spaces."""
-    if sys.stderr is not None:
-        screen = screen_of(sys.stderr) if sys.stderr.isatty() else Screen()
-        lines = textwrap.wrap(
-            f"{kind}: {printable(text)}",
-            screen.width or sys.maxsize,
-            subsequent_indent="  ",
-            break_long_words=False,
-            break_on_hyphens=False,
-        )
-        with suppress(OSError):
-            write(sys.stderr, screen.paint("\n".join(lines), "yellow" if kind == "note" else "red"))
+    screen, line = screen_of(sys.stderr), f"{kind}: {printable(text)}"
+    if sys.stderr.isatty() and screen.width:
+        line = textwrap.fill(line, screen.width, subsequent_indent="  ", break_long_words=False, break_on_hyphens=False)
+    with suppress(OSError):
+        write(sys.stderr, screen.paint(line, "yellow" if kind == "note" else "red"))
 
 
 def answer(request: Request) -> int:
@@ -5293,6 +5289,7 @@ def run() -> NoReturn:
     gc.disable()  # the data is in columns, so collections find nothing; they only slow the imports
     postpone("importlib.metadata")  # Polars imports it, with the email package, for plugins alone
     warnings.simplefilter("ignore")  # a library's notices are for cpr's tests, not for its users
+    sys.stdout, sys.stderr = sys.stdout or io.StringIO(), sys.stderr or io.StringIO()  # either may be closed
     signal.signal(signal.SIGTERM, signal.default_int_handler)
     status = main()
     signal.signal(signal.SIGINT, signal.SIG_IGN)

@@ -82,6 +82,11 @@ def test_call_is_the_outermost_foreign_range_inside_the_operator(cpr):
     assert "Outside operators: 3 ns (20.0%), under main 2 ns, no range 1 ns." in cpr.text("kernels", run)
 
 
+def test_a_call_as_long_as_its_operator_is_inside_it(cpr):
+    run = Run().range("inner_join", 10, 90, domain="libcudf").range("Join", 10, 90).kernel("a", 35, 8)
+    assert cpr.rows("call", "kernels", run, "--by", "call") == [("inner_join",)]
+
+
 def test_kernel_keys_filters_and_names(cpr):
     run = Run().range("Join", 0, 50).kernel("ns::gather(int)", 1, 10).kernel("ns::gather(long)", 2, 30)
     run.kernel("ns::scatter(int)", 60, 60)

@@ -96,6 +96,7 @@ def test_driver_and_graph_launches_count(cpr):
 def test_two_calls_with_one_id_count_once_from_the_earlier(cpr):
     run = Run().range("A", 0, 12).range("B", 12, 99).kernel("k", 13, 5).call("cudaLaunchKernel", 10, 20, again=True)
     assert cpr.by_operator(DEVICE, run) == {"A": 5, "B": 0}
+    assert cpr.by_operator(DEVICE, run.call("cuLaunchKernel", 14, 15, again=True)) == {"A": 5, "B": 0}
 
 
 def test_a_kernel_without_a_call_has_no_operator(cpr):
