@@ -49,6 +49,7 @@ import signal
 import sys
 import textwrap
 import threading
+import time
 import warnings
 import zlib
 from collections import Counter, defaultdict, deque
@@ -216,7 +217,7 @@ COLUMNS = {
             ("throughput_bytes_per_ns_sum_device", "Bytes / device time", "B/ns", "bytes over device time"),
             ("file", "File", "text", "path of the file; a fused scan gives all of its paths"),
             ("transport", "Transport", "text", "local, mmap or remote"),
-            ("size", "Size", "bytes", "request size, rounded up to a power of two"),
+            ("size", "Size up to", "bytes", "request size, rounded up to a power of two"),
             ("write", "Write", "bool", "true for a write, false for a read"),
             ("read_count", "Reads", "count", "read requests"),
             ("bytes_read", "Read", "bytes", "bytes read through kvikio"),
@@ -290,6 +291,7 @@ COLUMNS = {
             ("samples", "Samples", "count", "warp samples"),
             ("not_issued_samples", "Not issued", "count", "those taken when the scheduler issued nothing"),
             ("embedded", "Embedded", "bool", "whether the report holds the file's text"),
+            ("new_kernel", "New kernel", "text", "kernel name in NEW"),
             ("base_launch", "Base launch", "id", "number of the launch in BASE"),
             ("new_launch", "New launch", "id", "number of the launch in NEW"),
             ("base", "Base", "mixed", "value in BASE"),
@@ -405,7 +407,10 @@ class Selection(NamedTuple):
     nvtx_range: str | None = None
     grid: str | None = None
     block: str | None = None
-    again: str = ""  # the arguments that name this run, for the commands that a view suggests
+    program: str = (
+        "cpr"  # how cpr was started, and the arguments that name this run, for the commands that a view suggests
+    )
+    again: str = ""
 
     @property
     def filtered(self) -> bool:
@@ -421,7 +426,7 @@ class Selection(NamedTuple):
         return default if self.limit is None else min(self.limit, 2**31)
 
     def dimensions(self, valid: Sequence[str], default: Sequence[str] = ()) -> list[str]:
-        known = {key.lower(): key for key in valid}
+        known = {f"{key}{plural}".lower(): key for plural in ("s", "") for key in valid}
         for key in self.by:
             if key.lower() not in known:
                 raise UsageError(f"--by does not know '{key}'; choose from {', '.join(valid)}")
@@ -1734,6 +1739,7 @@ EXPORT_SUFFIXES = {"sqlite": ".sqlite", "parquetdir": "_pqtdir"}
 
 def run_nsys(arguments: Sequence[str | Path], doing: str) -> str | None:
     """Run nsys, showing its progress. The answer is None, or why it failed."""
+    began = time.monotonic()
     pipes = {"stdin": subprocess.DEVNULL, "stdout": subprocess.PIPE, "stderr": subprocess.PIPE}
     with subprocess.Popen(["nsys", *arguments], **pipes) as child:  # type: ignore[call-overload]
         try:
@@ -1744,7 +1750,7 @@ def run_nsys(arguments: Sequence[str | Path], doing: str) -> str | None:
                     break
                 except subprocess.TimeoutExpired as waiting:
                     shown = re.findall(r"\d+%", decoded((waiting.output or b"")[-400:]))
-                    progress(f"{doing}: {shown[-1]}" if shown else doing)
+                    progress(f"{doing}: {''.join(shown[-1:]) or 'working'}, {time.monotonic() - began:.0f} s")
         finally:
             child.kill()
     if child.returncode == 0:
@@ -1856,7 +1862,8 @@ def own_export(report: Path, storage: Storage) -> Located:
     if replaceable(near, report):
         with suppress(OSError):
             export_to(near, report, storage.export_type)
-            return Located(near, True)
+            renewed = states[near] not in ("absent", "fresh")
+            return Located(near, True, [f"Exported again, because {trouble(near, states[near])}."] * renewed)
     far.parent.mkdir(parents=True, exist_ok=True, mode=0o700)  # an export holds the recorded environment
     export_to(far, report, storage.export_type)
     return Located(far, True, [f"{near} cannot be written or is not cpr's to replace, so the export is {far}."])
@@ -1876,7 +1883,7 @@ def locate_export(source: Path, storage: Storage) -> Located:
             raise CprError(f"{error}; or read its earlier export, {export.name}") from None
         return Located(export, False, [f"{source.name} cannot be read, so {export.name} was not checked against it."])
     if kind == "ncu":
-        raise CprError(f"{source} is an Nsight Compute report; read it with `cpr ncu summary`")
+        raise CprError(f"{source} is an Nsight Compute report; read it with `cpr ncu summary` or `cpr ncu compare`")
     if kind == "report":
         return named_export(source, named, storage) if named else own_export(source, storage)
     if named and named != source:
@@ -2126,7 +2133,7 @@ def ncu_module() -> Any:
     except ImportError:
         raise CprError(
             "reading this needs NVIDIA's ncu_report module, which comes under NVIDIA's own licence; "
-            "run `uv run --with ncu-report cpr.py ...`, or put Nsight Compute's ncu on PATH"
+            "install ncu-report (`uv run --with ncu-report cpr.py ...`), or put Nsight Compute's ncu on PATH"
         ) from None
 
 
@@ -2590,12 +2597,13 @@ def align(parts: Sequence[Part]) -> list[str]:
     for before, part in itertools.pairwise(parts):
         part.first_range = before.first_range + before.capture.facts.counts["ranges"]
         part.first_name = before.first_name + len(before.capture.table("names").collect())
+    one = "They are read as one run; for two runs, use `compare`."
     unknown = [part.capture.source.name for part, start in zip(parts, starts, strict=True) if start is None]
     if len(parts) > 1 and unknown:
-        return [f"No UTC start is recorded in {listed(unknown, 3)}, so the reports are assumed to start together."]
+        return [f"No UTC start is recorded in {listed(unknown, 3)}, so the reports are taken to start together. {one}"]
     spans = [(part.capture.facts.start + part.shift, part.capture.facts.end + part.shift) for part in parts]
     if any(start > max(end for _, end in sorted(spans)[:at]) for at, (start, _) in enumerate(sorted(spans)) if at):
-        return ["Some of these reports do not overlap in time. They are read as one run; for two runs, use `compare`."]
+        return [f"Some of these reports do not overlap in time. {one}"]
     return []
 
 
@@ -2834,6 +2842,9 @@ class Tables(dict[str, "pl.DataFrame"]):
             raise AttributeError(f"no table '{name}'; there are {', '.join(self)}")
         return self[name]
 
+    def __repr__(self) -> str:
+        return f"Tables({', '.join(f'{name}: {len(frame):,} rows' for name, frame in self.items())})"
+
 
 def load(
     *reports: str | os.PathLike[str],
@@ -2909,6 +2920,12 @@ def window_heading(row: Row) -> str:
     return window_name(row["query"], row["iteration"]) + process
 
 
+def scope_footer(trace: Trace, ask: Selection, by: Sequence[str]) -> list[str]:
+    """`queries` gives figures for one iteration, so a table that adds up several says so."""
+    windows = ask.keep(trace.marked).n_unique(WINDOW)
+    return [f"Sums over {windows:,} iterations, warm or not."] if windows > 1 and "iteration" not in by else []
+
+
 # ---- What was not recorded
 
 
@@ -2933,7 +2950,7 @@ def domain_notes(trace: Trace) -> list[str]:
 
 def cuda_notes(trace: Trace, effect: str) -> list[str]:
     if not trace.has_cuda:
-        return [f"No CUDA activity was recorded, so {effect}. Record with `nsys profile --trace=cuda,nvtx`."]
+        return [f"No CUDA activity was recorded, so {effect}. That needs a GPU, and `cuda` in nsys's --trace."]
     return [] if any(facts.counts["kernels"] for facts in trace.facts) else ["The recording holds no kernels."]
 
 
@@ -3096,7 +3113,7 @@ def io_by_view(trace: Trace, ask: Selection) -> Result:
     )
     rows = ranked(rows, "scan_wall_ns") if "file" in by else rows
     shown = [*by, *(key for key in IO_BY_KEYS if "writ" not in key or transfers["write"].any())]
-    layout = Layout(shown, bar=["scan_wall_ns"], limit=40)
+    layout = Layout(shown, bar=["scan_wall_ns"], limit=40, footer=scope_footer(trace, ask, by))
     return Result(rows.select(*by, *IO_BY_KEYS), by, byte_notes(trace) + domain_notes(trace), layout)
 
 
@@ -3158,9 +3175,11 @@ def leads(trace: Trace, ask: Selection, queries: pl.DataFrame, operators: pl.Dat
         elif not trace.has_cuda:
             command = "timeline" if command.startswith("idle") else command
         elif largest not in SPLIT[:2]:
-            remark += ", with the GPU idle"
+            remark = (
+                f"{remark}, with the GPU idle" if len(operators) else f"{remark.removesuffix(what)}with the GPU idle"
+            )
         name, _, flags = command.partition(" ")
-        words = ["cpr", name, ask.again, "" if query is None else f"--query {query}", flags]
+        words = [ask.program, name, ask.again, "" if query is None else f"--query {query}", flags]
         lines = f"{query_name(query)}: {remark}.", f"  {' '.join(filter(None, words))}"
         (working if name == "kernels" else waiting).append(lines)
     return [line for lines in (*waiting[:4], *working[:1]) for line in lines]
@@ -3195,6 +3214,8 @@ def queries_view(trace: Trace, ask: Selection) -> Result:
     hosts = ranked(grouped(operators, ["query", "operator"], host=pl.sum("took")), "host").unique("query", keep="first")
     rows = attach(rows, hosts.select("query", top_operator="operator"), ["query"]).select(QUERY_KEYS)
     footer = leads(trace, ask, rows, operators)
+    if len(trace.marked) and ask.warmup and windows.select((pl.col("first") & warm).any()).item():
+        notes.append("Where a query has no iteration after its warm-up, the cold ones stand in as warm.")
     if windows["unclosed"].any():
         notes.append("A window that was cut short counts in `iterations`, and in none of the times.")
     spread = pl.when(pl.col("max_ns") > pl.col("min_ns")).then(
@@ -3245,7 +3266,7 @@ def outside_footer(parts: pl.DataFrame) -> list[str]:
         f"{call or 'no range'} {human(time, 'ns')}" for call, time in outside.select("call", "device_time_ns").rows()
     ]
     amount = share(int(outside["device_time_ns"].sum()), int(parts["device_time_ns"].sum()))
-    return [f"Outside operators: {amount}, under {listed(calls, 4)}."]
+    return [f"Outside operators: {amount}" + (f", under {listed(calls, 4)}." if outside["call"].count() else ".")]
 
 
 def kernel_parts(trace: Trace, ask: Selection, keys: Sequence[str]) -> pl.DataFrame:
@@ -3264,11 +3285,17 @@ def kernels_view(trace: Trace, ask: Selection) -> Result:
     parts = named(parts, ask.operator, "operator") if ask.operator else parts
     notes = cuda_notes(trace, "there are no kernels") + (domain_notes(trace) if "operator" in keys else [])
     if not len(parts) and (ask.operator or ask.kernel) and trace.kernel_ns:
-        notes.append("No kernel passes the filters. They match whole names; use * for any text.")
+        choices = (
+            f" The operators are {listed(trace.operators['operator'].unique().sort(), 30)}." if ask.operator else ""
+        )
+        notes.append(f"No kernel passes the filters, which match whole names; use * for any text.{choices}")
+    if "kernel" in by and not ask.full_names and parts["name"].n_unique() > 2 * parts["kernel"].n_unique():
+        notes.append("Many kernels share a short name here; --full-names tells them apart.")
     if groups and len(parts) and parts.select(pl.all_horizontal(pl.col(groups).is_null().all())).item():
         notes.append("--pattern matches no kernel; `kernels --full-names` shows the names that it is tried on.")
     branches = [kernel_totals(parts, by[:depth]) for depth in range(1, len(by))]
-    layout = Layout(bar=["device_pct"], limit=40, branches=branches, footer=outside_footer(parts) if explained else ())
+    footer = scope_footer(trace, ask, by) + (outside_footer(parts) if explained else [])
+    layout = Layout(bar=["device_pct"], limit=40, branches=branches, footer=footer)
     custom = [Column(key, key, "text", "") for key in groups]
     return Result(kernel_totals(parts, by), by, notes, layout, custom)
 
@@ -3280,7 +3307,7 @@ def copies_view(trace: Trace, ask: Selection) -> Result:
     notes = [] if trace.has_cuda else cuda_notes(trace, "there are no copies")
     notes += domain_notes(trace) if "operator" in by else []
     rows = ranked(rows.with_columns(bytes_per_s=per_second("bytes", "time_ns")), "bytes")
-    return Result(rows, by, notes, Layout(bar=["bytes"], limit=40))
+    return Result(rows, by, notes, Layout(bar=["bytes"], limit=40, footer=scope_footer(trace, ask, by)))
 
 
 # ---- idle
@@ -3383,17 +3410,24 @@ def gaps_view(trace: Trace, ask: Selection, windows: pl.DataFrame, notes: list[s
     return Result(rows, (*WINDOW, "device", "start_ns"), notes, layout, matched=len(gaps))
 
 
-def charged_view(trace: Trace, by: Sequence[str], windows: pl.DataFrame, notes: list[str]) -> Result:
-    gaps = idle_gaps(trace, windows).with_columns(trace.operator_of())
-    sums = {"idle_ns": pl.sum("duration_ns"), "tail": (pl.col("duration_ns") * pl.col("trailing")).sum()}
-    rows = grouped(gaps, by, **sums, gap_count=rows_counted()).collect()
+def unowned_footer(trace: Trace, gaps: pl.DataFrame) -> list[str]:
+    """What can be said of the gaps that no operator's work ended."""
+    loose = gaps.filter(pl.col("owner").is_null())
+    in_scans = Cover.of(trace.scans).within(loose["start"].to_numpy(), loose["end"].to_numpy()).sum()
+    parts = {"had a scan open": int(in_scans), "ran to a window's end": loose.filter("trailing")["duration_ns"].sum()}
+    said = " and ".join(f"{human(time, 'ns')} {where}" for where, time in parts.items() if time)
+    first = "A gap goes to the operator whose work ended it. Shuffles and kvikio's copies have none."
+    return [first + (f" Of that idle time, {said}." if said else "")]
+
+
+def charged_view(trace: Trace, ask: Selection, by: Sequence[str], windows: pl.DataFrame, notes: list[str]) -> Result:
+    gaps = idle_gaps(trace, windows).collect()
+    named_gaps = gaps.lazy().with_columns(trace.operator_of())
+    rows = grouped(named_gaps, by, idle_ns=pl.sum("duration_ns"), gap_count=rows_counted()).collect()
     mean = (pl.col("idle_ns") / pl.col("gap_count")).round().cast(pl.Int64)
     rows = ranked(rows.with_columns(idle_pct=percent("idle_ns", pl.sum("idle_ns")), mean_ns=mean), "idle_ns")
-    footer = ["Many short gaps mean that launches cannot keep up with the GPU; a few long ones, that the host is busy."]
-    unowned, tail = rows.filter(pl.col("operator").is_null()).select(pl.sum("idle_ns", "tail")).row(0)
-    if unowned:
-        parts = f"{human(tail, 'ns')} until a window's end, {human(unowned - tail, 'ns')} before work outside operators"
-        footer.append(f"No operator: {parts}.")
+    footer = [*scope_footer(trace, ask, by), *unowned_footer(trace, gaps)]
+    footer.append("Many short gaps mean that launches cannot keep up; `--gaps` describes long ones.")
     layout = Layout(bar=["idle_pct"], limit=40, footer=footer if len(rows) else ())
     return Result(rows.select(*by, *CHARGE_KEYS), by, notes + domain_notes(trace), layout)
 
@@ -3406,7 +3440,7 @@ def idle_view(trace: Trace, ask: Selection) -> Result:
     if ask.gaps:
         return gaps_view(trace, ask, windows, notes)
     if "operator" in by:
-        return charged_view(trace, by, windows, notes)
+        return charged_view(trace, ask, by, windows, notes)
     rows = grouped(busy_times(trace, windows), by, duration_ns=pl.sum("duration_ns"), busy_ns=pl.sum("busy_ns"))
     idle, busy = pl.col("duration_ns") - pl.col("busy_ns"), percent("busy_ns", pl.col("duration_ns"))
     return Result(rows.with_columns(idle_ns=idle, busy_pct=busy), by, notes, Layout(bar=["busy_pct"]))
@@ -3424,7 +3458,7 @@ def timeline_view(trace: Trace, ask: Selection) -> Result:
     title = window_name(query, iteration)
     notes = window_notes(trace) + domain_notes(trace) + cuda_notes(trace, "there are no GPU lanes")
     if len(windows) > 1:
-        notes.append(f"{title} is the slowest warm window of {len(windows)}; choose with --query and --iteration.")
+        notes.append(f"{title} is the slowest warm one of {len(windows)} windows; choose with --query and --iteration.")
     role, inside = pl.col("role"), (pl.col("start") < end) & (pl.col("end") > start)
     is_operator = (role == "operator") | ((role == "excluded") & (pl.col("label") == PLANNING_LABEL))
     lane = pl.when(is_operator).then(operator_name()).when(role == "io").then(pl.lit("I/O")).otherwise("domain")
@@ -3479,11 +3513,18 @@ INFO_KEYS = ("section", "name", "value")
 Fact = tuple[str, str, object, str]  # section, name, value, and the unit to show it in
 
 
+def spoken(name: str, unit: str) -> str:
+    """A key without the unit that its value is shown with."""
+    return name.removesuffix(f"_{unit}").replace("_", " ") if name.endswith(f"_{unit}") else name
+
+
 def fact_sheet(facts: Iterable[Fact], notes: Sequence[str] = ()) -> Result:
-    rows = [(section, name, mixed(value), human(value, unit)) for section, name, value, unit in facts]
-    layout = Layout(("name", "_shown"), lambda row: row["section"], indent=2)
-    custom = [Column("_shown", "", "text", ""), Column("name", "", "text", "")]
-    return Result(frame_of(rows, (*INFO_KEYS, "_shown")), INFO_KEYS[:2], notes, layout, custom)
+    rows = [
+        (section, name, mixed(value), spoken(name, unit), human(value, unit)) for section, name, value, unit in facts
+    ]
+    layout = Layout(("_name", "_shown"), lambda row: row["section"], indent=2)
+    custom = [Column("_name", "", "text", ""), Column("_shown", "", "text", "")]
+    return Result(frame_of(rows, (*INFO_KEYS, "_name", "_shown")), INFO_KEYS[:2], notes, layout, custom)
 
 
 def report_facts(trace: Trace) -> Iterator[Fact]:
@@ -3545,6 +3586,8 @@ COMPARE_KEYS = (
 MOVED_KEYS = ("base_ns", "new_ns", "change_ns", "change_pct", "base_count", "new_count", "status")
 FLAGGED = ("slower", "faster", "unclear")
 GATE_SLOWER, GATE_UNKNOWN = 3, 4
+Verdicts = Mapping[int | None, Judgement]
+GATE_WORDS = {0: "passed", GATE_SLOWER: "failed, as a query is slower", GATE_UNKNOWN: "could not judge every query"}
 
 
 class Side:
@@ -3664,7 +3707,7 @@ def difference_notes(base: Side, new: Side, queries: Iterable[int | None]) -> li
     return notes
 
 
-def sample_notes(verdicts: Mapping[int | None, Judgement], ask: Selection) -> list[str]:
+def sample_notes(verdicts: Verdicts, ask: Selection) -> list[str]:
     """Where there are too few iterations, how many would do."""
     notes = []
     if unknown := sum(found.verdict == "unknown" for found in verdicts.values()):
@@ -3682,22 +3725,20 @@ def sample_notes(verdicts: Mapping[int | None, Judgement], ask: Selection) -> li
     return notes
 
 
-def gate_status(verdicts: Mapping[int | None, Judgement], new: Side) -> int:
+def gate_status(verdicts: Verdicts, new: Side) -> int:
     if any(found.verdict == "slower" for found in verdicts.values()):
         return GATE_SLOWER
     unsure = any(found.verdict == "unknown" or query not in new.durations for query, found in verdicts.items())
     return GATE_UNKNOWN if unsure else 0
 
 
-def compare_footer(verdicts: Mapping[int | None, Judgement], ask: Selection, status: int) -> list[str]:
+def compare_footer(verdicts: Verdicts) -> list[str]:
     changes = [found.change for found in verdicts.values() if found.change is not None]
     tally = Counter(found.verdict for found in verdicts.values())
-    said = ", ".join(f"{count} {word}" for word, count in tally.most_common())
-    mean = human(100 * math.expm1(math.fsum(changes) / len(changes)) if changes else None, "change")
-    footer = [f"Geometric mean: {mean} over {counted(len(changes), 'query', 'queries')}. Verdicts: {said}."]
-    footer += ["Low and High bound the change; ~ means that it is under the threshold."]
-    outcome = {0: "passed", GATE_SLOWER: "failed, as a query is slower", GATE_UNKNOWN: "could not judge every query"}
-    return footer + ([f"The gate {outcome[status]}."] if ask.gate else [])
+    said = ", ".join(f"{count} {word.replace('~', 'under the threshold (~)')}" for word, count in tally.most_common())
+    mean = human(100 * math.expm1(math.fsum(changes) / max(len(changes), 1)), "change")
+    overall = [f"Geometric mean: {mean} over {counted(len(changes), 'query', 'queries')}."] if changes else []
+    return [*overall, f"Verdicts: {said}."]
 
 
 def moved_result(rows: pl.DataFrame, by: Sequence[str], traces: Sequence[Trace], notes: list[str]) -> Result:
@@ -3721,25 +3762,34 @@ def moved_result(rows: pl.DataFrame, by: Sequence[str], traces: Sequence[Trace],
     )
 
 
+def verdict_result(base: Side, new: Side, verdicts: Verdicts, changes: pl.DataFrame, notes: list[str]) -> Result:
+    operators = changes.rows_by_key("query", named=True)
+    rows = [verdict_row(base, new, query, found, operators.get(query, [])) for query, found in verdicts.items()]
+    layout = Layout((*COMPARE_KEYS[:6], "_n", "verdict"), footer=compare_footer(verdicts))
+    return Result(
+        frame_of(rows, (*COMPARE_KEYS, "_detail", "_n")), ["query"], notes, layout, [Column("_n", "n", "id", "")]
+    )
+
+
 def compare_view(traces: tuple[Trace, Trace], ask: Selection) -> Result:
     base, new = (Side(trace, ask.warmup) for trace in traces)
     by = [key for key in ask.dimensions(("query", "operator", "kernel")) if key != "query"]
     # The whole suite is judged before --query filters it, so a query's verdict is the same either way.
     judged = judge(base.durations, new.durations, ask.threshold, ask.drift)
-    queries = sorted((query for query in judged if ask.query in (None, query)), key=lambda query: query or 0)
+    queries = sorted(
+        (query for query in judged if ask.query in (None, query)), key=lambda query: -1 if query is None else query
+    )
     if not queries:
         raise CprError(f"neither run has query {ask.query}; choose --query from {listed(judged, 30)}, or see --window")
     verdicts = {query: judged[query] for query in queries}
     notes = difference_notes(base, new, queries) + sample_notes(verdicts, ask)
-    status = gate_status(verdicts, new) if ask.gate else 0
     changes = ask.keep(moved(base, new, by or ["operator"], ask))
-    if by:
-        return moved_result(changes, by, traces, notes)._replace(status=status)
-    operators = changes.rows_by_key("query", named=True)
-    rows = [verdict_row(base, new, query, found, operators.get(query, [])) for query, found in verdicts.items()]
-    layout = Layout((*COMPARE_KEYS[:6], "_n", "verdict"), footer=compare_footer(verdicts, ask, status))
-    custom = [Column("_n", "n", "id", "")]
-    return Result(frame_of(rows, (*COMPARE_KEYS, "_detail", "_n")), ["query"], notes, layout, custom, status=status)
+    result = moved_result(changes, by, traces, notes) if by else verdict_result(base, new, verdicts, changes, notes)
+    if not ask.gate:
+        return result
+    status = gate_status(verdicts, new)
+    footer = [*result.layout.footer, f"The gate {GATE_WORDS[status]}."]
+    return result._replace(status=status, layout=result.layout._replace(footer=footer))
 
 
 # ---- ncu
@@ -3748,10 +3798,11 @@ METRIC_KEYS = ("launch", "counter", "value", "unit")
 INSPECT_KEYS = (*INFO_KEYS, "unit", "scope", "speedup_pct", "message")
 PLACES = {"line": ("file", "line", "source"), "sass": ("offset", "sass", "file", "line"), "file": ("file",)}
 STALL_KEYS = ("reason", "samples", "not_issued_samples")
-NCU_COMPARE_KEYS = ("kernel", "base_launch", "new_launch", "counter", "base", "new", "change_pct", "unit")
+NCU_COMPARE_KEYS = ("kernel", "new_kernel", "base_launch", "new_launch", "counter", "base", "new", "change_pct", "unit")
 STALL_PREFIX, NOT_ISSUED = "smsp__pcsamp_warps_issue_stalled_", "_not_issued"
 NOT_ADDITIVE = r"_nway$|avg_thread_executed"
 SOURCE_FLAG = "record with `ncu --section SourceCounters` or `--set full`"
+NO_ESTIMATES = "No rule estimates a speed-up here; record with `--set full` and a recent ncu."
 NO_LINES = "The report has no line information; compile with -lineinfo, and record with `--import-source yes`."
 
 
@@ -3845,29 +3896,49 @@ def ncu_summary_view(profile: Profile, ask: Selection) -> Result:
         facts.append(("findings", f"launch {row['launch']}: {row['name']}", f"{gain} of {row['kernel']}", "text"))
     notes = missing_headlines([] if timed else ["duration_ns"])
     if not len(findings):
-        notes.append("No rule estimates a speed-up; record with `--set full` and a recent ncu. `inspect` has the rest.")
+        notes.append(NO_ESTIMATES)
     return fact_sheet(facts, notes)
+
+
+def finding_rows(rules: pl.DataFrame) -> Iterator[tuple[Any, ...]]:
+    """Rows of `inspect`. The messages are long, so a table has only those of the first two findings."""
+    for rank, (_, name, title, scope, speedup, message) in enumerate(rules.rows()):
+        gain = f"{title}: saves up to {human(speedup, 'pct')}{'' if scope == 'global' else ' in one unit'}"
+        shown = (gain, message if rank < 2 else None) if scope else (title, None)
+        yield (
+            "findings" if scope else "remarks",
+            name,
+            mixed(speedup),
+            scope and "%",
+            scope,
+            speedup,
+            message,
+            name,
+            *shown,
+        )
 
 
 def ncu_inspect_view(profile: Profile, ask: Selection) -> Result:
     launch, notes = one_launch(profile, ask)
     about = launches_of(profile, Selection(launch=launch)).row(0, named=True)
     metrics = {name: rest for name, *rest in profile.rows("metrics", launch).drop("launch").rows()}
-    rows = []
-    for _, name, title, scope, speedup, message in profile.rows("rules", launch).rows():
-        section, gain = (
-            ("findings", f"{title}: up to {human(speedup, 'pct')}, {scope}") if scope else ("remarks", title)
-        )
-        rows.append((section, name, mixed(speedup), "%" if scope else None, scope, speedup, message, gain, message))
+    rows = list(finding_rows(profile.rows("rules", launch)))
+    notes += [] if about["top_rule"] else [NO_ESTIMATES]
     for key in ("launch", "kernel", "gpu", "grid", "block", "nvtx", "operator"):
-        rows.append(("launch", key, mixed(about[key]), None, None, None, None, human(about[key], "id"), None))
+        rows.append(("launch", key, mixed(about[key]), None, None, None, None, key, human(about[key], "id"), None))
     for key, name in HEADLINES.items():
-        value, unit = metrics.get(name, (None, None))
-        shown = human(value and json.loads(value), key.rpartition("_")[2])
-        rows.append(("metrics", key, value, unit, None, None, None, shown, None))
+        (value, unit), kind = metrics.get(name, (None, None)), key.rpartition("_")[2]
+        shown = spoken(key, kind), human(value and json.loads(value), kind)
+        rows.append(("metrics", key, value, unit, None, None, None, *shown, None))
     rows.sort(key=lambda row: ("findings", "launch", "metrics", "remarks").index(row[0]))
     notes += missing_headlines([key for key, name in HEADLINES.items() if name not in metrics])
-    return fact_sheet([], notes)._replace(rows=frame_of(rows, (*INSPECT_KEYS, "_shown", "_detail")))
+    sheet = fact_sheet([], notes)
+    footer = ["`--format markdown` has every rule's message. For the lines where warps stall:"]
+    footer.append(
+        f"  {' '.join(filter(None, [ask.program, 'ncu warp-stalls', ask.again]))} --launch {launch} --by line"
+    )
+    frame = frame_of(rows, (*INSPECT_KEYS, "_name", "_shown", "_detail"))
+    return sheet._replace(rows=frame, layout=sheet.layout._replace(footer=footer))
 
 
 def chosen_metrics(profile: Profile, ask: Selection) -> tuple[pl.DataFrame, list[str]]:
@@ -3998,7 +4069,7 @@ def ncu_compare_view(profiles: tuple[Profile, Profile], ask: Selection) -> Resul
     base, new = (side.with_columns(pair=pair) for side in (base, new))
     pairs = (
         base.select("pair", "kernel", base_launch="launch")
-        .join(new.select("pair", new_launch="launch").unique(), on="pair")
+        .join(new.select("pair", new_launch="launch", new_kernel="kernel").unique(), on="pair")
         .unique()
     )
     if not len(pairs):
@@ -4015,9 +4086,9 @@ def ncu_compare_view(profiles: tuple[Profile, Profile], ask: Selection) -> Resul
     rows = rows.with_columns(unit=pl.coalesce("unit", "unit_right"), change_pct=change).sort("base_launch", "counter")
 
     def heading(row: Row) -> str:
-        return f"{row['kernel']}: launch {row['base_launch']} against {row['new_launch']}"
+        return f"{row['kernel']} (launch {row['base_launch']}) -> {row['new_kernel']} (launch {row['new_launch']})"
 
-    layout = Layout(NCU_COMPARE_KEYS[3:], heading, limit=100)
+    layout = Layout(NCU_COMPARE_KEYS[4:], heading, limit=100)
     return Result(rows.select(NCU_COMPARE_KEYS), ["base_launch", "counter"], notes + more, layout)
 
 
@@ -4050,7 +4121,8 @@ def costliest_launch(trace: Trace, ask: Selection) -> Row:
     inside = selected_work(trace, ask, "kernels", ["operator", "owner", "name", "process", "launch", "took"])
     work = inside.filter(pl.col("operator").is_in(operators)).collect().join(names, on="name")
     if not len(work):
-        raise CprError(f"no such kernel was launched in {ask.operator}; `cpr kernels` shows what was")
+        which = f"no kernel matching '{ask.kernel}'" if ask.kernel else "no kernel"
+        raise CprError(f"{which} was recorded in {ask.operator}; `cpr kernels` shows what was")
     return work.sort(-pl.sum("took").over("operator", "name"), -pl.col("took"), "launch").row(0, named=True)
 
 
@@ -4102,6 +4174,8 @@ def sort_key(result: Result, text: str) -> tuple[str, bool]:
     """The column and direction that `--sort KEY[:asc|:desc]` means. Measures fall by default, and names rise."""
     name, direction = re.findall(r"(?is)^\s*(.*?)\s*(?:[: ]\s*(asc|desc))?\s*$", text)[0]
     keys = [key for key in result.public if key.lower() == name.lower()]
+    shown = [key for key in result.layout.columns or result.public if result.column(key).title != "%"]
+    keys = keys or [key for key in shown if name and result.column(key).title.lower() == name.lower()]
     keys = keys or [key for key in result.public if name and key.lower().startswith(name.lower())]
     keys = [key for key in keys if not key.endswith("_pct")] or keys  # a share sorts much as its measure does
     if len(keys) != 1:
@@ -4344,9 +4418,17 @@ def bar_text(row: Row, keys: Sequence[str], whole: float, width: int, screen: Sc
         eighths = round(8 * width * values[0] / whole) if whole else 0
         rest = " ▏▎▍▌▋▊▉"[eighths % 8].strip()
         return screen.paint(screen.glyphs("█" * (eighths // 8) + rest, "#" * round(eighths / 8)), "cyan")
-    edges = [round(width * edge / max(sum(values), 1)) for edge in itertools.accumulate(values, initial=0)]
-    parts = zip(split_glyphs(screen), itertools.pairwise(edges), SPLIT_STYLES, strict=True)
-    return "".join(screen.paint(glyph * (end - start), style) for glyph, (start, end), style in parts)
+    exact = [width * value / max(sum(values), 1) for value in values]
+    spare = round(sum(exact)) - sum(map(int, exact))  # these cells go to the largest remainders
+    lucky = sorted(range(len(exact)), key=lambda at: -(exact[at] % 1))[:spare]
+    parts = zip(split_glyphs(screen), exact, SPLIT_STYLES, strict=True)
+    return "".join(
+        screen.paint(glyph * (int(size) + (at in lucky)), style) for at, (glyph, size, style) in enumerate(parts)
+    )
+
+
+def measure_name(key: str) -> str:
+    return key.partition("_")[0].title()
 
 
 def split_glyphs(screen: Screen) -> str:
@@ -4434,8 +4516,16 @@ def panel_text(
     result: Result, columns: Sequence[Column], lines: Sequence[Line], panel: Panel, screen: Screen
 ) -> Iterator[str]:
     header = row_text(Line([column.title for column in columns], {}), columns, panel)
+    bars, heading, keys = bars_for(result, lines, panel, screen), None, result.layout.bar
+    titled = (
+        header[0]
+        + " " * GAP
+        + ("Split" if len(keys) > 1 else result.column(keys[0]).title.replace("%", "") or measure_name(keys[0]))
+        if bars
+        else header[0]
+    )
+    header[0] = titled if cell_width(titled) <= (screen.width or sys.maxsize) else header[0]
     yield from (screen.paint(text.rstrip(), "underline") for text in header if text.strip())
-    bars, heading = bars_for(result, lines, panel, screen), None
     for line, bar in itertools.zip_longest(lines, bars):
         if result.layout.heading and result.layout.heading(line.row) != heading:
             yield from [""] * (heading is not None)
@@ -4492,20 +4582,17 @@ def render_markdown(result: Result) -> str:
     if layout.verbatim is not None:
         fence = "`" * max([3, *(len(run) + 1 for run in re.findall(r"`+", layout.verbatim))])
         return f"{fence}sh\n{layout.verbatim}\n{fence}"
-    keys = ["_shown" if key == "value" and "_shown" in result.rows else key for key in result.public]
-    columns, lines = plain_lines(result, keys)
-    titles = [
-        f"{key.partition('_')[0].title()} %"
-        if title == "%"
-        else title or key.strip("_").replace("shown", "value").title()
-        for key, title, _, _ in columns
-    ]
+    keys = result.public
+    columns, lines = plain_lines(
+        result, ["_shown" if key == "value" and "_shown" in result.rows else key for key in keys]
+    )
+    titles = [measure_name(key) + " %" if result.column(key).title == "%" else result.column(key).title for key in keys]
     rules = ["---" if column.unit in ("text", "bool") else "---:" for column in columns]
     text = [f"| {' | '.join(map(markdown_text, map(printable, titles)))} |", f"| {' | '.join(rules)} |"]
     for line in lines:
         strong = "**" if line.style.startswith("bold") else ""
         text.append(f"| {' | '.join(strong + markdown_text(cell) + strong for cell in line.cells)} |")
-    for line in lines if "message" not in keys else ():
+    for line in lines if "message" not in keys and "source" not in keys else ():
         if found := details(result, line.row):
             text += ["", f"**{markdown_text(branch_label(keys[0], line.row[keys[0]]))}**", ""]
             text += [f"- {markdown_text(detail)}" for detail in found]
@@ -5164,8 +5251,35 @@ def build_parser(words: Sequence[str]) -> Parser:
     return parser
 
 
+def check_command(words: Sequence[str]) -> None:
+    """Say more of a wrong command than argparse's list of choices does."""
+    group = "ncu " if words[0] == "ncu" else ""
+    word = [*words, "-"][bool(group)]
+    names = [command.name.removeprefix(group).split()[0] for command in COMMANDS if command.name.startswith(group)]
+    if word.startswith("-") or word in names or words[0] == "schema":
+        return
+    import difflib
+
+    close = difflib.get_close_matches(word.lower(), names, 1)
+    guess = f"summary {word}" if os.path.exists(word) else close[0] if close else "--help"
+    raise UsageError(f"there is no command '{group}{word}'; try `cpr {group}{guess}`")
+
+
+def sort_positionals(options: Row) -> None:
+    """Take as meant the SQL that follows its report, and the words of an unquoted `--by a, b`."""
+    reports = options["reports"]
+    if reports and os.path.exists(options.get("statement", "")) and not os.path.exists(reports[-1]):
+        options["statement"], reports = reports[-1], [options["statement"], *reports[:-1]]
+    keys = [word for word in reports if word.lower().strip(",") in options["command"].by and not os.path.exists(word)]
+    if "by" in options:
+        options["by"] += dimensions(" ".join(keys))
+        reports = [word for word in reports if word not in keys]
+    options["reports"] = reports
+
+
 def parse(words: Sequence[str]) -> Row:
     """The options that were given. Reports may stand before, between or after the flags."""
+    check_command(words)
     parser = build_parser(words)
     found, extra = parser.parse_known_args(words)
     options = vars(found)
@@ -5174,6 +5288,8 @@ def parse(words: Sequence[str]) -> Row:
         raise UsageError(f"`{name}` does not take {' '.join(extra)}; see `cpr {name} --help`")
     if "reports" in options:
         options["reports"] = [*options["reports"], *extra]
+        sort_positionals(options)
+        options["program"] = f"uv run {shlex.quote(sys.argv[0])}" if __name__ == "__main__" else "cpr"
         rules = [
             word for key in ("domain", "window", "sqlite") if key in options for word in (f"--{key}", options[key])
         ]
@@ -5246,7 +5362,8 @@ def fail(error: CprError, request: Request, words: Sequence[str]) -> int:
 
 def main(argv: Sequence[str] | None = None) -> int:
     """Run a command line, and give its exit status."""
-    words = list(sys.argv[1:] if argv is None else argv) or ["--help"]
+    words = list(sys.argv[1:] if argv is None else argv) or ["help"]
+    words = [*words[1:], "--help"] if words[0] == "help" else words
     request = Request()
     try:
         request.options = parse(words)

@@ -111,3 +111,15 @@ def test_clean_after_the_report_is_gone(cpr, export):
     export.unlink()
     cpr.text("clean", export)
     assert os.listdir() == []
+
+
+def test_a_fingerprint_sees_both_ends_of_a_big_file(tmp_path):
+    path, middle = tmp_path / "big", bytes(20_000_000)
+    prints = {product.fingerprint(path) for data in (b"a%ba", b"b%ba", b"a%bb") if path.write_bytes(data % middle)}
+    assert len(prints) == 3
+
+
+def test_force_export_passes_over_a_fresh_cache(cpr, fixture, no_nsys):
+    fixture("real/report.sqlite")
+    cpr.text("io", fixture("real/report.nsys-rep"))
+    assert "--force-export" in cpr.refuses("io", "--force-export", status=127)

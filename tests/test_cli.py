@@ -39,6 +39,12 @@ def test_values_as_people_type_them(cpr, run, query):
     assert len(json.loads(cpr.text("summary", "--format", "JSON", "--query", query, run, "--iteration", " 1"))) == 4
 
 
+def test_words_out_of_place_are_taken_as_meant(cpr, run):
+    assert cpr.json("sql", run, "select count(*) as n from windows") == [{"n": 1}]
+    assert cpr.text("kernels", run, "--by", "Operators,", "call", "--format", "csv").startswith("operator,call,count")
+    assert cpr.text("help", "io") == cpr.text("io", "--help")
+
+
 def test_reports_may_follow_flags(cpr, run):
     assert cpr.rows("n", "sql", "select count(*) as n from windows", "--limit", 5, run, "--query", 9, run) == [(2,)]
 
@@ -48,6 +54,7 @@ def test_reports_may_follow_flags(cpr, run):
     [
         (["--sort", "host_time_ns"], "B C A Total"),
         (["--sort", "Host:asc"], "A C B Total"),
+        (["--sort", "self", "--detail"], "B C A Total"),
         (["--sort", "operator:desc", "--limit", 2], "C B"),
         (["--limit", 0], ""),
     ],
@@ -75,7 +82,8 @@ def test_a_table_says_what_it_left_out_and_other_formats_leave_nothing(cpr):
         (["summary", "--nope"], "does not take --nope"),
         (["idle", "--gaps", "--by", "operator"], "one of the two"),
         (["schema"], "choose from queries"),
-        (["nope"], "invalid choice"),
+        (["sumary"], "try `cpr summary`"),
+        (["ncu", "."], "try `cpr ncu summary .`"),
     ],
 )
 def test_usage_errors(cpr, run, words, said):

@@ -44,6 +44,7 @@ def test_a_window_cut_short_is_no_sample(cpr):
     run = iterations(900, 100, None).range("Scan", 2001, 2005)
     assert cpr.rows("iterations min_ns", "queries", run) == [(3, 100)]
     assert "cut short" in cpr.notes
+    assert cpr.rows("min_ns", "queries", run.window(0, 2, 2000, 2050, process=2)) == [(100,)]
 
 
 def test_the_longest_process_gives_the_window(cpr):
@@ -152,6 +153,8 @@ def test_gaps_and_who_ended_them(cpr):
     ]
     assert cpr.rows("duration_ns", "idle", run, "--gaps", "--limit", 1, "--sort", "duration:asc") == [(10,)]
     assert cpr.rows("operator idle_ns", "idle", run, "--by", "operator") == [("Join", 40), (None, 30), ("Scan", 10)]
+    text = cpr.text("idle", run.range("Scan", 65, 80, thread=2), "--by", "operator")
+    assert "10 ns had a scan open and 30 ns ran to a window's end" in text
 
 
 def test_info(cpr, fixture):

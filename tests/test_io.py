@@ -129,3 +129,17 @@ def test_url_signatures_reach_no_output_and_no_cache(cpr, tmp_path):
     run = Run().range(label, 0, 9).range("Scan", 1, 8).read(2, 5)
     assert cpr.rows("file", "io", run, "--by", "file") == [("https://host/a.parquet, s3://b/c d.parquet, /e?f",)]
     assert "SECRET" not in cpr.text("summary", run, "--all-types") + cpr.text("sql", "select * from ranges", run)
+
+
+def test_writes_and_reads_decide_apart_whether_tasks_count(cpr):
+    run = task(Run().transfer("FileHandle::pwrite", 0, 5), 10, 20).transfer("FileHandle::read", 11, 100)
+    assert total_bytes(cpr, run) == 100
+
+
+def test_requests_without_a_size_are_counted_and_their_bytes_unknown(cpr):
+    assert total_bytes(cpr, Run().read(0, None)) is None
+    run = Run().read(0, 5).transfer("MmapHandle::pread", 2, None)
+    assert cpr.rows("transport read_count bytes_read", "io", run, "--by", "transport") == [
+        ("local", 1, 5),
+        ("mmap", 1, None),
+    ]

@@ -68,7 +68,5 @@ def test_start_end_ranges_in_the_unnamed_domain(cpr):
 
 def test_refusals(cpr):
     assert "choose --operator from Join, Select" in cpr.refuses("ncu", "command", joins(), "--operator", "Sort")
-    assert "no such kernel" in cpr.refuses(
-        "ncu", "command", Run().range("Join", 0, 9).graph(1, 5), "--operator", "Join"
-    )
+    assert "no kernel was" in cpr.refuses("ncu", "command", Run().range("Join", 0, 9).graph(1, 5), "--operator", "Join")
     assert "--operator" in cpr.refuses("ncu", "command", joins(), status=2)

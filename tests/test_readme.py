@@ -25,7 +25,8 @@ def checkout(tmp_path):
 
 
 def output_of(command, folder):
-    words = [sys.executable, ROOT / "cpr.py", *shlex.split(command)]
+    shutil.copy(ROOT / "cpr.py", folder)
+    words = [sys.executable, "cpr.py", *shlex.split(command)]
     environment = os.environ | {"COLUMNS": "80", "PYTHONIOENCODING": "utf-8"}
     return subprocess.check_output(words, cwd=folder, env=environment, stderr=subprocess.STDOUT, encoding="utf-8")
 
