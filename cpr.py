@@ -378,6 +378,7 @@ class Rules(NamedTuple):
     window: str | None = None
     exclude: tuple[str, ...] | None = None
     all_types: bool = False
+    window_anywhere: bool = False  # set when no range of the domain matches `window`
 
 
 class Selection(NamedTuple):
@@ -743,7 +744,7 @@ def judge(
         noise, change = Noise(shrunk, borrowed, len(own), drift), changes[query]
         margin = noise.margin(len(base[query]), len(new[query]))
         moved = "unclear" if abs(change) <= margin else "slower" if change > 0 else "faster"
-        verdicts[query] = Judgement(moved if abs(change) > math.log1p(threshold) else "~", change, margin, noise)
+        verdicts[query] = Judgement(moved if abs(math.expm1(change)) > threshold else "~", change, margin, noise)
     return verdicts
 
 
@@ -857,7 +858,8 @@ def stem_of(path: Path) -> Path:
     """The name that a report, its export and its cache share."""
     if path.name.endswith("_pqtdir") and path.name != "_pqtdir":
         return path.with_name(path.name.removesuffix("_pqtdir"))
-    return path.with_suffix("")
+    shadowed = path.suffix == ".qdrep" and path.with_suffix(".nsys-rep").exists()
+    return path.with_suffix("") if path.suffix in (*NSYS_SUFFIXES, *NCU_SUFFIXES, ".sqlite") and not shadowed else path
 
 
 def beside(path: Path, suffix: str) -> Path:
@@ -868,8 +870,17 @@ def is_export(path: Path) -> bool:
     """Whether a path is an nsys export, whole or not, and not some other database."""
     try:
         return sniff(path) in ("sqlite", "parquetdir") and bool(open_export(path))
-    except CprError as error:
-        return isinstance(error, DamagedExportError)
+    except DamagedExportError:
+        return path.is_dir() or remains_of_export(path)
+    except CprError:
+        return False
+
+
+def remains_of_export(path: Path) -> bool:
+    """Whether a file that does not open holds nothing, or names the tables of an export. Only then is it replaced."""
+    head = read_at(path, 0, 1 << 20)
+    blank = not head.strip(b"\0") and len(head) == path.stat().st_size
+    return blank or any(re.search(rb"CREATE TABLE \W?" + table.encode(), head) for table in (*EXPORT_TABLES, "ENUM_"))
 
 
 def reports_in(folder: Path, *, ncu: bool) -> list[Path]:
@@ -1133,8 +1144,8 @@ class SqliteExport(Export):
         if len(header) < 100 or path.stat().st_size != expected:
             raise DamagedExportError(path, f"{path.stat().st_size:,} bytes, where its header says {expected:,}")
         super().__init__(path, {})
-        columns = "SELECT t.name, c.name FROM sqlite_master t, pragma_table_info(t.name) c WHERE t.type = 'table'"
-        for table, column in self.query(columns):
+        plain = "SELECT name FROM sqlite_master WHERE type = 'table' AND rootpage > 0"  # a virtual one may not open
+        for table, column in self.query(f"SELECT t.name, c.name FROM ({plain}) t, pragma_table_info(t.name) c"):
             self.schema.setdefault(table, []).append(column)
 
     def query(self, sql: str) -> list[tuple[Any, ...]]:
@@ -1224,7 +1235,7 @@ class ParquetExport(Export):
         with (self.path / f"{name}.parquet").open("rb") as file:
             try:
                 yield pq.ParquetFile(file)
-            except (pa.ArrowException, OSError) as error:
+            except (pa.ArrowException, OSError, ValueError, KeyError) as error:
                 raise DamagedExportError(self.path, f"{name}: {str(error).splitlines()[0]}") from None
 
     @staticmethod
@@ -1237,7 +1248,7 @@ class ParquetExport(Export):
     def frame(self, table: str, columns: Sequence[str], group: int | None = None) -> pl.DataFrame:
         with self.table(table) as parquet:
             found = parquet.read(columns) if group is None else parquet.read_row_group(group, columns)
-        return pl.DataFrame({name: self.values(found[name]) for name in columns})
+            return pl.DataFrame({name: self.values(found[name]) for name in columns})
 
     def rows(self, table: str, columns: Sequence[str]) -> list[tuple[Any, ...]]:
         rows = self.frame(table, columns).rows()
@@ -1307,6 +1318,7 @@ class Facts(NamedTuple):
     utc_ns: int | None
     start: int
     end: int
+    last_event: int
     has_nvtx: bool
     has_cuda: bool
     has_callbacks: bool
@@ -1394,12 +1406,15 @@ def read_nvtx(export: Export) -> pl.DataFrame:
 
 
 def with_domains(events: pl.DataFrame) -> pl.DataFrame:
-    """Domain ids are per process, and the unnamed domain is never created."""
+    """Domain ids are per process. The unnamed domain is never created, and a forked child inherits its parent's."""
     key = ["process", "domain_id"]
     named = events.filter(pl.col("type").is_in(DOMAIN_CREATE)).select(*key, domain="label").unique(key, keep="first")
     unnamed = pl.when(pl.col("domain_id") == 0).then(pl.lit(UNNAMED_DOMAIN)).otherwise(pl.format("#{}", "domain_id"))
     domains = events.select(key).unique().join(named, on=key, how="left")
-    domains = domains.with_columns(pl.col("domain").fill_null(unnamed))
+    agreed = named.drop("process").unique().unique("domain_id", keep="none").rename({"domain": "inherited"})
+    domains = domains.join(agreed, on="domain_id", how="left").select(
+        *key, domain=pl.coalesce("domain", "inherited", unnamed)
+    )
     return events.join(domains, on=key, how="left", maintain_order="left").drop("domain_id")
 
 
@@ -1556,13 +1571,17 @@ def distinct(frames: Iterable[pl.DataFrame], column: str) -> list[int]:
     return sorted({value for frame in frames if column in frame for value in frame[column].unique()})
 
 
-def bounds(export: Export, tables: Frames) -> tuple[int, int]:
-    """When the capture began and ended: by its own account, widened to hold every event."""
-    times = [0, export.clock.duration] if export.clock and "--times" not in (export.partial or "") else []
-    for frame in tables.values():
-        for key in ("launch", "start", "end"):
-            times += frame.select(low=pl.min(key), high=pl.max(key)).row(0) if key in frame and len(frame) else ()
-    return min(times, default=0), max(times, default=0)
+def bounds(export: Export, tables: Frames) -> tuple[int, int, int]:
+    """When the capture began and ended, by its own account widened to hold every event; and its last event."""
+    times = [
+        time
+        for frame in tables.values()
+        for key in ("launch", "start", "end")
+        if key in frame and len(frame)
+        for time in frame.select(low=pl.min(key), high=pl.max(key)).row(0)
+    ]
+    own = [0, export.clock.duration] if export.clock and "--times" not in (export.partial or "") else []
+    return min(times + own, default=0), max(times + own, default=0), max(times, default=0)
 
 
 def read_facts(export: Export, tables: Frames, created: Iterable[str]) -> Facts:
@@ -1576,7 +1595,7 @@ def read_facts(export: Export, tables: Frames, created: Iterable[str]) -> Facts:
     counts = {"ranges": len(tables["ranges"]), "CUDA calls": export.length(API), "kernels": len(kernels)}
     return Facts(
         export.metadata.get("EXPORT_PRODUCT_VERSION"),
-        f"{export.session} {export.clock.start} {export.partial}" if export.session and export.clock else None,
+        f"{export.clock.start} {utc[0]}" if export.clock and utc else None,
         min(utc, default=None),
         *bounds(export, tables),
         has_nvtx=NVTX in export.schema,
@@ -1783,7 +1802,7 @@ def export_state(path: Path, report: Path) -> str:
     if not os.path.lexists(path):
         return "absent"
     if not is_export(path):
-        interrupted = path.is_file() and not any(read_at(path, 0, 100)) and not path.samefile(report)
+        interrupted = path.is_file() and not any(read_at(path, 0, 16)) and remains_of_export(path)
         return "damaged" if interrupted else "foreign"
     try:
         export = open_export(path)
@@ -1852,7 +1871,7 @@ def own_export(report: Path, storage: Storage) -> Located:
     for place in places:
         states[place] = export_state(place, report)
         if states[place] == "fresh" and not storage.force_export:
-            return Located(place, True)
+            return Located(place, not place.is_dir())  # nothing shows whether a folder lost a file on its way
     doubtful = [place for place in places if states[place] == "doubtful" and not storage.force_export]
     if doubtful and (storage.no_export or not shutil.which("nsys")):
         return Located(doubtful[0], False, [f"{trouble(doubtful[0], 'doubtful')}; it was read as it is."])
@@ -1903,7 +1922,12 @@ def profiled_command(source: Path, storage: Storage) -> tuple[list[str], str | N
 
 # ---- The cache
 
-CACHE_FORMAT = 1  # raise it when a cached table or fact changes its meaning
+
+def cache_version() -> str:
+    """Copies of a script get edited without a new version number, so the checksum of this file counts too."""
+    with suppress(NameError, OSError):
+        return f"{__version__}/{zlib.crc32(Path(__file__).read_bytes()):08x}"
+    return __version__
 
 
 class Cache:
@@ -1915,7 +1939,7 @@ class Cache:
 
     def __init__(self, source: Path, prefix: str) -> None:
         self.source, self.prefix = source, prefix
-        self.version = f"{__version__}/{CACHE_FORMAT}"
+        self.version = cache_version()
 
     def folders(self) -> Iterator[Path]:
         yield beside(self.source, ".parquet")
@@ -1955,7 +1979,7 @@ class Cache:
     def is_dataset(folder: Path) -> bool:
         """Whether the folder is the user's own parquet dataset, which files of ours would corrupt."""
         names = [path.name for path in folder.iterdir() if not path.name.startswith(".")] if folder.is_dir() else []
-        ours = any(re.match(r"cpr-|(all|\d+)-(all|\d+)-", name) for name in names)  # or the original script's
+        ours = any(re.match(r"cpr-|\w+-\w+-nvtx_events\.parquet", name) for name in names)  # or the original script's
         return not ours and any(name.endswith(".parquet") or "=" in name for name in names)
 
     def write(self, folder: Path, tables: Frames, manifest: Row) -> None:
@@ -2361,17 +2385,23 @@ def window_numbers(label: str, pattern: re.Pattern[str]) -> tuple[int, int | Non
     return numbers[0] or 0, numbers[1]
 
 
+def window_scope(rules: Rules) -> pl.Expr:
+    lasting = (pl.col("end") > pl.col("start")) | pl.col("unclosed")
+    return lasting if rules.window_anywhere else lasting & (pl.col("domain") == rules.domain)
+
+
+def window_labels(ranges: pl.LazyFrame, rules: Rules) -> pl.DataFrame:
+    pattern = re.compile(rules.window or WINDOW_LABEL)
+    labels = ranges.filter(window_scope(rules)).select(pl.col("label").unique()).collect().to_series().to_list()
+    return frame_of(
+        [(label, *found) for label in labels if (found := window_numbers(label, pattern))], ("label", *WINDOW)
+    )
+
+
 def with_windows(ranges: pl.DataFrame, rules: Rules) -> pl.DataFrame:
-    """Give windows their `query` and `iteration`. A `--window` that the domain lacks is sought in every domain."""
-    pattern, lasting = re.compile(rules.window or WINDOW_LABEL), pl.col("end") > pl.col("start")
-    scopes = [pl.col("domain") == rules.domain, *([pl.lit(True)] if rules.window else [])]
-    for scope in scopes:
-        labels = ranges.lazy().filter(scope).select(pl.col("label").unique()).collect().to_series()
-        found = [(label, *numbers) for label in labels.to_list() if (numbers := window_numbers(label, pattern))]
-        if found:
-            break
-    numbered = ranges.join(frame_of(found, ("label", *WINDOW)), on="label", how="left", maintain_order="left")
-    numbered = numbered.with_columns(pl.when(scope & lasting).then(key) for key in WINDOW)
+    """Give windows their `query` and `iteration`. Where the label has no iteration, occurrences count up."""
+    numbered = ranges.join(window_labels(ranges.lazy(), rules), on="label", how="left", maintain_order="left")
+    numbered = numbered.with_columns(pl.when(window_scope(rules)).then(key) for key in WINDOW)
     uncounted = numbered.with_row_index().filter(pl.col("query").is_not_null(), pl.col("iteration").is_null())
     counts = uncounted.sort("start").select("index", n=pl.int_range(pl.len()).over("process", "query"))
     return numbered.with_columns(numbered["iteration"].scatter(counts["index"], counts["n"]))
@@ -2381,10 +2411,11 @@ def role_of(rules: Rules) -> pl.Expr:
     """What a range is to cpr, once it is known not to be a window."""
     label = pl.col("label")
     excluded = rules.exclude if rules.exclude is not None else () if rules.all_types else DEFAULT_EXCLUDE
+    replaced = label.str.contains(WINDOW_LABEL) if rules.window and not rules.all_types else pl.lit(False)
     return (
         pl.when(pl.col("domain") != rules.domain)
         .then(None)
-        .when((label == "") | label.is_in(list(excluded)) | (pl.col("end") <= pl.col("start")))
+        .when((label == "") | replaced | label.is_in(list(excluded)) | (pl.col("end") <= pl.col("start")))
         .then(pl.lit("excluded"))
         .when(label.str.contains(FILE_LABEL) & (not rules.all_types))
         .then(pl.lit("file"))
@@ -2489,6 +2520,7 @@ def find_transfers(ranges: pl.DataFrame, nest: Nest, owners: Owners, rules: Rule
     return count_once(transfers).drop("pooled", "nested")
 
 
+CUDA_SUMS = ("sync_time_ns", "kernel_count", "copy_time_ns")
 RANGE_COLUMNS = ("process", "thread", "domain", "label", "start", "end", "payload", "stacked", "crossed", "unclosed")
 
 
@@ -2545,6 +2577,8 @@ class Part:
         """A table in the run's times and numbers."""
         cached = self.rules == Rules() or name in ("names", "spills")
         frame = self.capture.table(name) if cached else self.reattributed[name].lazy()
+        if name == "ranges" and not self.capture.facts.has_cuda:
+            frame = frame.with_columns(pl.lit(None, pl.Int64).alias(key) for key in CUDA_SUMS)
         if name in ("ranges", "names"):
             frame = frame.with_row_index("id" if name == "ranges" else "name")
         offsets = dict.fromkeys(("start", "end", "launch"), self.shift) | {"name": self.first_name}
@@ -2607,17 +2641,35 @@ def align(parts: Sequence[Part]) -> list[str]:
     return []
 
 
+def without_repeats(captures: Sequence[Capture]) -> tuple[list[Capture], list[str]]:
+    """Each recording once, and a note for each copy of it, or part of it, that is left out."""
+    seen: dict[object, Capture] = {}
+    kept, notes = set(), []
+    for capture in sorted(captures, key=lambda capture: bool(capture.facts.partial)):
+        session, part = capture.facts.session, capture.facts.partial
+        whole = seen.get(session) if session and part else None
+        first = whole or seen.setdefault(
+            (session or capture.source, part, str(list(map(list, capture.facts.processes)))), capture
+        )
+        if first is capture:
+            kept.add(capture)
+            seen |= {} if part else {session: capture}
+        else:
+            notes.append(f"{capture.source} is of the same recording as {first.source}, which counts once.")
+    return [capture for capture in captures if capture in kept], notes
+
+
+def has_windows(captures: Sequence[Capture], rules: Rules) -> bool:
+    return any(len(window_labels(capture.table("ranges"), rules)) for capture in captures)
+
+
 class Trace:
     """A run: one or more reports on one clock, with every event attributed. Tables are read when first used."""
 
     def __init__(self, captures: Sequence[Capture], rules: Rules) -> None:
-        self.rules, self.own_notes = rules, []
-        sessions: dict[object, Capture] = {}
-        for capture in captures:
-            first = sessions.setdefault(capture.facts.session or capture.source, capture)
-            if first is not capture:
-                self.own_notes.append(f"{capture.source} is the same recording as {first.source}, and counts once.")
-        self.parts = [Part(capture, rules) for capture in sessions.values()]
+        captures, self.own_notes = without_repeats(captures)
+        self.rules = rules._replace(window_anywhere=bool(rules.window) and not has_windows(captures, rules))
+        self.parts = [Part(capture, self.rules) for capture in captures]
         self.facts = [part.capture.facts for part in self.parts]
         self.own_notes += align(self.parts) + number_apart(self.parts)
         self.gpus = dict(
@@ -2647,6 +2699,9 @@ class Trace:
             if part.capture.facts.partial:
                 name, option = part.capture.source.name, part.capture.facts.partial
                 notes.append(f"The export of {name} was made with {option}, so it holds only part of the recording.")
+        if self.rules.window_anywhere:
+            domains = self.known.filter(role="window")["domain"].unique().sort()
+            notes.append(f"--window matches nothing in '{self.rules.domain}', and was taken from {listed(domains)}.")
         if len(self.unclosed):
             ranges = counted(len(self.unclosed), "range was", "ranges were")
             labels = listed(self.unclosed["label"].unique(maintain_order=True), 3)
@@ -2674,8 +2729,18 @@ class Trace:
 
     @cached_property
     def marked(self) -> pl.DataFrame:
-        """Every process's windows, the lowest query and iteration first."""
-        columns = (*WINDOW, "process", "start", "end", "unclosed")
+        """Every process's windows, the lowest query and iteration first.
+
+        One that was left open lasts until the run's last event, since workers outlive a client that is killed.
+        """
+        last = max(part.capture.facts.last_event + part.shift for part in self.parts)
+        columns = (
+            *WINDOW,
+            "process",
+            "start",
+            pl.when("unclosed").then(last).otherwise("end").alias("end"),
+            "unclosed",
+        )
         return self.known.filter(role="window").select(columns).sort(*WINDOW, "start")
 
     def windows(self, warmup: int = 1) -> pl.DataFrame:
@@ -2905,7 +2970,8 @@ def share(part: float, whole: float) -> str:
 
 def matching(names: Iterable[str | None], globs: str) -> list[str]:
     """The names that match any of some comma-separated globs, in any letter case. A name also matches itself."""
-    wanted = [globs.lower(), *(glob.strip().lower() for glob in globs.split(","))]
+    several = not re.search(r"[<(]", globs)  # the commas of a C++ signature separate nothing
+    wanted = [globs.lower(), *(glob.strip().lower() for glob in globs.split(",") if several)]
     pattern = re.compile("|".join(map(fnmatch.translate, wanted)))
     return [name for name in names if name is not None and (name.lower() in wanted or pattern.match(name.lower()))]
 
@@ -2960,9 +3026,20 @@ def window_notes(trace: Trace) -> list[str]:
     notes = []
     if trace.marked.select(*WINDOW, "process").is_duplicated().any():
         notes.append("A process repeats a window. Its longest occurrence gives the duration; sums cover them all.")
-    if elsewhere := set(trace.known.filter(role="window")["domain"].unique()) - {trace.rules.domain}:
-        notes.append(f"--window matched in the domain {listed(sorted(elsewhere))}.")
+    longest = trace.windows().select(*WINDOW, "duration_ns", first="start", last="end")
+    beyond = pl.max_horizontal(pl.col("first") - pl.col("start"), pl.col("end") - pl.col("last"))
+    if len(trace.marked.join(longest, on=WINDOW).filter(beyond * 10 > pl.col("duration_ns"))) and not notes:
+        notes.append(
+            "Processes are out of step. Times are clipped to each window's longest process, so some work is outside."
+        )
     return notes
+
+
+def unmeasured(trace: Trace) -> list[str]:
+    """The reports that have scans, and no kvikio ranges."""
+    scanning = set(trace.scans["process"].unique())
+    silent = [part for part in trace.parts if not part.capture.facts.domains.get(trace.rules.kvikio_domain)]
+    return [part.capture.source.name for part in silent if scanning & set(part.processes.values())]
 
 
 def byte_notes(trace: Trace) -> list[str]:
@@ -2972,12 +3049,7 @@ def byte_notes(trace: Trace) -> list[str]:
     notes = []
     if unsized := trace.transfers["bytes"].null_count():
         notes.append(f"{counted(unsized, 'kvikio request has', 'kvikio requests have')} no size, and no bytes in sums.")
-    silent = [part for part in trace.parts if not part.capture.facts.domains.get(domain)]
-    if names := [
-        part.capture.source.name
-        for part in silent
-        if part.table("ranges").filter(is_scan(trace.rules)).collect().height
-    ]:
+    if names := unmeasured(trace):
         notes.append(f"Bytes are too low: there are scans but no '{domain}' ranges in {listed(names, 3)}.")
     return notes
 
@@ -3008,7 +3080,7 @@ SUMMARY_KEYS = (
     "device_time_ns",
     "device_pct",
 )
-DETAIL_KEYS = ("self_time_ns", "sync_time_ns", "kernel_count", "copy_time_ns")
+DETAIL_KEYS = ("self_time_ns", *CUDA_SUMS)
 LAG = 1.5  # how much longer than the median of the others a process must work to be called lagging
 
 
@@ -3019,6 +3091,11 @@ def in_windows(trace: Trace) -> pl.DataFrame:
 
 def attribution_notes(trace: Trace) -> list[str]:
     notes, operators = cuda_notes(trace, "device times are unknown and stand as 0"), trace.operators
+    if (
+        trace.has_cuda
+        and (blind := operators.filter(pl.col("kernel_count").is_null())["process"].unique().sort()).len()
+    ):
+        notes.append(f"Device times are too low: no CUDA activity was recorded for process {listed(blind)}.")
     if strays := len(operators) - len(in_windows(trace)):
         host = human(operators.filter(pl.col("query").is_null())["took"].sum(), "ns")
         notes.append(f"Left out: {counted(strays, 'operator range')} outside every window, with {host} of host time.")
@@ -3042,8 +3119,9 @@ def laggards(operators: pl.DataFrame) -> dict[int | None, str]:
     return {query: f"process {process} works {lag:.1f} times as long as the others" for query, process, lag in lagging}
 
 
-def summary_rows(operators: pl.DataFrame, group: Sequence[str]) -> pl.DataFrame:
-    sums = {key: pl.col(key).sum() for key in ("device_time_ns", *DETAIL_KEYS)}
+def summary_rows(operators: pl.DataFrame, group: Sequence[str], detail: Sequence[str]) -> pl.DataFrame:
+    sums: dict[str, pl.Expr] = {key: pl.when(pl.col(key).null_count() == 0).then(pl.sum(key)) for key in detail}
+    sums |= {"device_time_ns": pl.sum("device_time_ns")}
     sums |= {"count": rows_counted(), "host_time_ns": pl.col("took").sum()}
     rows = operators.group_by(*group, "operator").agg(**sums, wall_time_ns=union_length())
     totals = operators.group_by(group).agg(**sums, wall_time_ns=pl.max("end") - pl.min("start"))
@@ -3057,14 +3135,14 @@ def summary_view(trace: Trace, ask: Selection) -> Result:
     need_domain(trace)
     by = [key for key in ask.dimensions((*WINDOW, "process", "operator")) if key == "process"]
     operators = ask.keep(in_windows(trace))
-    keys = (*by, *SUMMARY_KEYS, *(DETAIL_KEYS if ask.detail else ()))
-    rows = summary_rows(operators, [*WINDOW, *by]).select(*keys, "_total")
+    detail = DETAIL_KEYS if ask.detail else ()
+    keys = (*by, *SUMMARY_KEYS, *detail)
+    rows = summary_rows(operators, [*WINDOW, *by], detail).select(*keys, "_total")
     if not len(rows) and not len(trace.marked):
-        nothing = {"operator": TOTAL} | dict.fromkeys((*WINDOW, *by))
+        nothing = {"operator": TOTAL} | dict.fromkeys((*WINDOW, *by, *(() if trace.has_cuda else CUDA_SUMS)))
         rows = frame_of([[nothing.get(key, 0) for key in keys]], keys).with_columns(_total=True)
     notes = attribution_notes(trace) + ([] if len(operators) else ["There are no operator ranges here."])
-    if ask.detail and not trace.has_cuda:
-        rows = rows.with_columns(pl.lit(None, pl.Int64).alias(key) for key in DETAIL_KEYS[1:])
+
     shown = ("operator", "count", "host_time_ns", "self_time_ns", "sync_time_ns", "device_time_ns", *DETAIL_KEYS[2:])
     footer = [f"{query_name(query)}: {lag}." for query, lag in laggards(operators).items()] if by else []
     layout = Layout(shown if ask.detail else SUMMARY_KEYS[2:], window_heading, bar=["wall_pct"], footer=footer)
@@ -3106,7 +3184,7 @@ def io_by_view(trace: Trace, ask: Selection) -> Result:
     moved = grouped(transfers, by, **counts, bytes_read=byte_sum(trace), bytes_written=byte_sum(trace, write=True))
     walls = grouped(scans, by, scan_wall_ns=union_length())
     quiet = walls.join(moved, on=by, how="anti", nulls_equal=True).select(by)
-    nothing = pl.lit(0 if trace.domains.get(trace.rules.kvikio_domain) and trace.sizes_known() else None, pl.Int64)
+    nothing = pl.lit(0 if trace.sizes_known() and not unmeasured(trace) else None, pl.Int64)
     rows = pl.concat([moved, quiet.with_columns(nothing.alias(key) for key in moved.columns[len(by) :])])
     rows = attach(rows.sort(by, nulls_last=True), walls, by).with_columns(
         bytes_per_s=per_second("bytes_read", "scan_wall_ns")
@@ -3144,6 +3222,11 @@ def samples(windows: pl.DataFrame, ask: Selection) -> pl.DataFrame:
     """The selected windows. Where none of a query's is warm, as with `--iteration 0`, the whole ones stand in."""
     chosen = ask.keep(windows.with_columns(first=pl.int_range(pl.len()).over("query") == 0))
     return chosen.with_columns(warm=(pl.col("warm") | (~pl.col("warm").any() & ~pl.col("unclosed"))).over("query"))
+
+
+def cold_notes(trace: Trace, windows: pl.DataFrame, warmup: int) -> list[str]:
+    stand_in = len(trace.marked) and warmup and (windows["first"] & windows["warm"]).any()
+    return ["Where a query has no iteration after its warm-up, the cold ones stand in as warm."] if stand_in else []
 
 
 def in_warm(frame: pl.DataFrame, windows: pl.DataFrame) -> pl.DataFrame:
@@ -3214,8 +3297,7 @@ def queries_view(trace: Trace, ask: Selection) -> Result:
     hosts = ranked(grouped(operators, ["query", "operator"], host=pl.sum("took")), "host").unique("query", keep="first")
     rows = attach(rows, hosts.select("query", top_operator="operator"), ["query"]).select(QUERY_KEYS)
     footer = leads(trace, ask, rows, operators)
-    if len(trace.marked) and ask.warmup and windows.select((pl.col("first") & warm).any()).item():
-        notes.append("Where a query has no iteration after its warm-up, the cold ones stand in as warm.")
+    notes += cold_notes(trace, windows, ask.warmup)
     if windows["unclosed"].any():
         notes.append("A window that was cut short counts in `iterations`, and in none of the times.")
     spread = pl.when(pl.col("max_ns") > pl.col("min_ns")).then(
@@ -3596,6 +3678,7 @@ class Side:
     def __init__(self, trace: Trace, warmup: int) -> None:
         self.trace, self.windows = trace, trace.windows(warmup)
         self.warm = self.windows.filter("warm", pl.col("duration_ns") > 0)
+        self.cold_notes = cold_notes(trace, samples(self.windows, Selection()), warmup)
         self.durations: dict[int | None, list[int]] = {query: [] for query in self.windows["query"]}
         for query, duration in self.warm.select("query", "duration_ns").rows():
             self.durations[query].append(duration)
@@ -3703,7 +3786,7 @@ def difference_notes(base: Side, new: Side, queries: Iterable[int | None]) -> li
             notes.append(f"Missing from {name}: query {listed(absent)}.")
         if cut := [window_name(*row) for row in side.windows.filter("unclosed").select(WINDOW).rows()]:
             notes.append(f"{name} was cut short in {listed(cut, 3)}, which is no sample.")
-        notes += [f"{name}: {note}" for note in side.trace.notes + window_notes(side.trace)]
+        notes += [f"{name}: {note}" for note in side.trace.notes + window_notes(side.trace) + side.cold_notes]
     return notes
 
 
@@ -4255,7 +4338,8 @@ def render_envelope(outcome: Result | CprError, command: str, reports: Sequence[
     head = json.dumps({"schema": "v1", "command": command, "reports": reports})[:-1]
     if isinstance(outcome, CprError):
         return f'{head}, "error": {json.dumps({"message": str(outcome)})}, "notes": []}}'
-    rows = outcome.rows.select(outcome.public).rename({"key": "key_"}, strict=False).insert_column(0, row_keys(outcome))
+    free = next(name for count in itertools.count(1) if (name := "key" + "_" * count) not in outcome.rows)
+    rows = outcome.rows.select(outcome.public).rename({"key": free}, strict=False).insert_column(0, row_keys(outcome))
     data = f'"count": {len(rows)}, "total_matched": {outcome.matched}, "rows": '
     data += json_list(json_lines(rows, mixed_columns(outcome)))
     return f'{head}, "data": {{{data}}}, "notes": {json.dumps(list(outcome.notes))}}}'

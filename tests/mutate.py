@@ -61,7 +61,7 @@ BREAKS = {
         ('"slower" if change > 0', '"slower" if change < 0'),
         (" or query not in new.durations", ""),
         ('found.verdict == "slower" for', "found.verdict in FLAGGED for"),
-        ("abs(change) > math.log1p(threshold)", "abs(change) > 0"),
+        ("abs(math.expm1(change)) > threshold", "abs(change) > 0"),
     ],
 }
 

@@ -55,7 +55,7 @@ def test_content_decides_and_mtime_does_not(cpr, export, reads):
     assert (export.stat().st_size, kernel_time(cpr, export)) == (before.st_size, 6)
 
 
-@pytest.mark.parametrize(("name", "value"), [("__version__", "99"), ("CACHE_FORMAT", 99)])
+@pytest.mark.parametrize(("name", "value"), [("__version__", "99"), ("__file__", __file__)])
 def test_another_version_rebuilds(cpr, export, reads, monkeypatch, name, value):
     kernel_time(cpr, export)
     monkeypatch.setattr(product, name, value)
@@ -78,7 +78,7 @@ def test_damage_heals(cpr, export, reads, tmp_path, name, damage):
     assert [kernel_time(cpr, export), kernel_time(cpr, export), len(reads)] == [5, 5, 3]
 
 
-@pytest.mark.parametrize("name", ["r.parquet", "r.parquet/part.0.parquet"])
+@pytest.mark.parametrize("name", ["r.parquet", "r.parquet/2026-01-01.parquet"])
 def test_the_users_data_in_the_caches_place_is_left_alone(cpr, export, reads, name):
     Path(name).parent.mkdir(exist_ok=True)
     Path(name).write_text("mine")

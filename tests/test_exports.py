@@ -211,3 +211,34 @@ def test_a_cache_copied_with_its_report_needs_no_export(cpr, record, tmp_path, m
     )
     monkeypatch.setenv("PATH", "/nonexistent")
     assert scans(cpr, "laptop") == 3
+
+
+def test_a_part_of_a_recording_is_not_added_to_the_whole(cpr, record, nsys, tmp_path):
+    export(nsys, record(3), tmp_path / "a-part.sqlite", "--times", "0/99000000000")
+    assert scans(cpr, tmp_path) == 3
+
+
+def test_reports_that_differ_only_in_their_suffix(cpr, record, tmp_path):
+    record(2, "run.0"), record(3, "run.1")
+    assert scans(cpr, tmp_path) == 5
+
+
+def test_a_parquet_export_that_lost_a_file_does_not_outlive_itself(cpr, record):
+    scans(cpr, record(3), "--export-type", "parquetdir", "--no-parquet-cache")
+    os.unlink("report_pqtdir/NVTX_EVENTS.parquet")
+    cpr("io")
+    shutil.rmtree("report_pqtdir")
+    assert scans(cpr) == 3
+
+
+def test_files_that_merely_resemble_a_broken_export_are_not_written_over(cpr, record, tmp_path):
+    change("virtual.db", "CREATE TABLE mine (x)")
+    with closing(sqlite3.connect("virtual.db")) as database, database:
+        database.execute("PRAGMA writable_schema = ON")
+        database.execute(
+            "INSERT INTO sqlite_master VALUES ('table', 'v', 'v', 0, 'CREATE VIRTUAL TABLE v USING nope(a)')"
+        )
+    contents = {"virtual.db": (tmp_path / "virtual.db").read_bytes(), "padded.h5": bytes(512) + b"mine"}
+    for name, content in (contents | {"cut.db": contents["virtual.db"][:-9]}).items():
+        (tmp_path / name).write_bytes(content)
+        assert "will not write over" in cpr.refuses("io", record(2), "--sqlite", name)

@@ -44,3 +44,24 @@ def test_a_broken_report_in_a_folder_is_not_skipped(cpr, tmp_path):
     worker(0, 7).save(tmp_path / "a.sqlite")
     (tmp_path / "b.nsys-rep").touch()
     assert "b.nsys-rep is empty" in cpr.refuses("summary", tmp_path)
+
+
+def test_a_window_pattern_keeps_to_the_domain_if_any_report_has_it_there(cpr):
+    client = Run(0).range("Step", 0, 100)
+    other = Run(0).range("StepPlan", 0, 5, domain="libcudf", process=2).range("Scan", 10, 20, process=2)
+    assert cpr.by_operator("count", client, other, "--window", "Step") == {"Scan": 1}
+
+
+def test_what_one_report_did_not_record_is_null_for_its_process(cpr):
+    blind = Run(0).range("Scan", 0, 9, process=2)
+    assert cpr.rows("process bytes_read", "io", worker(0, 7), blind, "--by", "process") == [(1, 7), (2, None)]
+    assert cpr.rows("kernel_count", "summary", worker(0, 7), blind, "--by", "process", "--detail")[::2] == [
+        (1,),
+        (None,),
+    ]
+    assert "too low" in cpr.notes
+
+
+def test_ranks_out_of_step_are_noted(cpr):
+    assert "out of step" in cpr("idle", Run().window(0, 0, 0, 100).window(0, 0, 200, 290, process=2)).err
+    assert "out of step" not in cpr("idle", Run().window(0, 0, 0, 100).window(0, 0, 5, 102, process=2)).err

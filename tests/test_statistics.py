@@ -36,6 +36,7 @@ def test_the_rule_worked_by_hand():
     [
         (100, 0, "~"),
         (104, 0, "~"),
+        (95.1, 0, "~"),
         (106, 0, "slower"),
         (94, 0, "faster"),
         (106, 0.02, "unclear"),

@@ -220,3 +220,29 @@ def test_raw_clock_values_of_unclosed_ranges_are_repaired(cpr, shift):
 def test_recorded_runs(cpr, fixture, names, expected):
     rows = cpr.rows("iteration operator count", "summary", *(fixture(f"recorded/{name}.sqlite") for name in names))
     assert [row for row in rows if row[1] != "Total"] == expected
+
+
+def test_the_window_of_a_killed_client_lasts_while_its_workers_do(cpr):
+    client, worker = Run(0).window(1, 0, 0, 100).window(1, 1, 200, None), Run(0).range("Scan", 210, 290, process=2)
+    assert cpr.by_operator("count", client, worker, "--iteration", 1) == {"Scan": 1}
+
+
+def test_a_forked_child_inherits_its_domains(cpr):
+    run = (
+        Run()
+        .range("Join", 0, 9)
+        .add(NVTX, start=1, end=5, eventType=59, text="Scan", globalTid=global_id(2), domainId=1)
+    )
+    assert cpr.by_operator("count", run) == {"Join": 1, "Scan": 1}
+
+
+def test_replaced_windows_are_no_operators(cpr):
+    run = Run().window(1, 0, 0, 100).range("ExecuteIR", 5, 95).range("Scan", 10, 20)
+    assert cpr.by_operator("count", run, "--window", "ExecuteIR") == {"Scan": 1}
+
+
+def test_percentages_are_the_plain_quotient(cpr):
+    run = Run()
+    for length in range(1, 40):
+        run.range(f"Op{length:02}", 0, 11 * length)
+    assert list(cpr.by_operator("host_pct", run).values()) == [11 * n / 8580 * 100.0 for n in range(1, 40)]
