@@ -422,6 +422,10 @@ class Selection(NamedTuple):
         wanted = [pl.col(key) == getattr(self, key) for key in WINDOW if getattr(self, key) is not None]
         return frame.filter(*wanted) if wanted else frame
 
+    def suggest(self, command: str, *flags: str) -> str:
+        """A line of a footer: another command on the same reports."""
+        return "  " + " ".join(filter(None, [self.program, command, self.again, *flags]))
+
     def row_limit(self, layout: Layout) -> int:
         default = layout.limit if self.format == "table" and layout.limit else 2**31
         return default if self.limit is None else min(self.limit, 2**31)
@@ -1999,10 +2003,8 @@ class Cache:
                 file.replace(folder / file.name)
 
     def files(self) -> list[Path]:
-        names = [f"{self.prefix}{name}.parquet" for name in CACHED_TABLES[self.prefix]] + [
-            f"{self.prefix}manifest.json"
-        ]
-        found = [folder / name for folder in self.folders() for name in names]
+        names = [*(f"{name}.parquet" for name in CACHED_TABLES[self.prefix]), "manifest.json"]
+        found = [folder / f"{self.prefix}{name}" for folder in self.folders() for name in names]
         return [path for path in found if os.path.lexists(path) and not path.is_dir()]
 
 
@@ -3091,10 +3093,8 @@ def in_windows(trace: Trace) -> pl.DataFrame:
 
 def attribution_notes(trace: Trace) -> list[str]:
     notes, operators = cuda_notes(trace, "device times are unknown and stand as 0"), trace.operators
-    if (
-        trace.has_cuda
-        and (blind := operators.filter(pl.col("kernel_count").is_null())["process"].unique().sort()).len()
-    ):
+    blind = operators["process"].filter(operators["kernel_count"].is_null()).unique().sort()
+    if trace.has_cuda and len(blind):
         notes.append(f"Device times are too low: no CUDA activity was recorded for process {listed(blind)}.")
     if strays := len(operators) - len(in_windows(trace)):
         host = human(operators.filter(pl.col("query").is_null())["took"].sum(), "ns")
@@ -3252,20 +3252,36 @@ def leads(trace: Trace, ask: Selection, queries: pl.DataFrame, operators: pl.Dat
     for row in ranked(queries.drop_nulls("median_ns"), "median_ns").to_dicts():
         time, largest = max((row[key] or 0, key) for key in SPLIT)
         (what, command), query = LEADS[largest], row["query"]
-        remark = f"{time / max(sum(row[key] or 0 for key in SPLIT), 1):.0%} of the time is spent {what}"
+        spent = f"{time / max(sum(row[key] or 0 for key in SPLIT), 1):.0%} of the time is spent"
+        remark = f"{spent} {what}"
         if query in lags:
             remark, command = lags[query], "summary --by process"
         elif not trace.has_cuda:
             command = "timeline" if command.startswith("idle") else command
         elif largest not in SPLIT[:2]:
-            remark = (
-                f"{remark}, with the GPU idle" if len(operators) else f"{remark.removesuffix(what)}with the GPU idle"
-            )
+            remark = f"{spent} {what}, with the GPU idle" if len(operators) else f"{spent} with the GPU idle"
         name, _, flags = command.partition(" ")
-        words = [ask.program, name, ask.again, "" if query is None else f"--query {query}", flags]
-        lines = f"{query_name(query)}: {remark}.", f"  {' '.join(filter(None, words))}"
+        lines = f"{query_name(query)}: {remark}.", ask.suggest(name, "" if query is None else f"--query {query}", flags)
         (working if name == "kernels" else waiting).append(lines)
     return [line for lines in (*waiting[:4], *working[:1]) for line in lines]
+
+
+def iterations_result(trace: Trace, windows: pl.DataFrame, notes: list[str]) -> Result:
+    if SPILL_DOMAIN not in trace.domains:
+        notes.append(f"Spilled bytes are unknown: the NVTX domain '{SPILL_DOMAIN}' was not recorded.")
+    shown = [key for key in (*SPLIT, "bytes_read", "spilled_bytes") if windows[key].sum()]
+    layout = Layout(("iteration", "duration_ns", *shown), lambda row: query_name(row["query"]), bar=SPLIT)
+    return Result(windows.select(ITERATION_KEYS), WINDOW, notes, layout)
+
+
+def query_rows(windows: pl.DataFrame, operators: pl.DataFrame) -> pl.DataFrame:
+    took = pl.col("duration_ns").filter("warm")
+    totals = {key: pl.col(key).filter("warm").mean() for key in (*SPLIT, "bytes_read")}
+    totals |= {"median_ns": took.median(), "min_ns": took.min(), "max_ns": took.max(), "iterations": pl.len()}
+    totals |= {"cold_ns": pl.col("duration_ns").filter(pl.col("first") & ~pl.col("unclosed")).first()}
+    rows = grouped(windows, ["query"], **totals).with_columns(pl.col(pl.Float64).round()).cast(pl.Int64)
+    hosts = ranked(grouped(operators, ["query", "operator"], host=pl.sum("took")), "host").unique("query", keep="first")
+    return attach(rows, hosts.select("query", top_operator="operator"), ["query"]).select(QUERY_KEYS)
 
 
 def queries_view(trace: Trace, ask: Selection) -> Result:
@@ -3274,37 +3290,17 @@ def queries_view(trace: Trace, ask: Selection) -> Result:
     notes = window_notes(trace) + domain_notes(trace) + byte_notes(trace)
     notes += cuda_notes(trace, "kernel and copy time are unknown, and fall to the other parts")
     if "iteration" in by:
-        if SPILL_DOMAIN not in trace.domains:
-            notes.append(f"Spilled bytes are unknown: the NVTX domain '{SPILL_DOMAIN}' was not recorded.")
-        shown = [key for key in (*SPLIT, "bytes_read", "spilled_bytes") if windows[key].sum()]
-        layout = Layout(("iteration", "duration_ns", *shown), lambda row: query_name(row["query"]), bar=SPLIT)
-        return Result(windows.select(ITERATION_KEYS), WINDOW, notes, layout)
-    took, warm = pl.col("duration_ns"), pl.col("warm")
-    typical = {
-        "median_ns": took.filter(warm).median(),
-        **{key: pl.col(key).filter(warm).mean() for key in (*SPLIT, "bytes_read")},
-    }
-    rows = grouped(
-        windows,
-        ["query"],
-        iterations=rows_counted(),
-        cold_ns=took.filter(pl.col("first") & ~pl.col("unclosed")).first(),
-        min_ns=took.filter(warm).min(),
-        max_ns=took.filter(warm).max(),
-        **{key: value.round().cast(pl.Int64) for key, value in typical.items()},
-    )
-    operators = in_warm(trace.operators, windows)
-    hosts = ranked(grouped(operators, ["query", "operator"], host=pl.sum("took")), "host").unique("query", keep="first")
-    rows = attach(rows, hosts.select("query", top_operator="operator"), ["query"]).select(QUERY_KEYS)
-    footer = leads(trace, ask, rows, operators)
+        return iterations_result(trace, windows, notes)
     notes += cold_notes(trace, windows, ask.warmup)
     if windows["unclosed"].any():
         notes.append("A window that was cut short counts in `iterations`, and in none of the times.")
-    spread = pl.when(pl.col("max_ns") > pl.col("min_ns")).then(
-        percent(pl.col("max_ns") - pl.col("min_ns"), pl.col("median_ns"))
+    operators, spread = in_warm(trace.operators, windows), pl.col("max_ns") - pl.col("min_ns")
+    rows = query_rows(windows, operators).with_columns(
+        _spread=pl.when(spread > 0).then(spread / pl.col("median_ns") * 100)
     )
-    layout = Layout((*QUERY_KEYS[:4], "_spread", "bytes_read", "top_operator"), bar=SPLIT, footer=footer)
-    return Result(rows.with_columns(_spread=spread), ["query"], notes, layout, [Column("_spread", "Spread", "pct", "")])
+    shown = (*QUERY_KEYS[:4], "_spread", "bytes_read", "top_operator")
+    layout = Layout(shown, bar=SPLIT, footer=leads(trace, ask, rows, operators))
+    return Result(rows, ["query"], notes, layout, [Column("_spread", "Spread", "pct", "")])
 
 
 # ---- kernels and copies
@@ -3319,18 +3315,24 @@ def selected_work(trace: Trace, ask: Selection, table: str, columns: Sequence[st
     return ask.keep(trace.work(table, [*columns, *(WINDOW if ask.filtered else ())]))
 
 
-def kernel_names(trace: Trace, ask: Selection) -> tuple[pl.DataFrame, list[str]]:
-    """The names that pass `--kernel`, with a column for each group of `--pattern`; and those groups."""
+def pattern_groups(pattern: str | None) -> list[str]:
+    groups = list(re.compile(pattern or "").groupindex)
+    if pattern is not None and not groups:
+        raise UsageError(r"--pattern needs named groups, such as '(?P<rule>\w+)'")
+    for key in groups:
+        if key in (*KERNEL_DIMENSIONS, *KERNEL_KEYS) or key.startswith("_"):
+            raise UsageError(f"--pattern cannot name a group '{key}'; rename it")
+    return groups
+
+
+def kernel_names(trace: Trace, ask: Selection) -> pl.DataFrame:
+    """The names that pass `--kernel`, with a column for each group of `--pattern`."""
     names = named(trace.names, ask.kernel, "kernel", "full_name") if ask.kernel else trace.names
-    pattern = re.compile(ask.pattern or "")
-    groups = list(pattern.groupindex)
-    taken = [key for key in groups if key in (*KERNEL_DIMENSIONS, *KERNEL_KEYS, "name", "key", "took") or key[0] == "_"]
-    if ask.pattern is not None and (taken or not groups):
-        raise UsageError(f"--pattern cannot name a group '{taken[0]}'; rename it" if taken else
-                         "--pattern needs named groups, such as '(?P<rule>\\w+)'")  # fmt: skip
-    matches = [pattern.search(name or "") for name in names["full_name"]] if groups else []
-    found = [pl.Series(key, [match and match[key] for match in matches], pl.String) for key in groups]
-    return names.select("name", *found, kernel="full_name" if ask.full_names else "kernel"), groups
+    matches = [re.search(ask.pattern, name or "") for name in names["full_name"]] if ask.pattern else []
+    found = [
+        pl.Series(key, [match and match[key] for match in matches], pl.String) for key in pattern_groups(ask.pattern)
+    ]
+    return names.select(*found, _name="name", kernel="full_name" if ask.full_names else "kernel")
 
 
 def kernel_totals(parts: pl.DataFrame, by: Sequence[str]) -> pl.DataFrame:
@@ -3352,34 +3354,38 @@ def outside_footer(parts: pl.DataFrame) -> list[str]:
 
 
 def kernel_parts(trace: Trace, ask: Selection, keys: Sequence[str]) -> pl.DataFrame:
-    """Kernel totals by some keys and the id of the name, which makes millions of rows into few."""
-    work = selected_work(trace, ask, "kernels", [*keys, "name", "took"]).group_by(*dict.fromkeys(keys), "name")
-    return work.agg(count=rows_counted(), device_time_ns=pl.sum("took"), max_ns=pl.max("took")).collect()
+    """Kernel totals by some keys and by name. Names are joined last, when millions of rows have become few."""
+    work = selected_work(trace, ask, "kernels", [*keys, "name", "took"]).group_by(*dict.fromkeys(keys), _name="name")
+    parts = work.agg(count=rows_counted(), device_time_ns=pl.sum("took"), max_ns=pl.max("took")).collect()
+    parts = named(parts, ask.operator, "operator") if ask.operator else parts
+    return parts.join(kernel_names(trace, ask), on="_name")
+
+
+def kernel_notes(trace: Trace, ask: Selection, by: Sequence[str], parts: pl.DataFrame) -> Iterator[str]:
+    yield from cuda_notes(trace, "there are no kernels")
+    yield from domain_notes(trace) if "operator" in parts else ()
+    if not len(parts) and (ask.operator or ask.kernel) and trace.kernel_ns:
+        yield "No kernel passes the filters, which match whole names; use * for any text."
+        if ask.operator and len(trace.operators):
+            yield f"The operators are {listed(trace.operators['operator'].unique().sort(), 30)}."
+    if "kernel" in by and not ask.full_names and parts["_name"].n_unique() > 2 * parts["kernel"].n_unique():
+        yield "Many kernels share a short name here; --full-names tells them apart."
+    if ask.pattern and len(parts) and not any(parts[key].count() for key in pattern_groups(ask.pattern)):
+        yield "--pattern matches no kernel; `kernels --full-names` shows the names that it is tried on."
 
 
 def kernels_view(trace: Trace, ask: Selection) -> Result:
-    names, groups = kernel_names(trace, ask)
+    groups = pattern_groups(ask.pattern)
     default = ("query", "operator", "call", "kernel") if ask.format == "folded" else groups or ("operator", "kernel")
     by = ask.dimensions((*KERNEL_DIMENSIONS, *groups), default)
-    keys = [key for key in by if key not in ("kernel", *groups)] + (["operator"] if ask.operator else [])
     explained = ask.format == "table" and "operator" in by
-    parts = kernel_parts(trace, ask, keys + (["call"] if explained else [])).join(names, on="name")
-    parts = named(parts, ask.operator, "operator") if ask.operator else parts
-    notes = cuda_notes(trace, "there are no kernels") + (domain_notes(trace) if "operator" in keys else [])
-    if not len(parts) and (ask.operator or ask.kernel) and trace.kernel_ns:
-        choices = (
-            f" The operators are {listed(trace.operators['operator'].unique().sort(), 30)}." if ask.operator else ""
-        )
-        notes.append(f"No kernel passes the filters, which match whole names; use * for any text.{choices}")
-    if "kernel" in by and not ask.full_names and parts["name"].n_unique() > 2 * parts["kernel"].n_unique():
-        notes.append("Many kernels share a short name here; --full-names tells them apart.")
-    if groups and len(parts) and parts.select(pl.all_horizontal(pl.col(groups).is_null().all())).item():
-        notes.append("--pattern matches no kernel; `kernels --full-names` shows the names that it is tried on.")
+    keys = [key for key in by if key not in ("kernel", *groups)] + ["operator"] * bool(ask.operator)
+    parts = kernel_parts(trace, ask, keys + ["call"] * explained)
     branches = [kernel_totals(parts, by[:depth]) for depth in range(1, len(by))]
     footer = scope_footer(trace, ask, by) + (outside_footer(parts) if explained else [])
     layout = Layout(bar=["device_pct"], limit=40, branches=branches, footer=footer)
     custom = [Column(key, key, "text", "") for key in groups]
-    return Result(kernel_totals(parts, by), by, notes, layout, custom)
+    return Result(kernel_totals(parts, by), by, list(kernel_notes(trace, ask, by, parts)), layout, custom)
 
 
 def copies_view(trace: Trace, ask: Selection) -> Result:
@@ -3690,25 +3696,21 @@ class Side:
     def costs(self, by: Sequence[str], ask: Selection) -> pl.DataFrame:
         """Time and calls per warm iteration: device time if `by` has kernels, and else operators' host time."""
         if "kernel" in by:
-            parts = kernel_parts(self.trace, Selection(), [*WINDOW, *(key for key in by if key != "kernel")])
-            parts = parts.join(kernel_names(self.trace, ask)[0], on="name").rename({"device_time_ns": "took"})
+            keys = [*WINDOW, *(key for key in by if key != "kernel")]
+            parts = kernel_parts(self.trace, ask, keys).rename({"device_time_ns": "took"})
         else:
             parts = self.trace.operators.with_columns(count=pl.lit(1, pl.Int64))
         sums = grouped(in_warm(parts, self.warm), ["query", *by], ns=pl.sum("took"), count=pl.sum("count"))
         sums = attach(sums, grouped(self.warm, ["query"], n=pl.len()), ["query"])
-        return sums.with_columns(
-            (pl.col("ns") / pl.col("n")).round().cast(pl.Int64), pl.col("count") / pl.col("n")
-        ).drop("n")
+        means = sums.with_columns(pl.col("ns", "count") / pl.col("n")).drop("n")
+        return means.with_columns(pl.col("ns").round().cast(pl.Int64))
 
     @cached_property
     def context(self) -> dict[int | None, tuple[float | None, float | None]]:
         """For each query, the bytes read and the idle time of an average GPU."""
-        idle = grouped(
-            busy_times(self.trace, self.warm), ["query"], idle=(pl.col("duration_ns") - pl.col("busy_ns")).mean()
-        )
-        rows = attach(
-            grouped(with_bytes(self.trace, self.warm), ["query"], read=pl.mean("bytes_read")), idle, ["query"]
-        )
+        busy, windows = busy_times(self.trace, self.warm), with_bytes(self.trace, self.warm)
+        idle = grouped(busy, ["query"], idle=(pl.col("duration_ns") - pl.col("busy_ns")).mean())
+        rows = attach(grouped(windows, ["query"], read=pl.mean("bytes_read")), idle, ["query"])
         return {query: (read, idle) for query, read, idle in rows.rows()}
 
 
@@ -3757,18 +3759,8 @@ def verdict_row(base: Side, new: Side, query: int | None, found: Judgement, oper
     counts = [len(side.durations.get(query, ())) for side in (base, new)]
     percents = [None if log is None else 100 * math.expm1(min(log, 700)) for log in logs]
     detail = explanation(base, new, query, along or operators) if found.verdict in FLAGGED else None
-    top = along[0]["operator"] if along else None
-    return [
-        query,
-        base.typical(query),
-        new.typical(query),
-        *percents,
-        *counts,
-        found.verdict,
-        top,
-        detail,
-        "{}/{}".format(*counts),
-    ]
+    figures = [base.typical(query), new.typical(query), *percents, *counts]
+    return [query, *figures, found.verdict, along[0]["operator"] if along else None, detail, "{}/{}".format(*counts)]
 
 
 def difference_notes(base: Side, new: Side, queries: Iterable[int | None]) -> list[str]:
@@ -3824,25 +3816,23 @@ def compare_footer(verdicts: Verdicts) -> list[str]:
     return [*overall, f"Verdicts: {said}."]
 
 
-def moved_result(rows: pl.DataFrame, by: Sequence[str], traces: Sequence[Trace], notes: list[str]) -> Result:
-    """What a run did not record has neither appeared nor vanished, so then there are no rows."""
+def incomparable(traces: Sequence[Trace], by: Sequence[str]) -> Iterator[str]:
+    """What one run did not record has neither appeared nor vanished, so then no change is given."""
     for name, trace in zip(("BASE", "NEW"), traces, strict=True):
         if "kernel" in by and not trace.has_cuda:
-            rows, notes = rows.clear(), [*notes, f"{name} has no CUDA activity, so kernels cannot be compared."]
+            yield f"{name} has no CUDA activity, so kernels cannot be compared."
         elif "kernel" not in by and (problem := domain_trouble(trace)):
-            rows, notes = rows.clear(), [*notes, f"Operators cannot be compared: {problem}."]
+            yield f"Operators cannot be compared: {problem}."
+
+
+def moved_result(rows: pl.DataFrame, by: Sequence[str], notes: list[str]) -> Result:
     change = [status or human(pct, "change") for status, pct in rows.select("status", "change_pct").rows()]
     calls = [calls_text(row) for row in rows.select("base_count", "new_count").to_dicts()]
     rows = rows.with_columns(_change=pl.Series(change, dtype=pl.String), _calls=pl.Series(calls, dtype=pl.String))
     footer = [f"{'Device' if 'kernel' in by else 'Host'} time and calls per warm iteration, the largest change first."]
     layout = Layout(("query", *by, "base_ns", "new_ns", "_change", "_calls"), limit=30, footer=footer)
-    return Result(
-        rows,
-        ["query", *by],
-        notes,
-        layout,
-        [Column("_change", "Change", "id", ""), Column("_calls", "Calls", "id", "")],
-    )
+    custom = [Column("_change", "Change", "id", ""), Column("_calls", "Calls", "id", "")]
+    return Result(rows, ["query", *by], notes, layout, custom)
 
 
 def verdict_result(base: Side, new: Side, verdicts: Verdicts, changes: pl.DataFrame, notes: list[str]) -> Result:
@@ -3859,15 +3849,15 @@ def compare_view(traces: tuple[Trace, Trace], ask: Selection) -> Result:
     by = [key for key in ask.dimensions(("query", "operator", "kernel")) if key != "query"]
     # The whole suite is judged before --query filters it, so a query's verdict is the same either way.
     judged = judge(base.durations, new.durations, ask.threshold, ask.drift)
-    queries = sorted(
-        (query for query in judged if ask.query in (None, query)), key=lambda query: -1 if query is None else query
-    )
-    if not queries:
-        raise CprError(f"neither run has query {ask.query}; choose --query from {listed(judged, 30)}, or see --window")
-    verdicts = {query: judged[query] for query in queries}
-    notes = difference_notes(base, new, queries) + sample_notes(verdicts, ask)
+    queries = sorted(judged, key=lambda query: -1 if query is None else query)
+    verdicts = {query: judged[query] for query in queries if ask.query in (None, query)}
+    if not verdicts:
+        raise CprError(f"neither run has query {ask.query}; choose --query from {listed(queries, 30)}, or see --window")
+    obstacles = list(incomparable(traces, by))
+    notes = difference_notes(base, new, list(verdicts)) + sample_notes(verdicts, ask) + obstacles
     changes = ask.keep(moved(base, new, by or ["operator"], ask))
-    result = moved_result(changes, by, traces, notes) if by else verdict_result(base, new, verdicts, changes, notes)
+    changes = changes.clear() if obstacles else changes
+    result = moved_result(changes, by, notes) if by else verdict_result(base, new, verdicts, changes, notes)
     if not ask.gate:
         return result
     status = gate_status(verdicts, new)
@@ -4017,9 +4007,7 @@ def ncu_inspect_view(profile: Profile, ask: Selection) -> Result:
     notes += missing_headlines([key for key, name in HEADLINES.items() if name not in metrics])
     sheet = fact_sheet([], notes)
     footer = ["`--format markdown` has every rule's message. For the lines where warps stall:"]
-    footer.append(
-        f"  {' '.join(filter(None, [ask.program, 'ncu warp-stalls', ask.again]))} --launch {launch} --by line"
-    )
+    footer.append(ask.suggest("ncu warp-stalls", f"--launch {launch} --by line"))
     frame = frame_of(rows, (*INSPECT_KEYS, "_name", "_shown", "_detail"))
     return sheet._replace(rows=frame, layout=sheet.layout._replace(footer=footer))
 
@@ -4200,7 +4188,7 @@ def costliest_launch(trace: Trace, ask: Selection) -> Row:
     if not operators:
         raise CprError(f"{trace.name} has no operator '{ask.operator}'; choose --operator from {listed(choices, 30)}")
     graphs = trace.names.filter(pl.col("kernel").str.starts_with(GRAPH_NAME))
-    names = kernel_names(trace, ask)[0].join(graphs, on="name", how="anti")
+    names = kernel_names(trace, ask).select(name="_name").join(graphs, on="name", how="anti")
     inside = selected_work(trace, ask, "kernels", ["operator", "owner", "name", "process", "launch", "took"])
     work = inside.filter(pl.col("operator").is_in(operators)).collect().join(names, on="name")
     if not len(work):
@@ -4700,27 +4688,19 @@ class Lane(NamedTuple):
 
 
 def lanes_of(result: Result, steps: int) -> tuple[list[Lane], list[str]]:
-    """The lanes of a chart, operators first and each group in order of appearance; and a line on any left out."""
+    """The lanes of a chart, the host's in order of appearance and then each GPU's; and lines on what is left out."""
     _, start, end = result.layout.chart or ("", 0, 0)
-    edges = np.linspace(start, max(end, start + 1), steps + 1)
-    rows = result.rows.select("_group", "lane", start="start_ns", end=pl.col("start_ns") + pl.col("duration_ns"))
-    sizes = grouped(rows, ["_group", "lane"], size=(pl.col("end") - pl.col("start")).sum())
-    kept = sizes.sort(pl.col("_group") == 0, -pl.col("size"), maintain_order=True).head(MOST_LANES)
-    rows, lanes = rows.join(kept, on=["_group", "lane"], how="semi", maintain_order="left"), []
-    for (group, name), spans in rows.partition_by("_group", "lane", as_dict=True).items():
-        covered = np.diff(Cover.of(spans).before(edges))
+    edges, keys = np.linspace(start, max(end, start + 1), steps + 1), ["_group", "lane"]
+    rows = result.rows.with_columns(start="start_ns", end=pl.col("start_ns") + pl.col("duration_ns"))
+    found = grouped(rows, keys, size=pl.sum("duration_ns"), first=pl.min("start"), device=pl.first("device"))
+    kept = found.sort(pl.col("_group") == 0, -pl.col("size"), maintain_order=True).head(MOST_LANES)
+    spans, lanes = rows.join(kept, on=keys, how="semi").partition_by(keys, as_dict=True), []
+    for group, name in kept.sort("device", "_group", "first", "lane").select(keys).rows():
+        covered = np.diff(Cover.of(spans[group, name]).before(edges))
         quarters = np.ceil(np.round(4 * covered / np.diff(edges), 5)).clip(0, 4).astype(int).tolist()
         lanes.append(Lane(printable(name), group, round(covered.sum()), quarters))
-    lanes.sort(
-        key=lambda lane: (
-            min(lane.group, 3),
-            (len(lane.name.split()[1]), lane.name.split()[1], lane.group) if lane.group >= 3 else (),
-        )
-    )
-    omitted = len(sizes) - len(kept)
-    return lanes, [
-        f"{counted(omitted, 'shorter lane is', 'shorter lanes are')} left out; --format perfetto has all."
-    ] * (omitted > 0)
+    omitted = counted(len(found) - len(kept), "shorter lane is", "shorter lanes are")
+    return lanes, left_out(result) + [f"{omitted} left out; --format perfetto has all."] * (len(found) > len(kept))
 
 
 def render_gantt(result: Result, screen: Screen) -> str:
@@ -4741,7 +4721,7 @@ def render_gantt(result: Result, screen: Screen) -> str:
         ]
     middle, last = human((end - start) // 2, "ns"), human(end - start, "ns")
     text.append(" " * (label_width + 1) + "0" + middle.center(steps).rstrip().ljust(steps + 1 - len(last)) + last)
-    remarks = ["A darker cell is busy for more of its time. The figures are wall time.", *left_out(result), *omitted]
+    remarks = ["A darker cell is busy for more of its time. The figures are wall time.", *omitted]
     return "\n".join([*text, "", *(line for remark in remarks for line in screen.wrap(remark))])
 
 
@@ -4771,44 +4751,37 @@ def render_svg(result: Result) -> str:
             length, fill = len(list(run)), f'fill="{LANE_COLOURS[lane.group]}" opacity="{shade / 4:g}"'
             shapes += [f'<rect x="{x}" y="{y}" width="{length}" height="{pitch - 5}" {fill}/>'] * (shade > 0)
             x += length
-    shapes += [svg_text(12, bottom + 38, " ".join([*left_out(result), *omitted]))]
+    shapes += [svg_text(12, bottom + 38, " ".join(omitted))]
     size = f'width="{width}" height="{bottom + 48}" viewBox="0 0 {width} {bottom + 48}"'
     opening = f'<svg xmlns="http://www.w3.org/2000/svg" {size} font-family="sans-serif" font-size="12" fill="#222">'
     return "\n".join([opening, *shapes, "</svg>"])
 
 
-def render_perfetto(result: Result) -> str:
-    """Chrome's Trace Event Format, in microseconds from the window's start.
-
-    Complete events must nest on their track, so whatever overlaps the one before it without nesting is asynchronous.
-    """
-    _, origin, _ = result.layout.chart or ("", 0, 0)
+def on_tracks(rows: pl.DataFrame) -> pl.DataFrame:
+    """Give each span the `pid` and `tid` of its thread or stream, and say whether it `nests` on that track."""
     on_gpu, end = pl.col("device").is_not_null(), pl.col("start_ns") + pl.col("duration_ns")
-    where = (
-        pl.when(on_gpu)
-        .then(pl.format("GPU {} stream {}", "device", "stream"))
-        .otherwise(pl.format("thread {}", "thread"))
+    stream, thread = pl.format("GPU {} stream {}", "device", "stream"), pl.format("thread {}", "thread")
+    rows = rows.sort("start_ns", -end).with_columns(
+        track=pl.coalesce(stream, thread), pid=pl.col("process").rank("dense")
     )
-    rows = result.rows.sort("start_ns", -end).with_columns(track=where, pid=pl.col("process").rank("dense"))
-    rows = rows.with_columns(tid=pl.struct("pid", on_gpu, "track").rank("dense") + pl.col("pid").max(), cat="lane")
-    rows = rows.with_columns(
-        pl.col("name").fill_null("unknown"),
-        ts=(pl.col("start_ns") - min(origin, rows["start_ns"].min() or origin)) / 1000,
-        dur=pl.col("duration_ns") / 1000,
-    )
+    rows = rows.with_columns(tid=pl.struct("pid", on_gpu, "track").rank("dense") + pl.col("pid").max())
     clashes = on_gpu & (pl.col("start_ns") < end.cum_max().shift().over("tid")).fill_null(False)
-    rows = rows.with_columns(whole=pl.col("_nests") & ~clashes).with_row_index("id")
-    common, loose = ("name", "cat", "pid", "tid"), rows.filter(~pl.col("whole"))
+    return rows.with_columns(nests=pl.col("_nests") & ~clashes)
+
+
+def render_perfetto(result: Result) -> str:
+    """Chrome's Trace Event Format, in microseconds from the first span. Spans that may not nest are asynchronous."""
+
+    def naming(ids: list[str], what: str, name: pl.Expr) -> pl.DataFrame:
+        return rows.unique(ids).sort(ids).select(*ids, ph=pl.lit("M"), name=pl.lit(what), args=pl.struct(name=name))
+
+    times = {"ts": (pl.col("start_ns") - pl.min("start_ns")) / 1000, "dur": pl.col("duration_ns") / 1000}
+    rows = on_tracks(result.rows).with_columns(pl.col("name").fill_null("unknown"), **times, cat="lane")
+    common, loose = ("name", "cat", "pid", "tid"), rows.filter(~pl.col("nests")).with_row_index("id")
     events = [
-        rows.unique("pid")
-        .select(
-            "pid", ph=pl.lit("M"), name=pl.lit("process_name"), args=pl.struct(name=pl.format("process {}", "process"))
-        )
-        .sort("pid"),
-        rows.unique("tid")
-        .select("pid", "tid", ph=pl.lit("M"), name=pl.lit("thread_name"), args=pl.struct(name="track"))
-        .sort("tid"),
-        rows.filter("whole").select(*common, "ts", "dur", ph=pl.lit("X")),
+        naming(["pid"], "process_name", pl.format("process {}", "process")),
+        naming(["pid", "tid"], "thread_name", pl.col("track")),
+        rows.filter("nests").select(*common, "ts", "dur", ph=pl.lit("X")),
         loose.select(*common, "id", "ts", ph=pl.lit("b")),
         loose.select(*common, "id", ts=pl.col("ts") + pl.col("dur"), ph=pl.lit("e")),
     ]
