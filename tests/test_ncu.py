@@ -2,6 +2,7 @@
 
 import csv
 import json
+import shlex
 import shutil
 import subprocess
 import sys
@@ -10,6 +11,7 @@ from pathlib import Path
 from types import SimpleNamespace
 
 import pytest
+from builder import Run
 from test_formats import check_formats
 
 import cpr as product
@@ -189,3 +191,13 @@ def test_without_line_information_instructions_stand_in(cpr, sample, monkeypatch
     monkeypatch.setattr(product.ncu_module().IAction, "source_info", lambda *_: None)
     assert cpr.rows("offset line", "ncu", "warp-stalls", sample(), "--by", "line")[0] == ("0x70", None)
     assert "-lineinfo" in cpr.notes
+
+
+def test_ncu_accepts_the_kernel_filters_of_a_printed_command(cpr, many, imported):
+    run = Run().range("Join", 0, 99)
+    mangled = run.string("_Z18transposeCoalescedPfS_ii")
+    for at, took in enumerate([1, 9, 1]):
+        run.kernel("transposeCoalesced", at, took, mangledName=mangled)
+    words = shlex.split(cpr.text("ncu", "command", run, "--operator", "Join"))
+    filters = words[words.index("--kernel-name-base") : words.index("--set")]
+    assert [row["ID"] for row in csv.DictReader(imported(many, "--page", "raw", *filters)) if row["ID"]] == ["1"]
