@@ -41,7 +41,9 @@ import io
 import itertools
 import json
 import math
+import mmap
 import os
+
 import re
 import shlex
 import shutil
@@ -545,12 +547,16 @@ def unknown_rows(count: int) -> pl.Series:
     return pl.repeat(None, count, dtype=pl.UInt32, eager=True)
 
 
+def ascending(times: Array) -> Array:
+    return times if (times[1:] >= times[:-1]).all() else np.sort(times)
+
+
 class Cover:
     """The union of some intervals, as sorted and disjoint pieces."""
 
     def __init__(self, start: Array, end: Array) -> None:
         # Which start goes with which end does not change a union, so each is sorted alone.
-        start, end = (times if (times[1:] >= times[:-1]).all() else np.sort(times) for times in (start, end))
+        start, end = ascending(start), ascending(end)
         breaks = np.flatnonzero(start[1:] > end[:-1])
         self.firsts = np.append(0, breaks + 1)[: len(start)]  # where each piece's start is among the sorted starts
         self.start = start[self.firsts]
@@ -1557,6 +1563,10 @@ def work_frame(export: Export, work: Arrays) -> pl.DataFrame:
     """Work on its physical GPU. Where no call was recorded, `thread` is null and `launch` is the work's start."""
     numbering = export.small("TARGET_INFO_CUDA_DEVICE", "pid", "cudaId", "gpuId")
     physical = {pid << 32 | own: gpu for pid, own, gpu in numbering if None not in (pid, own, gpu) and own != gpu}
+    if (work["start"][1:] < work["start"][:-1]).any():  # sorted once here, it need not be by each command
+        order = np.argsort(work["start"], kind="stable")
+        for name in work:
+            work[name] = work[name][order]
     frame = pl.DataFrame(work).with_columns(thread=pl.when(pl.col("thread") >= 0).then("thread"))
     if not physical:
         return frame
@@ -1961,10 +1971,11 @@ class Cache:
         return None
 
     def table(self, folder: Path, manifest: Row, name: str) -> pl.LazyFrame | None:
-        with suppress(OSError):
-            data = (folder / f"{self.prefix}{name}.parquet").read_bytes()
-            if zlib.crc32(data) == manifest["tables"][name]:
-                return pl.scan_parquet(io.BytesIO(data))
+        """The table, if it is whole. Polars gets the very file that was checked, which another run may replace."""
+        with suppress(OSError, ValueError), (folder / f"{self.prefix}{name}.parquet").open("rb") as file:
+            with mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ) as data:
+                whole = zlib.crc32(data) == manifest["tables"][name]
+            return pl.scan_parquet(file) if whole else None
         return None
 
     def store(self, tables: Frames, facts: Row, origin: Mapping[str, str]) -> list[str]:
@@ -2010,7 +2021,7 @@ class Cache:
 
 NSYS_CACHE, NCU_CACHE = "cpr-", "cpr-ncu-"
 CACHED_TABLES = {
-    NSYS_CACHE: ("ranges", "kernels", "copies", "syncs", "spills", "names", "reads"),
+    NSYS_CACHE: ("ranges", "known", "kernels", "copies", "syncs", "spills", "names", "reads"),
     NCU_CACHE: ("launches", "metrics", "rules"),
 }
 
@@ -2553,7 +2564,9 @@ def attribute(tables: Frames, rules: Rules) -> Frames:
     )
     kernels = kernels.with_columns(owner=row_numbers(kernel_owner), call=row_numbers(owners.call[at_kernel]))
     linked = {"kernels": kernels, "copies": copies.with_columns(owner=row_numbers(copy_owner))}
-    return tables | linked | {"ranges": ranges, "reads": reads.drop("row")}
+    wanted = (pl.col("domain") == rules.domain) | (pl.col("role") == "window") | pl.col("unclosed")
+    known = ranges.with_row_index("id").drop("payload", "stacked", "crossed").filter(wanted)
+    return tables | linked | {"ranges": ranges, "known": known, "reads": reads.drop("row")}
 
 
 # ---- Across reports: one clock, one numbering of processes and GPUs, and the windows
@@ -2579,7 +2592,7 @@ class Part:
         """A table in the run's times and numbers."""
         cached = self.rules == Rules() or name in ("names", "spills")
         frame = self.capture.table(name) if cached else self.reattributed[name].lazy()
-        if name == "ranges" and not self.capture.facts.has_cuda:
+        if name == "known" and not self.capture.facts.has_cuda:
             frame = frame.with_columns(pl.lit(None, pl.Int64).alias(key) for key in CUDA_SUMS)
         if name in ("ranges", "names"):
             frame = frame.with_row_index("id" if name == "ranges" else "name")
@@ -2721,9 +2734,8 @@ class Trace:
 
     @cached_property
     def known(self) -> pl.DataFrame:
-        """The ranges of the operator domain, with the windows and whatever was left open."""
-        wanted = (pl.col("domain") == self.rules.domain) | (pl.col("role") == "window") | pl.col("unclosed")
-        return self.ranges.drop("payload", "stacked", "crossed").filter(wanted).collect()
+        """The operator domain's ranges, the windows and whatever was left open. Other ranges can run to millions."""
+        return self.table("known").collect()
 
     @cached_property
     def unclosed(self) -> pl.DataFrame:
@@ -2815,17 +2827,20 @@ class Trace:
     def names(self) -> pl.DataFrame:
         return self.table("names").collect()
 
-    def work(self, table: str, columns: Sequence[str]) -> pl.LazyFrame:
-        """Some columns of `kernels` or `copies`. Work has its operator's window, or else that of its launch time."""
+    def work_windows(self, table: str) -> pl.Series:
+        """Each piece of work's row in `marked`: its operator's, or else that of its launch time."""
         frame = self.table(table)
+        owners = frame.select("owner").collect().to_series()
+        loose = frame.filter(pl.col("owner").is_null()).select("process", start="launch", end="launch").collect()
+        rows = self.window_rows(self.operators).gather(self.operator_rows).gather(owners)
+        return rows.scatter(owners.is_null().arg_true(), self.window_rows(loose))
+
+    def work(self, table: str, columns: Sequence[str]) -> pl.LazyFrame:
+        """Some columns of `kernels` or `copies`, with names in place of ids."""
+        frame, derived = self.table(table), {"took": pl.col("end") - pl.col("start")}
         if set(columns) & set(WINDOW):
-            links = frame.select("owner", "process", start="launch", end="launch").collect()
-            loose = links["owner"].is_null().arg_true()
-            rows = self.window_rows(self.operators).gather(self.operator_rows).gather(links["owner"])
-            rows.scatter(loose, self.window_rows(links[loose]))
-            frame = frame.collect().with_columns(window=rows).lazy()
-            frame = frame.with_columns(pl.lit(self.marked[key]).gather(pl.col("window")).alias(key) for key in WINDOW)
-        derived = {"took": pl.col("end") - pl.col("start")}
+            frame = pl.concat([frame, self.work_windows(table).to_frame("window").lazy()], how="horizontal")
+            derived |= {key: pl.lit(self.marked[key]).gather(pl.col("window")) for key in WINDOW}
         if "operator" in columns:
             derived["operator"] = self.operator_of()
         if "call" in columns:
@@ -3479,7 +3494,7 @@ def next_kernels(trace: Trace, gaps: pl.DataFrame) -> pl.Series:
     names = unknown_rows(len(gaps))
     for device, kernels in by_device(trace, trace.work("kernels", ["start", "name", "device"])):
         own = (gaps["device"] == device).arg_true()
-        starts = np.append(np.sort(kernels["start"].to_numpy()), np.iinfo(np.int64).max)
+        starts = np.append(ascending(kernels["start"].to_numpy()), np.iinfo(np.int64).max)
         wanted = pl.DataFrame({"start": starts[np.searchsorted(starts, gaps["end"].gather(own).to_numpy())]})
         found = kernels.join(wanted, on="start", how="semi", maintain_order="left").unique("start", keep="first")
         names.scatter(own, attach(wanted, found, ["start"])["name"])
@@ -4612,7 +4627,7 @@ def panel_text(
 
 
 def details(result: Result, row: Row) -> list[str]:
-    text = row.get("_detail") if "_detail" not in result.public else None
+    text = row["_detail"] if "_detail" in row and "_detail" not in result.public else None
     return [printable(line) for line in text.split("\n")] if text else []
 
 
@@ -5461,6 +5476,7 @@ def postpone(name: str) -> None:
 def run() -> NoReturn:
     """The program. A cached run is mostly start-up, so it sheds what it can of that, and of the tidying up."""
     gc.disable()  # the data is in columns, so collections find nothing; they only slow the imports
+    os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")  # NumPy would start a thread per core for algebra not done here
     postpone("importlib.metadata")  # Polars imports it, with the email package, for plugins alone
     warnings.simplefilter("ignore")  # a library's notices are for cpr's tests, not for its users
     sys.stdout, sys.stderr = sys.stdout or io.StringIO(), sys.stderr or io.StringIO()  # either may be closed

@@ -46,6 +46,8 @@ def big_window(calls):
 def big_run(path, kernels):
     """22 queries of 3 iterations with about that many kernels: one window, which SQLite repeats."""
     run, length = big_window(max(kernels // (66 * 30), 1))
+    for number, name in ((59, "NvtxPushPopRange"), (75, "NvtxDomainCreate")):  # the original script needs these
+        run.add("ENUM_NSYS_EVENT_TYPE", id=number, name=name, label=name)
     for number in range(66):
         run.window(number // 3, number % 3, number * length, (number + 1) * length - 1)
     run.save(path)

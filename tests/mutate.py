@@ -45,7 +45,7 @@ BREAKS = {
     "cache exports": [  # freshness
         ('manifest["version"] == self.version and ', ""),
         ("if whole and manifest", "if manifest"),
-        ('zlib.crc32(data) == manifest["tables"][name]', "data"),
+        ('zlib.crc32(data) == manifest["tables"][name]', "True"),
         ('f"{size}:{checksum:08x}"', 'f"{size}"'),
         ("max(size - block, 0))", "0)"),
         ("all(found) if found else None", "any(found) if found else None"),

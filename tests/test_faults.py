@@ -143,7 +143,7 @@ def test_a_signal_during_the_export(cpr, record, script, tmp_path, number):
     assert sorted(os.listdir()) == ["bin", "pid", "report.nsys-rep", "report.parquet", "report.sqlite"]
 
 
-@pytest.mark.parametrize("renames", [0, 3, 7])
+@pytest.mark.parametrize("renames", [0, 3, 8])
 def test_a_kill_between_the_files_of_a_cache_write(cpr, tmp_path, renames):
     export = Run().range("Old", 0, 9).kernel("old", 1, 2).save(tmp_path / "r.sqlite")
     cpr.text("kernels", export)
@@ -155,7 +155,7 @@ pathlib.Path.replace = lambda *paths: os.kill(os.getpid(), 9) if next(left, None
 cpr.main(["kernels", sys.argv[1]])"""
     assert subprocess.run([sys.executable, "-c", program, export], cwd=ROOT).returncode == -9
     assert cpr.rows("operator kernel device_time_ns", "kernels", export) == [("New", "new", 3)]
-    assert len(os.listdir("r.parquet")) == 8
+    assert len(os.listdir("r.parquet")) == 9
 
 
 def test_concurrent_runs(record, script):
