@@ -43,7 +43,6 @@ import json
 import math
 import mmap
 import os
-
 import re
 import shlex
 import shutil
@@ -5464,20 +5463,22 @@ def postpone(name: str) -> None:
 
     def real(attribute: str) -> Any:
         if sys.modules.get(name) is stand_in:
-            del sys.modules[name]
+            sys.modules.pop(name, None)
         return getattr(importlib.import_module(name), attribute)
 
     stand_in = ModuleType(name)
     vars(stand_in)["__getattr__"] = real
-    package, _, child = name.rpartition(".")
-    setattr(sys.modules[package], child, sys.modules.setdefault(name, stand_in))
+    module, (package, _, child) = sys.modules.setdefault(name, stand_in), name.rpartition(".")
+    if package:
+        setattr(sys.modules[package], child, module)
 
 
 def run() -> NoReturn:
     """The program. A cached run is mostly start-up, so it sheds what it can of that, and of the tidying up."""
     gc.disable()  # the data is in columns, so collections find nothing; they only slow the imports
     os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")  # NumPy would start a thread per core for algebra not done here
-    postpone("importlib.metadata")  # Polars imports it, with the email package, for plugins alone
+    for name in ("importlib.metadata", "hashlib", "subprocess"):  # Polars imports these for its cloud plugins
+        postpone(name)
     warnings.simplefilter("ignore")  # a library's notices are for cpr's tests, not for its users
     sys.stdout, sys.stderr = sys.stdout or io.StringIO(), sys.stderr or io.StringIO()  # either may be closed
     signal.signal(signal.SIGTERM, signal.default_int_handler)
