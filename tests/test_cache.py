@@ -114,7 +114,7 @@ def test_clean_after_the_report_is_gone(cpr, export):
 
 
 def test_a_fingerprint_sees_both_ends_of_a_big_file(tmp_path):
-    path, middle = tmp_path / "big", bytes(20_000_000)
+    path, middle = tmp_path / "big", bytes(20_000_000 - 2)
     prints = {product.fingerprint(path) for data in (b"a%ba", b"b%ba", b"a%bb") if path.write_bytes(data % middle)}
     assert len(prints) == 3
 
