@@ -1785,6 +1785,7 @@ def run_nsys(arguments: Sequence[str | Path], doing: str) -> str | None:
                     progress(f"{doing}: {''.join(shown[-1:]) or 'working'}, {time.monotonic() - began:.0f} s")
         finally:
             child.kill()
+            child.wait()  # after Ctrl-C, `with` does not wait, and nsys must be gone before its output is removed
     if child.returncode == 0:
         return None
     lines = [line.strip() for line in decoded(errors).splitlines() if line.strip()]

@@ -9,8 +9,7 @@ import sqlite3
 import subprocess
 import sys
 import tempfile
-import time
-from contextlib import closing
+from contextlib import closing, nullcontext
 from pathlib import Path
 
 import pytest
@@ -119,26 +118,42 @@ def test_no_room_for_the_export(cpr, record, script):
     assert cpr.json("io")["scan_count"] == 4000
 
 
-@pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGKILL])
-def test_a_signal_during_the_export(cpr, record, script, tmp_path, number):
-    """The stand-in nsys writes half an export and then hangs."""
-    report, stand_in = record(2), tmp_path / "bin" / "nsys"
-    stand_in.parent.mkdir()
-    stand_in.write_text(
-        '#!/bin/sh\nprintf "SQLite format 3" > "$5"\necho $$ > pid.tmp\nmv pid.tmp pid\nexec sleep 60\n'
-    )
-    stand_in.chmod(0o755)
-    environment = os.environ | {"PATH": f"{stand_in.parent}:{os.defpath}"}
-    with subprocess.Popen([*script, "io", report], env=environment, stderr=subprocess.PIPE) as child:
-        while not Path("pid").exists() and child.poll() is None:
-            time.sleep(0.01)
-        child.send_signal(number)
-        assert (child.stderr.read(), child.wait()) == (b"", 130 if number == signal.SIGINT else -number)
-    if number == signal.SIGINT:
-        with pytest.raises(ProcessLookupError):
-            os.kill(int(Path("pid").read_text()), 0)
-    else:
+@pytest.fixture
+def signalling_nsys(tmp_path):
+    """Gives a PATH whose nsys writes half an export and its pid, sends cpr a signal, and hangs.
+
+    It first prints more than a pipe holds, so the signal cannot come before cpr is waiting for it.
+    """
+
+    def install(number):
+        stand_in = tmp_path / "bin" / "nsys"
+        stand_in.parent.mkdir()
+        steps = ['printf "SQLite format 3" > "$5"', "echo $$ > pid", "head -c 2000000 /dev/zero"]
+        stand_in.write_text("\n".join(["#!/bin/sh", *steps, f"kill -{number:d} $PPID", "exec sleep 60"]))
+        stand_in.chmod(0o755)
+        return f"{stand_in.parent}:{os.defpath}"
+
+    inherited = signal.signal(signal.SIGINT, signal.default_int_handler)  # a shell's background jobs ignore it
+    yield install
+    signal.signal(signal.SIGINT, inherited)
+
+
+def test_ctrl_c_leaves_no_nsys_behind(cpr, fixture, signalling_nsys, monkeypatch):
+    """Here nsys is a child of the tests, so nothing else can clear it away when cpr fails to."""
+    monkeypatch.setenv("PATH", signalling_nsys(signal.SIGINT))
+    assert cpr("io", fixture("real/report.nsys-rep")) == (130, "", "")
+    with pytest.raises(ProcessLookupError):
+        os.kill(int(Path("pid").read_text()), 0)
+    assert sorted(os.listdir()) == ["bin", "pid", "report.nsys-rep"]
+
+
+@pytest.mark.parametrize(("number", "status"), [(signal.SIGINT, 130), (signal.SIGTERM, 130), (signal.SIGKILL, -9)])
+def test_a_signal_during_the_export(cpr, record, script, signalling_nsys, number, status):
+    report, environment = record(2), os.environ | {"PATH": signalling_nsys(number)}
+    done = subprocess.run([*script, "io", report], env=environment, capture_output=True)
+    with nullcontext() if number == signal.SIGKILL else pytest.raises(ProcessLookupError):
         os.kill(int(Path("pid").read_text()), signal.SIGKILL)
+    assert (done.returncode, done.stdout, done.stderr) == (status, b"", b"")
     assert cpr.json("io", report)["scan_count"] == 4
     assert sorted(os.listdir()) == ["bin", "pid", "report.nsys-rep", "report.parquet", "report.sqlite"]
 
