@@ -2021,7 +2021,7 @@ class Cache:
 
 NSYS_CACHE, NCU_CACHE = "cpr-", "cpr-ncu-"
 CACHED_TABLES = {
-    NSYS_CACHE: ("ranges", "known", "kernels", "copies", "syncs", "spills", "names", "reads"),
+    NSYS_CACHE: ("ranges", "known", "marks", "totals", "kernels", "copies", "syncs", "spills", "names", "reads"),
     NCU_CACHE: ("launches", "metrics", "rules"),
 }
 
@@ -2078,7 +2078,7 @@ class Capture(Stored):
 
     facts: Facts
 
-    def __init__(self, source: Path, storage: Storage, prepare: Callable[[Frames], Frames]) -> None:
+    def __init__(self, source: Path, storage: Storage, prepare: Callable[[Frames, Facts], Frames]) -> None:
         super().__init__(source, storage, NSYS_CACHE)
         self.prepare = prepare
         if not self.recall_report():
@@ -2123,7 +2123,7 @@ class Capture(Stored):
         with room_to_read(export, insist=self.storage.ignore_memory_limit):
             self.facts, tables = read_export(export)
             progress(f"Attributing the kernels of {self.source.name}")
-            self.hold(self.prepare(tables), self.facts._asdict(), origin)
+            self.hold(self.prepare(tables, self.facts), self.facts._asdict(), origin)
 
 
 # ---- Nsight Compute
@@ -2534,11 +2534,17 @@ def find_transfers(ranges: pl.DataFrame, nest: Nest, owners: Owners, rules: Rule
 
 
 CUDA_SUMS = ("sync_time_ns", "kernel_count", "copy_time_ns")
+DETAIL_KEYS = ("self_time_ns", *CUDA_SUMS)
 RANGE_COLUMNS = ("process", "thread", "domain", "label", "start", "end", "payload", "stacked", "crossed", "unclosed")
+MARK_COLUMNS = (*WINDOW, "process", "domain", "label", "role", "start", "end", "unclosed")
 
 
 def attribute(tables: Frames, rules: Rules) -> Frames:
-    """Link one report's work to its ranges, and sum it by range, so that `summary` need not look at a kernel."""
+    """Link one report's work to its ranges, and sum it by range, so that most views need not look at a kernel.
+
+    Ranges can run to millions, so the operator domain's are also kept apart as `known`, in order of start, and the
+    windows and whatever was left open as `marks`.
+    """
     ranges = with_windows(tables["ranges"].select(RANGE_COLUMNS), rules)
     ranges = ranges.with_columns(
         role=pl.when(pl.col("query").is_null()).then(role_of(rules)).otherwise(pl.lit("window"))
@@ -2564,9 +2570,76 @@ def attribute(tables: Frames, rules: Rules) -> Frames:
     )
     kernels = kernels.with_columns(owner=row_numbers(kernel_owner), call=row_numbers(owners.call[at_kernel]))
     linked = {"kernels": kernels, "copies": copies.with_columns(owner=row_numbers(copy_owner))}
-    wanted = (pl.col("domain") == rules.domain) | (pl.col("role") == "window") | pl.col("unclosed")
-    known = ranges.with_row_index("id").drop("payload", "stacked", "crossed").filter(wanted)
-    return tables | linked | {"ranges": ranges, "known": known, "reads": reads.drop("row")}
+    numbered = ranges.with_row_index("id").drop("payload", "stacked", "crossed")
+    known = numbered.filter(domain=rules.domain).drop(*WINDOW, "unclosed").sort("start", maintain_order=True)
+    marks = numbered.filter((pl.col("role") == "window") | pl.col("unclosed")).select(MARK_COLUMNS)
+    return tables | linked | {"ranges": ranges, "known": known, "marks": marks, "reads": reads.drop("row")}
+
+
+# ---- Windows, and what the operators in them add up to
+
+
+def windows_among(marks: pl.DataFrame, last_event: int) -> pl.DataFrame:
+    """Every process's windows, the lowest query and iteration first.
+
+    One that was left open lasts until the run's last event, since workers outlive a client that is killed.
+    """
+    end = pl.when("unclosed").then(last_event).otherwise("end").alias("end")
+    return marks.filter(role="window").select(*WINDOW, "process", "start", end, "unclosed").sort(*WINDOW, "start")
+
+
+def window_rows(spans: pl.DataFrame, marked: pl.DataFrame) -> pl.Series:
+    """For each span, the row of its window. A process that has windows uses its own, and the others use all."""
+    marked, rows = marked.with_row_index("row"), unknown_rows(len(spans))
+    if not len(marked):
+        return rows
+    own = marked.partition_by("process", as_dict=True)
+    spans = spans.select("process", "start", end=pl.max_horizontal("end", pl.col("start") + 1)).with_row_index()
+    if len(own) == 1:
+        return most_overlapped(spans, marked)
+    has_own = pl.col("process").is_in(marked["process"].unique().to_list())
+    for process, group in spans.with_columns(pl.when(has_own).then("process")).group_by("process"):
+        windows = own.get(process, marked)
+        rows.scatter(group["index"], windows["row"].gather(most_overlapped(group, windows)))
+    return rows
+
+
+def placed(spans: pl.DataFrame, marked: pl.DataFrame) -> pl.DataFrame:
+    """Spans with the query and iteration of their window."""
+    rows = window_rows(spans, marked)
+    return spans.with_columns(marked[key].gather(rows) for key in WINDOW)
+
+
+def operators_among(known: pl.DataFrame, marked: pl.DataFrame) -> pl.DataFrame:
+    found = known.filter(role="operator")
+    return placed(found.with_columns(operator=operator_name(), took=pl.col("end") - pl.col("start")), marked)
+
+
+def rows_counted() -> pl.Expr:
+    return pl.len().cast(pl.Int64)
+
+
+def percent(part: str | pl.Expr, whole: pl.Expr) -> pl.Expr:
+    return pl.when(whole > 0).then((pl.col(part) if isinstance(part, str) else part) / whole * 100.0).otherwise(0.0)
+
+
+def operator_totals(operators: pl.DataFrame, group: Sequence[str] = WINDOW) -> pl.DataFrame:
+    """Each operator's times in each group. A group ends with its sum, the row for which `_total` holds."""
+    sums: dict[str, pl.Expr] = {key: pl.when(pl.col(key).null_count() == 0).then(pl.sum(key)) for key in DETAIL_KEYS}
+    sums |= {"count": rows_counted(), "host_time_ns": pl.sum("took"), "device_time_ns": pl.sum("device_time_ns")}
+    rows = operators.group_by(*group, "operator").agg(**sums, wall_time_ns=union_length())
+    totals = operators.group_by(group).agg(**sums, wall_time_ns=pl.max("end") - pl.min("start"))
+    rows = pl.concat([rows, totals.with_columns(operator=pl.lit(TOTAL)).select(rows.columns)])
+    rows = rows.with_columns(_total=pl.col("operator") == TOTAL).sort(*group, "_total", "operator")
+    shares = {f"{time}_pct": f"{time}_time_ns" for time in ("host", "wall", "device")}
+    return rows.with_columns(percent(key, pl.col(key).last().over(group)).alias(name) for name, key in shares.items())
+
+
+def tables_to_cache(tables: Frames, facts: Facts) -> Frames:
+    """A report's tables under the default rules, with the `totals` that hold when it is read alone."""
+    tables = attribute(tables, Rules())
+    marked = windows_among(tables["marks"], facts.last_event)
+    return tables | {"totals": operator_totals(operators_among(tables["known"], marked))}
 
 
 # ---- Across reports: one clock, one numbering of processes and GPUs, and the windows
@@ -2592,7 +2665,7 @@ class Part:
         """A table in the run's times and numbers."""
         cached = self.rules == Rules() or name in ("names", "spills")
         frame = self.capture.table(name) if cached else self.reattributed[name].lazy()
-        if name == "known" and not self.capture.facts.has_cuda:
+        if name in ("known", "totals") and not self.capture.facts.has_cuda:
             frame = frame.with_columns(pl.lit(None, pl.Int64).alias(key) for key in CUDA_SUMS)
         if name in ("ranges", "names"):
             frame = frame.with_row_index("id" if name == "ranges" else "name")
@@ -2715,7 +2788,7 @@ class Trace:
                 name, option = part.capture.source.name, part.capture.facts.partial
                 notes.append(f"The export of {name} was made with {option}, so it holds only part of the recording.")
         if self.rules.window_anywhere:
-            domains = self.known.filter(role="window")["domain"].unique().sort()
+            domains = self.marks.filter(role="window")["domain"].unique().sort()
             notes.append(f"--window matches nothing in '{self.rules.domain}', and was taken from {listed(domains)}.")
         if len(self.unclosed):
             ranges = counted(len(self.unclosed), "range was", "ranges were")
@@ -2734,28 +2807,21 @@ class Trace:
 
     @cached_property
     def known(self) -> pl.DataFrame:
-        """The operator domain's ranges, the windows and whatever was left open. Other ranges can run to millions."""
-        return self.table("known").collect()
+        """The operator domain's ranges, in order of start."""
+        known = self.table("known").collect()
+        return known.sort("start", maintain_order=True) if len(self.parts) > 1 else known
+
+    @cached_property
+    def marks(self) -> pl.DataFrame:
+        return self.table("marks").collect()
 
     @cached_property
     def unclosed(self) -> pl.DataFrame:
-        return self.known.filter("unclosed").sort("start")
+        return self.marks.filter("unclosed").sort("start")
 
     @cached_property
     def marked(self) -> pl.DataFrame:
-        """Every process's windows, the lowest query and iteration first.
-
-        One that was left open lasts until the run's last event, since workers outlive a client that is killed.
-        """
-        last = max(part.capture.facts.last_event + part.shift for part in self.parts)
-        columns = (
-            *WINDOW,
-            "process",
-            "start",
-            pl.when("unclosed").then(last).otherwise("end").alias("end"),
-            "unclosed",
-        )
-        return self.known.filter(role="window").select(columns).sort(*WINDOW, "start")
+        return windows_among(self.marks, max(part.capture.facts.last_event + part.shift for part in self.parts))
 
     def windows(self, warmup: int = 1) -> pl.DataFrame:
         """Each window once, as long as its longest occurrence; without any, the whole capture.
@@ -2773,37 +2839,22 @@ class Trace:
         later = (pl.int_range(pl.len()) >= warmup) & ~pl.col("unclosed")
         return found.with_columns(warm=((later | ~later.any()) & ~pl.col("unclosed")).over("query"))
 
-    def window_rows(self, spans: pl.DataFrame) -> pl.Series:
-        """For each span, its row in `marked`. A process that has windows uses its own, and the others use all."""
-        marked, rows = self.marked.with_row_index("row"), unknown_rows(len(spans))
-        if not len(marked):
-            return rows
-        own = marked.partition_by("process", as_dict=True)
-        spans = spans.select("process", "start", end=pl.max_horizontal("end", pl.col("start") + 1)).with_row_index()
-        if len(own) == 1:
-            return most_overlapped(spans, marked)
-        has_own = pl.col("process").is_in(marked["process"].unique().to_list())
-        for process, group in spans.with_columns(pl.when(has_own).then("process")).group_by("process"):
-            windows = own.get(process, marked)
-            rows.scatter(group["index"], windows["row"].gather(most_overlapped(group, windows)))
-        return rows
-
-    def placed(self, spans: pl.DataFrame) -> pl.DataFrame:
-        """Spans with the query and iteration of their window."""
-        rows = self.window_rows(spans)
-        return spans.with_columns(self.marked[key].gather(rows) for key in WINDOW)
-
     @cached_property
     def operators(self) -> pl.DataFrame:
-        found = self.known.filter(role="operator").sort("start")
-        return self.placed(found.with_columns(operator=operator_name(), took=pl.col("end") - pl.col("start")))
+        return operators_among(self.known, self.marked)
+
+    @cached_property
+    def totals(self) -> pl.DataFrame:
+        """The `operator_totals`. One report's windows can hold another's operators, so several are summed anew."""
+        alone = len(self.parts) == 1 and self.rules == Rules()
+        return self.table("totals").collect() if alone else operator_totals(self.operators)
 
     @cached_property
     def scans(self) -> pl.DataFrame:
-        return self.placed(self.known.filter(is_scan(self.rules)).sort("start"))
+        return placed(self.known.filter(is_scan(self.rules)), self.marked)
 
     def labelled(self, labels: Sequence[str]) -> pl.DataFrame:
-        return self.known.filter(pl.col("domain") == self.rules.domain, pl.col("label").is_in(labels))
+        return self.known.filter(pl.col("label").is_in(labels))
 
     @cached_property
     def operator_rows(self) -> pl.Series:
@@ -2817,11 +2868,11 @@ class Trace:
 
     @cached_property
     def transfers(self) -> pl.DataFrame:
-        return self.placed(self.table("reads").collect())
+        return placed(self.table("reads").collect(), self.marked)
 
     @cached_property
     def spills(self) -> pl.DataFrame:
-        return self.placed(self.table("spills").collect())
+        return placed(self.table("spills").collect(), self.marked)
 
     @cached_property
     def names(self) -> pl.DataFrame:
@@ -2832,8 +2883,8 @@ class Trace:
         frame = self.table(table)
         owners = frame.select("owner").collect().to_series()
         loose = frame.filter(pl.col("owner").is_null()).select("process", start="launch", end="launch").collect()
-        rows = self.window_rows(self.operators).gather(self.operator_rows).gather(owners)
-        return rows.scatter(owners.is_null().arg_true(), self.window_rows(loose))
+        rows = window_rows(self.operators, self.marked).gather(self.operator_rows).gather(owners)
+        return rows.scatter(owners.is_null().arg_true(), window_rows(loose, self.marked))
 
     def work(self, table: str, columns: Sequence[str]) -> pl.LazyFrame:
         """Some columns of `kernels` or `copies`, with names in place of ids."""
@@ -2872,8 +2923,7 @@ class Trace:
 def open_trace(paths: Sequence[Path], rules: Rules, storage: Storage) -> Trace:
     if storage.sqlite and len(paths) > 1:
         raise UsageError("--sqlite names one export, and there are several reports; give their exports instead")
-    prepare = partial(attribute, rules=Rules())
-    return Trace(all_at_once(lambda path: Capture(path.resolve(), storage, prepare), paths), rules)
+    return Trace(all_at_once(lambda path: Capture(path.resolve(), storage, tables_to_cache), paths), rules)
 
 
 # ---- The tables of `sql` and `load`
@@ -2903,9 +2953,8 @@ def public_table(trace: Trace, name: str) -> pl.LazyFrame:
         own, is_operator = trace.ranges.collect(), pl.col("role") == "operator"
         windows = (pl.when(role="window").then(own[key]).otherwise(key).alias(key) for key in WINDOW)
         device = pl.when(is_operator & trace.has_cuda).then("device_time_ns")
-        frame = (
-            trace.placed(own).with_columns(*windows, device, operator=pl.when(is_operator).then(operator_name())).lazy()
-        )
+        named = pl.when(is_operator).then(operator_name())
+        frame = placed(own, trace.marked).with_columns(*windows, device, operator=named).lazy()
     else:
         frame = trace.work(name, [key for key in columns if not key.endswith("_ns")] + ["launch", "start", "end"])
         frame = frame.with_columns(launch_ns=pl.when(pl.col("thread").is_not_null()).then("launch"))
@@ -2969,16 +3018,8 @@ def ranked(frame: pl.DataFrame, key: str) -> pl.DataFrame:
     return frame.sort(key, descending=True, nulls_last=True, maintain_order=True)
 
 
-def percent(part: str | pl.Expr, whole: pl.Expr) -> pl.Expr:
-    return pl.when(whole > 0).then((pl.col(part) if isinstance(part, str) else part) / whole * 100.0).otherwise(0.0)
-
-
 def per_second(amount: str, time: str) -> pl.Expr:
     return pl.when(pl.col(time) > 0).then(pl.col(amount) / pl.col(time) * 1e9)
-
-
-def rows_counted() -> pl.Expr:
-    return pl.len().cast(pl.Int64)
 
 
 def share(part: float, whole: float) -> str:
@@ -3097,24 +3138,32 @@ SUMMARY_KEYS = (
     "device_time_ns",
     "device_pct",
 )
-DETAIL_KEYS = ("self_time_ns", *CUDA_SUMS)
 LAG = 1.5  # how much longer than the median of the others a process must work to be called lagging
 
 
-def in_windows(trace: Trace) -> pl.DataFrame:
-    """The operator ranges that count: those in a window, or all of them if there are no windows."""
-    return trace.operators.drop_nulls("query") if len(trace.marked) else trace.operators
+def in_windows(trace: Trace, rows: pl.DataFrame) -> pl.DataFrame:
+    """The rows that count: those in a window, or all of them if there are no windows."""
+    return rows.drop_nulls("query") if len(trace.marked) else rows
+
+
+def stray_totals(trace: Trace) -> pl.DataFrame:
+    """The sum of the operator ranges that miss every window, as one row. Without such ranges, or windows, no row."""
+    return trace.totals.filter("_total", pl.col("query").is_null()) if len(trace.marked) else trace.totals.clear()
+
+
+def attributed_ns(trace: Trace) -> int:
+    return int(trace.totals["device_time_ns"].filter(trace.totals["_total"]).sum())
 
 
 def attribution_notes(trace: Trace) -> list[str]:
-    notes, operators = cuda_notes(trace, "device times are unknown and stand as 0"), trace.operators
-    blind = operators["process"].filter(operators["kernel_count"].is_null()).unique().sort()
-    if trace.has_cuda and len(blind):
+    notes = cuda_notes(trace, "device times are unknown and stand as 0")
+    if trace.has_cuda and trace.totals["kernel_count"].has_nulls():
+        blind = trace.operators.filter(pl.col("kernel_count").is_null())["process"].unique().sort()
         notes.append(f"Device times are too low: no CUDA activity was recorded for process {listed(blind)}.")
-    if strays := len(operators) - len(in_windows(trace)):
-        host = human(operators.filter(pl.col("query").is_null())["took"].sum(), "ns")
-        notes.append(f"Left out: {counted(strays, 'operator range')} outside every window, with {host} of host time.")
-    if outside := trace.kernel_ns - int(operators["device_time_ns"].sum()):
+    if len(strays := stray_totals(trace)):
+        ranges, host = counted(strays["count"].item(), "operator range"), human(strays["host_time_ns"].item(), "ns")
+        notes.append(f"Left out: {ranges} outside every window, with {host} of host time.")
+    if outside := trace.kernel_ns - attributed_ns(trace):
         unlaunched = sum(facts.unlaunched_ns for facts in trace.facts)
         cause = f", {human(unlaunched, 'ns')} of it with no launch call recorded" if unlaunched else ""
         amount = share(outside, trace.kernel_ns)
@@ -3134,32 +3183,19 @@ def laggards(operators: pl.DataFrame) -> dict[int | None, str]:
     return {query: f"process {process} works {lag:.1f} times as long as the others" for query, process, lag in lagging}
 
 
-def summary_rows(operators: pl.DataFrame, group: Sequence[str], detail: Sequence[str]) -> pl.DataFrame:
-    sums: dict[str, pl.Expr] = {key: pl.when(pl.col(key).null_count() == 0).then(pl.sum(key)) for key in detail}
-    sums |= {"device_time_ns": pl.sum("device_time_ns")}
-    sums |= {"count": rows_counted(), "host_time_ns": pl.col("took").sum()}
-    rows = operators.group_by(*group, "operator").agg(**sums, wall_time_ns=union_length())
-    totals = operators.group_by(group).agg(**sums, wall_time_ns=pl.max("end") - pl.min("start"))
-    rows = pl.concat([rows, totals.with_columns(operator=pl.lit(TOTAL)).select(rows.columns)])
-    rows = rows.with_columns(_total=pl.col("operator") == TOTAL).sort(*group, "_total", "operator")
-    shares = {f"{time}_pct": f"{time}_time_ns" for time in ("host", "wall", "device")}
-    return rows.with_columns(percent(key, pl.col(key).last().over(group)).alias(name) for name, key in shares.items())
-
-
 def summary_view(trace: Trace, ask: Selection) -> Result:
     need_domain(trace)
     by = [key for key in ask.dimensions((*WINDOW, "process", "operator")) if key == "process"]
-    operators = ask.keep(in_windows(trace))
-    detail = DETAIL_KEYS if ask.detail else ()
-    keys = (*by, *SUMMARY_KEYS, *detail)
-    rows = summary_rows(operators, [*WINDOW, *by], detail).select(*keys, "_total")
+    rows = ask.keep(operator_totals(trace.operators, [*WINDOW, *by]) if by else trace.totals)
+    keys = (*by, *SUMMARY_KEYS, *(DETAIL_KEYS if ask.detail else ()))
+    rows = in_windows(trace, rows).select(*keys, "_total")
+    notes = attribution_notes(trace) + ([] if len(rows) else ["There are no operator ranges here."])
     if not len(rows) and not len(trace.marked):
         nothing = {"operator": TOTAL} | dict.fromkeys((*WINDOW, *by, *(() if trace.has_cuda else CUDA_SUMS)))
         rows = frame_of([[nothing.get(key, 0) for key in keys]], keys).with_columns(_total=True)
-    notes = attribution_notes(trace) + ([] if len(operators) else ["There are no operator ranges here."])
-
     shown = ("operator", "count", "host_time_ns", "self_time_ns", "sync_time_ns", "device_time_ns", *DETAIL_KEYS[2:])
-    footer = [f"{query_name(query)}: {lag}." for query, lag in laggards(operators).items()] if by else []
+    lags = laggards(in_windows(trace, ask.keep(trace.operators))) if by else {}
+    footer = [f"{query_name(query)}: {lag}." for query, lag in lags.items()]
     layout = Layout(shown if ask.detail else SUMMARY_KEYS[2:], window_heading, bar=["wall_pct"], footer=footer)
     return Result(rows, (*by, *WINDOW, "operator"), notes, layout._replace(bar=()) if ask.detail else layout)
 
@@ -3651,10 +3687,10 @@ def event_facts(trace: Trace, ask: Selection) -> Iterator[Fact]:
     for name in trace.facts[0].counts:
         recorded = trace.has_cuda if name != "ranges" else any(facts.has_nvtx for facts in trace.facts)
         yield "events", name, sum(facts.counts[name] for facts in trace.facts) if recorded else None, "count"
-    attributed = int(trace.operators["device_time_ns"].sum())
+    attributed = attributed_ns(trace)
     yield "attribution", "kernel_time_ns", trace.kernel_ns if trace.has_cuda else None, "ns"
     yield "attribution", "attributed_pct", 100 * attributed / trace.kernel_ns if trace.kernel_ns else None, "pct"
-    yield "attribution", "ranges_outside_windows", len(trace.operators) - len(in_windows(trace)), "count"
+    yield "attribution", "ranges_outside_windows", stray_totals(trace)["count"].sum(), "count"
     said = dict.fromkeys(warning for facts in trace.facts for warning in facts.warnings)
     yield from (("nsys warnings", str(number), warning, "text") for number, warning in enumerate(said, 1))
     for (label, process), count in list(Counter(trace.unclosed.select("label", "process").rows()).items())[:50]:
@@ -3714,7 +3750,7 @@ class Side:
             keys = [*WINDOW, *(key for key in by if key != "kernel")]
             parts = kernel_parts(self.trace, ask, keys).rename({"device_time_ns": "took"})
         else:
-            parts = self.trace.operators.with_columns(count=pl.lit(1, pl.Int64))
+            parts = self.trace.totals.filter(_total=False).rename({"host_time_ns": "took"})
         sums = grouped(in_warm(parts, self.warm), ["query", *by], ns=pl.sum("took"), count=pl.sum("count"))
         sums = attach(sums, grouped(self.warm, ["query"], n=pl.len()), ["query"])
         means = sums.with_columns(pl.col("ns", "count") / pl.col("n")).drop("n")

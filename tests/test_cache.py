@@ -83,7 +83,7 @@ def test_the_users_data_in_the_caches_place_is_left_alone(cpr, export, reads, na
     Path(name).parent.mkdir(exist_ok=True)
     Path(name).write_text("mine")
     assert [kernel_time(cpr, export), kernel_time(cpr, export), len(reads)] == [5, 5, 1]
-    assert len(cpr.json("clean", export)) == 9
+    assert len(cpr.json("clean", export)) == 11
     assert sorted(str(path) for path in Path().rglob("*") if path.is_file()) == [name, "r.sqlite"]
     assert os.listdir(Path(os.environ["XDG_CACHE_HOME"], "cpr")) == []
 
@@ -101,7 +101,7 @@ def test_a_full_disk_costs_only_a_note(cpr, export, monkeypatch):
 def test_clean_removes_only_the_cache(cpr, export):
     kernel_time(cpr, export)
     Path("r.parquet/cpr-mine.parquet").touch()
-    assert len(cpr.json("clean")) == 9
+    assert len(cpr.json("clean")) == 11
     assert (sorted(os.listdir()), os.listdir("r.parquet")) == (["r.parquet", "r.sqlite"], ["cpr-mine.parquet"])
     assert cpr.json("clean", ".") == []
 

@@ -170,7 +170,7 @@ pathlib.Path.replace = lambda *paths: os.kill(os.getpid(), 9) if next(left, None
 cpr.main(["kernels", sys.argv[1]])"""
     assert subprocess.run([sys.executable, "-c", program, export], cwd=ROOT).returncode == -9
     assert cpr.rows("operator kernel device_time_ns", "kernels", export) == [("New", "new", 3)]
-    assert len(os.listdir("r.parquet")) == 9
+    assert len(os.listdir("r.parquet")) == 11
 
 
 def test_concurrent_runs(record, script):
