@@ -45,10 +45,8 @@ import mmap
 import os
 import re
 import shlex
-import shutil
 import signal
 import sys
-import textwrap
 import threading
 import time
 import warnings
@@ -81,10 +79,12 @@ class Deferred:
 
 
 if TYPE_CHECKING:
+    import shutil
     import sqlite3
-    import statistics
     import subprocess
     import tempfile
+    import textwrap
+
     from concurrent import futures
 
     import numpy as np
@@ -100,8 +100,8 @@ if TYPE_CHECKING:
     Frames = dict[str, pl.DataFrame]
     Row = dict[str, Any]
 else:
-    sqlite3, statistics, subprocess, tempfile = map(Deferred, ("sqlite3", "statistics", "subprocess", "tempfile"))
-    futures, np, pl = map(Deferred, ("concurrent.futures", "numpy", "polars"))
+    shutil, sqlite3, subprocess, tempfile = map(Deferred, ("shutil", "sqlite3", "subprocess", "tempfile"))
+    textwrap, futures, np, pl = map(Deferred, ("textwrap", "concurrent.futures", "numpy", "polars"))
     pa, pq, rich_cells, rich_style = map(Deferred, ("pyarrow", "pyarrow.parquet", "rich.cells", "rich.style"))
 
 T = TypeVar("T")
@@ -5352,7 +5352,7 @@ def build_parser(words: Sequence[str]) -> Parser:
         )
         own.set_defaults(command=command)
         if asked:
-            own.epilog = glossary(command)
+            own.epilog = glossary(command) if any(word.startswith(("-h", "--h")) for word in words) else None
             add_arguments(own, command)
     schema = levels[""].add_parser("schema", help="Print the JSON Schema of a command's rows.")
     schema.add_argument("described", metavar="COMMAND", nargs="+", help="such as `summary` or `ncu launches`")
@@ -5495,27 +5495,51 @@ def main(argv: Sequence[str] | None = None) -> int:
         return fail(CprError(f"{cause}; check its permissions and the disk space"), request, words)
 
 
+# ---- Start-up
+# A cached run is mostly start-up, so the program sheds what it can of that. Importing cpr does none of this.
+
+POSTPONED = {  # imported at once by Polars or argparse, and used by cpr late or never. A name that is gone does no harm.
+    "": "ast bz2 hashlib importlib.metadata linecache lzma subprocess tokenize traceback",
+    "polars.": "catalog.unity convert sql",
+    "polars.io.": "avro clipboard csv database delta external_reader.api iceberg ipc json lance ndjson spreadsheet",
+    "polars.series.": "array binary categorical datetime list string struct",
+}
+ONLY_CALLED = r"(read|scan|delete|from|json)_\w+|\w+NameSpace|Catalog|SQLContext|sql"
+REPLACING = threading.Lock()
+
+
 def postpone(name: str) -> None:
-    """Stand in for a standard module until something uses it."""
+    """Stand in for a module until something uses it.
+
+    Taking one of the names in ONLY_CALLED, as a package does to pass it on, is no use of it until it is called.
+    """
 
     def real(attribute: str) -> Any:
-        if sys.modules.get(name) is stand_in:
-            sys.modules.pop(name, None)
+        with REPLACING:
+            if sys.modules.get(name) is stand_in:
+                del sys.modules[name]
         return getattr(importlib.import_module(name), attribute)
 
-    stand_in = ModuleType(name)
-    vars(stand_in)["__getattr__"] = real
-    module, (package, _, child) = sys.modules.setdefault(name, stand_in), name.rpartition(".")
-    if package:
-        setattr(sys.modules[package], child, module)
+    def look_up(attribute: str) -> Any:
+        if attribute == "__path__" and top == "polars":  # every `from` asks for it, and submodules are found by it
+            return [os.path.join(sys.modules[top].__path__[0], *inner)]
+        if top == "polars" and re.fullmatch(ONLY_CALLED, attribute):
+            return lambda *arguments, **options: real(attribute)(*arguments, **options)
+        return real(attribute)
+
+    stand_in, (top, *inner) = ModuleType(name), name.split(".")
+    vars(stand_in)["__getattr__"] = look_up
+    if sys.modules.setdefault(name, stand_in) is stand_in and top == "importlib":
+        setattr(importlib, inner[0], stand_in)
 
 
 def run() -> NoReturn:
-    """The program. A cached run is mostly start-up, so it sheds what it can of that, and of the tidying up."""
+    """The program. It leaves without tidying up, which would only free memory."""
     gc.disable()  # the data is in columns, so collections find nothing; they only slow the imports
     os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")  # NumPy would start a thread per core for algebra not done here
-    for name in ("importlib.metadata", "hashlib", "subprocess"):  # Polars imports these for its cloud plugins
-        postpone(name)
+    for package, names in POSTPONED.items():
+        for name in names.split():
+            postpone(package + name)
     warnings.simplefilter("ignore")  # a library's notices are for cpr's tests, not for its users
     sys.stdout, sys.stderr = sys.stdout or io.StringIO(), sys.stderr or io.StringIO()  # either may be closed
     signal.signal(signal.SIGTERM, signal.default_int_handler)
