@@ -84,7 +84,6 @@ if TYPE_CHECKING:
     import subprocess
     import tempfile
     import textwrap
-
     from concurrent import futures
 
     import numpy as np
@@ -546,57 +545,61 @@ def unknown_rows(count: int) -> pl.Series:
     return pl.repeat(None, count, dtype=pl.UInt32, eager=True)
 
 
-def ascending(times: Array) -> Array:
-    return times if (times[1:] >= times[:-1]).all() else np.sort(times)
+FOREVER = 2**62
 
 
 class Cover:
-    """The union of some intervals, as sorted and disjoint pieces."""
+    """The union of some intervals, held as its `gaps`, in order. The first and the last of them are endless.
 
-    def __init__(self, start: Array, end: Array) -> None:
-        # Which start goes with which end does not change a union, so each is sorted alone.
-        start, end = ascending(start), ascending(end)
-        breaks = np.flatnonzero(start[1:] > end[:-1])
-        self.firsts = np.append(0, breaks + 1)[: len(start)]  # where each piece's start is among the sorted starts
-        self.start = start[self.firsts]
-        self.end = np.concatenate([end[breaks], end[-1:]])
+    Each gap has the other columns of the interval that ends it. No NumPy is used, which cached runs need not import.
+    """
 
-    @classmethod
-    def of(cls, frame: pl.DataFrame) -> Cover:
-        return cls(frame["start"].to_numpy(), frame["end"].to_numpy())
+    def __init__(self, spans: pl.DataFrame) -> None:
+        spans = spans if spans["start"].is_sorted() else spans.sort("start", maintain_order=True)
+        closed = pl.concat([spans, spans.clear(1).with_columns(start=pl.lit(FOREVER, pl.Int64))]).lazy()
+        between = closed.with_columns(start=pl.col("end").cum_max().shift(fill_value=-FOREVER), end="start")
+        self.gaps = between.filter((pl.col("start") < pl.col("end")) | (pl.col("end") == FOREVER)).collect().rechunk()
+
+    def pieces(self) -> pl.DataFrame:
+        return self.gaps.select(start=pl.col("end").head(pl.len() - 1), end=pl.col("start").slice(1))
 
     @cached_property
-    def running(self) -> Array:
-        return np.concatenate([[0], np.cumsum(self.end - self.start)])
+    def running(self) -> pl.Series:
+        """How much is covered before each gap."""
+        return (self.gaps["start"] - self.gaps["end"].shift(fill_value=-FOREVER)).cum_sum()
 
-    def before(self, time: Array) -> Array:
+    def before(self, times: pl.Series) -> pl.Series:
         """How much is covered before each time."""
-        if not len(self.start):
-            return np.zeros_like(time)
-        begun = np.searchsorted(self.start, time, side="right")
-        return np.asarray(self.running[begun] - np.maximum(self.end[begun - 1] - time, 0) * (begun > 0))
+        gap = self.gaps["end"].search_sorted(times.cast(pl.Int64), side="right").clip(upper_bound=len(self.gaps) - 1)
+        return self.running.gather(gap) - (self.gaps["start"].gather(gap) - times).clip(lower_bound=0)
 
-    def within(self, start: Array, end: Array) -> Array:
-        return np.asarray(self.before(end) - self.before(start))
+    def within(self, spans: pl.DataFrame) -> pl.Series:
+        return self.before(spans["end"]) - self.before(spans["start"])
 
-    def gaps(self, first: int, last: int) -> pl.DataFrame:
-        """The pieces that are not covered, from before `first` to after `last`."""
-        start = np.concatenate([[self.start.min(initial=first) - 1], self.end])
-        return pl.DataFrame({"start": start, "end": np.concatenate([self.start, [self.end.max(initial=last) + 1]])})
+    def gaps_in(self, spans: pl.DataFrame) -> pl.LazyFrame:
+        """The gaps clipped to some spans, with the columns of both, and by how much each would `overrun` its span."""
+        first = self.gaps["end"].search_sorted(spans["start"], side="right")
+        runs = spans.with_columns(first=first, past=self.gaps["start"].search_sorted(spans["end"], side="left"))
+        runs = runs.filter(pl.col("first") < pl.col("past"), pl.col("start") < pl.col("end"))
+        pairs = runs.with_columns(gap=pl.int_ranges("first", "past", dtype=pl.UInt32)).drop("first", "past").lazy()
+        own = {column.name: pl.lit(column).gather(pl.col("gap")) for column in self.gaps}
+        start, end = own.pop("start"), own.pop("end")
+        clipped = {"start": pl.max_horizontal("start", start), "end": pl.min_horizontal("end", end)}
+        return pairs.explode("gap").with_columns(**own, **clipped, overrun=end - pl.col("end")).drop("gap")
 
 
-def split_by_priority(windows: pl.DataFrame, layers: Sequence[pl.DataFrame]) -> list[Array]:
+def split_by_priority(windows: pl.DataFrame, layers: Sequence[pl.DataFrame]) -> list[pl.Series]:
     """How much of each window each layer covers that no earlier layer does, and then what is left.
 
-    Once a layer is measured, its time is cut out of the clock, so the big first layer is sorted only once.
+    Once a layer is measured, its time is cut out of the clock, so the big first layer is never merged with another.
     """
-    rest = [(frame["start"].to_numpy(), frame["end"].to_numpy()) for frame in (*layers, windows)]
-    parts = []
+    first, *others = (frame.select("start", "end") for frame in layers)
+    rest, parts = [first, *(Cover(frame).pieces() for frame in others), windows.select("start", "end")], []
     while len(rest) > 1:
-        cover = Cover(*rest[0])
-        parts.append(cover.within(*rest[-1]))
-        rest = [(start - cover.before(start), end - cover.before(end)) for start, end in rest[1:]]
-    return [*parts, rest[0][1] - rest[0][0]]
+        cover = Cover(rest[0])
+        parts.append(cover.within(rest[-1]))
+        rest = [pl.DataFrame([times - cover.before(times) for times in frame]) for frame in rest[1:]]
+    return [*parts, rest[0]["end"] - rest[0]["start"]]
 
 
 def last_above(values: Array, last: Array, floor: Array) -> Array:
@@ -637,7 +640,7 @@ class Nest:
         self.lanes = np.append(-1, ranges.select(self.lane().unique().sort()).to_series().to_numpy())
         self.origin = int(start.min(initial=0)) - 1
         self.width = int(end.max(initial=0)) - self.origin + 1
-        if self.width * len(self.lanes) >= 2**63:
+        if self.width * len(self.lanes) >= FOREVER:
             raise CprError("the report's times are too far apart to be real; export it again with --force-export")
         self.start, self.end = self.place(ranges, "start"), self.place(ranges, "end")
 
@@ -2484,8 +2487,8 @@ class Owners:
 
     def sync_times(self, syncs: pl.DataFrame) -> Array:
         """A runtime call can hold a driver call, so the calls of a thread are merged first."""
-        calls = Cover(self.nest.place(syncs, "start"), self.nest.place(syncs, "end"))
-        return sums_by(self.operator[:-1], np.diff(calls.before(self.edges)), self.count)
+        calls = Cover(pl.DataFrame({time: self.nest.place(syncs, time) for time in ("start", "end")}))
+        return sums_by(self.operator[:-1], np.diff(calls.before(pl.Series(self.edges)).to_numpy()), self.count)
 
 
 def durations(frame: pl.DataFrame) -> Array:
@@ -3261,7 +3264,7 @@ def split_windows(trace: Trace, windows: pl.DataFrame) -> pl.DataFrame:
     """Add to each window its bytes, and where its wall time went."""
     work = [reaching(trace.work(table, ["start", "end"]), windows).collect() for table in ("kernels", "copies")]
     host = [trace.labelled([PLANNING_LABEL]), trace.labelled(METADATA_LABELS), trace.scans, trace.operators]
-    rows = windows.with_columns(map(pl.Series, SPLIT, split_by_priority(windows, work + host)))
+    rows = windows.with_columns(map(pl.Series.alias, split_by_priority(windows, work + host), SPLIT))
     if not trace.has_cuda:
         rows = rows.with_columns(pl.lit(None, pl.Int64).alias(key) for key in SPLIT[:2])
     spilled = pl.col("spilled_bytes").fill_null(0) if SPILL_DOMAIN in trace.domains else pl.col("spilled_bytes")
@@ -3456,52 +3459,49 @@ GAP_KEYS = (*WINDOW, "device", "start_ns", "duration_ns", "open_ranges", "next_k
 CHARGE_KEYS = ("idle_ns", "idle_pct", "gap_count", "mean_ns")
 
 
-def by_device(trace: Trace, work: pl.LazyFrame) -> Iterator[tuple[int, pl.DataFrame]]:
-    """Each GPU of the run, with its part of some work."""
-    several = len(trace.gpus) > 1
-    whole = (work if several else work.drop("device")).collect()
-    parts = whole.partition_by("device", as_dict=True) if several else {(device,): whole for device in trace.gpus}
+def by_device(trace: Trace, *tables: pl.LazyFrame) -> Iterator[tuple[int, list[pl.DataFrame]]]:
+    """Each GPU of the run, with its part of some tables of work."""
+    if len(trace.gpus) == 1:
+        yield min(trace.gpus), [table.drop("device").collect() for table in tables]
+        return
+    wholes = [table.collect() for table in tables]
     for device in trace.gpus:
-        yield device, parts.get((device,), whole.clear())
-
-
-def work_by_device(trace: Trace, windows: pl.DataFrame, *extra: str) -> Iterator[tuple[int, pl.DataFrame]]:
-    """Each GPU's kernels, copies and memsets around some windows."""
-    both = pl.concat([trace.work(table, ["start", "end", "device", *extra]) for table in ("kernels", "copies")])
-    return by_device(trace, reaching(both, windows))
+        yield device, [whole.filter(device=device).drop("device") for whole in wholes]
 
 
 def busy_times(trace: Trace, windows: pl.DataFrame) -> pl.DataFrame:
     """For each window and GPU, its `duration_ns` and `busy_ns`."""
-    spans, keys = (windows["start"].to_numpy(), windows["end"].to_numpy()), (*WINDOW, "duration_ns")
-    rows = [
-        windows.select(*keys, device=pl.lit(device, pl.Int64), busy_ns=pl.Series(Cover.of(work).within(*spans)))
-        for device, work in work_by_device(trace, windows)
-    ]
-    return pl.concat([frame_of([], (*keys, "device", "busy_ns")), *rows])
+    tables = [reaching(trace.work(table, ["start", "end", "device"]), windows) for table in ("kernels", "copies")]
+    keys = (*WINDOW, "duration_ns")
+    rows = [frame_of([], (*keys, "device", "busy_ns"))]
+    for device, work in by_device(trace, *tables):
+        busy = windows["duration_ns"] - split_by_priority(windows, work)[-1]
+        rows.append(windows.select(*keys, device=pl.lit(device, pl.Int64), busy_ns=busy))
+    return pl.concat(rows)
 
 
-def idle_gaps(trace: Trace, windows: pl.DataFrame) -> pl.LazyFrame:
-    """Each GPU's gaps, clipped to the windows.
+def gaps_between(kernels: pl.DataFrame, copies: pl.DataFrame, windows: pl.DataFrame) -> pl.LazyFrame:
+    """One GPU's gaps, clipped to the windows, each with the `name` of the next kernel.
 
     A gap is `trailing` if its window ends before it does. The others have the `owner` of the work that ended them.
     """
-    found = []
-    for device, work in work_by_device(trace, windows, "owner"):
-        order = np.argsort(work["start"].to_numpy(), kind="stable")
-        cover = Cover(work["start"].to_numpy()[order], work["end"].to_numpy())
-        enders = row_numbers(np.append(order[cover.firsts], -1))
-        owner = pl.lit(work["owner"].gather(enders)).gather(pl.col("left"))
-        gaps = overlaps(cover.gaps(*trace.bounds), windows).lazy()
-        found.append(gaps.with_columns(owner=owner, device=pl.lit(device, pl.Int64)))
-    if not found:
-        nothing = {"owner": pl.lit(None, pl.UInt32), "device": pl.lit(None, pl.Int64)}
-        found = [overlaps(windows, windows).with_columns(**nothing).clear().lazy()]
-    window = {key: pl.lit(windows[key]).gather(pl.col("right")) for key in (*WINDOW, "end")}
-    trailing = pl.col("end") >= window.pop("end")
-    return pl.concat(found).with_columns(
-        **window, trailing=trailing, owner=pl.when(~trailing).then("owner"), duration_ns=pl.col("end") - pl.col("start")
-    )
+
+    overrun = pl.col("overrun")
+    quiet = Cover(copies).gaps_in(windows.select(*WINDOW, "start", "end")).collect()
+    gaps = Cover(kernels).gaps_in(quiet.select(*WINDOW, "start", "end", copier="owner", trailing=overrun >= 0))
+    trailing = pl.col("trailing") & (overrun >= 0)
+    owner = pl.when(trailing).then(None).when(overrun > 0).then("copier").otherwise("owner")
+    return gaps.with_columns(trailing=trailing, owner=owner, duration_ns=pl.col("end") - pl.col("start"))
+
+
+def idle_gaps(trace: Trace, windows: pl.DataFrame) -> pl.LazyFrame:
+    columns = ["start", "end", "device", "owner"]
+    kernels, copies = trace.work("kernels", [*columns, "name"]), trace.work("copies", columns)
+    found = [
+        gaps_between(own_kernels, own_copies, windows).with_columns(device=pl.lit(device, pl.Int64))
+        for device, (own_kernels, own_copies) in by_device(trace, kernels, copies)
+    ]
+    return pl.concat(found or [gaps_between(kernels.collect(), copies.drop("device").collect(), windows.clear())])
 
 
 def short_label() -> pl.Expr:
@@ -3525,26 +3525,14 @@ def open_during(trace: Trace, gaps: pl.DataFrame) -> pl.Series:
     return texts["label"].list.join(", ").gather(unknown_rows(len(gaps)).scatter(texts["left"], range(len(texts))))
 
 
-def next_kernels(trace: Trace, gaps: pl.DataFrame) -> pl.Series:
-    """The first kernel on each gap's GPU after it. Only the starts are sorted, and the few that matter looked up."""
-    names = unknown_rows(len(gaps))
-    for device, kernels in by_device(trace, trace.work("kernels", ["start", "name", "device"])):
-        own = (gaps["device"] == device).arg_true()
-        starts = np.append(ascending(kernels["start"].to_numpy()), np.iinfo(np.int64).max)
-        wanted = pl.DataFrame({"start": starts[np.searchsorted(starts, gaps["end"].gather(own).to_numpy())]})
-        found = kernels.join(wanted, on="start", how="semi", maintain_order="left").unique("start", keep="first")
-        names.scatter(own, attach(wanted, found, ["start"])["name"])
-    return trace.names["kernel"].gather(names)
-
-
 def gaps_view(trace: Trace, ask: Selection, windows: pl.DataFrame, notes: list[str]) -> Result:
     layout = Layout((*WINDOW, "device", "duration_ns", "open_ranges", "next_kernel"), limit=15)
-    gaps = idle_gaps(trace, windows).select(*WINDOW, "device", "start", "end", "duration_ns", "owner").collect()
+    gaps = idle_gaps(trace, windows).select(*WINDOW, "device", "start", "end", "duration_ns", "owner", "name").collect()
     # There is about one gap for each kernel, so only those that will be shown are described.
     shown = len(gaps) if ask.sort else min(ask.row_limit(layout), len(gaps))
     rows = gaps.filter(pl.col("duration_ns") >= pl.col("duration_ns").top_k(shown).min())
-    rows = rows.sort(-pl.col("duration_ns"), "start", "device").head(shown)
-    described = {"open_ranges": open_during(trace, rows), "next_kernel": next_kernels(trace, rows)}
+    rows = rows.sort(-pl.col("duration_ns"), "start", "device", *WINDOW).head(shown)
+    described = {"open_ranges": open_during(trace, rows), "next_kernel": trace.names["kernel"].gather(rows["name"])}
     rows = rows.with_columns(trace.operator_of(), start_ns="start", **described).select(GAP_KEYS)
     return Result(rows, (*WINDOW, "device", "start_ns"), notes, layout, matched=len(gaps))
 
@@ -3552,7 +3540,7 @@ def gaps_view(trace: Trace, ask: Selection, windows: pl.DataFrame, notes: list[s
 def unowned_footer(trace: Trace, gaps: pl.DataFrame) -> list[str]:
     """What can be said of the gaps that no operator's work ended."""
     loose = gaps.filter(pl.col("owner").is_null())
-    in_scans = Cover.of(trace.scans).within(loose["start"].to_numpy(), loose["end"].to_numpy()).sum()
+    in_scans = Cover(trace.scans.select("start", "end")).within(loose).sum()
     parts = {"had a scan open": int(in_scans), "ran to a window's end": loose.filter("trailing")["duration_ns"].sum()}
     said = " and ".join(f"{human(time, 'ns')} {where}" for where, time in parts.items() if time)
     first = "A gap goes to the operator whose work ended it. Shuffles and kvikio's copies have none."
@@ -3560,7 +3548,8 @@ def unowned_footer(trace: Trace, gaps: pl.DataFrame) -> list[str]:
 
 
 def charged_view(trace: Trace, ask: Selection, by: Sequence[str], windows: pl.DataFrame, notes: list[str]) -> Result:
-    gaps = idle_gaps(trace, windows).collect()
+    columns = (*(key for key in by if key != "operator"), "start", "end", "duration_ns", "owner", "trailing")
+    gaps = idle_gaps(trace, windows).select(columns).collect()
     named_gaps = gaps.lazy().with_columns(trace.operator_of())
     rows = grouped(named_gaps, by, idle_ns=pl.sum("duration_ns"), gap_count=rows_counted()).collect()
     mean = (pl.col("idle_ns") / pl.col("gap_count")).round().cast(pl.Int64)
@@ -4741,14 +4730,15 @@ class Lane(NamedTuple):
 def lanes_of(result: Result, steps: int) -> tuple[list[Lane], list[str]]:
     """The lanes of a chart, the host's in order of appearance and then each GPU's; and lines on what is left out."""
     _, start, end = result.layout.chart or ("", 0, 0)
-    edges, keys = np.linspace(start, max(end, start + 1), steps + 1), ["_group", "lane"]
-    rows = result.rows.with_columns(start="start_ns", end=pl.col("start_ns") + pl.col("duration_ns"))
+    step, keys, since = max(end - start, 1) / steps, ["_group", "lane"], pl.col("start_ns") - start
+    edges = pl.int_range(steps + 1, eager=True) * step
+    rows = result.rows.with_columns(start=since, end=since + pl.col("duration_ns"))
     found = grouped(rows, keys, size=pl.sum("duration_ns"), first=pl.min("start"), device=pl.first("device"))
     kept = found.sort(pl.col("_group") == 0, -pl.col("size"), maintain_order=True).head(MOST_LANES)
     spans, lanes = rows.join(kept, on=keys, how="semi").partition_by(keys, as_dict=True), []
     for group, name in kept.sort("device", "_group", "first", "lane").select(keys).rows():
-        covered = np.diff(Cover.of(spans[group, name]).before(edges))
-        quarters = np.ceil(np.round(4 * covered / np.diff(edges), 5)).clip(0, 4).astype(int).tolist()
+        covered = Cover(spans[group, name].select("start", "end")).before(edges).diff().slice(1)
+        quarters = (4 * covered / step).round(5).ceil().clip(0, 4).cast(pl.Int64).to_list()
         lanes.append(Lane(printable(name), group, round(covered.sum()), quarters))
     omitted = counted(len(found) - len(kept), "shorter lane is", "shorter lanes are")
     return lanes, left_out(result) + [f"{omitted} left out; --format perfetto has all."] * (len(found) > len(kept))
@@ -5498,7 +5488,7 @@ def main(argv: Sequence[str] | None = None) -> int:
 # ---- Start-up
 # A cached run is mostly start-up, so the program sheds what it can of that. Importing cpr does none of this.
 
-POSTPONED = {  # imported at once by Polars or argparse, and used by cpr late or never. A name that is gone does no harm.
+POSTPONED = {  # imported at once by Polars or argparse, and used late or never. A name that is gone does no harm.
     "": "ast bz2 hashlib importlib.metadata linecache lzma subprocess tokenize traceback",
     "polars.": "catalog.unity convert sql",
     "polars.io.": "avro clipboard csv database delta external_reader.api iceberg ipc json lance ndjson spreadsheet",

@@ -28,12 +28,11 @@ def instants(pairs):
 def test_unions(seed):
     rng = random.Random(seed)
     pairs, windows = spans(rng), spans(rng)
-    covered, cover = instants(pairs), cpr.Cover.of(frame(pairs))
+    covered, cover = instants(pairs), cpr.Cover(frame(pairs))
     assert frame(pairs).sort("start").select(cpr.union_length()).item() == len(covered)
-    inside = cover.within(*frame(windows).to_numpy().T)
-    assert inside.tolist() == [len(covered & instants([window])) for window in windows]
-    assert instants(cover.gaps(-20, 99).rows()) >= set(range(-20, 100)) - covered
-    assert not instants(cover.gaps(-20, 99).rows()) & covered
+    assert cover.within(frame(windows)).to_list() == [len(covered & instants([window])) for window in windows]
+    gaps = cover.gaps.select(pl.all().clip(-20, 99)).rows()
+    assert instants(gaps) == set(range(-20, 99)) - covered
 
 
 @seeds
@@ -51,8 +50,8 @@ def test_overlaps_and_the_most_overlapped(seed):
 def test_split_by_priority(seed):
     rng = random.Random(seed)
     windows, layers = spans(rng), [spans(rng, 4) for _ in range(4)]
-    parts = np.array(cpr.split_by_priority(frame(windows), list(map(frame, layers))))
-    for window, found in zip(windows, parts.T.tolist(), strict=True):
+    parts = cpr.split_by_priority(frame(windows), list(map(frame, layers)))
+    for window, *found in zip(windows, *parts, strict=True):
         firsts = [next((n for n, layer in enumerate(layers) if time in instants(layer)), 4) for time in range(*window)]
         assert found == [firsts.count(n) for n in range(5)]
 
