@@ -593,13 +593,15 @@ def split_by_priority(windows: pl.DataFrame, layers: Sequence[pl.DataFrame]) -> 
 
     Once a layer is measured, its time is cut out of the clock, so the big first layer is never merged with another.
     """
-    first, *others = (frame.select("start", "end") for frame in layers)
-    rest, parts = [first, *(Cover(frame).pieces() for frame in others), windows.select("start", "end")], []
-    while len(rest) > 1:
-        cover = Cover(rest[0])
-        parts.append(cover.within(rest[-1]))
-        rest = [pl.DataFrame([times - cover.before(times) for times in frame]) for frame in rest[1:]]
-    return [*parts, rest[0]["end"] - rest[0]["start"]]
+    cover, *others = (Cover(frame.select("start", "end")) for frame in layers)
+    frames = [*(other.pieces() for other in others), windows.select("start", "end")]
+    rest = pl.concat(frame.with_columns(layer=pl.lit(number)) for number, frame in enumerate(frames)).rechunk()
+    left = [windows["end"] - windows["start"]]
+    for number in range(len(layers)):
+        rest = rest.with_columns(rest[time] - cover.before(rest[time]) for time in ("start", "end"))
+        left.append((rest["end"] - rest["start"]).tail(len(windows)))
+        cover, rest = Cover(rest.filter(layer=number)), rest.filter(pl.col("layer") > number)
+    return [*(before - after for before, after in itertools.pairwise(left)), left[-1]]
 
 
 def last_above(values: Array, last: Array, floor: Array) -> Array:
@@ -3263,7 +3265,8 @@ def reaching(frame: pl.LazyFrame, windows: pl.DataFrame) -> pl.LazyFrame:
 def split_windows(trace: Trace, windows: pl.DataFrame) -> pl.DataFrame:
     """Add to each window its bytes, and where its wall time went."""
     work = [reaching(trace.work(table, ["start", "end"]), windows).collect() for table in ("kernels", "copies")]
-    host = [trace.labelled([PLANNING_LABEL]), trace.labelled(METADATA_LABELS), trace.scans, trace.operators]
+    host = [trace.labelled(labels) for labels in ([PLANNING_LABEL], METADATA_LABELS, SCAN_LABELS)]
+    host.append(trace.known.filter(role="operator"))
     rows = windows.with_columns(map(pl.Series.alias, split_by_priority(windows, work + host), SPLIT))
     if not trace.has_cuda:
         rows = rows.with_columns(pl.lit(None, pl.Int64).alias(key) for key in SPLIT[:2])
@@ -3298,9 +3301,9 @@ LEADS = {  # for the largest part of a query: what to call it, and the command t
 }
 
 
-def leads(trace: Trace, ask: Selection, queries: pl.DataFrame, operators: pl.DataFrame) -> list[str]:
+def leads(trace: Trace, ask: Selection, queries: pl.DataFrame, windows: pl.DataFrame) -> list[str]:
     """Where to look next: the costliest queries that wait for something else, and the costliest bound by kernels."""
-    lags = laggards(operators)
+    lags = laggards(in_warm(trace.operators, windows)) if trace.process_count > 1 else {}
     waiting: list[tuple[str, str]] = []
     working: list[tuple[str, str]] = []
     for row in ranked(queries.drop_nulls("median_ns"), "median_ns").to_dicts():
@@ -3313,7 +3316,7 @@ def leads(trace: Trace, ask: Selection, queries: pl.DataFrame, operators: pl.Dat
         elif not trace.has_cuda:
             command = "timeline" if command.startswith("idle") else command
         elif largest not in SPLIT[:2]:
-            remark = f"{spent} {what}, with the GPU idle" if len(operators) else f"{spent} with the GPU idle"
+            remark = f"{spent} {what}, with the GPU idle" if row["top_operator"] else f"{spent} with the GPU idle"
         name, _, flags = command.partition(" ")
         lines = f"{query_name(query)}: {remark}.", ask.suggest(name, "" if query is None else f"--query {query}", flags)
         (working if name == "kernels" else waiting).append(lines)
@@ -3328,14 +3331,17 @@ def iterations_result(trace: Trace, windows: pl.DataFrame, notes: list[str]) -> 
     return Result(windows.select(ITERATION_KEYS), WINDOW, notes, layout)
 
 
-def query_rows(windows: pl.DataFrame, operators: pl.DataFrame) -> pl.DataFrame:
+def query_rows(trace: Trace, windows: pl.DataFrame) -> pl.DataFrame:
     took = pl.col("duration_ns").filter("warm")
     totals = {key: pl.col(key).filter("warm").mean() for key in (*SPLIT, "bytes_read")}
     totals |= {"median_ns": took.median(), "min_ns": took.min(), "max_ns": took.max(), "iterations": pl.len()}
     totals |= {"cold_ns": pl.col("duration_ns").filter(pl.col("first") & ~pl.col("unclosed")).first()}
     rows = grouped(windows, ["query"], **totals).with_columns(pl.col(pl.Float64).round()).cast(pl.Int64)
-    hosts = ranked(grouped(operators, ["query", "operator"], host=pl.sum("took")), "host").unique("query", keep="first")
-    return attach(rows, hosts.select("query", top_operator="operator"), ["query"]).select(QUERY_KEYS)
+    operators = in_warm(trace.totals.filter(_total=False), windows)
+    hosts = ranked(grouped(operators, ["query", "operator"], host=pl.sum("host_time_ns")), "host")
+    return attach(rows, hosts.unique("query", keep="first").select("query", top_operator="operator"), ["query"]).select(
+        QUERY_KEYS
+    )
 
 
 def queries_view(trace: Trace, ask: Selection) -> Result:
@@ -3348,12 +3354,10 @@ def queries_view(trace: Trace, ask: Selection) -> Result:
     notes += cold_notes(trace, windows, ask.warmup)
     if windows["unclosed"].any():
         notes.append("A window that was cut short counts in `iterations`, and in none of the times.")
-    operators, spread = in_warm(trace.operators, windows), pl.col("max_ns") - pl.col("min_ns")
-    rows = query_rows(windows, operators).with_columns(
-        _spread=pl.when(spread > 0).then(spread / pl.col("median_ns") * 100)
-    )
+    spread = (pl.col("max_ns") - pl.col("min_ns")) / pl.col("median_ns") * 100
+    rows = query_rows(trace, windows).with_columns(_spread=pl.when(spread > 0).then(spread))
     shown = (*QUERY_KEYS[:4], "_spread", "bytes_read", "top_operator")
-    layout = Layout(shown, bar=SPLIT, footer=leads(trace, ask, rows, operators))
+    layout = Layout(shown, bar=SPLIT, footer=leads(trace, ask, rows, windows))
     return Result(rows, ["query"], notes, layout, [Column("_spread", "Spread", "pct", "")])
 
 
