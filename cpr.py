@@ -171,6 +171,7 @@ class Column(NamedTuple):
     doc: str
 
 
+WHOLE_UNITS, REAL_UNITS = ("ns", "bytes", "count", "id"), ("pct", "change", "number", "B/s", "B/ns")
 COLUMNS = {
     column.key: column
     for column in itertools.starmap(
@@ -302,6 +303,10 @@ COLUMNS = {
 }
 
 
+def keys_of(text: str) -> tuple[str, ...]:
+    return tuple(COLUMNS[key].key for key in text.split())
+
+
 def guess_column(key: str, dtype: pl.DataType) -> Column:
     """A column for a key that the user made up, in SQL or in a pattern."""
     if not dtype.is_numeric():
@@ -408,10 +413,8 @@ class Selection(NamedTuple):
     nvtx_range: str | None = None
     grid: str | None = None
     block: str | None = None
-    program: str = (
-        "cpr"  # how cpr was started, and the arguments that name this run, for the commands that a view suggests
-    )
-    again: str = ""
+    program: str = "cpr"  # how cpr was started, for the commands that a view suggests
+    again: str = ""  # the arguments that name this run in them
 
     @property
     def filtered(self) -> bool:
@@ -484,8 +487,7 @@ def mixed(value: object) -> str | None:
 
 def frame_of(rows: Iterable[Sequence[Any]], keys: Sequence[str]) -> pl.DataFrame:
     """A frame with the types that COLUMNS gives, also when there are no rows."""
-    whole, real = ("ns", "bytes", "count", "id"), ("pct", "change", "number", "B/s", "B/ns")
-    types = {**dict.fromkeys(whole, pl.Int64), **dict.fromkeys(real, pl.Float64), "bool": pl.Boolean}
+    types = {**dict.fromkeys(WHOLE_UNITS, pl.Int64), **dict.fromkeys(REAL_UNITS, pl.Float64), "bool": pl.Boolean}
     schema = {key: types.get(COLUMNS[key].unit, pl.String) if key in COLUMNS else pl.String for key in keys}
     return pl.DataFrame([tuple(row) for row in rows], schema=schema, orient="row")
 
@@ -551,7 +553,8 @@ FOREVER = 2**62
 class Cover:
     """The union of some intervals, held as its `gaps`, in order. The first and the last of them are endless.
 
-    Each gap has the other columns of the interval that ends it. No NumPy is used, which cached runs need not import.
+    Each gap has the other columns of the interval that ends it. Cached runs use this, so it does without NumPy, which
+    takes longer to import than the work does.
     """
 
     def __init__(self, spans: pl.DataFrame) -> None:
@@ -1414,9 +1417,8 @@ def read_nvtx(export: Export) -> pl.DataFrame:
         end=pl.when(pl.col("end") != NO_END).then(pl.col("end") - export.shift),
         payload=pl.when(pl.col("payload") >= 0).then("payload"),
     )
-    return with_domains(
-        events.filter(~pl.all_horizontal(pl.col("label").str.contains(word) for word in CALLBACK_WORDS))
-    )
+    is_callback = pl.all_horizontal(pl.col("label").str.contains(word) for word in CALLBACK_WORDS)
+    return with_domains(events.filter(~is_callback))
 
 
 def with_domains(events: pl.DataFrame) -> pl.DataFrame:
@@ -1900,8 +1902,9 @@ def own_export(report: Path, storage: Storage) -> Located:
     if replaceable(near, report):
         with suppress(OSError):
             export_to(near, report, storage.export_type)
-            renewed = states[near] not in ("absent", "fresh")
-            return Located(near, True, [f"Exported again, because {trouble(near, states[near])}."] * renewed)
+            if states[near] in ("absent", "fresh"):
+                return Located(near, True)
+            return Located(near, True, [f"Exported again, because {trouble(near, states[near])}."])
     far.parent.mkdir(parents=True, exist_ok=True, mode=0o700)  # an export holds the recorded environment
     export_to(far, report, storage.export_type)
     return Located(far, True, [f"{near} cannot be written or is not cpr's to replace, so the export is {far}."])
@@ -2042,7 +2045,10 @@ def remove_cache(source: Path) -> list[tuple[str, int]]:
     for path in doomed:
         inside = list(path.rglob("*")) if path.is_dir() and not path.is_symlink() else None
         removed.append((decoded(os.fsencode(path)), sum(file.lstat().st_size for file in inside or [path])))
-        path.unlink() if inside is None else shutil.rmtree(path)
+        if inside is None:
+            path.unlink()
+        else:
+            shutil.rmtree(path)
     for folder in store.folders() if removed else ():
         with suppress(OSError):
             folder.rmdir()
@@ -2121,9 +2127,8 @@ class Capture(Stored):
             self.read(locate_export(self.source, self.storage._replace(force_export=True)))
 
     def read(self, located: Located) -> None:
-        origin = {"export": fingerprint(located.export)} | (
-            {"report": fingerprint(self.source)} if located.certain else {}
-        )
+        origin = {"export": fingerprint(located.export)}
+        origin |= {"report": fingerprint(self.source)} if located.certain else {}
         export = open_export(located.export)
         with room_to_read(export, insist=self.storage.ignore_memory_limit):
             self.facts, tables = read_export(export)
@@ -2145,19 +2150,8 @@ HEADLINES = {
     "static_shared_bytes": "launch__shared_mem_per_block_static",
     "dynamic_shared_bytes": "launch__shared_mem_per_block_dynamic",
 }
-LAUNCH_KEYS = (
-    "launch",
-    "kernel",
-    "duration_ns",
-    "grid",
-    "block",
-    "registers",
-    "occupancy_pct",
-    "sm_pct",
-    "memory_pct",
-    "nvtx",
-    "operator",
-    "top_rule",
+LAUNCH_KEYS = keys_of(
+    "launch kernel duration_ns grid block registers occupancy_pct sm_pct memory_pct nvtx operator top_rule"
 )
 RULE_KEYS = ("launch", "name", "label", "scope", "speedup_pct", "message")
 
@@ -3132,16 +3126,8 @@ def with_bytes(trace: Trace, frame: pl.DataFrame) -> pl.DataFrame:
 
 # ---- summary
 
-SUMMARY_KEYS = (
-    *WINDOW,
-    "operator",
-    "count",
-    "host_time_ns",
-    "host_pct",
-    "wall_time_ns",
-    "wall_pct",
-    "device_time_ns",
-    "device_pct",
+SUMMARY_KEYS = keys_of(
+    "query iteration operator count host_time_ns host_pct wall_time_ns wall_pct device_time_ns device_pct"
 )
 LAG = 1.5  # how much longer than the median of the others a process must work to be called lagging
 
@@ -3437,8 +3423,8 @@ def kernels_view(trace: Trace, ask: Selection) -> Result:
     default = ("query", "operator", "call", "kernel") if ask.format == "folded" else groups or ("operator", "kernel")
     by = ask.dimensions((*KERNEL_DIMENSIONS, *groups), default)
     explained = ask.format == "table" and "operator" in by
-    keys = [key for key in by if key not in ("kernel", *groups)] + ["operator"] * bool(ask.operator)
-    parts = kernel_parts(trace, ask, keys + ["call"] * explained)
+    keys = [key for key in by if key not in ("kernel", *groups)] + (["operator"] if ask.operator else [])
+    parts = kernel_parts(trace, ask, [*keys, "call"] if explained else keys)
     branches = [kernel_totals(parts, by[:depth]) for depth in range(1, len(by))]
     footer = scope_footer(trace, ask, by) + (outside_footer(parts) if explained else [])
     layout = Layout(bar=["device_pct"], limit=40, branches=branches, footer=footer)
@@ -3627,9 +3613,8 @@ def sql_view(trace: Trace, ask: Selection) -> Result:
     words = set(re.findall(r"\w+", ask.statement.lower()))
     used = [name for name in PUBLIC_TABLES if name in words or "tables" in words]
     try:
-        rows = (
-            pl.SQLContext({name: ask.keep(public_table(trace, name)) for name in used}).execute(ask.statement).collect()
-        )
+        context = pl.SQLContext({name: ask.keep(public_table(trace, name)) for name in used})
+        rows = context.execute(ask.statement).collect()
     except (pl.exceptions.PolarsError, pl.exceptions.PanicException) as error:
         cause = str(error).strip().partition("\n")[0].partition("; valid columns")[0]
         raise CprError(f"the SQL failed ({cause}); `cpr sql --help` lists the tables and columns") from None
@@ -3703,18 +3688,7 @@ def clean_view(removed: Sequence[tuple[str, int]], _ask: Selection) -> Result:
 
 # ---- compare
 
-COMPARE_KEYS = (
-    "query",
-    "base_ns",
-    "new_ns",
-    "change_pct",
-    "low_pct",
-    "high_pct",
-    "base_n",
-    "new_n",
-    "verdict",
-    "top_operator",
-)
+COMPARE_KEYS = keys_of("query base_ns new_ns change_pct low_pct high_pct base_n new_n verdict top_operator")
 MOVED_KEYS = ("base_ns", "new_ns", "change_ns", "change_pct", "base_count", "new_count", "status")
 FLAGGED = ("slower", "faster", "unclear")
 GATE_SLOWER, GATE_UNKNOWN = 3, 4
@@ -3952,9 +3926,8 @@ def one_launch(profile: Profile, ask: Selection) -> tuple[int, list[str]]:
     if not len(rows):
         raise CprError("no launch passes the filters; `cpr ncu launches` lists them all")
     launch, kernel = rows.select("launch", "kernel").row(0)
-    return launch, [f"Launch {launch} ({kernel}) is the longest of {len(rows)}; choose with --launch."] * (
-        len(rows) > 1
-    )
+    note = f"Launch {launch} ({kernel}) is the longest of {len(rows)}; choose with --launch."
+    return launch, [note] if len(rows) > 1 else []
 
 
 def how_to_collect(counter: str) -> str:
@@ -4022,17 +3995,8 @@ def finding_rows(rules: pl.DataFrame) -> Iterator[tuple[Any, ...]]:
     for rank, (_, name, title, scope, speedup, message) in enumerate(rules.rows()):
         gain = f"{title}: saves up to {human(speedup, 'pct')}{'' if scope == 'global' else ' in one unit'}"
         shown = (gain, message if rank < 2 else None) if scope else (title, None)
-        yield (
-            "findings" if scope else "remarks",
-            name,
-            mixed(speedup),
-            scope and "%",
-            scope,
-            speedup,
-            message,
-            name,
-            *shown,
-        )
+        section, unit = ("findings", "%") if scope else ("remarks", None)
+        yield section, name, mixed(speedup), unit, scope, speedup, message, name, *shown
 
 
 def ncu_inspect_view(profile: Profile, ask: Selection) -> Result:
@@ -4064,9 +4028,8 @@ def chosen_metrics(profile: Profile, ask: Selection) -> tuple[pl.DataFrame, list
         names, present = list(HEADLINES.values()), set(metrics["counter"].unique())
         notes = missing_headlines([key for key, name in HEADLINES.items() if name not in present])
     launches = launches_of(profile, ask).select("launch", "kernel")
-    return launches.join(
-        metrics.filter(pl.col("counter").is_in(names)), on="launch", maintain_order="left_right"
-    ), notes
+    chosen = metrics.filter(pl.col("counter").is_in(names))
+    return launches.join(chosen, on="launch", maintain_order="left_right"), notes
 
 
 def ncu_metrics_view(profile: Profile, ask: Selection) -> Result:
@@ -4164,13 +4127,8 @@ def ncu_sources_view(profile: Profile, ask: Selection) -> Result:
     for listing in map(profile.listing, launches):
         for file in {*listing.sources, *listing.instructions["file"].drop_nulls()}:
             files[file] = files.get(file, False) or bool(listing.sources.get(file))
-    notes = (
-        [NO_LINES]
-        if not files
-        else []
-        if all(files.values())
-        else ["To embed the text, record with `--import-source yes`."]
-    )
+    notes = [] if files else [NO_LINES]
+    notes += [] if all(files.values()) else ["To embed the text, record with `--import-source yes`."]
     return Result(frame_of(sorted(files.items()), ("file", "embedded")), ["file"], notes)
 
 
@@ -4412,12 +4370,10 @@ def render_folded(result: Result) -> str:
 
 def render_schema(command: str, keys: Sequence[str], *, open_ended: bool) -> str:
     """A JSON Schema that a command's list of rows fits, and each row too."""
-    whole, other = (
-        ("ns", "bytes", "count", "id"),
-        {"text": ["string"], "bool": ["boolean"], "mixed": ["number", "string"]},
-    )
+    types = {"text": ["string"], "bool": ["boolean"], "mixed": ["number", "string"]}
+    types |= {unit: ["integer"] for unit in WHOLE_UNITS}
     properties = {"key": {"type": "string", "description": "identifies the row; only in --format envelope"}} | {
-        key: {"type": [*(["integer"] if unit in whole else other.get(unit, ["number"])), "null"], "description": doc}
+        key: {"type": [*types.get(unit, ["number"]), "null"], "description": doc}
         for key, _, unit, doc in map(COLUMNS.__getitem__, keys)
     }
     head = {"$schema": "https://json-schema.org/draft/2020-12/schema", "title": f"Rows of cpr {command}"}
@@ -4633,18 +4589,15 @@ def panel_text(
 ) -> Iterator[str]:
     header = row_text(Line([column.title for column in columns], {}), columns, panel)
     bars, heading, keys = bars_for(result, lines, panel, screen), None, result.layout.bar
-    titled = (
-        header[0]
-        + " " * GAP
-        + ("Split" if len(keys) > 1 else result.column(keys[0]).title.replace("%", "") or measure_name(keys[0]))
-        if bars
-        else header[0]
-    )
-    header[0] = titled if cell_width(titled) <= (screen.width or sys.maxsize) else header[0]
+    if bars:
+        title = "Split" if len(keys) > 1 else result.column(keys[0]).title.replace("%", "") or measure_name(keys[0])
+        if cell_width(header[0]) + GAP + len(title) <= (screen.width or sys.maxsize):
+            header[0] += " " * GAP + title
     yield from (screen.paint(text.rstrip(), "underline") for text in header if text.strip())
     for line, bar in itertools.zip_longest(lines, bars):
         if result.layout.heading and result.layout.heading(line.row) != heading:
-            yield from [""] * (heading is not None)
+            if heading is not None:
+                yield ""
             heading = result.layout.heading(line.row)
             yield from (screen.paint(text, "bold cyan") for text in screen.wrap(printable(heading)))
         first, *rest = row_text(line, columns, panel)
@@ -4745,7 +4698,9 @@ def lanes_of(result: Result, steps: int) -> tuple[list[Lane], list[str]]:
         quarters = (4 * covered / step).round(5).ceil().clip(0, 4).cast(pl.Int64).to_list()
         lanes.append(Lane(printable(name), group, round(covered.sum()), quarters))
     omitted = counted(len(found) - len(kept), "shorter lane is", "shorter lanes are")
-    return lanes, left_out(result) + [f"{omitted} left out; --format perfetto has all."] * (len(found) > len(kept))
+    return lanes, left_out(result) + (
+        [f"{omitted} left out; --format perfetto has all."] if len(found) > len(kept) else []
+    )
 
 
 def render_gantt(result: Result, screen: Screen) -> str:
@@ -4794,7 +4749,8 @@ def render_svg(result: Result) -> str:
         x = left
         for shade, run in itertools.groupby(lane.quarters):
             length, fill = len(list(run)), f'fill="{LANE_COLOURS[lane.group]}" opacity="{shade / 4:g}"'
-            shapes += [f'<rect x="{x}" y="{y}" width="{length}" height="{pitch - 5}" {fill}/>'] * (shade > 0)
+            if shade:
+                shapes.append(f'<rect x="{x}" y="{y}" width="{length}" height="{pitch - 5}" {fill}/>')
             x += length
     shapes += [svg_text(12, bottom + 38, " ".join(omitted))]
     size = f'width="{width}" height="{bottom + 48}" viewBox="0 0 {width} {bottom + 48}"'
