@@ -466,6 +466,14 @@ class Result(NamedTuple):
     single: bool = False  # one object in JSON, not a list
     matched: int | None = None  # rows before a limit
     status: int = 0
+    late: tuple[str, Callable[[pl.DataFrame], pl.Series]] | None = None  # a costly column, and what gives its values
+
+    def completed(self) -> Result:
+        """With the late column filled in, which is best done when the rows have been limited."""
+        if self.late is None:
+            return self
+        key, values = self.late
+        return self._replace(rows=self.rows.with_columns(values(self.rows).alias(key)), late=None)
 
     def column(self, key: str) -> Column:
         return next((column for column in self.custom if column.key == key), None) or COLUMNS[key]
@@ -3499,32 +3507,47 @@ def short_label() -> pl.Expr:
     return pl.coalesce(pl.col("label").str.extract(r"kvikio::([\w:]+)\("), "label")
 
 
-def open_during(trace: Trace, gaps: pl.DataFrame) -> pl.Series:
+def longest_open(trace: Trace, ranges: pl.DataFrame, gaps: pl.DataFrame) -> pl.Series:
     """The ranges that were open longest in each gap, leaving out those of processes that use other GPUs only."""
-    telling = pl.col("role").is_in(["operator", "call"]) | (pl.col("label") == PLANNING_LABEL)
-    ranges = reaching(trace.ranges.filter(telling).select("label", "process", "start", "end"), gaps).collect()
     pairs = overlaps(gaps, ranges)
     pairs = pairs.hstack([*ranges.select("label", "process")[pairs["right"]], gaps["device"].gather(pairs["left"])])
     if len(trace.gpus) > 1:
         users = trace.work("kernels", ["process", "device"]).unique().collect()
-        pairs = pl.concat(
-            [pairs.join(users, on=users.columns, how="semi"), pairs.join(users, on="process", how="anti")]
-        )
-    longest = pairs.group_by("left", short_label()).agg(took=(pl.col("end") - pl.col("start")).max())
-    texts = longest.sort(-pl.col("took"), "label").group_by("left").agg(pl.col("label").head(4))
-    return texts["label"].list.join(", ").gather(unknown_rows(len(gaps)).scatter(texts["left"], range(len(texts))))
+        own, others = pairs.join(users, on=users.columns, how="semi"), pairs.join(users, on="process", how="anti")
+        pairs = pl.concat([own, others])
+    longest = pairs.sort("left", pl.col("start") - pl.col("end"), "label")
+    texts = longest.group_by("left").agg(pl.col("label").unique(maintain_order=True).head(4))
+    rows = unknown_rows(len(gaps)).scatter(texts["left"], pl.int_range(len(texts), eager=True))
+    return texts["label"].cast(pl.List(pl.String)).list.join(", ").gather(rows)
+
+
+def open_during(trace: Trace, rows: pl.DataFrame) -> pl.Series:
+    """What was open in each gap. Gaps between the same two edges of ranges have one answer, which is found once."""
+    gaps = rows.select("device", start="start_ns", end=pl.col("start_ns") + pl.col("duration_ns"))
+    telling = pl.col("role").is_in(["operator", "call"]) | (pl.col("label") == PLANNING_LABEL)
+    ranges = reaching(trace.ranges.filter(telling).select("label", "process", "start", "end"), gaps).collect()
+    labels = ranges.select(pl.col("label").unique()).with_columns(short=short_label())
+    in_order = pl.Enum(labels["short"].unique().sort())  # integers, which sort as the labels do
+    ranges = ranges.with_columns(pl.col("label").replace_strict(*labels, return_dtype=pl.String).cast(in_order))
+    edges = pl.concat([ranges["start"], ranges["end"]]).sort()
+    first, last = edges.search_sorted(gaps["start"], side="right"), edges.search_sorted(gaps["end"], side="left")
+    alone = pl.when(first != last).then(pl.int_range(pl.len()))
+    gaps = gaps.with_columns(stretch=first, alone=alone)
+    unlike = gaps.unique(key := ["device", "stretch", "alone"])
+    return attach(gaps.select(key), unlike.select(*key, text=longest_open(trace, ranges, unlike)), key)["text"]
 
 
 def gaps_view(trace: Trace, ask: Selection, windows: pl.DataFrame, notes: list[str]) -> Result:
     layout = Layout((*WINDOW, "device", "duration_ns", "open_ranges", "next_kernel"), limit=15)
-    gaps = idle_gaps(trace, windows).select(*WINDOW, "device", "start", "end", "duration_ns", "owner", "name").collect()
-    # There is about one gap for each kernel, so only those that will be shown are described.
+    gaps = idle_gaps(trace, windows).select(*WINDOW, "device", "start", "duration_ns", "owner", "name").collect()
+    # There is about one gap for each kernel, so only those that will be shown are sorted and described.
     shown = len(gaps) if ask.sort else min(ask.row_limit(layout), len(gaps))
     rows = gaps.filter(pl.col("duration_ns") >= pl.col("duration_ns").top_k(shown).min())
     rows = rows.sort(-pl.col("duration_ns"), "start", "device", *WINDOW).head(shown)
-    described = {"open_ranges": open_during(trace, rows), "next_kernel": trace.names["kernel"].gather(rows["name"])}
-    rows = rows.with_columns(trace.operator_of(), start_ns="start", **described).select(GAP_KEYS)
-    return Result(rows, (*WINDOW, "device", "start_ns"), notes, layout, matched=len(gaps))
+    rows = rows.with_columns(trace.operator_of(), next_kernel=trace.names["kernel"].gather(rows["name"]))
+    rows = rows.with_columns(start_ns="start", open_ranges=pl.lit(None, pl.String)).select(GAP_KEYS)
+    late = "open_ranges", partial(open_during, trace)
+    return Result(rows, (*WINDOW, "device", "start_ns"), notes, layout, matched=len(gaps), late=late)
 
 
 def unowned_footer(trace: Trace, gaps: pl.DataFrame) -> list[str]:
@@ -4261,20 +4284,17 @@ def arranged(result: Result, ask: Selection) -> Result:
     rows, layout = result.rows, result.layout
     if ask.sort is not None:
         key, descending = sort_key(result, ask.sort)
+        result = result.completed() if result.late and result.late[0] == key else result
         value = pl.col(key).cast(pl.Float64, strict=False) if result.column(key).unit == "mixed" else pl.col(key)
         value = value.str.pad_start(20) if result.column(key) is COLUMNS["offset"] else value
         first = [pl.col("_total")] if "_total" in rows and "_total" not in result.public else []
-        rows = rows.sort(
-            *first, value, descending=[False] * len(first) + [descending], nulls_last=True, maintain_order=True
-        )
-        shown = dict.fromkeys(
-            [*(result.keys if layout.heading else ()), *layout.columns, key] if layout.columns else ()
-        )
-        layout = layout._replace(heading=None, branches=(), columns=list(shown))
+        directions = [False] * len(first) + [descending]
+        rows = result.rows.sort(*first, value, descending=directions, nulls_last=True, maintain_order=True)
+        shown = [*(result.keys if layout.heading else ()), *layout.columns, key] if layout.columns else []
+        layout = layout._replace(heading=None, branches=(), columns=list(dict.fromkeys(shown)))
     matched = len(rows) if result.matched is None else result.matched
-    return result._replace(
-        rows=rows if result.single else rows.head(ask.row_limit(layout)), layout=layout, matched=matched
-    )
+    rows = rows if result.single else rows.head(ask.row_limit(layout))
+    return result._replace(rows=rows, layout=layout, matched=matched).completed()
 
 
 def left_out(result: Result) -> list[str]:
@@ -4288,21 +4308,24 @@ def left_out(result: Result) -> list[str]:
 # ---- For programs
 
 
-def json_lines(rows: pl.DataFrame, mixed_keys: Sequence[str] = ()) -> list[str]:
-    """Each row as a JSON object, in ASCII so that it survives any terminal."""
-    if mixed_keys or not rows.width:
-        loose = (
-            {key: json.loads(v) if v and key in mixed_keys else v for key, v in row.items()} for row in rows.to_dicts()
-        )
-        return [json.dumps(row, separators=(",", ":")) for row in loose]
-    text = rows.write_ndjson()
-    if not text.isascii() or "\x7f" in text:
-        text = re.sub(r"[^\x00-\x7e]+", lambda found: json.dumps(found[0])[1:-1].replace("\x7f", "\\u007f"), text)
-    return text.split("\n")[:-1]
+def json_lines(rows: pl.DataFrame, mixed_keys: Sequence[str] = ()) -> Iterator[str]:
+    """Each row as a JSON object on a line, in ASCII so that it survives any terminal. Many come in each piece."""
+    for piece in rows.iter_slices(1 << 14):
+        if mixed_keys:
+            for row in piece.to_dicts():
+                loaded = {key: json.loads(row[key]) for key in mixed_keys if row[key]}
+                yield json.dumps(row | loaded, separators=(",", ":"))
+            continue
+        text = piece.write_ndjson()
+        if not text.isascii() or "\x7f" in text:
+            text = re.sub(r"[^\x00-\x7e]+", lambda found: json.dumps(found[0])[1:-1].replace("\x7f", "\\u007f"), text)
+        yield text[:-1].replace("\n", ",\n")
 
 
-def json_list(lines: Sequence[str]) -> str:
-    return "[\n" + ",\n".join(lines) + "\n]" if lines else "[]"
+def json_list(pieces: Iterable[str], before: str = "", after: str = "") -> str:
+    """A list between two texts. It can run to hundreds of megabytes, so it is joined only once."""
+    parts = [part for piece in pieces for part in (",\n", piece)]
+    return "".join([before, "[\n", *parts[1:], "\n]", after] if parts else [before, "[]", after])
 
 
 def mixed_columns(result: Result) -> list[str]:
@@ -4311,7 +4334,7 @@ def mixed_columns(result: Result) -> list[str]:
 
 def render_json(result: Result) -> str:
     lines = json_lines(result.rows.select(result.public), mixed_columns(result))
-    return json.dumps(json.loads(lines[0]), indent=2) if result.single else json_list(lines)
+    return json.dumps(json.loads(next(lines)), indent=2) if result.single else json_list(lines)
 
 
 def row_keys(result: Result) -> pl.Series:
@@ -4331,8 +4354,8 @@ def render_envelope(outcome: Result | CprError, command: str, reports: Sequence[
     free = next(name for count in itertools.count(1) if (name := "key" + "_" * count) not in outcome.rows)
     rows = outcome.rows.select(outcome.public).rename({"key": free}, strict=False).insert_column(0, row_keys(outcome))
     data = f'"count": {len(rows)}, "total_matched": {outcome.matched}, "rows": '
-    data += json_list(json_lines(rows, mixed_columns(outcome)))
-    return f'{head}, "data": {{{data}}}, "notes": {json.dumps(list(outcome.notes))}}}'
+    notes = f'"notes": {json.dumps(list(outcome.notes))}'
+    return json_list(json_lines(rows, mixed_columns(outcome)), f'{head}, "data": {{{data}', f"}}, {notes}}}")
 
 
 def csv_text(text: str) -> str:
@@ -4786,8 +4809,8 @@ def render_perfetto(result: Result) -> str:
         loose.select(*common, "id", "ts", ph=pl.lit("b")),
         loose.select(*common, "id", ts=pl.col("ts") + pl.col("dur"), ph=pl.lit("e")),
     ]
-    lines = [line for frame in events if len(frame) for line in json_lines(frame)]
-    return f'{{"displayTimeUnit": "ns", "traceEvents": {json_list(lines)}}}'
+    lines = itertools.chain.from_iterable(map(json_lines, events))
+    return json_list(lines, '{"displayTimeUnit": "ns", "traceEvents": ', "}")
 
 
 RENDERERS: dict[str, Callable[[Result], str]] = {
@@ -5376,8 +5399,9 @@ def screen_of(stream: Any) -> Screen:
 
 def write(stream: Any, text: str) -> None:
     encoding = stream.encoding or "utf-8"
-    if text:
-        stream.write((text if text.isascii() else text.encode(encoding, "backslashreplace").decode(encoding)) + "\n")
+    for at in range(0, len(text), 1 << 20):
+        stream.write(text[at : at + (1 << 20)].encode(encoding, "backslashreplace").decode(encoding))
+    stream.write("\n" if text else "")
     stream.flush()
 
 

@@ -77,6 +77,7 @@ def by_size(export, kernels, baseline):
     show("cpr summary, first read", measure([*CPR, "summary", export, "--no-use-cache"], 3))
     for command in COMMANDS:
         show(f"cpr {command}", measure([*CPR, *command.split(), export], 5))
+    show("cpr idle --gaps --format json", measure([*CPR, "idle", "--gaps", "--format", "json", export]))
     show("cpr sql", measure([*CPR, "sql", SQL, export], 5))
     show("cpr compare", measure([*CPR, "compare", export, export], 5))
     peers(export, kernels, baseline)

@@ -23,7 +23,10 @@ def repeat(path, run, table, times, steps, where="1"):
 
 
 def big_window(calls):
-    """One window of operator calls on four threads, each call with 30 kernels and twice as many CUDA calls."""
+    """One window of operator calls on four threads, each call with 30 kernels and twice as many CUDA calls.
+
+    As on a real GPU, most kernels have a gap before them, which is what makes `idle` and `queries` costly.
+    """
     run, choose, clocks = Run(), random.Random(0), dict.fromkeys(range(2, 6), 100 * US)
     for call in range(calls):
         name, thread = choose.choice(list(OPERATORS)), 2 + call % 4
@@ -33,7 +36,7 @@ def big_window(calls):
             run.read(now + 10, 4 << 20, thread=thread).range("task", now + 20, now + 900, domain="libkvikio", thread=9)
             run.copy(now + 30, 80 * US, 4 << 20, thread=9)
         for _ in range(30):
-            now, took = now + 5 * US, choose.randrange(2 * US, 60 * US)
+            now, took = now + choose.randrange(20 * US, 60 * US), choose.randrange(US, 6 * US)
             busy = max(busy, now + 4 * US) + took
             run.call("cudaMallocFromPoolAsync_v11020", now - US, now - 100, thread=thread)
             run.kernel(choose.choice(list(kernels)), now, took, start=busy - took, thread=thread, stream=thread)

@@ -152,6 +152,10 @@ def test_gaps_and_who_ended_them(cpr):
         (0, 10, "Scan", "probe", "Scan"),
     ]
     assert cpr.rows("duration_ns", "idle", run, "--gaps", "--limit", 1, "--sort", "duration:asc") == [(10,)]
+    assert cpr.rows("open_ranges", "idle", run, "--gaps", "--limit", 2, "--sort", "open") == [
+        ("Join",),
+        ("Join, Scan",),
+    ]
     assert cpr.rows("operator idle_ns", "idle", run, "--by", "operator") == [("Join", 40), (None, 30), ("Scan", 10)]
     text = cpr.text("idle", run.range("Scan", 65, 80, thread=2), "--by", "operator")
     assert "10 ns had a scan open and 30 ns ran to a window's end" in text

@@ -1,5 +1,6 @@
 """Random runs, with ties and ranges that do not nest, against a naive reading of the definitions."""
 
+import itertools
 import random
 from collections import Counter, defaultdict
 from typing import NamedTuple
@@ -27,11 +28,11 @@ class Span(NamedTuple):
 
 
 class World:
-    def __init__(self, seed):
+    def __init__(self, seed, calls=25):
         self.rng, self.run = random.Random(seed), Run(inline=seed % 2)
         self.windows = [self.span((q, i), 120)._replace(process=1 + q % 2) for q in range(3) for i in range(2)]
         self.ranges = [self.span(self.rng.choice([*OPERATORS, "ConvertIR"]), 60) for _ in range(30)]
-        self.calls = [self.span(f"call{n}", 60) for n in range(25)]
+        self.calls = [self.span(f"call{n}", 60) for n in range(calls)]
         self.kernels = [self.work(self.rng.choice("abc")) for _ in range(40)]
         self.copies = [self.work(self.rng.randrange(1, 999)) for _ in range(10)]
         for window in self.windows:
@@ -150,3 +151,21 @@ def test_busy_and_idle_make_the_window_and_gaps_make_the_idle(cpr, seed, tmp_pat
         for *place, time in cpr.rows(f"query iteration device {key}", "idle", export, *flags):
             idle[tuple(place)] += time
         assert idle == {place: time for place, (_, time) in expected.items() if time}
+
+
+def test_each_gap_is_described(cpr, seed):
+    world, expected = World(seed, calls=0), []
+    for window, device in itertools.product(world.windows, (0, 1)):
+        works = [work for work in (*world.kernels, *world.copies) if work.process % 2 == device]
+        idle = window.instants - covered(works)
+        for start in (time for time in idle if time - 1 not in idle):
+            end = next(time for time in itertools.count(start) if time not in idle)
+            later = [work for work in works if work.start >= end]
+            kernel = min((work for work in later if work in world.kernels), key=lambda k: k.start, default=None)
+            owner = world.owner(min(later, key=lambda work: work.start)) if end < window.end else None
+            shared = [(min(s.end, end) - max(s.start, start), s.label) for s in world.ranges if s.process % 2 == device]
+            labels = dict.fromkeys(label for _, label in sorted((-time, label) for time, label in shared if time > 0))
+            told = ", ".join(list(labels)[:4]) or None, kernel and kernel.label, owner and owner.label
+            expected.append((*window.label, device, start, end - start, *told))
+    found = cpr.rows(" ".join(product.GAP_KEYS), "idle", world.run, "--gaps")
+    assert sorted(found) == sorted(expected)

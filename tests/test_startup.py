@@ -1,0 +1,63 @@
+"""The program postpones imports, which `main` alone does not. That must change nothing but the time."""
+
+import os
+import subprocess
+import sys
+
+import pytest
+from conftest import ROOT
+
+import cpr as product
+
+
+def run(*command):
+    """With `os.environ` given, since readline sets a COLUMNS behind its back that children would inherit."""
+    return subprocess.run(command, cwd=ROOT, env=os.environ, capture_output=True, text=True)
+
+
+@pytest.mark.parametrize(
+    "words",
+    [
+        ["summary", "--format", "csv"],
+        ["queries", "--format", "envelope"],
+        ["kernels", "--pattern", "(?P<first>.)", "--format", "markdown"],
+        ["idle", "--gaps"],
+        ["timeline", "--format", "perfetto"],
+        ["sql", "select label, count(*) as n from ranges group by label order by label"],
+    ],
+    ids=lambda words: words[0],
+)
+def test_the_program_prints_what_main_does(cpr, script, fixture, words):
+    words = [*words, fixture("demo.sqlite"), fixture("recorded/aborted.sqlite")]  # two are read on threads
+    first, cached = run(*script, *words), run(*script, *words)
+    assert (first.returncode, first.stdout, first.stderr) == cpr(*words)
+    assert (cached.returncode, cached.stdout) == (0, first.stdout)
+
+
+def test_the_program_reads_a_parquet_export(cpr, script, record):
+    words = ["io", record(2), "--export-type", "parquetdir"]
+    assert run(*script, *words).stdout == cpr.text(*words)
+
+
+@pytest.mark.parametrize("command", ["summary", "io", "queries", "idle", "timeline"])
+def test_a_cached_run_imports_only_what_it_needs(cpr, fixture, command):
+    cpr.text(command, export := fixture("demo.sqlite"))
+    done = run(sys.executable, "-X", "importtime", ROOT / "cpr.py", command, export)
+    imported = {line.rpartition("|")[2].strip() for line in done.stderr.splitlines()}
+    assert done.returncode == 0 and "polars.dataframe.frame" in imported
+    assert imported & {"numpy._globals", "pyarrow.lib", "_sqlite3", "polars.io.iceberg.functions"} == set()
+
+
+def test_every_postponed_module_still_works():
+    names = [package + name for package, names in product.POSTPONED.items() for name in names.split()]
+    program = f"""
+import cpr
+for name in {names}:
+    cpr.postpone(name)
+import hashlib, importlib.metadata, io, polars as pl
+print(hashlib.md5(b"").hexdigest()[:4], importlib.metadata.version("polars") == pl.__version__)
+frame = pl.from_dict({{"a": ["x"]}})
+print(pl.read_csv(io.StringIO(frame.write_csv()))["a"].str.to_uppercase().item(), pl.sql("select 1").collect().item())
+"""
+    done = run(sys.executable, "-c", program)
+    assert done.stdout.split() == ["d41d", "True", "X", "1"], done.stderr
