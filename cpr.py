@@ -33,9 +33,13 @@ The file is in sections. Each uses only those above it.
 
 from __future__ import annotations
 
+import gc
+
+if __name__ == "__main__":
+    gc.disable()  # as `run` does, but before the imports
+
 import argparse
 import fnmatch
-import gc
 import importlib
 import io
 import itertools
@@ -2161,7 +2165,8 @@ HEADLINES = {
 LAUNCH_KEYS = keys_of(
     "launch kernel duration_ns grid block registers occupancy_pct sm_pct memory_pct nvtx operator top_rule"
 )
-RULE_KEYS = ("launch", "name", "label", "scope", "speedup_pct", "message")
+RULE_LINK = r"@url:([^:@]*):[^@]*@|@(?:section:[^:@]*|sass:[^:@]*|source:[^@]*?:\d+):([^@]*)@"  # keeps the text
+RULE_KEYS = keys_of("launch name label scope speedup_pct message")
 
 
 def ncu_module() -> Any:
@@ -2240,7 +2245,7 @@ def rule_rows(action: Any, launch: int) -> list[tuple[Any, ...]]:
     scopes = {module.SpeedupType_GLOBAL: "global", module.SpeedupType_LOCAL: "local"}
     for rule in action.rule_results_as_dicts():
         said, estimate = rule.get("rule_message") or {}, rule.get("speedup_estimation") or {}
-        text = re.sub(r"@url:([^:@]*):[^@]*@|@section:[^:@]*:([^@]*)@", r"\1\2", said.get("message") or "")
+        text = re.sub(RULE_LINK, r"\1\2", said.get("message") or "")
         if text.strip():
             title, scope = said.get("title") or rule.get("name"), scopes.get(estimate.get("type"))
             rows.append(
@@ -2540,7 +2545,7 @@ def find_transfers(ranges: pl.DataFrame, nest: Nest, owners: Owners, rules: Rule
     return count_once(transfers).drop("pooled", "nested")
 
 
-CUDA_SUMS = ("sync_time_ns", "kernel_count", "copy_time_ns")
+CUDA_SUMS = keys_of("sync_time_ns kernel_count copy_time_ns")
 DETAIL_KEYS = ("self_time_ns", *CUDA_SUMS)
 RANGE_COLUMNS = ("process", "thread", "domain", "label", "start", "end", "payload", "stacked", "crossed", "unclosed")
 MARK_COLUMNS = (*WINDOW, "process", "domain", "label", "role", "start", "end", "unclosed")
@@ -2936,7 +2941,7 @@ def open_trace(paths: Sequence[Path], rules: Rules, storage: Storage) -> Trace:
 # ---- The tables of `sql` and `load`
 
 WHERE = (*WINDOW, "process", "thread")
-WHEN = ("start_ns", "end_ns", "duration_ns")
+WHEN = keys_of("start_ns end_ns duration_ns")
 PUBLIC_TABLES = {
     "windows": (*WINDOW, "process", *WHEN, "unclosed"),
     "ranges": (*WHERE, "domain", "label", "role", "operator", "file", *WHEN, "payload", "unclosed", "device_time_ns"),
@@ -2997,12 +3002,13 @@ def load(
     """
     rules = Rules(domain, kvikio_domain, window, None if exclude is None else tuple(exclude))
     try:
-        trace = open_trace(find_reports(reports), rules, Storage())
-        trace.check(Selection())
-        tables = Tables({name: public_table(trace, name).collect() for name in PUBLIC_TABLES})
+        with pl.Config(engine_affinity=None):  # the caller may have chosen the GPU, for their own queries
+            trace = open_trace(find_reports(reports), rules, Storage())
+            trace.check(Selection())
+            tables = Tables({name: public_table(trace, name).collect() for name in PUBLIC_TABLES})
+            tables.notes = trace.notes
     finally:
         progress()
-    tables.notes = trace.notes
     return tables
 
 
@@ -3204,7 +3210,7 @@ def summary_view(trace: Trace, ask: Selection) -> Result:
 IO_TIMES = {"sum_host": "sum_scan_host_ns", "union_wall": "scan_union_wall_ns", "sum_device": "sum_scan_device_ns"}
 IO_KEYS = ("scan_count", "total_bytes", *IO_TIMES.values(), *(f"throughput_bytes_per_ns_{key}" for key in IO_TIMES))
 IO_DIMENSIONS = (*WINDOW, "process", "file", "transport", "size")
-IO_BY_KEYS = ("read_count", "bytes_read", "write_count", "bytes_written", "scan_wall_ns", "bytes_per_s")
+IO_BY_KEYS = keys_of("read_count bytes_read write_count bytes_written scan_wall_ns bytes_per_s")
 
 
 def io_view(trace: Trace, ask: Selection) -> Result:
@@ -3358,9 +3364,9 @@ def queries_view(trace: Trace, ask: Selection) -> Result:
 # ---- kernels and copies
 
 KERNEL_DIMENSIONS = (*WINDOW, "process", "device", "stream", "operator", "call", "kernel")
-KERNEL_KEYS = ("count", "device_time_ns", "device_pct", "mean_ns", "max_ns")
+KERNEL_KEYS = keys_of("count device_time_ns device_pct mean_ns max_ns")
 COPY_DIMENSIONS = (*WINDOW, "process", "device", "operator", "direction", "memory")
-COPY_KEYS = ("count", "bytes", "time_ns", "bytes_per_s")
+COPY_KEYS = keys_of("count bytes time_ns bytes_per_s")
 
 
 def selected_work(trace: Trace, ask: Selection, table: str, columns: Sequence[str]) -> pl.LazyFrame:
@@ -3452,9 +3458,9 @@ def copies_view(trace: Trace, ask: Selection) -> Result:
 
 # ---- idle
 
-IDLE_KEYS = ("duration_ns", "busy_ns", "idle_ns", "busy_pct")
+IDLE_KEYS = keys_of("duration_ns busy_ns idle_ns busy_pct")
 GAP_KEYS = (*WINDOW, "device", "start_ns", "duration_ns", "open_ranges", "next_kernel", "operator")
-CHARGE_KEYS = ("idle_ns", "idle_pct", "gap_count", "mean_ns")
+CHARGE_KEYS = keys_of("idle_ns idle_pct gap_count mean_ns")
 
 
 def by_device(trace: Trace, *tables: pl.LazyFrame) -> Iterator[tuple[int, list[pl.DataFrame]]]:
@@ -3589,7 +3595,7 @@ def idle_view(trace: Trace, ask: Selection) -> Result:
 
 # ---- timeline and sql
 
-TIMELINE_KEYS = ("lane", "name", "process", "thread", "device", "stream", "start_ns", "duration_ns")
+TIMELINE_KEYS = keys_of("lane name process thread device stream start_ns duration_ns")
 
 
 def timeline_view(trace: Trace, ask: Selection) -> Result:
@@ -3649,7 +3655,7 @@ def sql_view(trace: Trace, ask: Selection) -> Result:
 
 # ---- info and clean
 
-INFO_KEYS = ("section", "name", "value")
+INFO_KEYS = keys_of("section name value")
 Fact = tuple[str, str, object, str]  # section, name, value, and the unit to show it in
 
 
@@ -3712,7 +3718,7 @@ def clean_view(removed: Sequence[tuple[str, int]], _ask: Selection) -> Result:
 # ---- compare
 
 COMPARE_KEYS = keys_of("query base_ns new_ns change_pct low_pct high_pct base_n new_n verdict top_operator")
-MOVED_KEYS = ("base_ns", "new_ns", "change_ns", "change_pct", "base_count", "new_count", "status")
+MOVED_KEYS = keys_of("base_ns new_ns change_ns change_pct base_count new_count status")
 FLAGGED = ("slower", "faster", "unclear")
 GATE_SLOWER, GATE_UNKNOWN = 3, 4
 Verdicts = Mapping[int | None, Judgement]
@@ -3908,11 +3914,11 @@ def compare_view(traces: tuple[Trace, Trace], ask: Selection) -> Result:
 
 # ---- ncu
 
-METRIC_KEYS = ("launch", "counter", "value", "unit")
+METRIC_KEYS = keys_of("launch counter value unit")
 INSPECT_KEYS = (*INFO_KEYS, "unit", "scope", "speedup_pct", "message")
 PLACES = {"line": ("file", "line", "source"), "sass": ("offset", "sass", "file", "line"), "file": ("file",)}
-STALL_KEYS = ("reason", "samples", "not_issued_samples")
-NCU_COMPARE_KEYS = ("kernel", "new_kernel", "base_launch", "new_launch", "counter", "base", "new", "change_pct", "unit")
+STALL_KEYS = keys_of("reason samples not_issued_samples")
+NCU_COMPARE_KEYS = keys_of("kernel new_kernel base_launch new_launch counter base new change_pct unit")
 STALL_PREFIX, NOT_ISSUED = "smsp__pcsamp_warps_issue_stalled_", "_not_issued"
 NOT_ADDITIVE = r"_nway$|avg_thread_executed"
 SOURCE_FLAG = "record with `ncu --section SourceCounters` or `--set full`"
@@ -5054,7 +5060,7 @@ def ncu_verb(
 
 
 RULE_PATTERN = r"'JitRunner_(?P<rule>\w+)::kernel_(?P<phase>\w+)'"
-PLACE_KEYS = ("offset", "sass", "file", "line", "source")
+PLACE_KEYS = keys_of("offset sass file line source")
 COMMANDS = [
     Command(
         "queries",
@@ -5511,6 +5517,7 @@ def run() -> NoReturn:
     """The program. It leaves without tidying up, which would only free memory."""
     gc.disable()  # the data is in columns, so collections find nothing; they only slow the imports
     os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")  # NumPy would start a thread per core for algebra not done here
+    os.environ.pop("POLARS_ENGINE_AFFINITY", None)  # users of cudf-polars set it to gpu, for their own queries
     for package, names in POSTPONED.items():
         for name in names.split():
             postpone(package + name)

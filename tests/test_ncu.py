@@ -201,3 +201,10 @@ def test_ncu_accepts_the_kernel_filters_of_a_printed_command(cpr, many, imported
     words = shlex.split(cpr.text("ncu", "command", run, "--operator", "Join"))
     filters = words[words.index("--kernel-name-base") : words.index("--set")]
     assert [row["ID"] for row in csv.DictReader(imported(many, "--page", "raw", *filters)) if row["ID"]] == ["1"]
+
+
+def test_links_in_a_rules_message_keep_their_text(cpr, sample, monkeypatch):
+    message = "@url:a:https://x.test/y@, @section:Id:b@, @sass:0x70:c@, @source:C:/k.cu:95:d: e@"
+    rules = [{"rule_identifier": "R", "rule_message": {"message": message}}]
+    monkeypatch.setattr(product.ncu_module().IAction, "rule_results_as_dicts", lambda _: rules)
+    assert ("R", "a, b, c, d: e") in cpr.rows("name message", "ncu", "inspect", sample())

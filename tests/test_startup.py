@@ -1,4 +1,4 @@
-"""The program postpones imports, which `main` alone does not. That must change nothing but the time."""
+"""The program sets up Python and Polars, which `main` alone does not. That must change nothing but the time."""
 
 import os
 import subprocess
@@ -61,3 +61,11 @@ print(pl.read_csv(io.StringIO(frame.write_csv()))["a"].str.to_uppercase().item()
 """
     done = run(sys.executable, "-c", program)
     assert done.stdout.split() == ["d41d", "True", "X", "1"], done.stderr
+
+
+def test_a_preference_for_the_gpu_engine_is_not_followed_and_not_lost(cpr, script, fixture, monkeypatch):
+    expected = cpr.text("io", export := fixture("demo.sqlite"))
+    monkeypatch.setenv("POLARS_ENGINE_AFFINITY", "gpu")
+    assert run(*script, "io", export).stdout == expected
+    program = "import cpr, os, sys; print(len(cpr.load(sys.argv[1]).windows), os.environ['POLARS_ENGINE_AFFINITY'])"
+    assert run(sys.executable, "-c", program, export).stdout == "24 gpu\n"
