@@ -65,3 +65,9 @@ def test_what_one_report_did_not_record_is_null_for_its_process(cpr):
 def test_ranks_out_of_step_are_noted(cpr):
     assert "out of step" in cpr("idle", Run().window(0, 0, 0, 100).window(0, 0, 200, 290, process=2)).err
     assert "out of step" not in cpr("idle", Run().window(0, 0, 0, 100).window(0, 0, 5, 102, process=2)).err
+
+
+def test_wall_time_is_a_union_across_reports(cpr):
+    runs = Run(0).range("Scan", 0, 10).range("Scan", 50, 60), Run(0).range("Scan", 5, 30, process=2)
+    assert cpr.by_operator("wall_time_ns", *runs) == {"Scan": 40}
+    assert cpr.json("io", *runs)["scan_union_wall_ns"] == 40
