@@ -1,5 +1,6 @@
 """Several reports as one run."""
 
+import pytest
 from builder import Run
 
 
@@ -71,3 +72,34 @@ def test_wall_time_is_a_union_across_reports(cpr):
     runs = Run(0).range("Scan", 0, 10).range("Scan", 50, 60), Run(0).range("Scan", 5, 30, process=2)
     assert cpr.by_operator("wall_time_ns", *runs) == {"Scan": 40}
     assert cpr.json("io", *runs)["scan_union_wall_ns"] == 40
+
+
+def rank(utc, n):
+    """A report in which everything that points to another row, or to a time, differs with n."""
+    run = Run(utc).gpu(0, "H100").window(0, 0, 0, 500)
+    for extra in range(n):
+        run.range(f"pad{extra}", 1, 2, domain="libcudf")
+    run.range(f"SplitScan: /f{n} [1/1]", 9, 101).range("Scan", 10, 100).range("Skip", 11, 99).read(12, n)
+    run.range(f"call{n}", 20, 90, domain="libcudf").kernel(f"k{n}", 30, n).copy(40, 5, n)
+    run.range("rapidsmpf::Shuffler::spill::total_spilled", 50, None, domain="rapidsmpf", kind="mark", uint64Value=n)
+    return run
+
+
+@pytest.mark.parametrize(("flags", "operator"), [([], "Skip"), (["--exclude", "Skip"], "Scan")])
+def test_every_table_is_shifted_into_the_run(cpr, tmp_path, flags, operator):
+    words = [rank(0, 1).save(tmp_path / "a.sqlite"), rank(100, 2).save(tmp_path / "b.sqlite"), *flags]
+    second = 100_000_001
+
+    def table(name, keys, where="true"):
+        return cpr.rows(keys, "sql", f"select * from {name} where {where} order by start_ns", *words)
+
+    assert table("windows", "process start_ns end_ns") == [(1, 0, 500), (second, 100, 600)]
+    assert table("ranges", "process file start_ns", "label = 'Scan'") == [(1, "/f1", 10), (second, "/f2", 110)]
+    assert table("kernels", "process device operator call kernel launch_ns start_ns end_ns") == [
+        (1, 0, operator, "call1", "k1", 30, 32, 33),
+        (second, 1, operator, "call2", "k2", 130, 132, 134),
+    ]
+    assert table("copies", "device operator launch_ns start_ns") == [(0, operator, 40, 42), (1, operator, 140, 142)]
+    assert table("reads", "operator file bytes start_ns") == [(operator, "/f1", 1, 12), (operator, "/f2", 2, 112)]
+    assert cpr.rows("spilled_bytes", "queries", *words, "--by", "iteration") == [(3,)]
+    assert cpr.rows("process scan_wall_ns", "io", *words[:2], "--by", "process,transport") == [(1, 90), (second, 90)]

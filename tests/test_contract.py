@@ -1,0 +1,155 @@
+"""What was released keeps working. Everything here is written out, and nothing is taken from the code that it guards.
+
+A release may add commands, flags, names and keys, with new keys after the old ones. Add them here when it is made.
+"""
+
+import json
+import re
+import shlex
+import shutil
+
+import pytest
+from builder import Run
+from conftest import ROOT
+
+import cpr as product
+
+OUTPUT = "--format --sort --limit"
+CACHE = "--parquet-cache --no-parquet-cache --use-cache --no-use-cache"
+EXPORT = f"--no-export --force-export --export-type --ignore-memory-limit {CACHE}"
+RUN = f"--query --iteration --window --domain --kvikio-domain --sqlite {EXPORT}"
+LAUNCH = f"--launch --kernel --nvtx-range --grid --block --domain {CACHE}"
+FLAGS = {
+    "queries": f"--by --warmup --exclude {RUN}",
+    "summary": f"--by --detail --exclude --all-types {RUN}",
+    "io": f"--by {RUN}",
+    "kernels": f"--by --operator --kernel --full-names --pattern --exclude {RUN}",
+    "copies": f"--by --exclude {RUN}",
+    "idle": f"--by --gaps --exclude {RUN}",
+    "timeline": f"--warmup --exclude {RUN}",
+    "compare": "--by --gate --threshold --drift --warmup --full-names --query --window --domain --kvikio-domain "
+    f"--exclude {EXPORT}",
+    "sql": f"--exclude {RUN}",
+    "info": RUN,
+    "clean": "",
+    "ncu command": f"--operator --kernel --exclude {RUN}",
+    "ncu summary": LAUNCH,
+    "ncu launches": LAUNCH,
+    "ncu ranges": LAUNCH,
+    "ncu graphs": LAUNCH,
+    "ncu inspect": LAUNCH,
+    "ncu metrics": f"--counter --per-launch {LAUNCH}",
+    "ncu source-metrics": f"--by --counter {LAUNCH}",
+    "ncu warp-stalls": f"--by {LAUNCH}",
+    "ncu disasm": LAUNCH,
+    "ncu sources": LAUNCH,
+    "ncu compare": f"--counter --new-launch {LAUNCH}",
+}
+LAUNCHES = "launch kernel duration_ns grid block registers occupancy_pct sm_pct memory_pct nvtx operator top_rule"
+NCU_KEYS = {
+    "summary": "section name value",
+    "launches": LAUNCHES,
+    "ranges": LAUNCHES,
+    "graphs": LAUNCHES,
+    "inspect": "section name value unit scope speedup_pct message",
+    "metrics": "launch counter value unit",
+    "metrics --per-launch --counter launch__grid_size": "launch kernel launch__grid_size",
+    "source-metrics --by line": "file line source counter value",
+    "source-metrics --by sass": "offset sass file line counter value",
+    "source-metrics --by file": "file counter value",
+    "warp-stalls --by reason": "reason samples not_issued_samples",
+    "warp-stalls --by line": "file line source reason samples not_issued_samples",
+    "warp-stalls --by sass": "offset sass file line reason samples not_issued_samples",
+    "disasm": "offset sass ptx file line source",
+    "sources": "file embedded",
+    "compare k.ncu-rep": "kernel new_kernel base_launch new_launch counter base new change_pct unit",
+}
+TABLES = {  # a column is an Int64, unless it is marked as $text or as a ?boolean
+    "windows": "query iteration process start_ns end_ns duration_ns ?unclosed",
+    "ranges": "query iteration process thread $domain $label $role $operator $file start_ns end_ns duration_ns "
+    "payload ?unclosed device_time_ns",
+    "kernels": "query iteration process thread device stream $operator $call $kernel $full_name launch_ns start_ns "
+    "end_ns duration_ns",
+    "copies": "query iteration process thread device stream $operator $direction $memory bytes launch_ns start_ns "
+    "end_ns duration_ns",
+    "reads": "query iteration process thread $operator $file $transport ?write bytes start_ns end_ns duration_ns",
+}
+GOLDEN = re.findall(r"(?ms)^\$ cpr (.*?)\n(.*?)(?=^\$ |\Z)", (ROOT / "tests" / "golden.txt").read_text())
+ESTIMATES = ("low_pct", "high_pct")  # an interval may be estimated better
+
+
+@pytest.fixture(scope="module")
+def fixtures(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("contract") / "fixtures"
+    return shutil.copytree(ROOT / "fixtures", folder, ignore=shutil.ignore_patterns("*.parquet"))
+
+
+@pytest.mark.parametrize("command", FLAGS)
+def test_flags(cpr, command):
+    offered = re.findall(r"(?m)(?:^  |, )(--[a-z-]+)", cpr.text(*command.split(), "--help"))
+    assert set(f"{FLAGS[command]} {OUTPUT}".split()) - set(offered) == set()
+
+
+@pytest.mark.parametrize(("command", "shown"), GOLDEN, ids=[command for command, _ in GOLDEN])
+def test_golden_outputs(cpr, fixtures, monkeypatch, command, shown):
+    """golden.txt holds what the release printed as JSON: a line of keys, and a line for each row."""
+    monkeypatch.chdir(fixtures)
+    keys, *rows = map(json.loads, shown.strip().splitlines())
+    found = cpr.json(*shlex.split(command))
+    found = [found] if command.startswith("io") and "--by" not in command else found
+    assert [list(row)[: len(keys)] for row in found] == [keys] * len(rows)
+    for row, values in zip(found, rows, strict=True):
+        expected = {key: value for key, value in zip(keys, values, strict=True) if key not in ESTIMATES}
+        close = {key: pytest.approx(value) if type(value) is float else value for key, value in expected.items()}
+        assert {key: row[key] for key in expected} == close
+        assert [type(row[key]) for key in expected] == list(map(type, expected.values()))
+    assert cpr.text(*shlex.split(command), "--format", "csv").partition("\n")[0].split(",")[: len(keys)] == keys
+
+
+@pytest.mark.parametrize("words", NCU_KEYS)
+def test_ncu_keys(cpr, nsight_compute, words):
+    shutil.copyfile(next(nsight_compute.glob("extras/samples/*/transposeCoalesced.ncu-rep")), "k.ncu-rep")
+    header = cpr.text("ncu", *words.split(), "k.ncu-rep", "--format", "csv").partition("\n")[0].split(",")
+    assert header[: len(NCU_KEYS[words].split())] == NCU_KEYS[words].split()
+
+
+def test_the_keys_of_clean_and_of_the_envelope(cpr):
+    assert cpr.text("clean", ".", "--format", "csv").startswith("path,bytes")
+    found = json.loads(cpr.text("summary", Run().range("Scan", 0, 1), "--format", "envelope"))
+    assert list(found)[:5] == ["schema", "command", "reports", "data", "notes"] and found["schema"] == "v1"
+    assert list(found["data"])[:3] == ["count", "total_matched", "rows"]
+    assert found["data"]["rows"][0]["key"] == "query=/iteration=/operator=Scan"
+
+
+@pytest.mark.parametrize(
+    ("words", "status"),
+    [
+        ("summary demo.sqlite --format markdown", 0),
+        ("kernels demo.sqlite --format folded", 0),
+        ("timeline demo.sqlite --format svg", 0),
+        ("timeline demo.sqlite --format perfetto", 0),
+        ("schema ncu launches", 0),
+        ("compare demo.sqlite demo-slower.sqlite", 0),
+        ("summary absent.sqlite", 1),
+        ("summary demo.sqlite --nope", 2),
+        ("compare demo.sqlite demo-slower.sqlite --gate", 3),
+        ("compare demo.sqlite recorded/aborted.sqlite --gate", 4),
+        ("summary real/report.nsys-rep --force-export", 127),
+    ],
+)
+def test_exit_statuses(cpr, fixtures, monkeypatch, no_nsys, words, status):
+    monkeypatch.chdir(fixtures)
+    assert cpr(*words.split()).status == status
+
+
+def test_python_names(fixtures):
+    assert {"CprError", "Tables", "load", "main"} <= set(product.__all__)
+    flags = {"domain": "cudf_polars", "kvikio_domain": "libkvikio", "window": None, "exclude": ["Join"]}
+    tables = product.load(fixtures / "demo.sqlite", **flags)
+    assert isinstance(tables, product.Tables) and list(tables)[:5] == list(TABLES) and list(tables.notes) == []
+    marks = {"Int64": "", "String": "$", "Boolean": "?"}
+    for name, columns in TABLES.items():
+        found = [marks[str(dtype)] + key for key, dtype in getattr(tables, name).schema.items()]
+        assert found[: len(columns.split())] == columns.split()
+    with pytest.raises(product.CprError):
+        product.load(fixtures / "absent.sqlite")
