@@ -21,46 +21,53 @@ public names.
 
 The file is in sections. Each uses only those above it.
 
-    Vocabulary      errors, columns, results, and what labels mean
+    Vocabulary      errors, what labels mean, output columns, questions and documents
+    Model           each kind of event and each measure, declared once
     Intervals       union, overlap and nesting, by sorting and searching
     Statistics      the rule that `compare` judges by
-    Readers         nsys, SQLite, parquet, Nsight Compute and the cache; the only code that opens files
+    Readers         nsys, SQLite, parquet and the cache; the only code that opens a recording
     Attribution     launch to operator to window; `Trace` and `load`
-    Views           one pure function per command, from a `Trace` or a `Profile` to a `Result`
-    Rendering       one function per format, for any `Result`
+    Analyses        pure functions from a `Trace` and a `Selection` to a frame
+    Views           each analysis arranged as a `Document`, with its notes
+    Nsight Compute  the reader and the views of `cpr ncu`
+    Rendering       one renderer per format, for any `Document`
     Command line    the table of commands, the parser and `main`
 """
 
 from __future__ import annotations
 
-import gc
-
-if __name__ == "__main__":
-    gc.disable()  # as `run` does, but before the imports
-
 import argparse
+import difflib
+import enum
 import fnmatch
+import gc
+import hashlib
 import importlib
 import io
 import itertools
 import json
 import math
-import mmap
 import os
 import re
 import shlex
+import shutil
 import signal
+import sqlite3
+import statistics
+import subprocess
 import sys
+import tempfile
+import textwrap
 import threading
 import time
 import warnings
 import zlib
 from collections import Counter, defaultdict, deque
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from concurrent import futures
 from contextlib import ExitStack, closing, contextmanager, nullcontext, suppress
 from functools import cache, cached_property, partial
 from pathlib import Path
-from types import ModuleType
 from typing import TYPE_CHECKING, Any, NamedTuple, NoReturn, TypeVar
 
 __version__ = "0.1.0"
@@ -83,13 +90,6 @@ class Deferred:
 
 
 if TYPE_CHECKING:
-    import shutil
-    import sqlite3
-    import subprocess
-    import tempfile
-    import textwrap
-    from concurrent import futures
-
     import numpy as np
     import polars as pl
     import pyarrow as pa
@@ -103,9 +103,8 @@ if TYPE_CHECKING:
     Frames = dict[str, pl.DataFrame]
     Row = dict[str, Any]
 else:
-    shutil, sqlite3, subprocess, tempfile = map(Deferred, ("shutil", "sqlite3", "subprocess", "tempfile"))
-    textwrap, futures, np, pl = map(Deferred, ("textwrap", "concurrent.futures", "numpy", "polars"))
-    pa, pq, rich_cells, rich_style = map(Deferred, ("pyarrow", "pyarrow.parquet", "rich.cells", "rich.style"))
+    np, pl, pa, pq = map(Deferred, ("numpy", "polars", "pyarrow", "pyarrow.parquet"))
+    rich_cells, rich_style = map(Deferred, ("rich.cells", "rich.style"))
 
 T = TypeVar("T")
 U = TypeVar("U")
@@ -132,11 +131,11 @@ class NsysMissingError(CprError):
 # ---- What labels mean
 
 OPERATOR_DOMAIN, KVIKIO_DOMAIN, UNNAMED_DOMAIN = "cudf_polars", "libkvikio", "default"
-WINDOW_LABEL = r"(?i)^query\s*(?P<query>\d+)\s*-\s*iteration\s*(?P<iteration>\d+)$"
+WINDOW_LABEL = r"(?i)^query\s*(?P<query>(?:\d|\b\w).*?)\s*-\s*iteration\s*(?P<iteration>\d{1,18})$"
 FILE_LABEL = r"(?s)^(?:SplitScan|FusedScan): (.*?)(?: \[\d+/\d+\])?$"
 SCAN_LABELS = ("Scan", "HybridScan")
-PLANNING_LABEL = "ConvertIR"
-DEFAULT_EXCLUDE = (PLANNING_LABEL, "ExecuteIR")
+PLANNING_LABEL, EXECUTION_LABEL = "ConvertIR", "ExecuteIR"
+DEFAULT_EXCLUDE = (PLANNING_LABEL, EXECUTION_LABEL)
 METADATA_LABELS = (
     "collect_statistics",
     "ParquetMetadata",
@@ -151,12 +150,51 @@ TRANSFER_LABEL = r"\b(?P<handle>File|Remote|Mmap)Handle::(?P<pooled>p?)(?P<verb>
 TRANSPORTS = {"File": "local", "Mmap": "mmap", "Remote": "remote"}
 TASK_LABEL = "task"
 CALLBACK_WORDS = ("kvikio::", "callback")
-SPILL_DOMAIN, SPILL_SUFFIX = "rapidsmpf", "::total_spilled"
+SHUFFLE_DOMAIN, SPILL_RANGE_SUFFIX, SPILL_MARK_SUFFIX = "rapidsmpf", "::spill", "::total_spilled"
+GIL_DOMAIN = "GIL Trace"
+# The line that the benchmark runner prints for each iteration, and for a query that it could not run at all.
+RUNNER_LINE = (
+    r"(?i)\bquery[= ](?P<query>\d{1,9}[a-z]?) (?:(?:- Iteration |iteration=)(?P<iteration>\d{1,9}) )?"
+    r"(?P<outcome>finished in|failed!|failed validation!|failed \(setup or execution\)!)"
+)
 
 GRAPH_NAME = "CUDA graph "  # with its id, the kernel name of a graph that was traced whole
 TOTAL = "Total"
 WINDOW = ("query", "iteration")
 SPLIT = ("kernel_ns", "copy_ns", "planning_ns", "metadata_ns", "scan_ns", "operator_ns", "other_ns")
+
+
+# ---- The names of queries
+
+Query = int | str | None  # a number, a name such as 14a, or None for the whole capture
+
+
+def as_query(name: object) -> Query:
+    """A query as it stands in JSON: a whole number is a number."""
+    return None if name is None else int(str(name)) if re.fullmatch(r"[0-9]{1,18}", str(name)) else str(name)
+
+
+def query_order(query: Query) -> tuple[float, str]:
+    """Sorts 2 before 14a before 15 before load."""
+    digits = re.match(r"[0-9]+", str(query))
+    return int(digits[0]) if digits else math.inf, str(query)
+
+
+def query_column(queries: Iterable[object], name: str = "query") -> pl.Series:
+    """Integers if every query is a number, and else names that sort in `query_order`."""
+    values = list(map(as_query, queries))
+    if not any(isinstance(value, str) for value in values):
+        return pl.Series(name, values, pl.Int64)
+    names = pl.Enum([str(value) for value in sorted(set(values) - {None}, key=query_order)])
+    return pl.Series(name, [None if value is None else str(value) for value in values], names)
+
+
+def query_name(query: Query) -> str:
+    return "Whole capture" if query is None else f"Query {query}"
+
+
+def window_name(query: Query, iteration: int | None) -> str:
+    return query_name(query) + ("" if iteration is None else f" - Iteration {iteration}")
 
 
 # ---- Columns
@@ -181,7 +219,7 @@ COLUMNS = {
     for column in itertools.starmap(
         Column,
         [
-            ("query", "Query", "id", "N of the `Query N - Iteration M` window"),
+            ("query", "Query", "id", "N of the `Query N - Iteration M` window: a number, or a name such as 14a"),
             ("iteration", "Iter", "id", "M of the `Query N - Iteration M` window"),
             ("process", "Process", "id", "process id"),
             ("thread", "Thread", "id", "id of the thread that opened the range or launched the work"),
@@ -232,12 +270,13 @@ COLUMNS = {
             ("bytes_per_s", "Rate", "B/s", "bytes over time"),
             ("iterations", "Iters", "count", "iterations recorded"),
             ("cold_ns", "Cold", "ns", "duration of the first iteration"),
+            ("failed", "Failed", "count", "iterations that the benchmark runner reported as failed"),
             ("median_ns", "Warm", "ns", "median duration of the warm iterations"),
             ("min_ns", "Min", "ns", "shortest warm iteration"),
             ("max_ns", "Max", "ns", "the longest one"),
             ("mean_ns", "Mean", "ns", "mean duration"),
             ("top_operator", "Top operator", "text", "operator with the most host time, or the most change in it"),
-            ("spilled_bytes", "Spilled", "bytes", "bytes that rapidsmpf spilled"),
+            ("spilled_bytes", "Spilled", "bytes", "bytes that rapidsmpf spilled; only the shuffler reports them"),
             ("kernel_ns", "Kernel", "ns", "wall time with a kernel running on any GPU"),
             ("copy_ns", "Copy", "ns", "of the rest, time with a copy or memset running"),
             ("planning_ns", "Plan", "ns", "of the rest, time with ConvertIR open"),
@@ -270,9 +309,14 @@ COLUMNS = {
             ("high_pct", "High", "change", "high end of the change's interval"),
             ("base_n", "Base n", "count", "warm iterations in BASE"),
             ("new_n", "New n", "count", "warm iterations in NEW"),
-            ("verdict", "Verdict", "text", "slower, faster, unclear, ~ (no change seen), unknown or missing"),
+            ("base_spikes", "Base spikes", "count", "those of BASE that were set aside as spikes"),
+            ("new_spikes", "New spikes", "count", "those of NEW that were set aside as spikes"),
+            ("verdict", "Verdict", "text", "slower, faster, unclear, ~ (no change seen), failed, unknown or missing"),
             ("base_count", "Base #", "number", "calls per warm iteration in BASE"),
             ("new_count", "New #", "number", "calls per warm iteration in NEW"),
+            ("base_wall_ns", "Base wall", "ns", "wall time per warm iteration in BASE"),
+            ("new_wall_ns", "New wall", "ns", "the same in NEW"),
+            ("wall_change_pct", "Wall change", "change", "new against base, in wall time"),
             ("status", "Status", "text", "appeared or vanished; null if both runs have it"),
             ("launch", "Launch", "id", "number of the launch in the report, from 0"),
             ("grid", "Grid", "text", "grid size as x,y,z"),
@@ -311,15 +355,28 @@ def keys_of(text: str) -> tuple[str, ...]:
     return tuple(COLUMNS[key].key for key in text.split())
 
 
-def guess_column(key: str, dtype: pl.DataType) -> Column:
-    """A column for a key that the user made up, in SQL or in a pattern."""
-    if not dtype.is_numeric():
-        unit = "bool" if dtype == pl.Boolean else "text"
-    elif key in COLUMNS and COLUMNS[key].unit not in ("text", "bool", "mixed"):
-        unit = COLUMNS[key].unit
-    else:
-        unit = "ns" if key.endswith("_ns") else "number"
-    return Column(key, key, unit, "")
+def frame_of(rows: Iterable[Iterable[Any]], keys: Sequence[str]) -> pl.DataFrame:
+    """A frame with the types that COLUMNS gives, also when there are no rows."""
+    types = {**dict.fromkeys(WHOLE_UNITS, pl.Int64), **dict.fromkeys(REAL_UNITS, pl.Float64), "bool": pl.Boolean}
+    columns = list(zip(*rows, strict=True)) or [()] * len(keys)
+    return pl.DataFrame(
+        query_column(values, key)
+        if key.endswith("query")
+        else pl.Series(key, values, types.get(COLUMNS[key].unit, pl.String) if key in COLUMNS else pl.String)
+        for key, values in zip(keys, columns, strict=True)
+    )
+
+
+def mixed(value: object) -> str | None:
+    """A cell of a mixed column."""
+    if isinstance(value, float):
+        if not math.isfinite(value):
+            return None
+        value = int(value) if value.is_integer() else value
+    return None if value is None else json.dumps(value)
+
+
+# ---- Words
 
 
 def scaled(value: float, step: int, units: Sequence[str]) -> str:
@@ -361,6 +418,17 @@ def listed(items: Iterable[object], most: int = 12) -> str:
     return ", ".join(names[:most]) + (f" and {len(names) - most:,} more" if len(names) > most else "")
 
 
+def share(part: float, whole: float) -> str:
+    return f"{human(part, 'ns')} ({human(100 * part / whole if whole else None, 'pct')})"
+
+
+def nearest(word: str, choices: Iterable[object]) -> str:
+    """The end of a note about a name that matches nothing."""
+    names = {str(choice).lower(): choice for choice in choices}
+    close = difflib.get_close_matches(word.lower(), names, 1, cutoff=0)
+    return f"; the nearest is '{names[close[0]]}'" if close else ""
+
+
 def printable(text: str) -> str:
     """Text with control and direction characters spelled out, so that a label cannot drive the terminal."""
     if text.isprintable():
@@ -368,15 +436,14 @@ def printable(text: str) -> str:
     return "".join(c if c.isprintable() else c.encode("unicode_escape").decode() for c in text)
 
 
-def query_name(query: int | None) -> str:
-    return "Whole capture" if query is None else f"Query {query}"
+def progress(text: str = "") -> None:
+    """Replace the status line, on a terminal only. No text clears it."""
+    if sys.stderr.isatty():
+        sys.stderr.write(f"\r\x1b[K{printable(text)[: shutil.get_terminal_size().columns - 1]}")
+        sys.stderr.flush()
 
 
-def window_name(query: int | None, iteration: int | None) -> str:
-    return query_name(query) + ("" if query is None else f" - Iteration {iteration}")
-
-
-# ---- Questions and answers
+# ---- Questions
 
 
 class Rules(NamedTuple):
@@ -387,19 +454,18 @@ class Rules(NamedTuple):
     window: str | None = None
     exclude: tuple[str, ...] | None = None
     all_types: bool = False
-    window_anywhere: bool = False  # set when no range of the domain matches `window`
+    window_domains: tuple[str, ...] = ()  # where the windows are, if `domain` has none
 
 
 class Selection(NamedTuple):
-    """What the user asked of a view. Each field is the flag of the same name."""
+    """What is asked of a run. Each field is the flag of the same name."""
 
-    query: int | None = None
-    iteration: int | None = None
-    by: tuple[str, ...] = ()
+    query: tuple[str, ...] = ()  # each as typed: 3, Q3, 3-5 or 14b
+    iteration: tuple[str, ...] = ()
+    warm: bool = False
     warmup: int = 1
-    sort: str | None = None
-    limit: int | None = None
-    format: str = "table"
+    by: tuple[str, ...] = ()
+    total: bool = False
     detail: bool = False
     gaps: bool = False
     operator: str | None = None
@@ -410,115 +476,379 @@ class Selection(NamedTuple):
     threshold: float = 0.05
     drift: float = 0.01
     gate: bool = False
-    launch: int | None = None
-    new_launch: int | None = None
-    counter: str | None = None
-    per_launch: bool = False
-    nvtx_range: str | None = None
-    grid: str | None = None
-    block: str | None = None
-    program: str = "cpr"  # how cpr was started, for the commands that a view suggests
-    again: str = ""  # the arguments that name this run in them
 
     @property
     def filtered(self) -> bool:
-        return self.query is not None or self.iteration is not None
-
-    def keep(self, frame: Frame) -> Frame:
-        """The rows in the selected windows."""
-        wanted = [pl.col(key) == getattr(self, key) for key in WINDOW if getattr(self, key) is not None]
-        return frame.filter(*wanted) if wanted else frame
-
-    def suggest(self, command: str, *flags: str) -> str:
-        """A line of a footer: another command on the same reports."""
-        return "  " + " ".join(filter(None, [self.program, command, self.again, *flags]))
-
-    def row_limit(self, layout: Layout) -> int:
-        default = layout.limit if self.format == "table" and layout.limit else 2**31
-        return default if self.limit is None else min(self.limit, 2**31)
-
-    def dimensions(self, valid: Sequence[str], default: Sequence[str] = ()) -> list[str]:
-        known = {f"{key}{plural}".lower(): key for plural in ("s", "") for key in valid}
-        for key in self.by:
-            if key.lower() not in known:
-                raise UsageError(f"--by does not know '{key}'; choose from {', '.join(valid)}")
-        return list(dict.fromkeys(known[key.lower()] for key in self.by)) or list(default)
+        return bool(self.query or self.iteration or self.warm)
 
 
-class Layout(NamedTuple):
-    """How a result reads as a table. JSON and CSV ignore it."""
+class Display(NamedTuple):
+    """How an answer is shown. No analysis sees it."""
 
-    columns: Sequence[str] = ()  # all of them, if empty
-    heading: Callable[[Row], str] | None = None  # a line above each run of rows for which it is the same
-    indent: int = 0
-    bar: Sequence[str] = ()  # one key for a plain bar, several for a stacked one
+    format: str = "table"
+    sort: str | None = None
     limit: int | None = None
-    footer: Sequence[str] = ()
-    branches: Sequence[pl.DataFrame] = ()  # totals for each leading part of the keys, which make the rows a tree
-    chart: tuple[str, int, int] | None = None  # title, start and end of a Gantt chart
-    verbatim: str | None = None  # text that stands for the whole table
+    program: str = "cpr"  # how cpr was started, for the commands that a view suggests
+    again: tuple[str, ...] = ()  # the arguments that make such a command read the same run in the same way
+
+    @property
+    def for_people(self) -> bool:
+        return self.format in ("table", "markdown", "html")
+
+    def suggest(self, command: str, *flags: object) -> str:
+        return " ".join([self.program, command, *(shlex.quote(str(word)) for word in (*self.again, *flags))])
 
 
-class Result(NamedTuple):
-    """What a view answers. Columns that start with `_` serve the table alone; `_detail` goes under its row."""
+def chosen_keys(by: Sequence[str], valid: Sequence[str], default: Sequence[str] = ()) -> list[str]:
+    """The dimensions that the words of `--by` mean."""
+    spellings = {f"{key}{plural}".lower(): key for plural in ("s", "") for key in valid}
+    for key in by:
+        if key.lower() not in spellings:
+            raise UsageError(f"--by does not know '{key}'; choose from {', '.join(valid)}")
+    return list(dict.fromkeys(spellings[key.lower()] for key in by)) or list(default)
+
+
+def picks(term: str, name: object) -> bool:
+    """Whether one term of `--query` or `--iteration` means this query or iteration."""
+    term, text = term.lower(), str(name).lower()
+    plain = re.sub(r"(?<!\w)(?:query|q|iteration|iter|it|i)?[ _-]??0*(?=\d)", "", term)
+    if span := re.fullmatch(r"(\d+)\s*(?:-|\.\.)\s*(\d+)", plain):
+        low, high = sorted(map(int, span.groups()))
+        return low <= query_order(text)[0] <= high
+    return name is not None and text in (term, plain, term.removeprefix("query "))
+
+
+def matching(names: Iterable[str | None], globs: str) -> list[str]:
+    """The names that match any of some comma-separated globs, in any letter case. A name also matches itself."""
+    several = not re.search(r"[<(]", globs)  # the commas of a C++ signature separate nothing
+    wanted = [globs.lower(), *(glob.strip().lower() for glob in globs.split(",") if several)]
+    pattern = re.compile("|".join(map(fnmatch.translate, wanted)))
+    return [name for name in names if name is not None and (name.lower() in wanted or pattern.match(name.lower()))]
+
+
+# ---- Documents: what a view answers, and what every format is drawn from
+
+Note = str  # a caveat on a result, as a sentence
+Tell = Callable[[Note], object]
+
+
+class Alert(Note):
+    """A note that must be read before the result."""
+
+
+class FileNote(Note):
+    """A note on a file that was replaced or left out. It is given even if the command then fails."""
+
+
+class Cell(NamedTuple):
+    """A column for people only, worked out from each row. With the key of a real column, it stands in for that."""
+
+    column: Column
+    value: Callable[[Row], Any]
+
+
+def cell(title: str, value: Callable[[Row], Any], unit: str = "text", key: str = "") -> Cell:
+    return Cell(Column(key, title, unit, ""), value)
+
+
+class Table(NamedTuple):
+    """Rows, and how people should see them. Formats for programs use only the first four fields."""
 
     rows: pl.DataFrame
     keys: Sequence[str]  # the columns that identify a row
-    notes: Sequence[str] = ()
-    layout: Layout = Layout()
     custom: Sequence[Column] = ()  # columns that are not, or not as, in COLUMNS
-    single: bool = False  # one object in JSON, not a list
     matched: int | None = None  # rows before a limit
-    status: int = 0
-    late: tuple[str, Callable[[pl.DataFrame], pl.Series]] | None = None  # a costly column, and what gives its values
-
-    def completed(self) -> Result:
-        """With the late column filled in, which is best done when the rows have been limited."""
-        if self.late is None:
-            return self
-        key, values = self.late
-        return self._replace(rows=self.rows.with_columns(values(self.rows).alias(key)), late=None)
+    shown: Sequence[str | Cell] = ()  # every column, if empty
+    heading: Callable[[Row], str] | None = None  # a line above each run of rows for which it is the same
+    indent: int = 0
+    details: Callable[[Row], Sequence[str]] | None = None  # lines under a row
+    bar: Sequence[str] = ()  # one key for a plain bar, several for a stacked one
+    has_totals: bool = False  # whether the operator `Total` sums the rows above it
+    branches: Sequence[pl.DataFrame] = ()  # totals for each leading part of the keys, which make the rows a tree
 
     def column(self, key: str) -> Column:
         return next((column for column in self.custom if column.key == key), None) or COLUMNS[key]
 
-    @property
-    def public(self) -> list[str]:
-        own = {column.key for column in self.custom if column.title == column.key}
-        return [key for key in self.rows.columns if not key.startswith("_") or key in own]
+    def cell(self, key: str) -> Cell:
+        stand_ins = (item for item in self.shown if isinstance(item, Cell) and item.column.key == key)
+        return next(stand_ins, None) or Cell(self.column(key), lambda row: row[key])
+
+    def cells(self) -> list[Cell]:
+        return [self.cell(item) if isinstance(item, str) else item for item in self.shown or self.rows.columns]
 
 
-def mixed(value: object) -> str | None:
-    """A cell of a mixed column."""
-    if isinstance(value, float):
-        if not math.isfinite(value):
-            return None
-        value = int(value) if value.is_integer() else value
-    return None if value is None else json.dumps(value)
+class Chart(NamedTuple):
+    """One window as a Gantt chart. `spans` has the keys of `timeline`, each lane's `group`, and what `nests`."""
+
+    title: str
+    start: int
+    end: int
+    spans: pl.DataFrame
 
 
-def frame_of(rows: Iterable[Sequence[Any]], keys: Sequence[str]) -> pl.DataFrame:
-    """A frame with the types that COLUMNS gives, also when there are no rows."""
-    types = {**dict.fromkeys(WHOLE_UNITS, pl.Int64), **dict.fromkeys(REAL_UNITS, pl.Float64), "bool": pl.Boolean}
-    schema = {key: types.get(COLUMNS[key].unit, pl.String) if key in COLUMNS else pl.String for key in keys}
-    return pl.DataFrame([tuple(row) for row in rows], schema=schema, orient="row")
+class Shell(NamedTuple):
+    """A command to run. It is never wrapped."""
+
+    line: str
 
 
-def progress(text: str = "") -> None:
-    """Replace the status line, on a terminal only. No text clears it."""
-    if sys.stderr.isatty():
-        sys.stderr.write(f"\r\x1b[K{printable(text)[: shutil.get_terminal_size().columns - 1]}")
-        sys.stderr.flush()
+Block = Table | Chart | Shell | str
+
+
+class Document(NamedTuple):
+    data: Table  # for programs
+    blocks: Sequence[Block]  # for people
+    notes: Sequence[Note] = ()
+    status: int = 0
+    single: bool = False  # whether JSON is one object, not a list
+
+
+# ==== Model ===========================================================================================================
+
+# ---- Kinds of event
+
+NVTX, API = "NVTX_EVENTS", "CUPTI_ACTIVITY_KIND_RUNTIME"
+KERNEL, GRAPH = "CUPTI_ACTIVITY_KIND_KERNEL", "CUPTI_ACTIVITY_KIND_GRAPH_TRACE"
+MEMCPY, MEMSET = "CUPTI_ACTIVITY_KIND_MEMCPY", "CUPTI_ACTIVITY_KIND_MEMSET"
+
+# The Polars type of each type of field. The first five change when a report takes its place in a run of several.
+FIELD_TYPES = {"time": "Int64", "process": "Int32", "device": "Int32", "ranges row": "UInt32", "names row": "UInt32"}
+FIELD_TYPES |= {"int": "Int64", "id": "UInt32", "text": "String", "word": "Categorical", "bool": "Boolean"}
+
+
+class Field(NamedTuple):
+    name: str
+    type: str  # a key of FIELD_TYPES
+    doc: str
+
+
+class Kind(NamedTuple):
+    """A kind of event: one table of the cache. All that is done alike to every kind follows from this."""
+
+    name: str
+    doc: str
+    fields: tuple[Field, ...]
+    sources: tuple[str, ...] = ()  # the tables of an export that it is read from; none if it is derived
+    row_bytes: int = 0  # peak memory for each of their rows, from the benchmark
+    anchor: str | None = None  # the time at which the ranges open on its thread own it
+    on_demand: bool = False  # read when first needed, so that other commands never pay for it
+    public: str = ""  # its columns in `sql` and `load`
+
+    def conform(self, frame: pl.DataFrame) -> pl.DataFrame:
+        return frame.select(pl.col(name).cast(getattr(pl, FIELD_TYPES[type])) for name, type, _ in self.fields)
+
+    def empty(self) -> pl.DataFrame:
+        return self.conform(pl.DataFrame(schema=dict.fromkeys((field.name for field in self.fields), pl.Null)))
+
+    def having(self, *types: str) -> list[str]:
+        return [field.name for field in self.fields if field.type in types]
+
+
+KINDS: dict[str, Kind] = {}
+
+
+def declare(name: str, doc: str, *fields: tuple[str, str, str], **more: Any) -> Kind:
+    KINDS[name] = Kind(name, doc, tuple(itertools.starmap(Field, fields)), **more)
+    return KINDS[name]
+
+
+SPAN = (
+    ("process", "process", "pid, under the low bits of the machine's id"),
+    ("thread", "id", "thread that began it; null for GPU work whose call was not recorded"),
+    ("start", "time", "when it began"),
+    ("end", "time", "when it ended"),
+)
+OWNED = (
+    ("operator_row", "ranges row", "innermost operator open at its anchor"),
+    ("call_row", "ranges row", "outermost range of another domain open then, inside that operator"),
+)
+ON_GPU = (("launch", "time", "when its CUDA call began, or else its own start"), ("device", "device", "physical GPU"))
+LABELLED = (
+    ("row", "ranges row", "its place in `ranges`"),
+    ("domain", "text", "NVTX domain"),
+    ("label", "text", "trimmed NVTX label"),
+    ("role", "text", "what it is to cpr; see the output key"),
+)
+OPERATOR_SUMS = (
+    ("device_time_ns", "int", "time of the kernels that it owns"),
+    ("self_time_ns", "int", "time outside nested operators"),
+    ("sync_time_ns", "int", "of that, time in Synchronize calls"),
+    ("kernel_count", "int", "kernels that it owns"),
+    ("copy_time_ns", "int", "time of the copies that it owns"),
+)
+UNCLOSED = ("unclosed", "bool", "whether the recording ended before it did")
+FILE_ROW = ("file_row", "ranges row", "the SplitScan or FusedScan around it, whose label has the paths")
+
+WINDOWS = declare(
+    "windows",
+    "The few ranges that shape a run: its windows, ConvertIR and ExecuteIR, and whatever was left open.",
+    *SPAN,
+    *LABELLED,
+    UNCLOSED,
+    ("query", "text", "for a window, the query that it names"),
+    ("iteration", "int", "for a window, its iteration"),
+    public="query iteration process start_ns end_ns duration_ns unclosed",
+)
+RANGES = declare(
+    "ranges",
+    "Every NVTX range but kvikio's callbacks, by process, thread, start and falling end.",
+    *SPAN,
+    *LABELLED,
+    UNCLOSED,
+    FILE_ROW,
+    OPERATOR_SUMS[0],
+    ("payload", "int", "integer payload"),
+    ("stacked", "bool", "whether it is a push/pop range"),
+    ("crossed", "bool", "whether it ended on another thread, and so owns nothing"),
+    sources=(NVTX,),
+    row_bytes=600,
+    public="query iteration process thread domain label role operator file start_ns end_ns duration_ns payload "
+    "unclosed device_time_ns",
+)
+KERNELS = declare(
+    "kernels",
+    "Kernels, and graphs that were traced whole, by start.",
+    *SPAN,
+    *ON_GPU,
+    *OWNED,
+    ("stream", "id", "CUDA stream"),
+    ("name_row", "names row", "its names"),
+    sources=(KERNEL, GRAPH),
+    row_bytes=90,
+    anchor="launch",
+    public="query iteration process thread device stream operator call kernel full_name launch_ns start_ns end_ns "
+    "duration_ns",
+)
+COPIES = declare(
+    "copies",
+    "Copies and memsets, by start.",
+    *SPAN,
+    *ON_GPU,
+    *OWNED,
+    ("stream", "id", "CUDA stream"),
+    ("bytes", "int", "size"),
+    ("direction", "text", "HtoD and so on, or memset"),
+    ("memory", "text", "kind of memory on the side that is not plain device memory"),
+    sources=(MEMCPY, MEMSET),
+    row_bytes=150,
+    anchor="launch",
+    public="query iteration process thread device stream operator direction memory bytes launch_ns start_ns end_ns "
+    "duration_ns",
+)
+READS = declare(
+    "reads",
+    "The kvikio requests that between them hold each byte once.",
+    *SPAN,
+    OWNED[0],
+    FILE_ROW,
+    ("scan_row", "ranges row", "innermost scan open at its start"),
+    ("bytes", "int", "size, if kvikio gave one"),
+    ("write", "bool", "whether it is a write"),
+    ("transport", "text", "local, mmap or remote"),
+    public="query iteration process thread operator file transport write bytes start_ns end_ns duration_ns",
+)
+NAMES = declare(
+    "names",
+    "The distinct names of the kernels.",
+    ("name_row", "names row", "its place here"),
+    ("kernel", "text", "short name"),
+    ("full_name", "text", "demangled name"),
+    ("mangled", "text", "mangled name"),
+    sources=(KERNEL, GRAPH),
+)
+SYNCS = declare("syncs", "CUDA's Synchronize calls.", *SPAN, sources=(API,))
+SPILLS = declare(
+    "spills",
+    "rapidsmpf's spill ranges, and the marks in which some of them give their size.",
+    *SPAN,
+    ("is_mark", "bool", "whether it is such a mark"),
+    ("bytes", "int", "for a mark, the bytes spilled"),
+    sources=(NVTX,),
+)
+DOMAIN_RANGES = declare(
+    "domain_ranges",
+    "The operator domain's ranges by start, with the work that each owns, so that most views need no kernel.",
+    *SPAN,
+    *LABELLED,
+    FILE_ROW,
+    *OPERATOR_SUMS,
+    ("scan_device_ns", "int", "for a scan, the time of the kernels launched anywhere inside it"),
+)
+WINDOW_ROW = ("window", "id", "row of the run's distinct windows; null for none")
+TOTALS = declare(
+    "totals",
+    "What each operator adds up to in each window, when the report is read alone.",
+    WINDOW_ROW,
+    ("operator", "text", "its name, or Total"),
+    ("count", "int", "its ranges"),
+    ("host_time_ns", "int", "the sum of their lengths"),
+    ("wall_time_ns", "int", "the length of their union; for Total, their span"),
+    *OPERATOR_SUMS,
+)
+FIRST_READ = tuple(kind for kind in KINDS.values() if not kind.on_demand)
+PUBLIC_KINDS = {name: kind for name, kind in KINDS.items() if kind.public}
+
+
+# ---- Measures
+
+
+class Measure(NamedTuple):
+    """A figure for a group of events. Its rule says how it is found, how it adds up, and when it is unknown.
+
+    count   the number of events. It adds.
+    sum     of a column. It adds, and is unknown if any part is.
+    known   likewise, but it leaves out the unknown parts, and is unknown only if all are.
+    max     of a column.
+    union   the length of the union of the intervals between two columns. It does not add.
+    share   a measure, in percent of its sum over all groups. Like the next two, it is worked out anew after adding.
+    mean    one measure over another, rounded.
+    rate    one measure over another, per second. It is unknown if no time passed.
+    """
+
+    key: str
+    rule: str
+    of: tuple[str, ...] = ()
+
+
+COUNT, LONGEST = Measure("count", "count"), Measure("max_ns", "max", ("duration_ns",))
+KERNEL_MEASURES = (
+    COUNT,
+    Measure("device_time_ns", "sum", ("duration_ns",)),
+    Measure("device_pct", "share", ("device_time_ns",)),
+    Measure("mean_ns", "mean", ("device_time_ns", "count")),
+    LONGEST,
+)
+COPY_MEASURES = (
+    COUNT,
+    Measure("bytes", "sum", ("bytes",)),
+    Measure("time_ns", "sum", ("duration_ns",)),
+    Measure("bytes_per_s", "rate", ("bytes", "time_ns")),
+)
+READ_MEASURES = (Measure("read_count", "count"), Measure("bytes_read", "known", ("bytes",)))
+WRITE_MEASURES = (Measure("write_count", "count"), Measure("bytes_written", "known", ("bytes",)))
+SCAN_WALL = Measure("scan_wall_ns", "union", ("start", "end"))
+READ_RATE = Measure("bytes_per_s", "rate", ("bytes_read", "scan_wall_ns"))
+BUSY_MEASURES = tuple(Measure(key, "sum", (key,)) for key in ("duration_ns", "busy_ns", "idle_ns"))
+GAP_MEASURES = (
+    Measure("idle_ns", "sum", ("duration_ns",)),
+    Measure("idle_pct", "share", ("idle_ns",)),
+    Measure("gap_count", "count"),
+    Measure("mean_ns", "mean", ("idle_ns", "gap_count")),
+)
+
+
+def measure_keys(*measures: Measure) -> tuple[str, ...]:
+    return tuple(measure.key for measure in measures)
 
 
 # ==== Intervals =======================================================================================================
 # Every interval is half-open: it holds its start and not its end.
 
 
-def union_length() -> pl.Expr:
+def union_length(start: str = "start", end: str = "end") -> pl.Expr:
     """The length of the union of a group's intervals. The frame must be sorted by start."""
-    reach = pl.col("end").cum_max().shift()
-    return (pl.col("end") - pl.max_horizontal("start", reach)).clip(lower_bound=0).sum()
+    reach = pl.col(end).cum_max().shift()
+    return (pl.col(end) - pl.max_horizontal(start, reach)).clip(lower_bound=0).sum()
 
 
 def starting_within(outer: pl.DataFrame, inner: pl.DataFrame, *, strictly: bool) -> tuple[pl.Series, pl.Series]:
@@ -562,7 +892,7 @@ def unknown_rows(count: int) -> pl.Series:
 FOREVER = 2**62
 
 
-class Cover:
+class Coverage:
     """The union of some intervals, held as its `gaps`, in order. The first and the last of them are endless.
 
     Each gap has the other columns of the interval that ends it. Cached runs use this, so it does without NumPy, which
@@ -608,14 +938,14 @@ def split_by_priority(windows: pl.DataFrame, layers: Sequence[pl.DataFrame]) -> 
 
     Once a layer is measured, its time is cut out of the clock, so the big first layer is never merged with another.
     """
-    cover, *others = (Cover(frame.select("start", "end")) for frame in layers)
+    cover, *others = (Coverage(frame.select("start", "end")) for frame in layers)
     frames = [*(other.pieces() for other in others), windows.select("start", "end")]
     rest = pl.concat(frame.with_columns(layer=pl.lit(number)) for number, frame in enumerate(frames)).rechunk()
     left = [windows["end"] - windows["start"]]
     for number in range(len(layers)):
         rest = rest.with_columns(rest[time] - cover.before(rest[time]) for time in ("start", "end"))
         left.append((rest["end"] - rest["start"]).tail(len(windows)))
-        cover, rest = Cover(rest.filter(layer=number)), rest.filter(pl.col("layer") > number)
+        cover, rest = Coverage(rest.filter(layer=number)), rest.filter(pl.col("layer") > number)
     return [*(before - after for before, after in itertools.pairwise(left)), left[-1]]
 
 
@@ -645,11 +975,11 @@ def last_above(values: Array, last: Array, floor: Array) -> Array:
     return found
 
 
-class Nest:
+class ThreadAxis:
     """The ranges of many threads, laid thread after thread on one axis, so that one search serves them all.
 
     The rows must be sorted by process, thread, start and falling end. Of the ranges open at a point, the innermost is
-    then the last and the outermost the first, even where ranges do not nest.
+    then the last and the outermost the first, even where ranges do not axis.
     """
 
     def __init__(self, ranges: pl.DataFrame) -> None:
@@ -672,6 +1002,10 @@ class Nest:
         index *= self.lanes[index] == lane
         return np.asarray(index * self.width + np.clip(events[time].to_numpy() - self.origin, 0, self.width - 1))
 
+    def spans(self, events: pl.DataFrame) -> pl.DataFrame:
+        """Intervals as they lie on the axis, where only those of one thread can overlap."""
+        return pl.DataFrame({time: self.place(events, time) for time in ("start", "end")})
+
     def innermost(self, among: Array, points: Array) -> Array:
         """The row of the innermost range open at each point, of those in the mask, or -1."""
         rows = np.flatnonzero(among)
@@ -692,6 +1026,7 @@ class Nest:
 
 ALPHA = 0.05  # shared between the queries of a suite
 BORROWED = 4  # degrees of freedom that the suite's noise lends to one query
+DIFFERENCE_TO_SIGMA = 0.954  # the median distance between two draws from a normal distribution, in its sigmas
 
 
 def t_cdf(t: float, freedom: int) -> float:
@@ -738,6 +1073,7 @@ class Judgement(NamedTuple):
     change: float | None = None  # log of new over base
     margin: float | None = None
     noise: Noise | None = None
+    kept: tuple[Sequence[float], Sequence[float]] = ((), ())  # the durations of each side, less the spikes
 
 
 def log_moments(durations: Sequence[float]) -> tuple[float, float]:
@@ -747,33 +1083,50 @@ def log_moments(durations: Sequence[float]) -> tuple[float, float]:
     return mean, math.fsum((value - mean) ** 2 for value in logs)
 
 
+def iteration_noise(samples: Iterable[Sequence[float]]) -> float:
+    """The sigma of one iteration's log duration, over a whole suite. Spikes barely move it."""
+    distances = [
+        abs(math.log(later / earlier))
+        for durations in samples
+        for at, earlier in enumerate(durations)
+        for later in durations[at + 1 : at + 30]  # not every pair of thousands
+    ]
+    return statistics.median(distances or [0]) / DIFFERENCE_TO_SIGMA
+
+
+def without_spikes(durations: Sequence[float], sigma: float) -> list[float]:
+    """The durations, less those far above their median: the largest first, and at most a third of them."""
+    ordered = sorted(durations)
+    ceiling = statistics.median(map(math.log, ordered or [1])) + max(5 * sigma, math.log(1.2))
+    spikes = sum(math.log(duration) > ceiling for duration in ordered)
+    return ordered[: len(ordered) - min(spikes, len(ordered) // 3)]
+
+
 def judge(
     base: Mapping[T, Sequence[float]], new: Mapping[T, Sequence[float]], threshold: float, drift: float
 ) -> dict[T, Judgement]:
     """Judge each query from its warm durations in two runs.
 
-    A few iterations say little about a query's noise, so its variance is shrunk towards the suite's. The margin is
-    corrected for the number of queries, since any one of them can trip a gate.
+    A few iterations say little about a query's noise, so its variance is shrunk towards the suite's, in which no one
+    query may count for more than nine typical ones. The margin is corrected for the number of queries, since any one
+    of them can trip a gate.
     """
-    verdicts = {
-        query: Judgement("unknown" if query in base and query in new else "missing") for query in {**base, **new}
-    }
-    changes, freedom, own = {}, {}, {}
-    for query in verdicts:
-        if base.get(query) and new.get(query):
-            (before, spread), (after, more) = log_moments(base[query]), log_moments(new[query])
-            changes[query] = after - before
-            verdicts[query] = Judgement("unknown", changes[query])
-            if min(len(base[query]), len(new[query])) >= 2:
-                freedom[query] = len(base[query]) + len(new[query]) - 2
-                own[query] = (spread + more) / freedom[query]
-    borrowed, suite = min(BORROWED, len(own) - 1), math.fsum(own.values()) / max(len(own), 1)
+    sigma, verdicts, freedom, own = iteration_noise([*base.values(), *new.values()]), {}, {}, {}
+    for query in {**base, **new}:
+        kept = without_spikes(base.get(query, ()), sigma), without_spikes(new.get(query, ()), sigma)
+        verdicts[query] = Judgement("unknown" if query in base and query in new else "missing", kept=kept)
+        if min(map(len, kept)) >= 2:
+            freedom[query] = sum(map(len, kept)) - 2
+            own[query] = sum(log_moments(side)[1] for side in kept) / freedom[query]
+    cap = 9 * statistics.median(own.values() or [0])
+    borrowed, suite = min(BORROWED, len(own) - 1), statistics.fmean([min(v, cap) for v in own.values()] or [0])
     for query, variance in own.items():
         shrunk = (freedom[query] * variance + borrowed * suite) / (freedom[query] + borrowed)
-        noise, change = Noise(shrunk, borrowed, len(own), drift), changes[query]
-        margin = noise.margin(len(base[query]), len(new[query]))
-        moved = "unclear" if abs(change) <= margin else "slower" if change > 0 else "faster"
-        verdicts[query] = Judgement(moved if abs(math.expm1(change)) > threshold else "~", change, margin, noise)
+        noise, (before, after) = Noise(shrunk, borrowed, len(own), drift), verdicts[query].kept
+        change, margin = log_moments(after)[0] - log_moments(before)[0], noise.margin(len(before), len(after))
+        word = "unclear" if abs(change) <= margin else "slower" if change > 0 else "faster"
+        word = word if abs(math.expm1(change)) > threshold else "~"
+        verdicts[query] = Judgement(word, change, margin, noise, (before, after))
     return verdicts
 
 
@@ -831,9 +1184,6 @@ def all_at_once(function: Callable[[T], U], items: Sequence[T]) -> list[U]:
 REPORT_MAGIC, REPORT_END = b"NVIDIA Tegra Profiler Report", b"U3w[END]"
 SQLITE_MAGIC, NCU_MAGIC, ZSTD_MAGIC = b"SQLite format 3\0", b"NVR\0", b"\x28\xb5\x2f\xfd"
 NSYS_SUFFIXES, NCU_SUFFIXES = (".nsys-rep", ".qdrep"), (".ncu-rep", ".ncu-repz")
-NVTX, API = "NVTX_EVENTS", "CUPTI_ACTIVITY_KIND_RUNTIME"
-KERNEL, GRAPH = "CUPTI_ACTIVITY_KIND_KERNEL", "CUPTI_ACTIVITY_KIND_GRAPH_TRACE"
-MEMCPY, MEMSET = "CUPTI_ACTIVITY_KIND_MEMCPY", "CUPTI_ACTIVITY_KIND_MEMSET"
 METADATA_TABLES = ("META_DATA_EXPORT", "EXPORT_META_DATA")
 EXPORT_TABLES = (NVTX, API, KERNEL, GRAPH, MEMCPY, MEMSET, "StringIds", "ANALYSIS_DETAILS", *METADATA_TABLES)
 
@@ -912,6 +1262,10 @@ def remains_of_export(path: Path) -> bool:
     return blank or any(re.search(rb"CREATE TABLE \W?" + table.encode(), head) for table in (*EXPORT_TABLES, "ENUM_"))
 
 
+def is_cache(path: Path) -> bool:
+    return path.suffix == ".parquet" and path.is_dir() and any(path.glob("cpr-*"))
+
+
 def reports_in(folder: Path, *, ncu: bool) -> list[Path]:
     """The reports in a folder. Broken ones are listed too: a run that silently lacks a worker would mislead."""
 
@@ -933,28 +1287,39 @@ def without_own_exports(paths: Sequence[Path]) -> list[Path]:
     return [path for path in unique if path in reports or path.resolve() not in spare]
 
 
-def find_reports(names: Sequence[str | os.PathLike[str]], *, ncu: bool = False) -> list[Path]:
+def left_out_of(folder: Path, read: Sequence[Path]) -> Iterator[Note]:
+    """Notes on the recordings in a folder that are not read with it."""
+    stems = {stem_of(path) for path in read}
+    if raw := [path.name for path in sorted(folder.glob("*.qdstrm")) if path.with_suffix("") not in stems]:
+        yield f"Left out: {listed(raw, 3)} in {folder}. Convert a raw recording with Nsight Systems' QdstrmImporter."
+    deeper = (path for suffix in (*NSYS_SUFFIXES, ".sqlite", "_pqtdir") for path in folder.glob(f"[!.]*/*{suffix}"))
+    if inner := sorted({path.parent for path in deeper}):
+        yield f"Left out: the reports in {listed(inner, 3)}. Subfolders are read only when they are named."
+
+
+def find_reports(names: Sequence[str | os.PathLike[str]], tell: Tell, *, ncu: bool = False) -> list[Path]:
     """The reports that the user means by some files and folders, or by none."""
-    if not names:
-        found = reports_in(Path(), ncu=ncu)
-        if len(found) != 1:
-            raise CprError(
-                f"the current folder has {len(found)} reports ({listed(found)}); name the ones to read"
-                if found
-                else f"the current folder has no {'.ncu-rep' if ncu else '.nsys-rep or export'}; name a report"
-            )
-        return found
+    kind = ".ncu-rep" if ncu else ".nsys-rep or export"
     if "" in names:
         raise CprError("a report's path is empty; give the path of a report")
-    paths = []
-    for path in (Path(os.path.expanduser(name)) for name in names):
-        inside = reports_in(path, ncu=ncu) if path.is_dir() and not sniff(path) else [path]
-        if not inside:
-            raise CprError(f"the folder {path} holds no {'.ncu-rep' if ncu else '.nsys-rep or export'}; name a report")
-        if not (path.is_file() or path.is_dir()):
-            identify(path)
-        paths += inside
-    return without_own_exports(paths)
+    given, paths = [Path(os.path.expanduser(name)) for name in names or ["."]], []
+    for path in [path for path in given if not is_cache(path)] or given:  # `report.*` names the cache too
+        if path.is_dir() and not sniff(path):
+            inside = reports_in(path, ncu=ncu)
+            for note in left_out_of(path, inside) if not ncu and (names or not inside) else ():
+                tell(FileNote(note))
+            if not inside:
+                raise CprError(f"the {f'folder {path}' if names else 'current folder'} has no {kind}; name a report")
+            paths += inside
+        elif path.suffix == ".qdstrm" and path.is_file() and len(given) > 1:
+            tell(f"Left out: {path}. Convert a raw recording with Nsight Systems' QdstrmImporter.")
+        else:
+            paths += [path] if path.is_file() or identify(path) else []
+    if not names and len(paths) > 1:
+        raise CprError(f"the current folder has {len(paths)} reports ({listed(paths)}); name the ones to read")
+    if not names:
+        tell(f"Read {paths[0]}, the only report in this folder.")
+    return without_own_exports(paths or [path for path in given if identify(path)])
 
 
 def fingerprint(path: Path) -> str:
@@ -1019,15 +1384,15 @@ def report_sections(report: Path, names: Sequence[bytes]) -> dict[bytes, bytes]:
     return {name: read_at(report, *place) for name, place in places.items()}
 
 
-def made_from(export: Export, report: Path) -> bool | None:
-    """Whether an export holds this very recording. None if their contents do not say."""
-    session, began = export.session, export.clock
-    marks = {
+def made_from(identity: Sequence[Any], report: Path) -> bool | None:
+    """Whether an `Export.identity` is of this very recording. None if their contents do not say."""
+    session, began = identity
+    signs = {
         b"Analysis Options Data": session.encode() if session else None,
-        b"Time Conversion Data": varint_of(began.start) if began else None,
+        b"Time Conversion Data": None if began is None else varint_of(began),
     }
-    sections = report_sections(report, list(marks))
-    found = [mark in sections[name] for name, mark in marks.items() if mark and name in sections]
+    sections = report_sections(report, list(signs))
+    found = [sign in sections[name] for name, sign in signs.items() if sign and name in sections]
     return all(found) if found else None
 
 
@@ -1038,7 +1403,7 @@ def decoded(text: bytes) -> str:
     return text.decode(errors="backslashreplace")
 
 
-class Field(NamedTuple):
+class Wanted(NamedTuple):
     """An integer column to read: the first of `columns` that is there and not NULL, or else `default`."""
 
     columns: tuple[str, ...]
@@ -1086,7 +1451,7 @@ class Export:
     def pieces(self, table: str, *, sample: bool = False) -> Sequence[int]:
         raise NotImplementedError
 
-    def piece(self, table: str, wanted: Mapping[str, Field], match: Match | None, ids: list[int], at: int) -> Arrays:
+    def piece(self, table: str, wanted: Mapping[str, Wanted], match: Match | None, ids: list[int], at: int) -> Arrays:
         raise NotImplementedError
 
     def has(self, table: str, column: str) -> bool:
@@ -1099,7 +1464,7 @@ class Export:
         return [tuple(map(row.get, columns)) for row in found]
 
     def scan(
-        self, table: str, wanted: Mapping[str, Field], match: Match | None = None, *, sample: bool = False
+        self, table: str, wanted: Mapping[str, Wanted], match: Match | None = None, *, sample: bool = False
     ) -> Iterator[Arrays]:
         """A big table in pieces, read on all cores."""
         ids = self.string_ids(match.words) if match and "StringIds" in self.schema else []
@@ -1110,7 +1475,7 @@ class Export:
             progress(f"Reading {table.rpartition('KIND_')[2].lower()} of {self.path.name}: {done / len(pieces):.0%}")
             yield piece
 
-    def read(self, table: str, wanted: Mapping[str, Field], match: Match | None = None) -> Arrays:
+    def read(self, table: str, wanted: Mapping[str, Wanted], match: Match | None = None) -> Arrays:
         return joined(self.scan(table, wanted, match), {name: spec.dtype for name, spec in wanted.items()})
 
     @cached_property
@@ -1126,6 +1491,19 @@ class Export:
         options = {"--tables": "EXPORT_PARAM_TABLES_TO_EXPORT", "--times": "EXPORT_PARAM_TIMES_TO_EXPORT"}
         given = [f"{flag} {self.metadata[key]}" for flag, key in options.items() if self.metadata.get(key)]
         return " ".join(given) or (None if "StringIds" in self.schema else "--tables")
+
+    @cached_property
+    def incomplete(self) -> bool:
+        """Whether a folder of tables has lost some on its way, going by the events that nsys says it collected."""
+        if not self.path.is_dir() or self.partial:
+            return False
+        said = " ".join(str(text) for (text,) in self.small("DIAGNOSTIC_EVENT", "text"))
+        nvtx, cuda = (
+            sum(map(int, re.findall(rf"Number of {api} events collected:\s*(\d+)", said))) for api in ("NVTX", "CUDA")
+        )
+        unsaid = "ENUM_DIAGNOSTIC_SEVERITY_LEVEL" in self.schema and "DIAGNOSTIC_EVENT" not in self.schema
+        held = sum(map(self.length, (API, KERNEL, GRAPH, MEMCPY, MEMSET)))
+        return unsaid or (nvtx > 0 and NVTX not in self.schema) or cuda > held
 
     @cached_property
     def shift(self) -> int:
@@ -1145,9 +1523,10 @@ class Export:
         rows = self.small("META_DATA_CAPTURE", "name", "value")
         return {name: str(value or "") for name, value in rows if re.fullmatch(pattern, str(name))}
 
-    @cached_property
-    def session(self) -> str | None:
-        return next(iter(self.settings("PROFILING_SESSION_UUID").values()), None)
+    @property
+    def identity(self) -> tuple[str | None, int | None]:
+        """The session and the start of the recording, which its report also holds."""
+        return next(iter(self.settings("PROFILING_SESSION_UUID").values()), None), self.clock and self.clock.start
 
 
 def joined(pieces: Iterable[Arrays], dtypes: Mapping[str, str]) -> Arrays:
@@ -1222,14 +1601,14 @@ class SqliteExport(Export):
             tests.append(self.holding(match.inline, match.words))
         return f"({' OR '.join(tests) or 0}) IS {'' if match.keep else 'NOT'} TRUE"
 
-    def expression(self, table: str, spec: Field) -> str:
+    def expression(self, table: str, spec: Wanted) -> str:
         present = [f"[{column}]" for column in spec.columns if self.has(table, column)]
         if not present:
             return "NULL"
         value = f"hex({present[0]})" if spec.text else f"coalesce({', '.join(present)}, {spec.default})"
         return f"CAST(group_concat({value}) AS BLOB)"
 
-    def piece(self, table: str, wanted: Mapping[str, Field], match: Match | None, ids: list[int], at: int) -> Arrays:
+    def piece(self, table: str, wanted: Mapping[str, Wanted], match: Match | None, ids: list[int], at: int) -> Arrays:
         places = {column: place for place, column in enumerate(self.schema[table])}
         # With the last column first, SQLite decodes each row's header in one go.
         names = sorted(wanted, key=lambda name: -max((places.get(c, 0) for c in wanted[name].columns), default=0))
@@ -1238,7 +1617,7 @@ class SqliteExport(Export):
         ((count, *texts),) = self.query(f"SELECT count(*), {columns} FROM {table} WHERE {where}")
         return {name: self.parse(text, count, wanted[name]) for name, text in zip(names, texts, strict=True)}
 
-    def parse(self, text: bytes | None, count: int, spec: Field) -> Array:
+    def parse(self, text: bytes | None, count: int, spec: Wanted) -> Array:
         if not text:
             return np.full(count, self.no_text if spec.text else spec.default, spec.dtype)
         if spec.text:
@@ -1303,14 +1682,14 @@ class ParquetExport(Export):
         with self.table(table) as parquet:
             return range(0, parquet.num_row_groups, max(parquet.num_row_groups // 4, 1) if sample else 1)
 
-    def piece(self, table: str, wanted: Mapping[str, Field], match: Match | None, ids: list[int], at: int) -> Arrays:
+    def piece(self, table: str, wanted: Mapping[str, Wanted], match: Match | None, ids: list[int], at: int) -> Arrays:
         names = {column for spec in wanted.values() for column in spec.columns} | ({match.column} if match else set())
         frame = self.frame(table, [name for name in self.schema[table] if name in names], at)
         if match and match.column in frame:
             frame = frame.filter(pl.col(match.column).is_in(ids).fill_null(False) == match.keep)
         return {name: self.parse(frame, spec) for name, spec in wanted.items()}
 
-    def parse(self, frame: pl.DataFrame, spec: Field) -> Array:
+    def parse(self, frame: pl.DataFrame, spec: Wanted) -> Array:
         present = [column for column in spec.columns if column in frame]
         if not present:
             return np.full(len(frame), self.no_text if spec.text else spec.default, spec.dtype)
@@ -1336,7 +1715,15 @@ NOT_CALLBACKS = Match("textId", CALLBACK_WORDS, keep=False, inline="text")
 DIRECTIONS = dict(enumerate(("HtoD", "DtoH", "HtoA", "AtoH", "AtoA", "AtoD", "DtoA", "DtoD", "HtoH", "PtoP"), 1))
 DIRECTIONS |= {11: "unified HtoD", 12: "unified DtoH", 13: "unified DtoD", -2: "memset"}
 MEMORY_KINDS = dict(enumerate(("pageable", "pinned", "device", "array", "managed", "device static", "managed static")))
-PEAK_BYTES_PER_ROW = {KERNEL: 90, GRAPH: 90, MEMCPY: 150, MEMSET: 150, NVTX: 600}  # from the benchmark
+
+
+class CudaUse(NamedTuple):
+    """What was recorded of one process's use of CUDA."""
+
+    process: int
+    last: int  # the time of its last record
+    devices: list[int]
+    lost_kernels: bool  # it has launches, and no kernel at all
 
 
 class Facts(NamedTuple):
@@ -1344,6 +1731,7 @@ class Facts(NamedTuple):
 
     exporter: str | None
     session: str | None  # the same for every copy and export of a recording
+    identity: Sequence[Any] | None  # for `made_from`, if the export is known to be whole
     utc_ns: int | None
     start: int
     end: int
@@ -1352,13 +1740,17 @@ class Facts(NamedTuple):
     has_cuda: bool
     has_callbacks: bool
     partial: str | None
+    incomplete: bool
     domains: dict[str, int]  # ranges in each
     counts: dict[str, int]
+    source_rows: dict[str, int]  # for each kind of event, a bound on the rows of its sources
     kernel_ns: int
     unlaunched_ns: int  # of kernels whose launch call was not recorded
     processes: list[tuple[int, str | None]]
     gpus: list[tuple[int, str | None, str | None]]  # number, name and UUID of those that did work
     warnings: list[str]
+    cuda: list[CudaUse]
+    failures: list[tuple[str, int | None]]  # query and iteration, or None for all of them
 
 
 def process_of(global_id: Array) -> Array:
@@ -1374,12 +1766,15 @@ def pid_of(process: int) -> int:
     return process & 0xFF_FFFF
 
 
-def without_credentials(label: str) -> str:
-    """A scan's label less the query strings and passwords of its URLs, which can grant access."""
-    if "://" not in label or not label.startswith(("SplitScan: ", "FusedScan: ")):
-        return label
-    label = re.sub(r"(://)[^/?\s]*@", r"\1", label)
-    return re.sub(r"(://(?:(?!, )[^?])*)\?\S*?(?=, |\s|$)", r"\1", label)
+def without_credentials(text: str) -> str:
+    """Paths less the query strings and passwords of their URLs, which can grant access."""
+    text = re.sub(r"(://)[^/?\s]*@", r"\1", text)
+    return re.sub(r"(://(?:(?!, )[^?])*)\?\S*?(?=, |\s|$)", r"\1", text)
+
+
+def clean_label(label: str) -> str:
+    label = label.strip()
+    return without_credentials(label) if "://" in label and label.startswith(("SplitScan: ", "FusedScan: ")) else label
 
 
 def label_column(export: Export, inline: Array, registered: Array) -> pl.Series:
@@ -1388,7 +1783,7 @@ def label_column(export: Export, inline: Array, registered: Array) -> pl.Series:
     distinct = codes.unique().sort()
     texts = export.strings([code for code in distinct if code >= 0])
     texts |= {-1 - code: decoded(bytes.fromhex(text.decode())) for text, code in export.inline.items()}
-    labels = [without_credentials((texts.get(code) or "").strip()) for code in distinct]
+    labels = [clean_label(texts.get(code) or "") for code in distinct]
     return pl.Series(labels, dtype=pl.String).gather(distinct.search_sorted(codes))
 
 
@@ -1406,15 +1801,15 @@ def packed_payloads(export: Export) -> Array:
 def read_nvtx(export: Export) -> pl.DataFrame:
     """Ranges, marks and domain creations, each with its label and the name of its domain."""
     wanted = {
-        "start": Field(("start",), 0),
-        "end": Field(("end",), NO_END),
-        "type": Field(("eventType",), dtype="int16"),
-        "thread": Field(("globalTid",), 0),
-        "end_thread": Field(("endGlobalTid",), 0),
-        "domain_id": Field(("domainId",), 0),
-        "inline": Field(("text",), text=True),
-        "registered": Field(("textId",)),
-        "payload": Field(("uint64Value", "int64Value", "uint32Value", "int32Value")),
+        "start": Wanted(("start",), 0),
+        "end": Wanted(("end",), NO_END),
+        "type": Wanted(("eventType",), dtype="int16"),
+        "thread": Wanted(("globalTid",), 0),
+        "end_thread": Wanted(("endGlobalTid",), 0),
+        "domain_id": Wanted(("domainId",), 0),
+        "inline": Wanted(("text",), text=True),
+        "registered": Wanted(("textId",)),
+        "payload": Wanted(("uint64Value", "int64Value", "uint32Value", "int32Value")),
     }
     packed = export.has(NVTX, "payload")  # these are matched by position, so no row may be dropped yet
     raw = export.read(NVTX, wanted, None if packed else NOT_CALLBACKS)
@@ -1473,15 +1868,15 @@ def close_ranges(events: pl.DataFrame, clock: Clock | None, work: Sequence[pl.Da
     return ranges.drop("type").sort(order, descending=[False, False, False, True], maintain_order=True)
 
 
-def read_work(export: Export, tables: Mapping[str, Mapping[str, Field]]) -> Arrays:
+def read_work(export: Export, tables: Mapping[str, Mapping[str, Wanted]]) -> Arrays:
     """The GPU work in some tables. `tables` gives the fields to read from each, besides those that all work has."""
     common = {
-        "start": Field(("start",), 0),
-        "end": Field(("end",), 0),
-        "device": Field(("deviceId",), 0, "int32"),
-        "stream": Field(("streamId",), 0),
-        "correlation": Field(("correlationId",), 2**32 - 1, "uint32"),
-        "process": Field(("globalPid",), 0),
+        "start": Wanted(("start",), 0),
+        "end": Wanted(("end",), 0),
+        "device": Wanted(("deviceId",), 0, "int32"),
+        "stream": Wanted(("streamId",), 0),
+        "correlation": Wanted(("correlationId",), 2**32 - 1, "uint32"),
+        "process": Wanted(("globalPid",), 0),
     }
 
     def pieces() -> Iterator[Arrays]:
@@ -1498,37 +1893,37 @@ def read_work(export: Export, tables: Mapping[str, Mapping[str, Field]]) -> Arra
 def read_kernels(export: Export) -> tuple[Arrays, pl.DataFrame]:
     """Kernels and whole graphs, and the table of names that their `name` indexes."""
     names = {
-        "full": Field(("demangledName", "shortName"), dtype="int32"),
-        "short": Field(("shortName", "demangledName"), dtype="int32"),
-        "mangled": Field(("mangledName",), dtype="int32"),
+        "full": Wanted(("demangledName", "shortName"), dtype="int32"),
+        "short": Wanted(("shortName", "demangledName"), dtype="int32"),
+        "mangled": Wanted(("mangledName",), dtype="int32"),
     }
     graph = {
-        "full": Field((), -2, "int32"),
-        "short": Field((), -2, "int32"),
-        "mangled": Field(("graphId",), 0, "int32"),
+        "full": Wanted((), -2, "int32"),
+        "short": Wanted((), -2, "int32"),
+        "mangled": Wanted(("graphId",), 0, "int32"),
     }
     work = read_work(export, {KERNEL: names, GRAPH: graph})
     full, short, mangled = work.pop("full"), work.pop("short"), work.pop("mangled")
     keys = pl.Series(full.astype(np.int64) << 32 | mangled.view(np.uint32))
     firsts = keys.arg_unique().to_numpy()
     firsts = firsts[keys.gather(firsts).arg_sort().to_numpy()]
-    work["name"] = keys.gather(firsts).search_sorted(keys).to_numpy()
+    work["name_row"] = keys.gather(firsts).search_sorted(keys).to_numpy()
     ids = np.stack([short[firsts], full[firsts], mangled[firsts]], axis=1)
     text = export.strings(np.unique(ids[ids[:, 0] != -2]).tolist())
     rows = [
         (f"{GRAPH_NAME}{c}", f"{GRAPH_NAME}{c}", None) if a == -2 else (text.get(a), text.get(b), text.get(c))
         for a, b, c in ids.tolist()
     ]
-    return work, frame_of(rows, ("kernel", "full_name", "mangled"))
+    return work, frame_of(rows, ("kernel", "full_name", "mangled")).with_row_index("name_row")
 
 
 def read_copies(export: Export) -> Arrays:
-    def kinds(direction: Field, source: str, target: str) -> dict[str, Field]:
-        memory = {"source": Field((source,), dtype="int16"), "target": Field((target,), dtype="int16")}
-        return {"bytes": Field(("bytes",), 0), "direction": direction, **memory}
+    def kinds(direction: Wanted, source: str, target: str) -> dict[str, Wanted]:
+        memory = {"source": Wanted((source,), dtype="int16"), "target": Wanted((target,), dtype="int16")}
+        return {"bytes": Wanted(("bytes",), 0), "direction": direction, **memory}
 
-    copy = kinds(Field(("copyKind",), dtype="int16"), "srcKind", "dstKind")
-    return read_work(export, {MEMCPY: copy, MEMSET: kinds(Field((), -2, "int16"), "memKind", "memKind")})
+    copy = kinds(Wanted(("copyKind",), dtype="int16"), "srcKind", "dstKind")
+    return read_work(export, {MEMCPY: copy, MEMSET: kinds(Wanted((), -2, "int16"), "memKind", "memKind")})
 
 
 def name_copies(copies: pl.DataFrame) -> pl.DataFrame:
@@ -1543,38 +1938,43 @@ def name_copies(copies: pl.DataFrame) -> pl.DataFrame:
 def adopt_orphans(export: Export, works: Sequence[Arrays]) -> None:
     """Work that names no process belongs to the one process that called CUDA, if there is only one."""
     if any((work["process"] == 0).any() for work in works):
-        pieces = export.scan(API, {"thread": Field(("globalTid",), 0)})
+        pieces = export.scan(API, {"thread": Wanted(("globalTid",), 0)})
         callers = {int(process) for piece in pieces for process in np.unique(process_of(piece["thread"]))}
         for work in works if len(callers) == 1 else ():
             work["process"][work["process"] == 0] = min(callers)
 
 
-def find_launches(export: Export, works: Sequence[Arrays]) -> None:
+def find_launches(export: Export, works: Sequence[Arrays]) -> dict[int, int]:
     """Give work the `launch` time and `thread` of its call: the earliest with its process and correlation id.
 
-    Calls outnumber everything else, so they stream past the work and are never all in memory.
+    Calls outnumber everything else, so they stream past the work and are never all in memory. The answer is when
+    each process made its last one.
     """
 
     def key(process: Array, correlation: Array) -> Array:
         return np.asarray(process.astype(np.int64) << 32 | correlation)
 
-    never = np.iinfo(np.int64).max
-    known = np.concatenate([*(key(work["process"], work["correlation"]) for work in works), [never]])
-    known.sort()
-    launch, thread = np.full(len(known), never), np.full(len(known), -1, np.int32)
-    wanted = {"start": Field(("start",), 0), "id": Field(("correlationId",), -2), "thread": Field(("globalTid",), 0)}
-    for calls in export.scan(API, wanted) if len(known) > 1 else ():
-        keys = key(process_of(calls["thread"]), calls["id"])  # negative, and so unknown, without an id
-        slots = np.searchsorted(known, keys)
-        hits = np.flatnonzero(known[slots] == keys)
-        slots, starts = slots[hits], calls["start"][hits] - export.shift
+    never, last_calls = np.iinfo(np.int64).max, dict[int, int]()
+    sought = np.concatenate([*(key(work["process"], work["correlation"]) for work in works), [never]])
+    sought.sort()
+    launch, thread = np.full(len(sought), never), np.full(len(sought), -1, np.int32)
+    wanted = {"start": Wanted(("start",), 0), "id": Wanted(("correlationId",), -2), "thread": Wanted(("globalTid",), 0)}
+    for calls in export.scan(API, wanted):
+        processes, began = process_of(calls["thread"]), calls["start"] - export.shift
+        keys = key(processes, calls["id"])  # negative, and so not sought, without an id
+        slots = np.searchsorted(sought, keys)
+        hits = np.flatnonzero(sought[slots] == keys)
+        slots, starts = slots[hits], began[hits]
         np.minimum.at(launch, slots, starts)
         earliest = launch[slots] == starts
         thread[slots[earliest]] = thread_of(calls["thread"][hits[earliest]])
+        for process in pl.Series(processes).unique():
+            last_calls[process] = max(int(began[processes == process].max()), last_calls.get(process, NO_END))
     for work in works:
-        slots = np.searchsorted(known, key(work["process"], work.pop("correlation")))
+        slots = np.searchsorted(sought, key(work["process"], work.pop("correlation")))
         work["thread"], work["launch"] = thread[slots], launch[slots]
         np.copyto(work["launch"], work["start"], where=work["thread"] < 0)
+    return last_calls
 
 
 def work_frame(export: Export, work: Arrays) -> pl.DataFrame:
@@ -1593,10 +1993,55 @@ def work_frame(export: Export, work: Arrays) -> pl.DataFrame:
 
 
 def read_syncs(export: Export) -> pl.DataFrame:
-    wanted = {"start": Field(("start",), 0), "end": Field(("end",), 0), "thread": Field(("globalTid",), 0)}
+    wanted = {"start": Wanted(("start",), 0), "end": Wanted(("end",), 0), "thread": Wanted(("globalTid",), 0)}
     calls = export.read(API, wanted, Match("nameId", ("Synchronize",), keep=True))
     times = {"start": calls["start"] - export.shift, "end": np.maximum(calls["start"], calls["end"]) - export.shift}
     return pl.DataFrame({"process": process_of(calls["thread"]), "thread": thread_of(calls["thread"]), **times})
+
+
+def spills_among(events: pl.DataFrame, ranges: pl.DataFrame) -> pl.DataFrame:
+    ours, label = pl.col("domain") == SHUFFLE_DOMAIN, pl.col("label")
+    sizes = events.filter(pl.col("type").is_in(MARK), ours, label.str.ends_with(SPILL_MARK_SUFFIX))
+    spans = ranges.filter(ours, label.str.ends_with(SPILL_RANGE_SUFFIX))
+    parts = (
+        sizes.with_columns(end="start", is_mark=True, bytes="payload"),
+        spans.with_columns(is_mark=False, bytes=None),
+    )
+    return pl.concat(map(SPILLS.conform, parts)).sort("start")
+
+
+def read_failures(export: Export) -> list[tuple[str, int | None]]:
+    """What the benchmark runner printed as failed. Only numbers leave here, since output can hold secrets.
+
+    A failed validation does not give its iteration, but every iteration prints one line.
+    """
+    failures: dict[tuple[str, int | None], None] = {}
+    for (stream,) in export.small("ProcessStreams", "contentId"):
+        output, latest = export.strings([stream]).get(stream) if isinstance(stream, int) else None, dict[str, int]()
+        for line in re.finditer(RUNNER_LINE, output) if output and "failed" in output else ():
+            query, outcome = str(as_query(line["query"])), line["outcome"]
+            latest[query] = int(line["iteration"] or latest.get(query, -1) + 1)
+            if outcome != "finished in":
+                failures[query, None if "setup" in outcome else latest[query]] = None
+    return list(failures)
+
+
+def cuda_use(export: Export, tables: Frames, last_calls: Mapping[int, int]) -> list[CudaUse]:
+    work = pl.concat(tables[name].group_by("process", "device").agg(pl.max("end")) for name in ("kernels", "copies"))
+    own, without_kernels = work.rows_by_key("process"), set(last_calls) - set(tables["kernels"]["process"].unique())
+    launches = export.scan(API, {"thread": Wanted(("globalTid",), 0)}, Match("nameId", ("Launch",), keep=True))
+    launching = {
+        int(p) for piece in (launches if without_kernels else ()) for p in np.unique(process_of(piece["thread"]))
+    }
+    return [
+        CudaUse(
+            process,
+            max([last_calls.get(process, NO_END), *(end for _, end in own.get(process, ()))]),
+            sorted({device for device, _ in own.get(process, ())}),
+            process in launching & without_kernels,
+        )
+        for process in sorted({*own, *last_calls})
+    ]
 
 
 def distinct(frames: Iterable[pl.DataFrame], column: str) -> list[int]:
@@ -1616,7 +2061,7 @@ def bounds(export: Export, tables: Frames) -> tuple[int, int, int]:
     return min(times + own, default=0), max(times + own, default=0), max(times, default=0)
 
 
-def read_facts(export: Export, tables: Frames, created: Iterable[str]) -> Facts:
+def read_facts(export: Export, tables: Frames, created: Iterable[str], last_calls: Mapping[int, int]) -> Facts:
     kernels, took = tables["kernels"], (pl.col("end") - pl.col("start")).sum()
     gpu_key = "id" if export.has("TARGET_INFO_GPU", "id") else "deviceId"
     gpus = {gpu: (name, uuid or None) for gpu, name, uuid in export.small("TARGET_INFO_GPU", gpu_key, "name", "uuid")}
@@ -1628,36 +2073,43 @@ def read_facts(export: Export, tables: Frames, created: Iterable[str]) -> Facts:
     return Facts(
         export.metadata.get("EXPORT_PRODUCT_VERSION"),
         f"{export.clock.start} {utc[0]}" if export.clock and utc else None,
+        export.identity if export.metadata and not (export.partial or export.path.is_dir()) else None,
         min(utc, default=None),
         *bounds(export, tables),
         has_nvtx=NVTX in export.schema,
         has_cuda=any(table.startswith("CUPTI_ACTIVITY") for table in export.schema),
         has_callbacks="StringIds" in export.schema and bool(export.string_ids(CALLBACK_WORDS)),
         partial=export.partial,
+        incomplete=export.incomplete,
         domains=dict.fromkeys(sorted(created), 0) | dict(sorted(tables["ranges"]["domain"].value_counts().rows())),
         counts=counts | {"copies": len(tables["copies"]) - memsets, "memsets": memsets},
+        source_rows={name: sum(map(export.length, kind.sources)) for name, kind in KINDS.items()},
         kernel_ns=kernels.select(took).item(),
         unlaunched_ns=kernels.select("start", "end", "thread").filter(pl.col("thread").is_null()).select(took).item(),
         processes=[(process, names.get(pid_of(process))) for process in distinct(tables.values(), "process")],
         gpus=[(gpu, *gpus.get(gpu, (None, None))) for gpu in distinct(tables.values(), "device")],
         warnings=list(dict.fromkeys(" ".join(str(text).split()) for level, text in diagnostics if level in (2, 3))),
+        cuda=cuda_use(export, tables, last_calls),
+        failures=read_failures(export),
     )
 
 
 def read_export(export: Export) -> tuple[Facts, Frames]:
-    """Everything that cpr uses of an export, on the capture's own clock."""
+    """The kinds of event that every command needs, on the capture's own clock and not yet attributed."""
     kernels, names = read_kernels(export)
     works = {"kernels": kernels, "copies": read_copies(export)}
     adopt_orphans(export, list(works.values()))
-    find_launches(export, list(works.values()))
+    last_calls = find_launches(export, list(works.values()))
     tables = {name: work_frame(export, work) for name, work in works.items()}
-    tables |= {"copies": name_copies(tables["copies"]), "syncs": read_syncs(export)}
+    tables |= {"copies": name_copies(tables["copies"]), SYNCS.name: read_syncs(export)}
     events = read_nvtx(export)
     tables["ranges"] = close_ranges(events, export.clock, list(tables.values()))
-    spilled = pl.col("type").is_in(MARK), pl.col("domain") == SPILL_DOMAIN, pl.col("label").str.ends_with(SPILL_SUFFIX)
-    tables["spills"] = events.filter(spilled).select("process", "start", end="start", bytes="payload")
+    tables["spills"] = spills_among(events, tables["ranges"])
     created = events.filter(pl.col("type").is_in(DOMAIN_CREATE))["label"]
-    return read_facts(export, tables, created), tables | {"names": names}
+    return read_facts(export, tables, created, last_calls), tables | {"names": names}
+
+
+ON_DEMAND_READERS: dict[Kind, Callable[[Export], pl.DataFrame]] = {}
 
 
 # ---- The memory limit
@@ -1679,26 +2131,28 @@ def memory_size() -> int | None:
     return min(sizes, default=None)
 
 
-def memory_needed(export: Export, available: int) -> int:
+def memory_needed(export: Export, kinds: Iterable[Kind], available: int) -> int:
     """An estimate from row counts. If it is too much, a sample tells how many NVTX rows are callbacks, never kept."""
-    needs = {table: export.length(table) * cost for table, cost in PEAK_BYTES_PER_ROW.items()}
-    if sum(needs.values()) > available:
+    needs: Counter[str] = Counter()
+    for kind in kinds:
+        needs.update({table: export.length(table) * kind.row_bytes for table in kind.sources})
+    if needs.total() > available and needs[NVTX]:
         kept, seen = (
-            sum(len(piece["start"]) for piece in export.scan(NVTX, {"start": Field(("start",))}, match, sample=True))
+            sum(len(piece["start"]) for piece in export.scan(NVTX, {"start": Wanted(("start",))}, match, sample=True))
             for match in (NOT_CALLBACKS, None)
         )
         needs[NVTX] = needs[NVTX] * kept // seen if seen else needs[NVTX]
-    return sum(needs.values())
+    return needs.total()
 
 
 BIG_READ = threading.Lock()
 
 
 @contextmanager
-def room_to_read(export: Export, *, insist: bool) -> Iterator[None]:
+def room_to_read(export: Export, kinds: Iterable[Kind], *, insist: bool) -> Iterator[None]:
     """Refuse an export that will not fit in memory, and let big ones take turns."""
     available = memory_size() or sys.maxsize
-    needed = memory_needed(export, available)
+    needed = memory_needed(export, kinds, available)
     if needed > available and not insist:
         raise CprError(
             f"{export.path} needs about {human(needed, 'bytes')} of memory and this machine has "
@@ -1716,8 +2170,6 @@ TEMPORARY = ".cpr-tmp-"
 
 def user_folder(source: Path) -> Path:
     """Where the export and the cache of a report go when they cannot go beside it."""
-    import hashlib  # slow to load, and seldom needed
-
     root = Path(os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache"))
     return root.absolute() / "cpr" / hashlib.sha256(os.fsencode(stem_of(source))).hexdigest()[:20]
 
@@ -1774,8 +2226,10 @@ def workspace(folder: Path) -> Iterator[Path]:
 
 
 class Storage(NamedTuple):
-    """How exports and caches are used. Each field is the flag of the same name."""
+    """How exports and caches are used. Each field but the first two is the flag of the same name."""
 
+    tell: Tell  # takes the notes on what was done to files
+    spared: frozenset[Path] = frozenset()  # what the user named as input, and so is never replaced
     sqlite: str | None = None
     no_export: bool = False
     force_export: bool = False
@@ -1794,6 +2248,7 @@ def run_nsys(arguments: Sequence[str | Path], doing: str) -> str | None:
     pipes = {"stdin": subprocess.DEVNULL, "stdout": subprocess.PIPE, "stderr": subprocess.PIPE}
     with subprocess.Popen(["nsys", *arguments], **pipes) as child:  # type: ignore[call-overload]
         try:
+            _ = np.ndarray, pl.DataFrame  # they are needed next, and can be imported while nsys works
             while True:
                 check_stop()
                 try:
@@ -1812,12 +2267,42 @@ def run_nsys(arguments: Sequence[str | Path], doing: str) -> str | None:
     return reasons[-1][:200].rstrip(".") if reasons else f"exit status {child.returncode}"
 
 
-def export_to(target: Path, report: Path, kind: str) -> None:
+class ExportState(enum.Enum):
+    """What a path holds, for one report. Each value says why that calls for a new export."""
+
+    ABSENT = "there is no export {}"
+    FOREIGN = "{} is not an Nsight Systems export"
+    DAMAGED = "{} is damaged"
+    STALE = "{} is the export of another recording"
+    PARTIAL = "{} holds only part of the report"
+    DOUBTFUL = "{} may be unfinished or of an older recording"
+    FRESH = "a new export was asked for in place of {}"
+
+
+def export_state(path: Path, report: Path) -> ExportState:
+    if not os.path.lexists(path):
+        return ExportState.ABSENT
+    if not is_export(path):
+        interrupted = path.is_file() and not any(read_at(path, 0, 16)) and remains_of_export(path)
+        return ExportState.DAMAGED if interrupted else ExportState.FOREIGN
+    try:
+        export = open_export(path)
+        same = made_from(export.identity, report)
+        if same is False or export.partial or export.incomplete:
+            return ExportState.STALE if same is False else ExportState.PARTIAL
+        newer = path.stat().st_mtime_ns >= report.stat().st_mtime_ns
+        return ExportState.FRESH if export.metadata and (same or newer) else ExportState.DOUBTFUL
+    except DamagedExportError:
+        return ExportState.DAMAGED
+
+
+def export_to(target: Path, report: Path, kind: str, tell: Tell) -> None:
     """nsys deletes its output first and can leave half of it, so it writes elsewhere, and the result is checked."""
+    before = export_state(target, report)
     with workspace(target.parent) as folder:
         made = folder / f"export{EXPORT_SUFFIXES[kind]}"
         failure = run_nsys(["export", "--type", kind, "--output", made, report], f"Exporting {report.name}")
-        if failure is None and not (is_export(made) and export_state(made, report) != "damaged"):
+        if failure is None and not (is_export(made) and export_state(made, report) != ExportState.DAMAGED):
             failure = "its output is not a whole export"
         if failure:
             free = human(shutil.disk_usage(folder).free, "bytes")
@@ -1828,36 +2313,19 @@ def export_to(target: Path, report: Path, kind: str) -> None:
         if target.is_dir():
             target.rename(folder / "replaced")
         made.replace(target)
+    if before != ExportState.ABSENT:
+        tell(FileNote(f"Exported again, because {before.value.format(target)}."))
 
 
-def export_state(path: Path, report: Path) -> str:
-    """One of: absent, foreign (not ours to replace), damaged, stale, partial, doubtful, fresh."""
-    if not os.path.lexists(path):
-        return "absent"
-    if not is_export(path):
-        interrupted = path.is_file() and not any(read_at(path, 0, 16)) and remains_of_export(path)
-        return "damaged" if interrupted else "foreign"
-    try:
-        export = open_export(path)
-        same = made_from(export, report)
-        if same is False or export.partial:
-            return "stale" if same is False else "partial"
-        newer = path.stat().st_mtime_ns >= report.stat().st_mtime_ns
-        return "fresh" if export.metadata and (same or newer) else "doubtful"
-    except DamagedExportError:
-        return "damaged"
-
-
-def replaceable(path: Path, report: Path) -> bool:
-    if path.is_dir() and any(file.suffix != ".parquet" for file in path.iterdir()):
+def replaceable(path: Path, report: Path, storage: Storage) -> bool:
+    if path in storage.spared or (path.is_dir() and any(file.suffix != ".parquet" for file in path.iterdir())):
         return False
-    return not path.is_symlink() and export_state(path, report) != "foreign"
+    return not path.is_symlink() and export_state(path, report) != ExportState.FOREIGN
 
 
 class Located(NamedTuple):
     export: Path
     certain: bool  # that it holds the whole of this report
-    notes: Sequence[str] = ()
 
 
 def need_nsys(report: Path, storage: Storage, why: str) -> None:
@@ -1867,31 +2335,24 @@ def need_nsys(report: Path, storage: Storage, why: str) -> None:
         raise NsysMissingError(f"{why}, and nsys is not on PATH; install Nsight Systems, or give cpr an SQLite export")
 
 
-def trouble(path: Path, state: str) -> str:
-    return {
-        "absent": f"there is no export {path}",
-        "foreign": f"{path} is not an Nsight Systems export",
-        "damaged": f"{path} is damaged",
-        "stale": f"{path} is the export of another recording",
-        "partial": f"{path} holds only part of the report",
-        "doubtful": f"{path} may be unfinished or of an older recording",
-        "fresh": "--force-export needs a new export",
-    }[state]
-
-
 def named_export(report: Path, target: Path, storage: Storage) -> Located:
     """The export at `--sqlite`. It is read as it is, unless it is known to be of another recording."""
     state = export_state(target, report)
-    if state == "foreign" or target.is_dir():
+    trouble, stale = state.value.format(target), state == ExportState.STALE
+    if state == ExportState.FOREIGN or target.is_dir():
         raise CprError(f"{target} is not an SQLite export, and cpr will not write over it; give --sqlite another path")
-    if state == "stale" and open_export(target).metadata.get("EXPORT_PARAM_INPUT_PATH_ABS") != str(report):
+    if stale and open_export(target).metadata.get("EXPORT_PARAM_INPUT_PATH_ABS") != str(report):
         raise CprError(f"{target} is the export of another report; give --sqlite a new path, or read it alone")
-    if state in ("fresh", "partial", "doubtful") and not storage.force_export:
-        older = state == "doubtful" and target.stat().st_mtime_ns < report.stat().st_mtime_ns
-        return Located(target, False, [f"{trouble(target, state)}; --force-export renews it."] if older else [])
-    need_nsys(report, storage, trouble(target, state))
+    if stale and not storage.force_export:
+        storage.tell(f"{trouble}, so it was neither read nor replaced; --force-export renews it.")
+        return own_export(report, storage._replace(spared=storage.spared | {target}))
+    if state not in (ExportState.ABSENT, ExportState.DAMAGED) and not storage.force_export:
+        if state == ExportState.DOUBTFUL and target.stat().st_mtime_ns < report.stat().st_mtime_ns:
+            storage.tell(f"{trouble}; --force-export renews it.")
+        return Located(target, False)
+    need_nsys(report, storage, trouble)
     target.parent.mkdir(parents=True, exist_ok=True)
-    export_to(target, report, "sqlite")
+    export_to(target, report, "sqlite", storage.tell)
     return Located(target, True)
 
 
@@ -1903,23 +2364,26 @@ def own_export(report: Path, storage: Storage) -> Located:
     states = {}
     for place in places:
         states[place] = export_state(place, report)
-        if states[place] == "fresh" and not storage.force_export:
-            return Located(place, not place.is_dir())  # nothing shows whether a folder lost a file on its way
-    doubtful = [place for place in places if states[place] == "doubtful" and not storage.force_export]
+        if states[place] == ExportState.FRESH and not storage.force_export:
+            return Located(place, not place.is_dir())  # a folder can lose a small table on its way, unnoticed
+    doubtful = [place for place in places if states[place] == ExportState.DOUBTFUL and not storage.force_export]
     if doubtful and (storage.no_export or not shutil.which("nsys")):
-        return Located(doubtful[0], False, [f"{trouble(doubtful[0], 'doubtful')}; it was read as it is."])
-    present = next((place for place in places if states[place] != "absent"), places[0])
-    need_nsys(report, storage, trouble(present, states[present]))
+        storage.tell(f"{ExportState.DOUBTFUL.value.format(doubtful[0])}; it was read as it is.")
+        return Located(doubtful[0], False)
+    present = next((place for place in places if states[place] != ExportState.ABSENT), places[0])
+    trouble = states[present].value.format(present)
+    need_nsys(report, storage, "--force-export needs a new export" if storage.force_export else trouble)
     near, far = places[0], places[len(kinds)]
-    if replaceable(near, report):
+    if present != near and present in places[: len(kinds)] and not storage.force_export:
+        storage.tell(f"Not read, because {trouble}.")
+    if replaceable(near, report, storage):
         with suppress(OSError):
-            export_to(near, report, storage.export_type)
-            if states[near] in ("absent", "fresh"):
-                return Located(near, True)
-            return Located(near, True, [f"Exported again, because {trouble(near, states[near])}."])
+            export_to(near, report, storage.export_type, storage.tell)
+            return Located(near, True)
     far.parent.mkdir(parents=True, exist_ok=True, mode=0o700)  # an export holds the recorded environment
-    export_to(far, report, storage.export_type)
-    return Located(far, True, [f"{near} cannot be written or is not cpr's to replace, so the export is {far}."])
+    export_to(far, report, storage.export_type, storage.tell)
+    storage.tell(f"{near} cannot be written or is not cpr's to replace, so the export is {far}.")
+    return Located(far, True)
 
 
 def locate_export(source: Path, storage: Storage) -> Located:
@@ -1934,15 +2398,17 @@ def locate_export(source: Path, storage: Storage) -> Located:
             raise
         if not (named or storage.no_export):
             raise CprError(f"{error}; or read its earlier export, {export.name}") from None
-        return Located(export, False, [f"{source.name} cannot be read, so {export.name} was not checked against it."])
+        storage.tell(f"{source.name} cannot be read, so {export.name} was not checked against it.")
+        return Located(export, False)
     if kind == "ncu":
         raise CprError(f"{source} is an Nsight Compute report; read it with `cpr ncu summary` or `cpr ncu compare`")
     if kind == "report":
         return named_export(source, named, storage) if named else own_export(source, storage)
     if named and named != source:
         raise CprError(f"{source} is an export already; drop --sqlite, or give the .nsys-rep")
-    unused = [f"{source.name} is an export, so --force-export did nothing; give the .nsys-rep to export again."]
-    return Located(source, False, unused if storage.force_export else [])
+    if storage.force_export:
+        storage.tell(f"{source.name} is an export, so --force-export did nothing; give the .nsys-rep to export again.")
+    return Located(source, False)
 
 
 def profiled_command(source: Path, storage: Storage) -> tuple[list[str], str | None]:
@@ -1965,15 +2431,15 @@ def cache_version() -> str:
 
 
 class Cache:
-    """Tables in `<report>.parquet/`, or in the user's cache folder.
+    """Tables that are written together, in `<report>.parquet/` or in the user's cache folder.
 
     A manifest, written last, holds the version, the fingerprints of the files that the tables came from, and each
     table's checksum. Whatever does not agree with it counts as absent.
     """
 
-    def __init__(self, source: Path, prefix: str) -> None:
-        self.source, self.prefix = source, prefix
-        self.version = cache_version()
+    def __init__(self, source: Path, storage: Storage, group: str = "") -> None:
+        self.source, self.storage, self.version = source, storage, cache_version()
+        self.manifest = f"cpr-{group}-manifest.json" if group else "cpr-manifest.json"
 
     def folders(self) -> Iterator[Path]:
         yield beside(self.source, ".parquet")
@@ -1981,34 +2447,37 @@ class Cache:
 
     def find(self, **origin: str) -> tuple[Path, Row] | None:
         """The folder and the manifest of a cache that was made from files with these fingerprints."""
-        for folder in self.folders():
+        for folder in self.folders() if self.storage.use_cache and not self.storage.force_export else ():
             with suppress(OSError, ValueError, KeyError, TypeError, RecursionError):
-                sealed = json.loads((folder / f"{self.prefix}manifest.json").read_bytes())
+                sealed = json.loads((folder / self.manifest).read_bytes())
                 manifest = sealed["manifest"]
                 whole = sealed["checksum"] == zlib.crc32(json.dumps(manifest).encode())
                 if whole and manifest["version"] == self.version and origin.items() <= manifest["origin"].items():
                     return folder, manifest
         return None
 
-    def table(self, folder: Path, manifest: Row, name: str) -> pl.LazyFrame | None:
-        """The table, if it is whole. Polars gets the very file that was checked, which another run may replace."""
-        with suppress(OSError, ValueError), (folder / f"{self.prefix}{name}.parquet").open("rb") as file:
-            with mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ) as data:
-                whole = zlib.crc32(data) == manifest["tables"][name]
-            return pl.scan_parquet(file) if whole else None
+    @staticmethod
+    def table(folder: Path, manifest: Row, name: str) -> pl.LazyFrame | None:
+        """The table, if it is whole. Polars gets the very bytes that were checked, and no file stays open."""
+        with suppress(OSError):
+            data = (folder / f"cpr-{name}.parquet").read_bytes()
+            return pl.scan_parquet(data) if zlib.crc32(data) == manifest["tables"][name] else None
         return None
 
-    def store(self, tables: Frames, facts: Row, origin: Mapping[str, str]) -> list[str]:
-        """Write the cache where it can be written. The answer is notes: failing to is no error."""
+    def store(self, tables: Frames, facts: Row, origin: Mapping[str, str]) -> None:
+        """Write the cache where it can be written. Failing to is no error."""
+        if not self.storage.parquet_cache:
+            return
+        progress(f"Writing the cache of {self.source.name}")
         cause = "it holds other data"
         for folder in self.folders():
             try:
                 if not self.is_dataset(folder):
                     self.write(folder, tables, {"version": self.version, "origin": origin, "facts": facts})
-                    return []
+                    return
             except OSError as error:
                 cause = error.strerror or str(error)
-        return [f"The cache could not be written ({cause}), so the next run will read {self.source.name} again."]
+        self.storage.tell(f"The cache could not be written ({cause}), so the next run reads {self.source.name} again.")
 
     @staticmethod
     def is_dataset(folder: Path) -> bool:
@@ -2023,34 +2492,27 @@ class Cache:
             checksums = {}
             for name, frame in tables.items():
                 check_stop()
+                path = temporary / f"cpr-{name}.parquet"
                 buffer = io.BytesIO()
                 frame.write_parquet(buffer, compression="lz4", statistics=False)
-                (temporary / f"{self.prefix}{name}.parquet").write_bytes(buffer.getbuffer())
+                path.write_bytes(buffer.getbuffer())
                 checksums[name] = zlib.crc32(buffer.getbuffer())
             manifest = manifest | {"tables": checksums}
             sealed = {"checksum": zlib.crc32(json.dumps(manifest).encode()), "manifest": manifest}
-            (temporary / f"{self.prefix}manifest.json").write_text(json.dumps(sealed))
+            (temporary / self.manifest).write_text(json.dumps(sealed))
             for file in sorted(temporary.iterdir(), key=lambda file: file.suffix == ".json"):
                 file.replace(folder / file.name)
 
-    def files(self) -> list[Path]:
-        names = [*(f"{name}.parquet" for name in CACHED_TABLES[self.prefix]), "manifest.json"]
-        found = [folder / f"{self.prefix}{name}" for folder in self.folders() for name in names]
-        return [path for path in found if os.path.lexists(path) and not path.is_dir()]
 
-
-NSYS_CACHE, NCU_CACHE = "cpr-", "cpr-ncu-"
-CACHED_TABLES = {
-    NSYS_CACHE: ("ranges", "known", "marks", "totals", "kernels", "copies", "syncs", "spills", "names", "reads"),
-    NCU_CACHE: ("launches", "metrics", "rules"),
-}
-
-
-def remove_cache(source: Path) -> list[tuple[str, int]]:
+def remove_cache(source: Path, storage: Storage, tables: Iterable[str]) -> list[tuple[str, int]]:
     """Remove what cpr stored for a report, and give each path and size. An export beside the report is the user's."""
+    folders, tables = list(Cache(source, storage).folders()), list(tables)
     ncu = source.suffix in NCU_SUFFIXES or sniff(source) == "ncu"
-    store = Cache(source, NCU_CACHE if ncu else NSYS_CACHE)
-    doomed = store.files() + [path for folder in (source.parent, *store.folders()) for path in leftovers(folder)]
+    names = [f"cpr-{name}.parquet" for name in tables]
+    names += [Cache(source, storage, group).manifest for group in (["ncu"] if ncu else ["", *tables])]
+    doomed = [path for folder in folders for name in names if os.path.lexists(path := folder / name)]
+    doomed = [path for path in doomed if not path.is_dir()]
+    doomed += [path for folder in (source.parent, *folders) for path in leftovers(folder)]
     exports = [user_folder(source) / f"export{suffix}" for suffix in EXPORT_SUFFIXES.values()]
     doomed += [path for path in exports if path.exists() and not ncu]
     removed = []
@@ -2061,18 +2523,17 @@ def remove_cache(source: Path) -> list[tuple[str, int]]:
             path.unlink()
         else:
             shutil.rmtree(path)
-    for folder in store.folders() if removed else ():
+    for folder in folders if removed else ():
         with suppress(OSError):
             folder.rmdir()
     return removed
 
 
-class Stored:
-    """Tables that come from the cache while it is sound, and from the source when it is not."""
+class CachedTables:
+    """Tables that come from the cache while it is sound, and from their source when it is not."""
 
-    def __init__(self, source: Path, storage: Storage, prefix: str) -> None:
-        self.source, self.storage, self.cache = source, storage, Cache(source, prefix)
-        self.notes: list[str] = []
+    def __init__(self, source: Path, storage: Storage, group: str = "") -> None:
+        self.source, self.storage, self.cache = source, storage, Cache(source, storage, group)
         self.found: tuple[Path, Row] | None = None
         self.tables: dict[str, pl.LazyFrame] = {}
 
@@ -2081,9 +2542,7 @@ class Stored:
 
     def hold(self, tables: Frames, facts: Row, origin: Mapping[str, str]) -> None:
         self.found, self.tables = None, {name: frame.lazy() for name, frame in tables.items()}
-        if self.storage.parquet_cache:
-            progress(f"Writing the cache of {self.source.name}")
-            self.notes += self.cache.store(tables, facts, origin)
+        self.cache.store(tables, facts, origin)
 
     def table(self, name: str) -> pl.LazyFrame:
         if name not in self.tables:
@@ -2096,59 +2555,2084 @@ class Stored:
         return self.tables[name]
 
 
-class Capture(Stored):
+class Capture(CachedTables):
     """One Nsight Systems report, as tables. `prepare` adds the attribution that is cached with them."""
 
     facts: Facts
+    origin: str  # the fingerprint of the export that they came from
 
     def __init__(self, source: Path, storage: Storage, prepare: Callable[[Frames, Facts], Frames]) -> None:
-        super().__init__(source, storage, NSYS_CACHE)
+        super().__init__(source, storage)
         self.prepare = prepare
         if not self.recall_report():
             with locked(source):
                 self.open()
 
-    def recall(self, **origin: str) -> bool:
-        if self.storage.use_cache and not self.storage.force_export:
-            self.found = self.cache.find(**origin)
-        if self.found:
-            self.facts = Facts(**self.found[1]["facts"])
-        return self.found is not None
+    def recall(self, found: tuple[Path, Row] | None) -> bool:
+        if found:
+            self.found, self.facts, self.origin = found, Facts(**found[1]["facts"]), found[1]["origin"]["export"]
+        return found is not None
 
     def recall_report(self) -> bool:
         """A report and its cache are enough: no export or nsys is needed, wherever the two were copied."""
-        plain = not (self.storage.sqlite or self.storage.no_export) and sniff(self.source) == "report"
-        return plain and self.recall(report=fingerprint(self.source))
+        if self.storage.sqlite or self.storage.no_export or sniff(self.source) != "report":
+            return False
+        if self.recall(self.cache.find(report=fingerprint(self.source))):
+            return True
+        found = self.cache.find()  # one that was made from the export alone
+        identity = found and "report" not in found[1]["origin"] and found[1]["facts"]["identity"]
+        return bool(identity and identify(self.source) and made_from(identity, self.source)) and self.recall(found)
 
     def open(self) -> None:
         located = locate_export(self.source, self.storage)
-        self.notes += located.notes
-        if not self.recall(export=fingerprint(located.export)):
-            self.read_or_renew(located)
+        if not self.recall(self.cache.find(export=fingerprint(located.export))):
+            self.renewing(self.read, located)
 
     def rebuild(self) -> None:
-        self.read_or_renew(locate_export(self.source, self.storage))
+        self.renewing(self.read, locate_export(self.source, self.storage))
 
-    def read_or_renew(self, located: Located) -> None:
+    def renewing(self, read: Callable[[Located], T], located: Located) -> T:
         """Damage inside an export shows only when it is read. Then the report, if there is one, is exported again."""
         try:
-            self.read(located)
+            return read(located)
         except DamagedExportError:
             if sniff(self.source) != "report" or self.storage.no_export or not shutil.which("nsys"):
                 raise
-            self.read(locate_export(self.source, self.storage._replace(force_export=True)))
+            return read(locate_export(self.source, self.storage._replace(force_export=True)))
 
     def read(self, located: Located) -> None:
-        origin = {"export": fingerprint(located.export)}
-        origin |= {"report": fingerprint(self.source)} if located.certain else {}
+        self.origin = fingerprint(located.export)
+        origin = {"export": self.origin} | ({"report": fingerprint(self.source)} if located.certain else {})
         export = open_export(located.export)
-        with room_to_read(export, insist=self.storage.ignore_memory_limit):
-            self.facts, tables = read_export(export)
+        with room_to_read(export, FIRST_READ, insist=self.storage.ignore_memory_limit):
+            facts, tables = read_export(export)
+            self.facts = facts._replace(incomplete=facts.incomplete and not located.certain)
             progress(f"Attributing the kernels of {self.source.name}")
             self.hold(self.prepare(tables, self.facts), self.facts._asdict(), origin)
 
+    def remembered(self, kind: Kind, depends: str, make: Callable[[], pl.DataFrame]) -> pl.LazyFrame:
+        """A table that is made when first needed, and cached for as long as what it depends on stays the same."""
+        store, origin = Cache(self.source, self.storage, kind.name), {"export": self.origin, "depends": depends}
+        if (found := store.find(**origin)) and (table := store.table(*found, kind.name)) is not None:
+            return table
+        frame = kind.conform(make())
+        store.store({kind.name: frame}, {}, origin)
+        return frame.lazy()
 
-# ---- Nsight Compute
+    def read_on_demand(self, kind: Kind) -> pl.DataFrame:
+        def read(located: Located) -> pl.DataFrame:
+            export = open_export(located.export)
+            with room_to_read(export, [kind], insist=self.storage.ignore_memory_limit):
+                return ON_DEMAND_READERS[kind](export)
+
+        with locked(self.source):
+            return self.renewing(read, locate_export(self.source, self.storage._replace(force_export=False)))
+
+
+# ==== Attribution =====================================================================================================
+
+# ---- Within one report: what each range is, and which range owns each launch
+
+
+def window_labels(labels: Iterable[str], rules: Rules) -> pl.DataFrame:
+    """Of some labels, those of windows, with the query and the iteration that each names.
+
+    Where the queries of `--window` differ only by a number, as q1 and q2 do, that number is the name.
+    """
+    pattern = re.compile(rules.window or WINDOW_LABEL)
+    found = {label: match.groupdict() for label in labels if (match := pattern.search(label))}
+    names = {label: (groups.get("query") or "").strip() or "0" for label, groups in found.items()}
+    around = {re.sub(r"[0-9]+", "#", name, count=1) for name in names.values()}
+    numbered = rules.window and len(around) == 1 and re.fullmatch(r"\D*#(?![A-Za-z]$)\D*", around.pop())
+    rows = []
+    for label, groups in found.items():
+        text = groups.get("iteration")
+        digits = re.fullmatch(r"\D*(\d{1,18})\D*", text or "")
+        if text is not None and not digits:
+            raise UsageError(f"the group 'iteration' of --window matched '{text}', which is no number; match digits")
+        name = re.sub(r"\D", "", names[label]) if numbered else names[label]
+        rows.append((label, str(as_query(name)), int(digits[1]) if digits else None))
+    return pl.DataFrame(rows, {"label": pl.String, "query": pl.String, "iteration": pl.Int64}, orient="row")
+
+
+def can_be_window(rules: Rules) -> pl.Expr:
+    lasting = (pl.col("end") > pl.col("start")) | pl.col("unclosed")
+    return lasting & pl.col("domain").is_in(rules.window_domains or [rules.domain])
+
+
+def windows_in(ranges: pl.LazyFrame, rules: Rules) -> pl.DataFrame:
+    return window_labels(ranges.filter(can_be_window(rules)).select(pl.col("label").unique()).collect()["label"], rules)
+
+
+def with_windows(ranges: pl.DataFrame, rules: Rules) -> pl.DataFrame:
+    """Give windows their `query` and `iteration`. Where the label has no iteration, occurrences count up."""
+    numbered = ranges.join(windows_in(ranges.lazy(), rules), on="label", how="left", maintain_order="left")
+    numbered = numbered.with_columns(pl.when(can_be_window(rules)).then(key) for key in WINDOW)
+    uncounted = numbered.with_row_index().filter(pl.col("query").is_not_null(), pl.col("iteration").is_null())
+    counts = uncounted.sort("start").select("index", n=pl.int_range(pl.len()).over("process", "query"))
+    return numbered.with_columns(numbered["iteration"].scatter(counts["index"], counts["n"]))
+
+
+def role_of(rules: Rules) -> pl.Expr:
+    """What a range is to cpr, once it is known not to be a window."""
+    label = pl.col("label")
+    excluded = rules.exclude if rules.exclude is not None else () if rules.all_types else DEFAULT_EXCLUDE
+    replaced = label.str.contains(WINDOW_LABEL) if rules.window and not rules.all_types else pl.lit(False)
+    return (
+        pl.when(pl.col("domain") != rules.domain)
+        .then(None)
+        .when((label == "") | replaced | label.is_in(list(excluded)) | (pl.col("end") <= pl.col("start")))
+        .then(pl.lit("excluded"))
+        .when(label.str.contains(FILE_LABEL) & (not rules.all_types))
+        .then(pl.lit("file"))
+        .otherwise(pl.lit("operator"))
+    )
+
+
+def operator_name() -> pl.Expr:
+    return pl.when(pl.col("label") == TOTAL).then(pl.lit(f"{TOTAL} (NVTX)")).otherwise("label")
+
+
+def is_scan(rules: Rules) -> pl.Expr:
+    return (pl.col("domain") == rules.domain) & pl.col("label").is_in(SCAN_LABELS) & (pl.col("end") > pl.col("start"))
+
+
+def is_file_label(rules: Rules) -> pl.Expr:
+    return (pl.col("domain") == rules.domain) & pl.col("label").str.contains("^(?:SplitScan|FusedScan): ")
+
+
+def on_thread(ranges: pl.DataFrame, condition: pl.Expr) -> Array:
+    """A mask of the ranges that meet a condition and can own launches: those that end on the thread that began them."""
+    return ranges.select((condition & ~pl.col("crossed")).fill_null(False)).to_series().to_numpy()
+
+
+def row_numbers(rows: Array) -> pl.Series:
+    """Row numbers for `gather`, with null for -1."""
+    return pl.Series(rows.astype(np.int32, copy=False)).cast(pl.UInt32, strict=False)
+
+
+def sums_by(rows: Array, values: Array | int, count: int) -> Array:
+    """The exact sum of the values at each row number. Those at -1 are dropped."""
+    sums = np.zeros(count + 1, np.int64)
+    np.add.at(sums, rows, values)
+    return sums[:-1]
+
+
+def durations(frame: pl.DataFrame) -> Array:
+    return (frame["end"] - frame["start"]).to_numpy()
+
+
+class Owners:
+    """For each stretch of a thread's time in which no range opens or closes: its operator, call, scan and file."""
+
+    def __init__(self, ranges: pl.DataFrame, rules: Rules) -> None:
+        self.axis, self.count = ThreadAxis(ranges), len(ranges)
+        self.edges = np.sort(np.concatenate([[-1], self.axis.start, self.axis.end]))
+        foreign = ~pl.col("domain").is_in([rules.domain, GIL_DOMAIN]) & pl.col("role").ne_missing("window")
+        self.operator, self.scan, self.file = (
+            self.axis.innermost(on_thread(ranges, condition), self.edges).astype(np.int32)
+            for condition in (pl.col("role") == "operator", is_scan(rules), is_file_label(rules))
+        )
+        calls = on_thread(ranges, foreign & (pl.col("label") != ""))
+        self.call = self.axis.outermost(calls, self.edges, self.operator).astype(np.int32)
+
+    def stretches(self, events: pl.DataFrame, time: str) -> Array:
+        def find(piece: pl.DataFrame) -> Array:
+            return (np.searchsorted(self.edges, self.axis.place(piece, time), side="right") - 1).astype(np.int32)
+
+        pieces = events.select("process", "thread", time).iter_slices(1 << 18)
+        return np.concatenate([np.empty(0, np.int32), *in_parallel(find, pieces)])
+
+    def link(self, events: pl.DataFrame, stretches: Array) -> pl.DataFrame:
+        owners = {"operator_row": self.operator[stretches], "call_row": self.call[stretches]}
+        return events.with_columns(row_numbers(rows).alias(name) for name, rows in owners.items())
+
+    def self_times(self) -> Array:
+        return sums_by(self.operator[:-1], np.diff(self.edges), self.count)
+
+    def sync_times(self, syncs: pl.DataFrame) -> Array:
+        """A runtime call can hold a driver call, so the calls of a thread are merged first."""
+        calls = Coverage(self.axis.spans(syncs))
+        return sums_by(self.operator[:-1], np.diff(calls.before(pl.Series(self.edges)).to_numpy()), self.count)
+
+
+def count_once(transfers: pl.DataFrame) -> pl.DataFrame:
+    """Keep the ranges that between them hold each byte once.
+
+    A `pread` is split into tasks, whose `read`s repeat its bytes. Where a process's `pread`s have no size, those
+    `read`s are all there is.
+    """
+    pooled, sized, side = pl.col("pooled"), pl.col("bytes").is_not_null(), ["process", "write"]
+    sized_pools, any_sized = (pooled & sized).any().over(side), sized.any().over(side)
+    keep = pl.when(pooled).then(sized | ~any_sized | sized_pools)
+    return transfers.filter(keep.otherwise(~pl.col("nested") | (sized & ~sized_pools)))
+
+
+def find_transfers(ranges: pl.DataFrame, owners: Owners, rules: Rules) -> pl.DataFrame:
+    """kvikio's reads and writes, each with its row in `ranges`, its operator, scan and file."""
+    kvikio = ranges.filter(pl.col("domain") == rules.kvikio_domain)
+    parts = pl.col("label").str.extract_groups(TRANSFER_LABEL).alias("parts")
+    meanings = kvikio.select(pl.col("label").unique()).with_columns(parts).unnest("parts").drop_nulls()
+    found = kvikio.join(meanings, on="label", maintain_order="left").with_columns(pooled=pl.col("pooled") == "p")
+    around = on_thread(ranges, (pl.col("domain") == rules.kvikio_domain) & (pl.col("label") == TASK_LABEL)).copy()
+    around[found.filter("pooled", pl.col("payload").is_not_null())["row"].to_numpy()] = True
+    stretch = owners.stretches(found, "start")
+    transfers = owners.link(found, stretch).with_columns(
+        bytes="payload",
+        write=pl.col("verb") == "write",
+        transport=pl.col("handle").replace_strict(TRANSPORTS, return_dtype=pl.String),
+        nested=pl.Series(owners.axis.innermost(around, owners.axis.start[found["row"].to_numpy()]) >= 0),
+        scan_row=row_numbers(owners.scan[stretch]),
+        file_row=row_numbers(owners.file[stretch]),
+    )
+    return count_once(transfers)
+
+
+CUDA_SUMS = keys_of("sync_time_ns kernel_count copy_time_ns")
+
+
+def with_sums(ranges: pl.DataFrame, tables: Frames, owners: Owners, stretches: Arrays) -> pl.DataFrame:
+    """The ranges, each with what it owns."""
+    count, took, copies = len(ranges), durations(tables["kernels"]), tables["copies"]
+    kernel_owners = owners.operator[stretches["kernels"]]
+    copying = durations(copies) * (copies["direction"] != "memset").fill_null(True).to_numpy()
+    return ranges.with_columns(
+        device_time_ns=sums_by(kernel_owners, took, count),
+        scan_device_ns=sums_by(owners.scan[stretches["kernels"]], took, count),
+        kernel_count=sums_by(kernel_owners, 1, count),
+        copy_time_ns=sums_by(owners.operator[stretches["copies"]], copying, count),
+        sync_time_ns=owners.sync_times(tables["syncs"]),
+        self_time_ns=pl.when("crossed").then(pl.col("end") - pl.col("start")).otherwise(pl.Series(owners.self_times())),
+    )
+
+
+def attribute(recorded: Frames, facts: Facts, rules: Rules) -> Frames:
+    """Link one report's events to its ranges, and make the kinds that are derived from them."""
+    ranges = recorded["ranges"].drop("row", strict=False).with_row_index("row")
+    role = pl.when(pl.col("query").is_null()).then(role_of(rules)).otherwise(pl.lit("window"))
+    ranges = with_windows(ranges, rules).with_columns(role=role)
+    owners, count = Owners(ranges, rules), len(ranges)
+    stretches = {kind.name: owners.stretches(recorded[kind.name], kind.anchor) for kind in FIRST_READ if kind.anchor}
+    tables = recorded | {name: owners.link(recorded[name], found) for name, found in stretches.items()}
+    tables["reads"] = find_transfers(ranges, owners, rules)
+    is_task = (pl.col("domain") == rules.kvikio_domain) & (pl.col("label") == TASK_LABEL)
+    is_io = is_task | pl.Series(sums_by(tables["reads"]["row"].to_numpy(), 1, count) > 0)
+    is_call = pl.Series(sums_by(owners.call, 1, count) > 0)
+    files = row_numbers(owners.file[owners.stretches(ranges, "start")])
+    ranges = with_sums(ranges, tables, owners, stretches).with_columns(
+        role=pl.coalesce("role", pl.when(is_io).then(pl.lit("io")).when(is_call).then(pl.lit("call"))),
+        file_row=pl.when(is_scan(rules), ~pl.col("crossed")).then(files),
+    )
+    ranges = ranges if facts.has_cuda else ranges.with_columns(**dict.fromkeys(CUDA_SUMS))
+    phase = (pl.col("domain") == OPERATOR_DOMAIN) & pl.col("label").is_in(DEFAULT_EXCLUDE)
+    tables["ranges"] = ranges
+    tables["windows"] = ranges.filter((pl.col("role") == "window") | pl.col("unclosed") | phase)
+    tables["domain_ranges"] = ranges.filter(domain=rules.domain).sort("start", maintain_order=True)
+    return {name: KINDS[name].conform(frame) for name, frame in tables.items()}
+
+
+# ---- Windows, and what the operators in them add up to
+
+
+class Windows:
+    """A run's windows. Without any, the whole capture is the one window, with no query and no iteration.
+
+    `occurrences` has each process's own. `distinct` has each once, as long as its longest occurrence, the lowest query
+    and iteration first; a `window` anywhere is a row of it.
+    """
+
+    def __init__(self, table: pl.DataFrame, bounds: tuple[int, int], last_event: int) -> None:
+        found = table.filter(role="window").sort("start")
+        # One that was left open lasts until the next, or else the run's last event: workers outlive a killed client.
+        following = pl.col("start").shift(-1)
+        cut = pl.when(following > pl.col("start")).then(following).backward_fill().over("process").fill_null(last_event)
+        found = found.with_columns(query_column(found["query"]), end=pl.when("unclosed").then(cut).otherwise("end"))
+        self.occurrences = found.sort(WINDOW, maintain_order=True).with_columns(
+            window=pl.struct(WINDOW).rle_id(), duration_ns=pl.col("end") - pl.col("start")
+        )
+        found = self.occurrences.select("window", *WINDOW, "start", "end", "duration_ns", "unclosed")
+        if not len(found):
+            found = pl.DataFrame([(0, None, None, *bounds, bounds[1] - bounds[0], False)], found.schema, orient="row")
+        found = found.with_columns(pl.col("unclosed").any().over("window"))
+        longest_first = found.sort("duration_ns", descending=True, maintain_order=True)
+        self.distinct = longest_first.unique("window", keep="first").sort("window")
+
+    def __bool__(self) -> bool:
+        return len(self.occurrences) > 0
+
+    @cached_property
+    def overlapping(self) -> pl.Series:
+        """The windows that overlap another of their process."""
+        reach = pl.col("end").cum_max().shift()
+        clashes = ((pl.col("start") < reach) | (pl.col("end") > pl.col("start").shift(-1))).over("process")
+        return self.occurrences.sort("start").filter(clashes)["window"]
+
+    def of(self, spans: pl.DataFrame) -> pl.Series:
+        """Each span's `window`. A process that has windows uses its own, and the others use all."""
+        if not self:
+            return pl.repeat(0, len(spans), dtype=pl.UInt32, eager=True).alias("window")
+        own, found = self.occurrences.partition_by("process", as_dict=True), unknown_rows(len(spans)).alias("window")
+        spans = spans.with_columns(end=pl.max_horizontal("end", pl.col("start") + 1)).with_row_index()
+        has_own = pl.col("process").is_in(self.occurrences["process"].unique().to_list())
+        groups = spans.with_columns(pl.when(has_own).then("process")).group_by("process")
+        for process, group in groups if len(own) > 1 else [((None,), spans)]:
+            windows = own.get(process, self.occurrences)
+            found.scatter(group["index"], windows["window"].gather(most_overlapped(group, windows)))
+        for (process, thread), windows in (
+            self.occurrences.group_by("process", "thread") if len(self.overlapping) else ()
+        ):
+            group = spans.filter(process=process, thread=thread)
+            best = windows.select(pl.col("window", "start", "end").gather(most_overlapped(group, windows)))
+            inside = (best["start"] <= group["start"]) & (group["end"] <= best["end"])
+            found.scatter(group["index"].filter(inside), best["window"].filter(inside))
+        return found
+
+    def names(self) -> list[pl.Expr]:
+        """The query and the iteration of a frame's `window`."""
+        return [pl.lit(self.distinct[key]).gather(pl.col("window")).alias(key) for key in WINDOW]
+
+    def locate(self, spans: pl.DataFrame) -> pl.DataFrame:
+        """Spans with their window, query and iteration."""
+        return spans.with_columns(self.of(spans.select("process", "thread", "start", "end"))).with_columns(self.names())
+
+
+def operators_among(domain_ranges: pl.DataFrame, windows: Windows) -> pl.DataFrame:
+    found = domain_ranges.filter(role="operator")
+    return windows.locate(found.with_columns(operator=operator_name(), duration_ns=pl.col("end") - pl.col("start")))
+
+
+def whole_sum(key: str) -> pl.Expr:
+    """A sum that is unknown if any part of it is."""
+    return pl.when(pl.col(key).null_count() == 0).then(pl.sum(key))
+
+
+def operator_totals(operators: pl.DataFrame, group: Sequence[str] = ("window",)) -> pl.DataFrame:
+    """Each operator's times in each group, and the group's `Total`."""
+    sums = {name: whole_sum(name) for name, _, _ in OPERATOR_SUMS}
+    sums |= {"count": pl.len().cast(pl.Int64), "host_time_ns": pl.sum("duration_ns")}
+    rows = operators.group_by(*group, "operator").agg(**sums, wall_time_ns=union_length())
+    totals = operators.group_by(group).agg(**sums, wall_time_ns=pl.max("end") - pl.min("start"))
+    return pl.concat([rows, totals.with_columns(operator=pl.lit(TOTAL)).select(rows.columns)])
+
+
+def tables_to_cache(recorded: Frames, facts: Facts) -> Frames:
+    """A report's tables under the default rules, with the `totals` that hold when it is read alone."""
+    tables = attribute(recorded, facts, Rules())
+    windows = Windows(tables["windows"], (facts.start, facts.end), facts.last_event)
+    return tables | {"totals": TOTALS.conform(operator_totals(operators_among(tables["domain_ranges"], windows)))}
+
+
+# ---- Across reports: one clock, one numbering of processes and GPUs, and the windows
+
+PID_STRIDE = 100_000_000  # above every pid
+
+
+class Member:
+    """One report of a run: what to add to its times and row numbers, and what its processes and GPUs become."""
+
+    def __init__(self, capture: Capture, rules: Rules) -> None:
+        self.capture, self.facts, self.rules = capture, capture.facts, rules
+        self.name = decoded(os.fsencode(capture.source.name))
+        self.offsets = dict.fromkeys(("time", "ranges row", "names row"), 0)  # by type of field
+        self.numbers: dict[str, dict[int, int]] = {"process": {}, "device": {}}
+        self.later: dict[Kind, pl.LazyFrame] = {}
+
+    @property
+    def bounds(self) -> tuple[int, int]:
+        return self.facts.start + self.offsets["time"], self.facts.end + self.offsets["time"]
+
+    @cached_property
+    def reattributed(self) -> Frames:
+        recorded = {kind.name: self.capture.table(kind.name).collect() for kind in FIRST_READ if kind.sources}
+        return attribute(recorded, self.facts, self.rules)
+
+    def on_demand(self, kind: Kind) -> pl.LazyFrame:
+        def linked(events: pl.DataFrame, ranges: pl.LazyFrame, rules: Rules) -> pl.DataFrame:
+            owners = Owners(ranges.collect(), rules) if kind.anchor else None
+            return owners.link(events, owners.stretches(events, kind.anchor)) if owners and kind.anchor else events
+
+        def read() -> pl.DataFrame:
+            return linked(self.capture.read_on_demand(kind), self.capture.table("ranges"), Rules())
+
+        if not self.facts.source_rows[kind.name]:
+            return kind.empty().lazy()
+        cached = self.capture.remembered(kind, "", read)
+        return cached if self.rules == Rules() else linked(cached.collect(), self.own(RANGES), self.rules).lazy()
+
+    def own(self, kind: Kind) -> pl.LazyFrame:
+        """A table in the report's own times and numbers."""
+        if not kind.on_demand:
+            return self.capture.table(kind.name) if self.rules == Rules() else self.reattributed[kind.name].lazy()
+        if kind not in self.later:
+            self.later[kind] = self.on_demand(kind)
+        return self.later[kind]
+
+    def table(self, kind: Kind) -> pl.LazyFrame:
+        """A table in the run's times and numbers."""
+        return self.own(kind).with_columns(
+            *(pl.col(key) + offset for type, offset in self.offsets.items() if offset for key in kind.having(type)),
+            *(renumbered(key, numbers) for type, numbers in self.numbers.items() for key in kind.having(type)),
+        )
+
+
+def renumbered(key: str, numbers: Mapping[int, int]) -> pl.Expr:
+    offsets = {new - old for old, new in numbers.items()}
+    if len(offsets) <= 1:
+        return pl.col(key).cast(pl.Int64) + min(offsets, default=0)
+    return pl.col(key).replace_strict(numbers, default=pl.col(key), return_dtype=pl.Int64)
+
+
+def number_apart(members: Sequence[Member]) -> list[Note]:
+    """Give each process and each GPU of a run its own number: the recorded one, unless that is taken."""
+    notes, pids = [], set()
+    gpus: dict[object, int] = {}
+    spare = itertools.count(max((gpu for member in members for gpu, _, _ in member.facts.gpus), default=0) + 1)
+    for member in members:
+        for process in dict.fromkeys([*dict(member.facts.processes), *(use[0] for use in member.facts.cuda)]):
+            free = next(number for number in itertools.count(pid_of(process), PID_STRIDE) if number not in pids)
+            pids.add(member.numbers["process"].setdefault(process, free))
+        for gpu, _, uuid in member.facts.gpus:
+            identity = uuid or (member.capture.source, gpu)
+            if identity not in gpus:
+                gpus[identity] = next(spare) if gpu in gpus.values() else gpu
+            member.numbers["device"][gpu] = gpus[identity]
+    if max(pids, default=0) >= PID_STRIDE:
+        notes.append(f"Some processes share a pid, so {PID_STRIDE:,} was added to each repeat.")
+    if any(old != new for member in members for old, new in member.numbers["device"].items()):
+        notes.append("GPUs of different reports share a number, so later ones were renumbered; `info` lists them.")
+    return notes
+
+
+def align(members: Sequence[Member]) -> list[Note]:
+    """Put the reports on the clock of the earliest, and their rows one after another."""
+    earliest = min((member.facts.utc_ns for member in members if member.facts.utc_ns is not None), default=0)
+    for member in members:
+        member.offsets["time"] = 0 if member.facts.utc_ns is None else member.facts.utc_ns - earliest
+    for before, member in itertools.pairwise(members):
+        member.offsets["ranges row"] = before.offsets["ranges row"] + before.facts.counts["ranges"]
+        member.offsets["names row"] = before.offsets["names row"] + len(before.capture.table("names").collect())
+    one = "They are read as one run; for two runs, use `compare`."
+    unknown = [member.name for member in members if member.facts.utc_ns is None]
+    if len(members) > 1 and unknown:
+        return [f"No UTC start is recorded in {listed(unknown, 3)}, so the reports are taken to start together. {one}"]
+    spans = sorted(member.bounds for member in members)
+    if any(start > max(end for _, end in spans[:at]) for at, (start, _) in enumerate(spans) if at):
+        return [f"Some of these reports do not overlap in time. {one}"]
+    return []
+
+
+def without_repeats(captures: Sequence[Capture]) -> tuple[list[Capture], list[str]]:
+    """Each recording once, and a note for each copy of it, or part of it, that is left out."""
+    seen: dict[object, Capture] = {}
+    kept, notes = set(), []
+    for capture in sorted(captures, key=lambda capture: bool(capture.facts.partial)):
+        session, part = capture.facts.session, capture.facts.partial
+        whole = seen.get(session) if session and part else None
+        first = whole or seen.setdefault(
+            (session or capture.source, part, str(list(map(list, capture.facts.processes)))), capture
+        )
+        if first is capture:
+            kept.add(capture)
+            seen |= {} if part else {session: capture}
+        else:
+            notes.append(f"{capture.source} is of the same recording as {first.source}, which counts once.")
+    return [capture for capture in captures if capture in kept], notes
+
+
+def with_window_domains(captures: Sequence[Capture], rules: Rules, *, borrow: bool) -> Rules:
+    """Where a domain has no windows, `--window` is sought in the others, and a question may borrow cudf-polars'."""
+    if not rules.window and (not borrow or rules.domain == OPERATOR_DOMAIN):
+        return rules
+    everywhere = tuple(sorted({domain for capture in captures for domain in capture.facts.domains}))
+    choices = (rules, rules._replace(window_domains=everywhere if rules.window else (OPERATOR_DOMAIN,)))
+    found = (c for c in choices if any(len(windows_in(capture.table("ranges"), c)) for capture in captures))
+    return next(found, rules)
+
+
+class Trace:
+    """A run: one or more reports on one clock, with every event attributed. Tables are read when first used."""
+
+    def __init__(self, captures: Sequence[Capture], rules: Rules) -> None:
+        captures, self.notes = without_repeats(captures)
+        self.rules, self.members = rules, [Member(capture, rules) for capture in captures]
+        self.facts = [member.facts for member in self.members]
+        self.notes += align(self.members) + number_apart(self.members)
+        self.name = self.members[0].name if len(captures) == 1 else f"this run of {len(captures)} reports"
+        self.bounds = min(m.bounds[0] for m in self.members), max(m.bounds[1] for m in self.members)
+        gpus = {m.numbers["device"][gpu]: name for m in self.members for gpu, name, _ in m.facts.gpus}
+        self.gpus = dict(sorted(gpus.items()))
+        self.processes = [m.numbers["process"][process] for m in self.members for process, _ in m.facts.processes]
+        self.cuda = {
+            (number := m.numbers["process"][process]): CudaUse(
+                number, last + m.offsets["time"], [m.numbers["device"][gpu] for gpu in devices], lost
+            )
+            for m in self.members
+            for process, last, devices, lost in m.facts.cuda
+        }
+        self.has_cuda = any(facts.has_cuda for facts in self.facts)
+        self.kernel_ns = sum(facts.kernel_ns for facts in self.facts)
+        self.failures = list(dict.fromkeys((as_query(q), i) for facts in self.facts for q, i in facts.failures))
+        self.domains: Counter[str] = Counter()
+        for facts in self.facts:
+            self.domains.update(facts.domains)
+        self.event_windows: dict[Kind, pl.Series] = {}
+
+    def table(self, kind: Kind) -> pl.LazyFrame:
+        return pl.concat([member.table(kind) for member in self.members])
+
+    @cached_property
+    def landmarks(self) -> pl.DataFrame:
+        return self.table(WINDOWS).collect()
+
+    @cached_property
+    def windows(self) -> Windows:
+        last_event = max(member.facts.last_event + member.offsets["time"] for member in self.members)
+        return Windows(self.landmarks, self.bounds, last_event)
+
+    @cached_property
+    def domain_ranges(self) -> pl.DataFrame:
+        found = self.table(DOMAIN_RANGES).collect()
+        return found.sort("start", maintain_order=True) if len(self.members) > 1 else found
+
+    @cached_property
+    def operators(self) -> pl.DataFrame:
+        return operators_among(self.domain_ranges, self.windows)
+
+    @cached_property
+    def totals(self) -> pl.DataFrame:
+        """The `operator_totals`. One report's windows can hold another's operators, so several are summed anew."""
+        alone = len(self.members) == 1 and self.rules == Rules()
+        rows = self.table(TOTALS).collect() if alone else operator_totals(self.operators)
+        return rows.with_columns(self.windows.names())
+
+    @cached_property
+    def scans(self) -> pl.DataFrame:
+        return self.windows.locate(self.domain_ranges.filter(is_scan(self.rules)))
+
+    @cached_property
+    def transfers(self) -> pl.DataFrame:
+        return self.windows.locate(self.table(READS).collect())
+
+    @cached_property
+    def names(self) -> pl.DataFrame:
+        return self.table(NAMES).collect()
+
+    def labelled(self, labels: Sequence[str]) -> pl.DataFrame:
+        return self.domain_ranges.filter(pl.col("label").is_in(labels))
+
+    def by_range(self, ranges: pl.DataFrame, value: pl.Expr) -> pl.Series:
+        """A value of some ranges, at their rows. Text becomes small integers, since millions of events may take it."""
+        places = unknown_rows(sum(facts.counts["ranges"] for facts in self.facts))
+        values = ranges.select(value).cast({pl.String: pl.Categorical}).to_series()
+        return values.gather(places.scatter(ranges["row"], pl.int_range(len(ranges), eager=True)))
+
+    def pointed_to(self, key: str) -> pl.Expr:
+        """The `operator`, `call` or `file` that an event's row of that name points to."""
+        if key == "operator":
+            values = self.by_range(self.operators, pl.col("operator"))
+        elif key == "call":
+            calls = self.table(RANGES).filter(pl.col("role").is_in(["call", "io"])).select("row", "label").collect()
+            values = self.by_range(calls, pl.col("label"))
+        else:
+            paths = pl.col("label").str.extract(FILE_LABEL)
+            values = self.by_range(self.domain_ranges.filter(is_file_label(self.rules)), paths)
+        return pl.lit(values).gather(pl.col(f"{key}_row")).alias(key)
+
+    def windows_of(self, kind: Kind) -> pl.Series:
+        """Each event's window: its operator's, or else that of its anchor. A kind with no anchor goes by its span."""
+        frame = self.table(kind)
+        if kind.anchor is None:
+            return self.windows.of(frame.select("process", "thread", "start", "end").collect())
+        owners = frame.select("operator_row").collect().to_series()
+        loose = frame.filter(pl.col("operator_row").is_null())
+        instants = loose.select("process", "thread", start=kind.anchor, end=kind.anchor).collect()
+        rows = self.by_range(self.operators, pl.col("window")).gather(owners)
+        return rows.scatter(owners.is_null().arg_true(), self.windows.of(instants)).alias("window")
+
+    def events(self, kind: Kind, columns: Iterable[str], ask: Selection | None = None) -> pl.LazyFrame:
+        """Some columns of the selected events of a kind: its own fields, or the output keys that follow from them."""
+        frame, columns = self.table(kind), list(dict.fromkeys(columns))
+        if (ask and ask.filtered) or {"window", *WINDOW} & set(columns):
+            if kind not in self.event_windows:
+                self.event_windows[kind] = self.windows_of(kind)
+            frame = pl.concat([frame, self.event_windows[kind].to_frame().lazy()], how="horizontal")
+        frame = self.keep(frame, ask) if ask else frame
+        return frame.select(self.derived(key).alias(key) for key in columns)
+
+    def derived(self, key: str) -> pl.Expr:
+        if key in ("operator", "call", "file"):
+            return self.pointed_to(key)
+        if key in ("kernel", "full_name"):
+            return pl.lit(self.names[key]).gather(pl.col("name_row"))
+        return {
+            **dict(zip(WINDOW, self.windows.names(), strict=True)),
+            "start_ns": pl.col("start"),
+            "end_ns": pl.col("end"),
+            "duration_ns": pl.col("end") - pl.col("start"),
+            "launch_ns": pl.when(pl.col("thread").is_not_null()).then("launch"),
+        }.get(key, pl.col(key))
+
+    def select(self, ask: Selection) -> pl.DataFrame:
+        """The selected windows, and what each is fit for.
+
+        One that `failed` or was cut short is not `sound`. A sound one after the warm-up is `warm`. The `sample`s are
+        the warm ones, or the sound ones of a query that has no warm one.
+        """
+        found, failures, sound = self.windows.distinct, set(self.failures), pl.col("sound")
+        names = [(as_query(query), iteration) for query, iteration in found.select(WINDOW).rows()]
+        failed = pl.Series([name in failures or (name[0], None) in failures for name in names])
+        found = found.with_columns(failed=failed, turn=pl.int_range(pl.len()).over("query"))
+        found = found.with_columns(sound=~pl.col("unclosed") & ~pl.col("failed"))
+        found = found.with_columns(warm=sound & (pl.col("turn") >= ask.warmup))
+        sample = (pl.col("warm") | (sound & ~pl.col("warm").any())).over("query")
+        found = found.filter(sample) if ask.warm else found
+        for key, terms in zip(WINDOW, (ask.query, ask.iteration), strict=True):
+            if terms:
+                wanted = [name for name in found[key].unique() if any(picks(term, name) for term in terms)]
+                found = found.filter(pl.col(key).is_in(wanted))
+        return found.with_columns(sample=sample)
+
+    def keep(self, frame: Frame, ask: Selection) -> Frame:
+        """The rows in the selected windows."""
+        return frame.filter(pl.col("window").is_in(self.select(ask)["window"].to_list())) if ask.filtered else frame
+
+    def sizes_known(self, *, write: bool = False) -> bool:
+        """Whether no bytes means that none moved. Otherwise kvikio was not recorded, or gave no sizes."""
+        sizes = self.transfers.filter(write=write)["bytes"]
+        return bool(self.domains.get(self.rules.kvikio_domain)) and (not len(sizes) or sizes.null_count() < len(sizes))
+
+    def check(self, ask: Selection) -> None:
+        """Refuse a selection that matches nothing, and say what there is."""
+        if self.rules.window and not self.windows:
+            raise CprError(f"no range in {self.name} matches --window '{self.rules.window}'; see its labels with `sql`")
+        if (ask.query or ask.iteration) and not self.windows:
+            raise CprError(f"{self.name} has no `Query N - Iteration M` ranges; drop the filter, or use --window")
+        if ask.filtered and not len(self.select(ask)):
+            asked = [f"{key} {','.join(getattr(ask, key))}" for key in WINDOW if getattr(ask, key)]
+            of_query = self.select(ask._replace(iteration=()))
+            key, rows = ("iteration", of_query) if len(of_query) else ("query", self.windows.distinct)
+            lacking = " ".join([*(["warm"] if ask.warm else []), *(asked or ["window"])])
+            raise CprError(f"{self.name} has no {lacking}; choose --{key} from {listed(rows[key].unique().sort(), 30)}")
+
+    @cached_property
+    def blind(self) -> pl.DataFrame:
+        """Each `window` and `process` whose GPU work may be missing, so that its GPU is unknown there and not idle.
+
+        That is a process with launches and no kernels, and one that runs operators without CUDA records: none at all
+        while others have some, or none from some window on. A client reads metadata without CUDA, so that is no sign.
+        """
+        windows, keys = self.windows.distinct, ["window", "process"]
+        last = {process: self.cuda[process].last if process in self.cuda else -FOREVER for process in self.processes}
+        lost = pl.DataFrame({"process": [use.process for use in self.cuda.values() if use.lost_kernels]})
+        found = windows.select("window").join(lost.cast(pl.Int64), how="cross")
+        if self.cuda and min(last.values(), default=FOREVER) < windows["start"].top_k(1).item():
+            working = self.operators.filter(~pl.col("label").is_in(METADATA_LABELS)).drop_nulls("window")
+            stopped = pl.col("process").replace_strict(last, return_dtype=pl.Int64)
+            in_later_window = (pl.lit(windows["start"]).gather(pl.col("window")) > stopped).alias("later")
+            working = working.with_columns(in_later_window, after=pl.col("start") > stopped)
+            unseen = working.filter(pl.col("later") | (pl.col("after") & pl.col("later").any().over("process")))
+            found = pl.concat([found, unseen.select(keys)])
+        return found.unique().sort(keys)
+
+    @cached_property
+    def on_cpu(self) -> pl.Series:
+        """The windows in which Polars ran the query itself: it was translated, and never executed on the GPU."""
+        phases = self.landmarks.filter(pl.col("label").is_in(DEFAULT_EXCLUDE), domain=OPERATOR_DOMAIN)
+        phases = self.windows.locate(phases).drop_nulls("window")
+        executed = phases.filter(label=EXECUTION_LABEL)["window"]
+        others = executed if len(executed) else self.totals.drop_nulls("window")["window"]
+        sound = self.select(Selection()).filter("sound", ~pl.col("window").is_in(others.to_list()))
+        return sound.filter(pl.col("window").is_in(phases["window"].to_list()))["window"]
+
+
+def open_trace(paths: Sequence[Path], rules: Rules, storage: Storage, *, borrow: bool = False) -> Trace:
+    if storage.sqlite and len(paths) > 1:
+        raise UsageError("--sqlite names one export, and there are several reports; give their exports instead")
+    captures = all_at_once(lambda path: Capture(path.resolve(), storage, tables_to_cache), paths)
+    return Trace(captures, with_window_domains(captures, rules, borrow=borrow))
+
+
+def run_notes(trace: Trace) -> list[Note]:
+    """What the reader of any result should know."""
+    notes, rules, left_open = list(trace.notes), trace.rules, trace.landmarks.filter("unclosed").sort("start")
+    for name, facts in ((member.name, member.facts) for member in trace.members):
+        if facts.partial:
+            notes.append(f"The export of {name} was made with {facts.partial}, so it holds only part of the recording.")
+        if facts.incomplete:
+            notes.append(f"{name} lacks tables that nsys collected, so it reads too low; copy or export it again.")
+    if rules.window and rules.window_domains:
+        domains = trace.windows.occurrences["domain"].unique().sort()
+        notes.append(f"--window matches nothing in '{rules.domain}', and was taken from {listed(domains)}.")
+    labels = trace.windows.occurrences["label"].unique(maintain_order=True)
+    if rules.window and not re.compile(rules.window).groupindex and len(labels) > 1:
+        notes.append(
+            f"--window takes {listed(labels, 3)} as iterations of one query; a (?P<query>...) group tells them apart."
+        )
+    if len(left_open):
+        ranges = counted(len(left_open), "range was", "ranges were")
+        labels = left_open["label"].unique(maintain_order=True)
+        notes.append(f"{ranges} never closed ({listed(labels, 3)}), and cut at the next window or the last event.")
+    labels = (
+        trace.domain_ranges.filter(pl.col("role") != "window")["label"].unique() if rules.exclude else pl.Series([])
+    )
+    unmatched = [name for name in rules.exclude or () if name not in (*labels, *DEFAULT_EXCLUDE)]
+    return notes + [f"--exclude '{name}' matches no label{nearest(name, labels)}." for name in unmatched]
+
+
+# ---- The tables of `sql` and `load`
+
+
+def only_copies(frame: Frame) -> Frame:
+    return frame.filter(pl.col("direction").ne_missing("memset"))
+
+
+def public_ranges(trace: Trace) -> pl.LazyFrame:
+    """A window is its own window, and an operator its own operator."""
+    ranges, is_operator = trace.table(RANGES).collect(), pl.col("role") == "operator"
+    own = trace.by_range(trace.windows.occurrences, pl.col("window"))
+    return ranges.lazy().with_columns(
+        window=own.fill_null(trace.windows_of(RANGES)),
+        operator_row=pl.when(is_operator).then("row"),
+        device_time_ns=pl.when(is_operator & trace.has_cuda).then("device_time_ns"),
+    )
+
+
+def public_table(trace: Trace, kind: Kind, ask: Selection) -> pl.LazyFrame:
+    columns = kind.public.split()
+    if kind in (WINDOWS, RANGES):
+        frame = trace.keep(public_ranges(trace) if kind == RANGES else trace.windows.occurrences.lazy(), ask)
+        frame = frame.select(trace.derived(key).alias(key) for key in columns)
+    else:
+        frame = trace.events(kind, columns, ask)
+    frame = only_copies(frame) if kind == COPIES else frame
+    return frame.with_columns(
+        pl.col(key).cast(pl.Int64 if dtype.is_integer() else pl.Boolean if dtype == pl.Boolean else pl.String)
+        for key, dtype in frame.collect_schema().items()
+    )
+
+
+@contextmanager
+def as_library() -> Iterator[None]:
+    try:
+        with pl.Config(engine_affinity=None):  # the caller may have chosen the GPU, for their own queries
+            yield
+    finally:
+        progress()
+
+
+class Tables(dict[str, "pl.DataFrame"]):
+    """The attributed tables of a run, by name and as attributes. `cpr sql --help` lists them.
+
+    The kinds that are read on demand appear when they are first asked for.
+    """
+
+    notes: Sequence[Note] = ()
+    _read: Callable[[Kind], pl.LazyFrame] | None = None
+
+    def __missing__(self, name: str) -> pl.DataFrame:
+        if name not in PUBLIC_KINDS or self._read is None:
+            raise KeyError(name)
+        with as_library():
+            return self.setdefault(name, self._read(PUBLIC_KINDS[name]).collect())
+
+    def __getattr__(self, name: str) -> pl.DataFrame:
+        try:
+            return self[name]
+        except KeyError:
+            raise AttributeError(f"no table '{name}'; there are {', '.join(PUBLIC_KINDS)}") from None
+
+    def __getstate__(self) -> Row:
+        return {"notes": self.notes}
+
+    def __repr__(self) -> str:
+        return f"Tables({', '.join(f'{name}: {len(frame):,} rows' for name, frame in self.items())})"
+
+
+def comma_separated(text: str) -> tuple[str, ...]:
+    return tuple(filter(None, map(str.strip, text.split(","))))
+
+
+def load(
+    *reports: str | os.PathLike[str],
+    domain: str = OPERATOR_DOMAIN,
+    kvikio_domain: str = KVIKIO_DOMAIN,
+    window: str | None = None,
+    exclude: Sequence[str] | str | None = None,
+) -> Tables:
+    """Read reports, exports or folders as one run, and give the tables that `cpr sql` sees as Polars frames.
+
+    The keywords are the flags of the same names. `cpr sql --help` lists the columns. Bad input raises `CprError`.
+    """
+    excluded = comma_separated(exclude) if isinstance(exclude, str) else None if exclude is None else tuple(exclude)
+    notes: list[Note] = []
+    storage = Storage(notes.append, frozenset(Path(os.path.expanduser(name)).resolve() for name in reports))
+    with as_library():
+        trace = open_trace(find_reports(reports, notes.append), Rules(domain, kvikio_domain, window, excluded), storage)
+        trace.check(Selection())
+        read = partial(public_table, trace, ask=Selection())
+        tables = Tables({name: read(kind).collect() for name, kind in PUBLIC_KINDS.items() if not kind.on_demand})
+        tables.notes, tables._read = notes + run_notes(trace), read
+    return tables
+
+
+# ==== Analyses ========================================================================================================
+
+# ---- Grouping and summing
+
+
+def grouped(frame: Frame, keys: Sequence[str], **totals: pl.Expr) -> Frame:
+    """Totals by some keys, sorted by them with null last. With no keys there is one row."""
+    return frame.group_by(keys).agg(**totals).sort(keys, nulls_last=True) if keys else frame.select(**totals)
+
+
+def attach(frame: pl.DataFrame, other: pl.DataFrame, keys: Sequence[str]) -> pl.DataFrame:
+    """A left join in which null is a key like any other."""
+    return frame.join(other, on=keys, how="left", nulls_equal=True, maintain_order="left")
+
+
+def ranked(frame: pl.DataFrame, key: str) -> pl.DataFrame:
+    return frame.sort(key, descending=True, nulls_last=True, maintain_order=True)
+
+
+def percent(part: str | pl.Expr, whole: pl.Expr) -> pl.Expr:
+    return pl.when(whole > 0).then((pl.col(part) if isinstance(part, str) else part) / whole * 100.0).otherwise(0.0)
+
+
+def whole(value: pl.Expr) -> pl.Expr:
+    return value.round().cast(pl.Int64)
+
+
+def named(frame: pl.DataFrame, globs: str, *keys: str) -> pl.DataFrame:
+    """The rows in which any of some columns matches the globs."""
+    return frame.filter(pl.any_horizontal(pl.col(key).is_in(matching(frame[key].unique(), globs)) for key in keys))
+
+
+def among(frame: Frame, windows: pl.DataFrame | pl.Series) -> Frame:
+    """The rows in some windows."""
+    return frame.filter(pl.col("window").is_in(pl.DataFrame(windows)["window"].to_list()))
+
+
+RATIOS: dict[str, Callable[..., pl.Expr]] = {
+    "share": lambda part: percent(part, pl.sum(part)),
+    "mean": lambda total, count: whole(pl.col(total) / pl.col(count)),
+    "rate": lambda amount, time: pl.when(pl.col(time) > 0).then(pl.col(amount) / pl.col(time) * 1e9),
+}
+AGGREGATES: dict[str, Callable[..., pl.Expr]] = {
+    "count": lambda: pl.len().cast(pl.Int64),
+    "sum": whole_sum,
+    "known": lambda key: pl.when((pl.len() == 0) | (pl.col(key).count() > 0)).then(pl.sum(key)),
+    "max": lambda key: pl.max(key),
+    "union": union_length,
+}
+
+
+def with_ratios(rows: pl.DataFrame, measures: Iterable[Measure]) -> pl.DataFrame:
+    return rows.with_columns(RATIOS[rule](*of).alias(key) for key, rule, of in measures if rule in RATIOS)
+
+
+def summed(events: pl.DataFrame | pl.LazyFrame, by: Sequence[str], measures: Sequence[Measure]) -> pl.DataFrame:
+    """The measures of each group of events, in the order of the groups' keys."""
+    totals = {key: AGGREGATES[rule](*of) for key, rule, of in measures if rule in AGGREGATES}
+    rows = events.lazy().group_by(by).agg(**totals) if by else events.lazy().select(**totals)
+    plain = rows.collect().cast({pl.Categorical: pl.String})
+    plain = plain.sort(by, nulls_last=True) if by else plain
+    return with_ratios(plain, measures).select(*by, *measure_keys(*measures))
+
+
+def added_up(rows: pl.DataFrame, by: Sequence[str], measures: Sequence[Measure]) -> pl.DataFrame:
+    """Rows that `summed` gave, summed again by fewer keys. What does not add is unknown."""
+    rules = {"count": "sum", "union": "sum"}
+    again = [m if m.rule in RATIOS else Measure(m.key, rules.get(m.rule, m.rule), (m.key,)) for m in measures]
+    return summed(
+        rows.with_columns(pl.lit(None, pl.Int64).alias(m.key) for m in measures if m.rule == "union"), by, again
+    )
+
+
+def reaching(frame: pl.LazyFrame, windows: pl.DataFrame) -> pl.LazyFrame:
+    """The intervals that reach into the stretch from the first window to the last."""
+    return frame.filter(pl.col("end") >= (windows["start"].min() or 0), pl.col("start") <= (windows["end"].max() or 0))
+
+
+def unknown_where(rows: pl.DataFrame, unknown: pl.DataFrame, keys: Iterable[str]) -> pl.DataFrame:
+    """The rows, with null under some keys in those that match a row of `unknown`."""
+    if not len(unknown):
+        return rows
+    doubted = attach(rows.select(unknown.columns), unknown.unique().with_columns(doubt=True), unknown.columns)["doubt"]
+    return rows.with_columns(pl.when(doubted.is_null()).then(key).alias(key) for key in keys)
+
+
+# ---- Operators
+
+SUMMARY_KEYS = keys_of(
+    "query iteration operator count host_time_ns host_pct wall_time_ns wall_pct device_time_ns device_pct"
+)
+DETAIL_KEYS = ("self_time_ns", *CUDA_SUMS)
+LAG = 1.5  # how much longer than the median of the others a process must work to be called lagging
+
+
+def operator_times(trace: Trace, ask: Selection, by: Sequence[str]) -> pl.DataFrame:
+    """The rows of `summary`, with every detail. `by` is `process`, or nothing."""
+    group = ["window", *by]
+    rows = operator_totals(trace.operators, group).with_columns(trace.windows.names()) if by else trace.totals
+    rows = trace.keep(rows.drop_nulls("window"), ask)
+    rows = unknown_where(rows, trace.blind.select(group), [*CUDA_SUMS, *(["device_time_ns"] if by else [])])
+    if not len(rows) and not trace.windows:
+        nothing = {"operator": TOTAL} | dict.fromkeys((*WINDOW, *by, *(() if trace.has_cuda else CUDA_SUMS)))
+        rows = pl.DataFrame([[nothing.get(key, 0) for key in rows.columns]], rows.schema, orient="row")
+    rows = rows.sort(*group, pl.col("operator") == TOTAL, "operator")
+    shares = {f"{time}_pct": pl.col(f"{time}_time_ns") for time in ("host", "wall", "device")}
+    return rows.with_columns(
+        pl.when(time.last().over(group).is_not_null()).then(percent(time, time.last().over(group))).alias(name)
+        for name, time in shares.items()
+    )
+
+
+def stray_totals(trace: Trace) -> pl.DataFrame:
+    """The sum of the operator ranges that miss every window, as one row. Without such ranges, no row."""
+    return trace.totals.filter(pl.col("window").is_null(), operator=TOTAL)
+
+
+def attributed_ns(trace: Trace) -> int:
+    return int(trace.totals.filter(operator=TOTAL)["device_time_ns"].sum())
+
+
+def laggards(trace: Trace, ask: Selection) -> pl.DataFrame:
+    """Each `query` in which one `process` spends much longer in operators than the others do, and its `lag`."""
+    operators = trace.keep(trace.operators.drop_nulls("window"), ask)
+    walls = ranked(grouped(operators, ["query", "process"], wall=union_length()), "wall")
+    lag = pl.first("wall") / pl.col("wall").slice(1).median()
+    return grouped(walls, ["query"], process=pl.first("process"), lag=lag).filter(pl.col("lag") >= LAG)
+
+
+# ---- Reads and writes
+
+IO_TIMES = {"sum_host": "sum_scan_host_ns", "union_wall": "scan_union_wall_ns", "sum_device": "sum_scan_device_ns"}
+IO_KEYS = ("scan_count", "total_bytes", *IO_TIMES.values(), *(f"throughput_bytes_per_ns_{key}" for key in IO_TIMES))
+IO_DIMENSIONS = (*WINDOW, "process", "file", "transport", "size")
+IO_BY_KEYS = measure_keys(*READ_MEASURES, *WRITE_MEASURES, SCAN_WALL, READ_RATE)
+
+
+def unmeasured(trace: Trace) -> list[str]:
+    """The reports that have scans, and no kvikio ranges."""
+    scanning = set(trace.scans["process"].unique())
+    silent = [member for member in trace.members if not member.facts.domains.get(trace.rules.kvikio_domain)]
+    return [member.name for member in silent if scanning & set(member.numbers["process"].values())]
+
+
+def scanless_reads(trace: Trace, ask: Selection) -> pl.DataFrame:
+    """The reads of the windows that have no scan range, as with a native scan. No time goes with their bytes."""
+    reads = trace.keep(trace.transfers.filter(write=False).drop_nulls("window"), ask)
+    return reads.join(trace.scans, on="window", how="anti")
+
+
+def bytes_read(trace: Trace, windows: pl.DataFrame) -> pl.Series:
+    sums = summed(trace.transfers.filter(write=False), ["window"], READ_MEASURES)
+    quiet = pl.col("read_count").is_null() & trace.sizes_known()
+    return (
+        attach(windows, sums, ["window"]).select(bytes_read=pl.when(quiet).then(0).otherwise("bytes_read")).to_series()
+    )
+
+
+def io_totals(trace: Trace, ask: Selection) -> pl.DataFrame:
+    reads = trace.keep(trace.transfers.filter(write=False), ask)
+    size = summed(reads, [], READ_MEASURES)["bytes_read"].item() if trace.sizes_known() else None
+    scans = trace.keep(trace.scans, ask)
+    host = (pl.col("end") - pl.col("start")).sum()
+    times = scans.select(host=host, wall=union_length(), gpu=pl.sum("scan_device_ns")).row(0)
+    timed = None if len(scanless_reads(trace, ask)) else size
+    rates = [timed / time if time and timed is not None else None for time in times]
+    rates[-1] = None if len(trace.blind.join(scans, on=trace.blind.columns)) else rates[-1]
+    return frame_of([(len(scans), size, *times, *rates)], IO_KEYS)
+
+
+def io_by(trace: Trace, ask: Selection, by: Sequence[str]) -> pl.DataFrame:
+    bits = 64 - (pl.col("bytes") - 1).bitwise_leading_zeros().cast(pl.Int64)
+    size = pl.when(pl.col("bytes") > 0).then(pl.lit(2, pl.Int64).pow(bits.clip(0, 62))).otherwise("bytes")
+    keys = [size.alias("size"), trace.pointed_to("file")]
+    transfers = trace.keep(trace.transfers, ask).with_columns(keys)
+    scans = trace.keep(trace.scans, ask).with_columns(keys[1])
+    if {"transport", "size"} & set(by):  # a scan has these only through its requests
+        links = transfers.select(*by, row="scan_row").unique()
+        scans = trace.scans.select("row", "start", "end").join(links, on="row", maintain_order="left")
+    sides = {False: READ_MEASURES, True: WRITE_MEASURES}
+    parts = [summed(transfers.filter(write=write), by, measures) for write, measures in sides.items()]
+    parts.append(summed(scans, by, [SCAN_WALL]))
+    rows = pl.concat(part.select(by) for part in parts).unique().sort(by, nulls_last=True)
+    for part in parts:
+        rows = attach(rows, part, by)
+    # Where no request was seen, none was made only if kvikio was recorded.
+    seen = pl.coalesce("read_count", "write_count").is_not_null() | (trace.sizes_known() and not unmeasured(trace))
+    for write, (count, amount) in sides.items():
+        none = pl.col(count.key).is_null() & seen
+        rows = rows.with_columns(
+            pl.when(none).then(0).otherwise(count.key).alias(count.key),
+            pl.when(none & trace.sizes_known(write=write)).then(0).otherwise(amount.key).alias(amount.key),
+        )
+    untimed = scanless_reads(trace, ask).with_columns(keys).select(by).unique().cast({pl.Categorical: pl.String})
+    rows = unknown_where(with_ratios(rows, [READ_RATE]), untimed, [READ_RATE.key])
+    return ranked(rows, "scan_wall_ns") if "file" in by else rows
+
+
+# ---- Windows and queries
+
+ITERATION_KEYS = (*WINDOW, "duration_ns", "bytes_read", "spilled_bytes", *SPLIT, "failed")
+QUERY_KEYS = keys_of(
+    f"query iterations cold_ns median_ns min_ns max_ns bytes_read top_operator {' '.join(SPLIT)} failed"
+)
+
+
+def with_spills(trace: Trace, windows: pl.DataFrame) -> pl.DataFrame:
+    """Add each window's `spilled_bytes`, and whether it has `unsized` spills, which those bytes leave out."""
+    spills = trace.windows.locate(trace.table(SPILLS).collect())
+    if not len(spills):
+        none = pl.lit(0 if SHUFFLE_DOMAIN in trace.domains else None, pl.Int64)
+        return windows.with_columns(spilled_bytes=none, unsized=False)
+    sizes, spans = spills.filter("is_mark").drop_nulls("bytes"), spills.filter(is_mark=False)
+    axis = ThreadAxis(spills)
+    marks, outer = np.sort(axis.place(sizes, "start")), Coverage(axis.spans(spans)).pieces()
+    silent = outer.filter(np.searchsorted(marks, outer["start"]) == np.searchsorted(marks, outer["end"], side="right"))
+    unsized = pl.col("window").is_in(spans.filter(Coverage(silent).within(axis.spans(spans)) > 0)["window"].to_list())
+    rows = attach(windows, grouped(sizes, ["window"], spilled_bytes=pl.sum("bytes")), ["window"])
+    return rows.with_columns(pl.col("spilled_bytes").fill_null(pl.when(~unsized).then(0)), unsized=unsized)
+
+
+def iteration_costs(trace: Trace, ask: Selection) -> pl.DataFrame:
+    """The selected windows, with their bytes, their spills and where their wall time went."""
+    windows = trace.select(ask)
+    work = [reaching(trace.events(kind, ["start", "end"]), windows).collect() for kind in (KERNELS, COPIES)]
+    host = [trace.labelled(labels) for labels in ([PLANNING_LABEL], METADATA_LABELS, SCAN_LABELS)]
+    host.append(trace.domain_ranges.filter(role="operator"))
+    rows = windows.with_columns(map(pl.Series.alias, split_by_priority(windows, work + host), SPLIT))
+    unseen = pl.col("window").is_in(trace.blind["window"].to_list()) | (not trace.has_cuda)
+    rows = rows.with_columns(pl.when(~unseen | (pl.col(key) > 0)).then(key) for key in SPLIT[:2])
+    return with_spills(trace, rows.with_columns(bytes_read(trace, rows), pl.col("failed").cast(pl.Int64)))
+
+
+def query_costs(trace: Trace, ask: Selection, windows: pl.DataFrame) -> pl.DataFrame:
+    """What `iteration_costs` gave, by query. One that failed before its first window has a row too."""
+    took = pl.col("duration_ns").filter("sample")
+    parts = {key: pl.col(key).filter("sample") for key in (*SPLIT, "bytes_read")}
+    totals: dict[str, pl.Expr] = {key: pl.when(part.null_count() == 0).then(part.mean()) for key, part in parts.items()}
+    totals |= {"median_ns": took.median(), "min_ns": took.min(), "max_ns": took.max()}
+    totals |= {"iterations": pl.len().cast(pl.Int64), "failed": pl.sum("failed")}
+    totals |= {"cold_ns": pl.col("duration_ns").filter("sound", turn=0).first()}
+    rows = grouped(windows, ["query"], **totals).with_columns(whole(pl.col(pl.Float64)))
+    operators = among(trace.totals.filter(pl.col("operator") != TOTAL), windows.filter("sample"))
+    hosts = ranked(grouped(operators, ["query", "operator"], host=pl.sum("host_time_ns")), "host")
+    rows = attach(rows, hosts.unique("query", keep="first").select("query", top_operator="operator"), ["query"])
+    recorded = set(map(as_query, trace.windows.distinct["query"]))
+    unrun = Counter(query for query, _ in failures_in(trace, ask) if query not in recorded)
+    found = rows.to_dicts() + [{"query": query, "iterations": 0, "failed": count} for query, count in unrun.items()]
+    return frame_of([map(row.get, QUERY_KEYS) for row in found], QUERY_KEYS).sort("query")
+
+
+def failures_in(trace: Trace, ask: Selection) -> list[tuple[Query, int | None]]:
+    return [
+        (query, iteration)
+        for query, iteration in trace.failures
+        if not ask.query or any(picks(term, query) for term in ask.query)
+        if not ask.iteration or iteration is None or any(picks(term, iteration) for term in ask.iteration)
+    ]
+
+
+# ---- Kernels and copies
+
+KERNEL_DIMENSIONS = (*WINDOW, "process", "device", "stream", "operator", "call", "kernel")
+COPY_DIMENSIONS = (*WINDOW, "process", "device", "operator", "direction", "memory")
+
+
+def pattern_groups(pattern: str | None) -> list[str]:
+    groups = list(re.compile(pattern or "").groupindex)
+    if pattern is not None and not groups:
+        raise UsageError(r"--pattern needs named groups, such as '(?P<rule>\w+)'")
+    for key in groups:
+        if key in (*KERNEL_DIMENSIONS, *measure_keys(*KERNEL_MEASURES), "name_row") or key.startswith("_"):
+            raise UsageError(f"--pattern cannot name a group '{key}'; rename it")
+    return groups
+
+
+def kernel_names(trace: Trace, ask: Selection) -> pl.DataFrame:
+    """The names that pass `--kernel`, with a column for each group of `--pattern`."""
+    names = named(trace.names, ask.kernel, "kernel", "full_name") if ask.kernel else trace.names
+    matches = [re.search(ask.pattern, name or "") for name in names["full_name"]] if ask.pattern else []
+    found = [
+        pl.Series(key, [match and match[key] for match in matches], pl.String) for key in pattern_groups(ask.pattern)
+    ]
+    return names.select(*found, "name_row", kernel="full_name" if ask.full_names else "kernel")
+
+
+def kernels_by_name(trace: Trace, ask: Selection, by: Sequence[str]) -> pl.DataFrame:
+    """Kernel totals by some keys and by every name. Names are joined last, when millions of rows have become few."""
+    names = kernel_names(trace, ask)
+    keys = [
+        *dict.fromkeys(key for key in (*by, *(["operator"] if ask.operator else [])) if key not in names),
+        "name_row",
+    ]
+    parts = summed(trace.events(KERNELS, [*keys, "duration_ns"], ask), keys, KERNEL_MEASURES)
+    return (named(parts, ask.operator, "operator") if ask.operator else parts).join(names, on="name_row")
+
+
+def kernel_times(parts: pl.DataFrame, by: Sequence[str]) -> pl.DataFrame:
+    return ranked(added_up(parts, by, KERNEL_MEASURES), "device_time_ns")
+
+
+def copy_times(trace: Trace, ask: Selection, by: Sequence[str]) -> pl.DataFrame:
+    copies = only_copies(trace.events(COPIES, [*by, "direction", "bytes", "duration_ns"], ask))
+    return ranked(summed(copies, by, COPY_MEASURES), "bytes")
+
+
+# ---- Idle time
+
+GAP_KEYS = (*WINDOW, "device", "start_ns", "duration_ns", "open_ranges", "next_kernel", "operator")
+
+
+def by_device(trace: Trace, windows: pl.DataFrame, *tables: pl.LazyFrame) -> Iterator[tuple[int, list[pl.DataFrame]]]:
+    """Each GPU of the run, with the windows in which its work is known, and its part of some tables of work."""
+    wholes = [table.collect() for table in tables]
+    parts = [whole.partition_by("device", as_dict=True) if len(trace.gpus) > 1 else {} for whole in wholes]
+    for device in trace.gpus:
+        users = [use.process for use in trace.cuda.values() if device in use.devices]
+        seen = windows.join(trace.blind.filter(pl.col("process").is_in(users)), on="window", how="anti")
+        own = [p.get((device,), w.clear()) if p else w for p, w in zip(parts, wholes, strict=True)]
+        yield device, [seen, *(frame.drop("device") for frame in own)]
+
+
+def busy_times(trace: Trace, windows: pl.DataFrame) -> pl.DataFrame:
+    """For each window and GPU, its `duration_ns`, `busy_ns` and `idle_ns`."""
+    tables = [reaching(trace.events(kind, ["start", "end", "device"]), windows) for kind in (KERNELS, COPIES)]
+    keys = ["window", *WINDOW, "duration_ns"]
+    rows = [windows.select(*keys, device=pl.lit(0, pl.Int64), idle_ns=pl.lit(0, pl.Int64)).clear()]
+    for device, (seen, *work) in by_device(trace, windows, *tables):
+        idle = seen.select("window", idle_ns=split_by_priority(seen, work)[-1])
+        rows.append(attach(windows.select(*keys, device=pl.lit(device, pl.Int64)), idle, ["window"]))
+    return pl.concat(rows).with_columns(busy_ns=pl.col("duration_ns") - pl.col("idle_ns"))
+
+
+def gaps_between(windows: pl.DataFrame, kernels: pl.DataFrame, copies: pl.DataFrame) -> pl.LazyFrame:
+    """One GPU's gaps, clipped to the windows, each with the `name_row` of the next kernel.
+
+    A gap is `trailing` if its window ends before it does. The others have the operator of the work that ended them.
+    """
+    overrun = pl.col("overrun")
+    quiet = Coverage(copies).gaps_in(windows.select("window", "start", "end")).collect()
+    quiet = quiet.select("window", "start", "end", copier="operator_row", trailing=overrun >= 0)
+    trailing = pl.col("trailing") & (overrun >= 0)
+    ender = pl.when(trailing).then(None).when(overrun > 0).then("copier").otherwise("operator_row")
+    gaps = Coverage(kernels).gaps_in(quiet)
+    return gaps.select("window", "start", "end", "name_row", trailing=trailing, operator_row=ender)
+
+
+def idle_gaps(trace: Trace, ask: Selection) -> pl.DataFrame:
+    columns, windows = ["start", "end", "device", "operator_row"], trace.select(ask)
+    work = trace.events(KERNELS, [*columns, "name_row"]), trace.events(COPIES, columns)
+    parts = by_device(trace, windows, *work) if trace.gpus else [(0, [windows.clear(), *pl.collect_all(work)])]
+    found = [gaps_between(*own).with_columns(device=pl.lit(device, pl.Int64)).collect() for device, own in parts]
+    return pl.concat(found).with_columns(duration_ns=pl.col("end") - pl.col("start"))
+
+
+def longest_gaps(trace: Trace, gaps: pl.DataFrame, count: int) -> pl.DataFrame:
+    """There is about one gap for each kernel, so only as many as are wanted are sorted."""
+    rows = gaps.filter(pl.col("duration_ns") >= pl.col("duration_ns").top_k(min(count, len(gaps))).min())
+    rows = rows.sort(-pl.col("duration_ns"), "start", "device", "window").head(count)
+    names = {"next_kernel": trace.derived("kernel"), "operator": trace.pointed_to("operator").cast(pl.String)}
+    return rows.select(*trace.windows.names(), "device", pl.col("start").alias("start_ns"), "duration_ns", **names)
+
+
+def short_label() -> pl.Expr:
+    """A label, with a kvikio signature cut down to its `Class::method`."""
+    return pl.coalesce(pl.col("label").str.extract(r"kvikio::([\w:]+)\("), "label")
+
+
+def fillers(trace: Trace, gaps: pl.DataFrame, spans: pl.DataFrame, most: int) -> pl.Series:
+    """For each gap, the labels of the spans that fill it, the longest first. Those of other GPUs' processes do not."""
+    found = pl.repeat(None, len(gaps), dtype=pl.String, eager=True)
+    for (device,), own in gaps.with_row_index("gap").group_by("device"):
+        others = [use.process for use in trace.cuda.values() if use.devices and device not in use.devices]
+        near = reaching(spans.lazy(), own).filter(~pl.col("process").is_in(others)).collect()
+        pairs = overlaps(own, near)
+        pairs = pairs.select("left", label=near["label"].gather(pairs["right"]), took=pl.col("end") - pl.col("start"))
+        labels = pairs.group_by("left", "label").agg(pl.max("took")).cast({"label": pl.String})
+        texts = labels.sort("left", -pl.col("took"), "label").group_by("left").agg(pl.col("label").head(most))
+        found.scatter(own["gap"].gather(texts["left"]), texts["label"].list.join(", "))
+    return found
+
+
+def described_gaps(trace: Trace, rows: pl.DataFrame) -> pl.DataFrame:
+    """Add what was open in each gap. Gaps between the same two edges of ranges have one answer, which is found once."""
+    gaps = rows.select("device", start="start_ns", end=pl.col("start_ns") + pl.col("duration_ns"))
+    telling = pl.col("role").is_in(["operator", "call"]) | (pl.col("label") == PLANNING_LABEL)
+    ranges = reaching(trace.table(RANGES).filter(telling), gaps).select("process", "start", "end", label=short_label())
+    spans = ranges.cast({"label": pl.Categorical}).collect()
+    edges = pl.concat([spans["start"], spans["end"]]).sort()
+    first, last = edges.search_sorted(gaps["start"], side="right"), edges.search_sorted(gaps["end"], side="left")
+    alone = pl.when(first != last).then(pl.int_range(pl.len()))
+    gaps = gaps.with_columns(stretch=first, alone=alone)
+    unlike = gaps.unique(key := ["device", "stretch", "alone"])
+    texts = unlike.select(*key, open_ranges=fillers(trace, unlike, spans, 4))
+    return rows.with_columns(attach(gaps.select(key), texts, key)["open_ranges"]).select(GAP_KEYS)
+
+
+# ---- One window, span by span
+
+TIMELINE_KEYS = keys_of("lane name process thread device stream start_ns duration_ns")
+
+
+def window_spans(trace: Trace, start: int, end: int) -> pl.DataFrame:
+    """The `spans` of a `Chart`."""
+    role, inside = pl.col("role"), (pl.col("start") < end) & (pl.col("end") > start)
+    is_operator = (role == "operator") | ((role == "excluded") & (pl.col("label") == PLANNING_LABEL))
+    lane = pl.when(is_operator).then(operator_name()).when(role == "io").then(pl.lit("I/O")).otherwise("domain")
+    group = pl.when(is_operator).then(0).when(role == "io").then(2).otherwise(1)
+    host = trace.table(RANGES).filter(inside, is_operator | role.is_in(["call", "io"]))
+    parts = [
+        host.select("process", "thread", "start", "end", lane=lane, name=short_label(), group=group, nests="stacked")
+    ]
+    for kind, name in ((KERNELS, "kernel"), (COPIES, "direction")):
+        work = (
+            trace.table(kind)
+            .filter(inside)
+            .select("process", "device", "stream", "start", "end", name=trace.derived(name))
+        )
+        lane = pl.format(f"GPU {{}} {kind.name}", "device")
+        parts.append(work.with_columns(lane=lane, group=3 + (kind == COPIES), nests=True))
+    rows = pl.concat(parts, how="diagonal_relaxed").collect().sort("start", -pl.col("end"), maintain_order=True)
+    rows = rows.with_columns(start_ns="start", duration_ns=pl.col("end") - pl.col("start"))
+    return rows.select(*TIMELINE_KEYS, "group", "nests")
+
+
+# ---- SQL
+
+
+def flat(column: pl.Series) -> pl.Series:
+    """A column of an SQL table in a type that every format can hold."""
+    if column.dtype.is_decimal() or column.dtype.is_float():
+        column = column.cast(pl.Float64)
+        return pl.select(pl.when(column.is_finite()).then(column).alias(column.name)).to_series()
+    if column.dtype.is_integer() or column.dtype in (pl.String, pl.Boolean):
+        return column
+    if column.dtype in (pl.Date, pl.Datetime):  # Python's own dates end with the year 9999
+        return column.cast(pl.String)
+    texts = [
+        json.dumps(v, default=str) if isinstance(v, list | dict) else v if v is None else str(v)
+        for v in column.to_list()
+    ]
+    return pl.Series(column.name, texts, pl.String)
+
+
+def sql_kinds(statement: str) -> list[Kind]:
+    """The tables that a statement may use. Only those are read."""
+    words = set(re.findall(r"\w+", statement.lower()))
+    return [kind for name, kind in PUBLIC_KINDS.items() if name in words or "tables" in words]
+
+
+def sql_rows(trace: Trace, ask: Selection) -> pl.DataFrame:
+    tables = {kind.name: public_table(trace, kind, ask) for kind in sql_kinds(ask.statement)}
+    try:
+        return pl.DataFrame([flat(column) for column in pl.SQLContext(tables).execute(ask.statement).collect()])
+    except (pl.exceptions.PolarsError, pl.exceptions.PanicException, ValueError, OverflowError) as error:
+        cause = str(error).strip().partition("\n")[0].partition("; valid columns")[0]
+        raise CprError(f"the SQL failed ({cause}); `cpr sql --help` lists the tables and columns") from None
+
+
+def computed_names(statement: str) -> set[str]:
+    """The names that may stand for a computed column: Polars calls `count(duration_ns)` after its argument."""
+    lists = re.findall(r"(?is)\bselect\s+(?:distinct\s+)?(.*?)(?=\bfrom\b|\bselect\b|$)", statement)
+    items = [item.strip() for text in lists for item in text.split(",")]
+    computed = [
+        re.sub(r"(?is).*\sas\s+(\S*[\w\"])$", r"\1", item) for item in items if not re.fullmatch(r'[\w."*]+', item)
+    ]
+    return set(re.findall(r"\w+", " ".join(computed)))
+
+
+# ---- Two runs
+
+MOVED_KEYS = keys_of("base_ns new_ns change_ns change_pct base_count new_count status")
+WALL_KEYS = keys_of("base_wall_ns new_wall_ns wall_change_pct verdict")
+
+
+class Run(NamedTuple):
+    """A run as `compare` sees it."""
+
+    name: str
+    iterations: dict[Query, list[int | None]]  # each one's duration in order, or None if it failed or was cut short
+    failed: set[Query]
+    gpus: list[str]
+    trace: Trace | None = None
+
+    def warm(self, warmup: int) -> dict[Query, list[int]]:
+        return {query: list(filter(None, times[warmup:])) for query, times in self.iterations.items()}
+
+    def on_cpu(self) -> set[Query]:
+        return (
+            set(map(as_query, among(self.trace.windows.distinct, self.trace.on_cpu)["query"])) if self.trace else set()
+        )
+
+
+def run_of(trace: Trace) -> Run:
+    failed = {query for query, _ in trace.failures}
+    iterations: dict[Query, list[int | None]] = {query: [] for query in failed}
+    for query, duration, sound in trace.select(Selection()).select("query", "duration_ns", "sound").rows():
+        iterations.setdefault(as_query(query), []).append(duration if sound else None)
+    return Run(trace.name, iterations, failed, [name or "unnamed" for name in trace.gpus.values()], trace)
+
+
+def judge_runs(base: Run, new: Run, ask: Selection) -> dict[Query, Judgement]:
+    """The selected queries' verdicts. The whole suite is judged first, so `--query` changes none of them."""
+    verdicts = judge(base.warm(ask.warmup), new.warm(ask.warmup), ask.threshold, ask.drift)
+    for query in base.on_cpu() ^ new.on_cpu():  # the runs did different things, so neither can vouch for the other
+        if verdicts[query].verdict in ("~", "unclear", "faster"):
+            verdicts[query] = verdicts[query]._replace(verdict="unknown")
+    verdicts |= {query: Judgement("failed") for query in new.failed}
+    chosen = [query for query in verdicts if not ask.query or any(picks(term, query) for term in ask.query)]
+    if not chosen:
+        choices = listed(sorted(verdicts, key=query_order), 30)
+        raise CprError(f"neither run has query {','.join(ask.query)}; choose --query from {choices}, or see --window")
+    return {query: verdicts[query] for query in sorted(chosen, key=query_order)}
+
+
+def samples_of(trace: Trace, ask: Selection, *, on_gpu: bool = False) -> pl.DataFrame:
+    """The windows that a query's means are taken over. With `on_gpu`, only those whose GPU work is all known."""
+    windows = trace.select(ask).filter("sample", pl.col("duration_ns") > 0)
+    return windows.join(trace.blind, on="window", how="anti") if on_gpu else windows
+
+
+def per_iteration(rows: pl.DataFrame, windows: pl.DataFrame, by: Sequence[str], keys: Sequence[str]) -> pl.DataFrame:
+    """The mean of some columns over each query's windows, for each of some groups."""
+    sums = grouped(among(rows, windows), ["query", *by], **{key: whole_sum(key) for key in keys})
+    sums = attach(sums, grouped(windows, ["query"], n=pl.len()), ["query"])
+    return sums.with_columns(pl.col(keys) / pl.col("n")).drop("n")
+
+
+def warm_costs(trace: Trace, ask: Selection, by: Sequence[str]) -> tuple[pl.DataFrame, pl.DataFrame]:
+    """The `ns`, `count` and `wall_ns` of each operator or kernel in a warm iteration; and the queries that have one."""
+    windows = samples_of(trace, ask, on_gpu="kernel" in by)
+    if "kernel" in by:
+        rows = kernels_by_name(trace, ask._replace(query=()), ["window", "query", *by])
+        rows = rows.with_columns(ns="device_time_ns", wall_ns=pl.lit(None, pl.Int64))
+    else:
+        rows = trace.totals.filter(pl.col("operator") != TOTAL).rename(
+            {"host_time_ns": "ns", "wall_time_ns": "wall_ns"}
+        )
+    means = per_iteration(rows, windows, by, ["ns", "count", "wall_ns"]).with_columns(whole(pl.col("ns", "wall_ns")))
+    return means.cast({"query": pl.String}), windows.select(pl.col("query").cast(pl.String))
+
+
+def changes(base: Trace, new: Trace, ask: Selection, by: Sequence[str]) -> pl.DataFrame:
+    """How each operator or kernel changed in the queries that both runs sampled, the largest change first."""
+    (before, base_queries), (after, new_queries) = (warm_costs(trace, ask, by) for trace in (base, new))
+    before, after = (
+        costs.rename({key: f"{name}_{key}" for key in ("ns", "count", "wall_ns")})
+        for name, costs in (("base", before), ("new", after))
+    )
+    rows = before.join(after, on=["query", *by], how="full", coalesce=True, nulls_equal=True)
+    for queries in (base_queries, new_queries):
+        rows = rows.join(queries, on="query", how="semi", nulls_equal=True)
+    status = pl.when(pl.col("base_ns").is_null()).then(pl.lit("appeared")).when(pl.col("new_ns").is_null())
+    rows = rows.with_columns(
+        query_column(rows["query"]), pl.col("^(base|new)_.*$").fill_null(0), status=status.then(pl.lit("vanished"))
+    )
+
+    def change(key: str) -> pl.Expr:
+        old = pl.col(f"base_{key}")
+        return pl.when(old > 0).then(percent(pl.col(f"new_{key}") - old, old))
+
+    moved = pl.col("new_ns") - pl.col("base_ns")
+    rows = rows.with_columns(change_ns=moved, change_pct=change("ns"), wall_change_pct=change("wall_ns"))
+    return rows.sort(-moved.abs(), "query", *by, nulls_last=True)
+
+
+def operator_verdicts(base: Trace, new: Trace, ask: Selection) -> dict[tuple[Query, str], Judgement]:
+    """Each operator's wall time in each query, judged as the queries are."""
+    sides = []
+    for trace in (base, new):
+        rows = trace.totals.filter(pl.col("operator") != TOTAL)
+        warm = pl.col("window").is_in(trace.select(ask._replace(query=())).filter("warm")["window"].to_list())
+        walls = rows.group_by("query", "operator").agg(pl.col("wall_time_ns").filter(warm)).rows()
+        sides.append({(as_query(query), operator): times for query, operator, times in walls})
+    return judge(sides[0], sides[1], ask.threshold, ask.drift)
+
+
+def surroundings(trace: Trace, ask: Selection) -> dict[Query, tuple[float | None, float | None]]:
+    """For each query, the bytes that a warm iteration reads, and the idle time of an average GPU."""
+    windows = samples_of(trace, ask)
+    reads = grouped(windows.with_columns(bytes_read(trace, windows)), ["query"], read=pl.mean("bytes_read"))
+    idle = grouped(busy_times(trace, samples_of(trace, ask, on_gpu=True)), ["query"], idle=pl.mean("idle_ns"))
+    return {as_query(query): (read, idle) for query, read, idle in attach(reads, idle, ["query"]).rows()}
+
+
+# ==== Views ===========================================================================================================
+
+# ---- Order and limit
+
+
+def sort_cell(table: Table, text: str) -> tuple[Cell, bool]:
+    """The column and direction that `--sort KEY[:asc|:desc]` means. Measures fall by default, and names rise."""
+    name, direction = re.findall(r"(?is)^\s*(.*?)\s*(?:[: ]\s*(asc|desc))?\s*$", text.lower())[0]
+    own = [table.cell(key) for key in table.rows.columns]
+    found = [cell for cell in own if cell.column.key.lower() == name]
+    found = found or [cell for cell in table.cells() if name not in ("", "%") and cell.column.title.lower() == name]
+    found = found or [cell for cell in own if name and cell.column.key.lower().startswith(name)]
+    found = [cell for cell in found if not cell.column.key.endswith("_pct")] or found  # a share sorts as its measure
+    if len(found) != 1:
+        raise UsageError(f"--sort does not know '{name}'; choose from {', '.join(table.rows.columns)}")
+    column = table.column(found[0].column.key) if found[0].column.key else found[0].column
+    return found[0]._replace(column=column), direction == "desc" if direction else column.unit not in ("id", "text")
+
+
+def row_limit(show: Display, default: int | None) -> int:
+    """A table may have a default limit. Other formats give every row."""
+    limit = show.limit if show.limit is not None or show.format not in ("table", "html") else default
+    return 2**31 if limit is None else min(limit, 2**31)
+
+
+def arranged(table: Table, show: Display, limit: int | None = None) -> Table:
+    """A table sorted and limited as asked. A sorted table is a plain list: headings and branches would repeat."""
+    rows = table.rows
+    if show.sort is not None:
+        (column, value_of), descending = sort_cell(table, show.sort)
+        value = pl.col(column.key) if column.key else pl.lit(pl.Series(map(value_of, rows.to_dicts())))
+        value = value.cast(pl.Float64, strict=False) if column.unit == "mixed" else value
+        value = value.str.pad_start(20) if column is COLUMNS["offset"] else value
+        first = [pl.col("operator") == TOTAL] if table.has_totals else []
+        directions = [False] * len(first) + [descending]
+        rows = rows.sort(*first, value, descending=directions, nulls_last=True, maintain_order=True)
+        present = [cell.column.key for cell in table.cells()]
+        keys = [key for key in table.keys if table.heading and key not in present]
+        shown: list[str | Cell] = [*keys, *table.cells(), *([] if column.key in (*present, *keys) else [column.key])]
+        table = table._replace(heading=None, branches=(), shown=shown)
+    matched = len(rows) if table.matched is None else table.matched
+    return table._replace(rows=rows.head(row_limit(show, limit)), matched=matched)
+
+
+def listing(
+    table: Table, show: Display, notes: Iterable[Note] = (), footer: Iterable[Block] = (), limit: int | None = None
+) -> Document:
+    """The commonest document: one table, and some remarks under it."""
+    table = arranged(table, show, limit)
+    return Document(table, [table, *footer], list(notes))
+
+
+def window_heading(row: Row) -> str:
+    process = f", process {row['process']}" if "process" in row else ""
+    return window_name(row["query"], row["iteration"]) + process
+
+
+def scope_footer(trace: Trace, ask: Selection, by: Sequence[str]) -> list[str]:
+    """`queries` gives figures for one iteration, so a table that adds up several says so."""
+    windows, which = len(trace.select(ask)), "warm iterations" if ask.warm else "iterations, warm or not"
+    return [f"Sums over {windows:,} {which}."] if windows > 1 and "iteration" not in by else []
+
+
+# ---- What the recording cannot show
+
+
+def domain_trouble(trace: Trace) -> str | None:
+    domain, used = trace.rules.domain, [name for name, count in trace.domains.items() if count]
+    if domain in trace.domains:
+        return None
+    if not used:
+        return f"{trace.name} has no NVTX ranges; record with `nsys profile --trace=cuda,nvtx`"
+    return f"{trace.name} has no NVTX domain '{domain}'; choose --domain from {listed(used)}"
+
+
+def need_domain(trace: Trace) -> None:
+    if problem := domain_trouble(trace):
+        raise CprError(problem)
+
+
+def domain_notes(trace: Trace) -> list[str]:
+    problem = domain_trouble(trace)
+    return [f"No operators are known: {problem}."] if problem else []
+
+
+def windows_named(trace: Trace, windows: pl.Series) -> str:
+    """Some windows, by the name of their query where they are all of its iterations."""
+    found = trace.windows.distinct.with_columns(chosen=pl.col("window").is_in(windows.to_list()))
+    found = found.select("query", pl.when(~pl.col("chosen").all().over("query")).then("iteration"), "chosen")
+    return listed(
+        itertools.starmap(window_name, found.filter("chosen").unique(maintain_order=True).drop("chosen").rows()), 3
+    )
+
+
+def blind_notes(trace: Trace, ask: Selection) -> list[Note]:
+    reasons: dict[str, list[int]] = defaultdict(list)
+    blind = trace.keep(trace.blind, ask)
+    for process in blind["process"].unique().sort():
+        use = trace.cuda.get(process)
+        stopped = f"CUDA records that stop at {human(use.last, 'ns')} of {human(trace.bounds[1], 'ns')}" if use else ""
+        reasons["CUDA launches and no kernels" if use and use.lost_kernels else stopped or "no CUDA records"] += [
+            process
+        ]
+    said = listed((f"process {listed(processes, 4)} has {reason}" for reason, processes in reasons.items()), 3)
+    where = f" in {windows_named(trace, blind['window'])}" if trace.windows else ""
+    return [f"The GPU is unknown{where}, not idle, and its figures are null or too low: {said}."] if reasons else []
+
+
+def cuda_notes(trace: Trace, ask: Selection, effect: str) -> list[Note]:
+    if not trace.has_cuda:
+        return [f"No CUDA activity was recorded, so {effect}. That needs a GPU, and `cuda` in nsys's --trace."]
+    if notes := blind_notes(trace, ask):
+        return notes
+    if not any(facts.counts["kernels"] for facts in trace.facts):
+        return ["The recording holds no kernels."]
+    last = max(use.last for use in trace.cuda.values())
+    if trace.windows or (later := trace.operators.filter(pl.col("start") > last)).is_empty():
+        return []
+    doubtful = 10 * later.select(union_length()).item() > trace.bounds[1] - trace.bounds[0]
+    return [
+        f"CUDA records stop at {human(last, 'ns')}, and operators go on: the GPU may not have been idle."
+    ] * doubtful
+
+
+def doubts(trace: Trace, ask: Selection) -> list[Note]:
+    """Notes on the selected windows that are not what they seem."""
+    notes, chosen = [], trace.select(ask)
+    for key, terms in zip(WINDOW, (ask.query, ask.iteration), strict=True):
+        notes += unmatched_notes(key, terms, trace.windows.distinct[key].unique().to_list())
+    if failed := failures_in(trace, ask):
+        names = listed(dict.fromkeys(query for query, _ in failed))
+        notes.append(f"The runner reported failures in query {names}. A failed iteration is never a warm sample.")
+    if len(on_cpu := among(chosen, trace.on_cpu)):
+        names = windows_named(trace, on_cpu["window"])
+        notes.append(f"{names} fell back to the CPU: ConvertIR ran, and ExecuteIR did not.")
+    if len(clashing := among(chosen, trace.windows.overlapping)):
+        notes.append(
+            f"Windows overlap ({windows_named(trace, clashing['window'])}). A range on a window's own thread is that "
+            "window's; other work goes by time alone, and may be another query's."
+        )
+    return notes
+
+
+def unmatched_notes(key: str, terms: Sequence[str], names: Sequence[object]) -> list[Note]:
+    lacking = [term for term in terms if not any(picks(term, name) for name in names)]
+    return [f"--{key} '{term}' matches nothing{nearest(term, names)}." for term in lacking]
+
+
+def window_notes(trace: Trace) -> list[Note]:
+    """What bears on times that are clipped to the windows."""
+    own = trace.windows.occurrences
+    if not trace.windows:
+        return ["There are no `Query N - Iteration M` ranges, so the whole capture is one window; see --window."]
+    if own.select("window", "process").is_duplicated().any():
+        return ["A process repeats a window. Its longest occurrence gives the duration; sums cover them all."]
+    longest = trace.windows.distinct.select("window", length="duration_ns", first="start", last="end")
+    beyond = pl.max_horizontal(pl.col("first") - pl.col("start"), pl.col("end") - pl.col("last"))
+    if len(own.join(longest, on="window").filter(beyond * 10 > pl.col("length"))):
+        return [
+            "Processes are out of step. Times are clipped to each window's longest process, so some work is outside."
+        ]
+    return []
+
+
+def byte_notes(trace: Trace, ask: Selection) -> list[Note]:
+    domain = trace.rules.kvikio_domain
+    if not trace.domains.get(domain):
+        return [f"Bytes are unknown: the NVTX domain '{domain}' has no ranges. Record it, or see --kvikio-domain."]
+    notes = []
+    if unsized := trace.transfers["bytes"].null_count():
+        notes.append(f"{counted(unsized, 'kvikio request has', 'kvikio requests have')} no size, and no bytes in sums.")
+    if names := unmeasured(trace):
+        notes.append(f"Bytes are too low: there are scans but no '{domain}' ranges in {listed(names, 3)}.")
+    if len(scanless := scanless_reads(trace, ask)) and trace.rules.domain == OPERATOR_DOMAIN in trace.domains:
+        where = windows_named(trace, scanless["window"])
+        notes.append(
+            f"{where}: bytes were read with no Scan range, as in a native scan, so there is no scan time or rate."
+        )
+    return notes
+
+
+def attribution_notes(trace: Trace, ask: Selection) -> list[Note]:
+    notes = cuda_notes(trace, ask, "device times are unknown and stand as 0")
+    if len(strays := stray_totals(trace)):
+        ranges, host = counted(strays["count"].item(), "operator range"), human(strays["host_time_ns"].item(), "ns")
+        notes.append(f"Left out: {ranges} outside every window, with {host} of host time.")
+    if outside := trace.kernel_ns - attributed_ns(trace):
+        unlaunched = sum(facts.unlaunched_ns for facts in trace.facts)
+        cause = f", {human(unlaunched, 'ns')} of it with no launch call recorded" if unlaunched else ""
+        amount = share(outside, trace.kernel_ns)
+        notes.append(f"{amount} of the run's kernel time is outside every operator{cause}; `kernels` shows it.")
+    if trace.rules.domain == trace.rules.kvikio_domain and any(facts.has_callbacks for facts in trace.facts):
+        notes.append("kvikio's callback ranges are never read, and are not shown.")
+    return notes
+
+
+# ---- summary and io
+
+
+def summary_view(trace: Trace, ask: Selection, show: Display) -> Document:
+    need_domain(trace)
+    by = [key for key in chosen_keys(ask.by, (*WINDOW, "process", "operator")) if key == "process"]
+    rows = operator_times(trace, ask, by).select(*by, *SUMMARY_KEYS, *(DETAIL_KEYS if ask.detail else ()))
+    notes = doubts(trace, ask) + attribution_notes(trace, ask)
+    notes += [] if rows["count"].sum() else ["There are no operator ranges here."]
+    table = Table(rows, (*by, *WINDOW, "operator"), heading=window_heading, has_totals=True)
+    detailed = ("operator", "count", "host_time_ns", "self_time_ns", "sync_time_ns", "device_time_ns", *DETAIL_KEYS[2:])
+    table = table._replace(shown=detailed) if ask.detail else table._replace(shown=SUMMARY_KEYS[2:], bar=["wall_pct"])
+    footer = [
+        f"{query_name(query)}: process {process} works {lag:.1f} times as long as the others."
+        for query, process, lag in (laggards(trace, ask).rows() if by else ())
+    ]
+    return listing(table, show, notes, footer)
+
+
+def io_view(trace: Trace, ask: Selection, show: Display) -> Document:
+    notes = doubts(trace, ask) + byte_notes(trace, ask)
+    if by := chosen_keys(ask.by, IO_DIMENSIONS):
+        rows = io_by(trace, ask, by)
+        shown = [*by, *(key for key in IO_BY_KEYS if "writ" not in key or rows["write_count"].sum())]
+        table = Table(rows, by, shown=shown, bar=["scan_wall_ns"])
+        return listing(table, show, notes + domain_notes(trace), scope_footer(trace, ask, by), 40)
+    need_domain(trace)
+    notes += cuda_notes(trace, ask, "device time is unknown and stands as 0")
+    if ask.filtered and (strays := trace.scans["window"].null_count()):
+        notes.append(f"Left out: {counted(strays, 'scan')} outside every window.")
+    data = arranged(Table(io_totals(trace, ask), ()), show._replace(limit=None))
+    pairs = [(COLUMNS[key].title, human(value, COLUMNS[key].unit)) for key, value in data.rows.to_dicts()[0].items()]
+    untitled = [Column("name", "", "text", ""), Column("value", "", "id", "")]  # a list reads better than one wide row
+    return Document(data, [Table(frame_of(pairs, ("name", "value")), ["name"], untitled)], notes, single=True)
+
+
+# ---- queries
+
+
+def spill_notes(trace: Trace, windows: pl.DataFrame) -> list[Note]:
+    unsized = windows.filter("unsized")["window"]
+    said = "spilled without saying how much, so spilled bytes are unknown or too low."
+    return [f"{windows_named(trace, unsized)} {said}"] if len(unsized) else []
+
+
+def spread(row: Row) -> float | None:
+    return 100 * (row["max_ns"] - row["min_ns"]) / row["median_ns"] if row["max_ns"] != row["min_ns"] else None
+
+
+def iterations_view(trace: Trace, windows: pl.DataFrame, show: Display, notes: list[Note]) -> Document:
+    if SHUFFLE_DOMAIN not in trace.domains:
+        notes.append(f"Spilled bytes are unknown: the NVTX domain '{SHUFFLE_DOMAIN}' was not recorded.")
+    shown = [
+        "iteration",
+        "duration_ns",
+        *(key for key in (*SPLIT, *ITERATION_KEYS[3:5], "failed") if windows[key].sum()),
+    ]
+    table = Table(windows.select(ITERATION_KEYS), WINDOW, shown=shown, bar=SPLIT)
+    return listing(table._replace(heading=lambda row: query_name(row["query"])), show, notes)
+
+
+def cold_notes(trace: Trace, windows: pl.DataFrame) -> list[Note]:
+    stand_in = trace.windows and (windows["sample"] & ~windows["warm"]).any()
+    return ["Where a query has no iteration after its warm-up, the cold ones stand in as warm."] if stand_in else []
+
+
+def queries_view(trace: Trace, ask: Selection, show: Display) -> Document:
+    by, windows = chosen_keys(ask.by, WINDOW), iteration_costs(trace, ask)
+    notes = window_notes(trace) + doubts(trace, ask) + domain_notes(trace) + byte_notes(trace, ask)
+    notes += cuda_notes(trace, ask, "kernel and copy time are unknown, and fall to the other parts")
+    notes += spill_notes(trace, windows)
+    if "iteration" in by:
+        return iterations_view(trace, windows, show, notes)
+    notes += cold_notes(trace, windows)
+    if windows["unclosed"].any():
+        notes.append("A window that was cut short counts in `iterations`, and in none of the times.")
+    rows = query_costs(trace, ask, windows)
+    shown = [*QUERY_KEYS[:2], *(["failed"] if rows["failed"].sum() else []), *QUERY_KEYS[2:4]]
+    table = Table(
+        rows, ["query"], shown=[*shown, cell("Spread", spread, "pct"), "bytes_read", "top_operator"], bar=SPLIT
+    )
+    return listing(table, show, notes)
+
+
+# ---- kernels and copies
+
+
+def outside_footer(parts: pl.DataFrame) -> list[str]:
+    outside = kernel_times(parts.filter(pl.col("operator").is_null()), ["call"])
+    if not len(outside):
+        return []
+    calls = [
+        f"{call or 'no range'} {human(time, 'ns')}" for call, time in outside.select("call", "device_time_ns").rows()
+    ]
+    amount = share(int(outside["device_time_ns"].sum()), int(parts["device_time_ns"].sum()))
+    return [f"Outside operators: {amount}" + (f", under {listed(calls, 4)}." if outside["call"].count() else ".")]
+
+
+def kernel_notes(trace: Trace, ask: Selection, by: Sequence[str], parts: pl.DataFrame) -> Iterator[Note]:
+    yield from doubts(trace, ask) + cuda_notes(trace, ask, "there are no kernels")
+    yield from domain_notes(trace) if "operator" in parts else ()
+    if not len(parts) and (ask.operator or ask.kernel) and trace.kernel_ns:
+        yield "No kernel passes the filters, which match whole names; use * for any text."
+        if ask.operator and len(trace.operators):
+            yield f"The operators are {listed(trace.operators['operator'].unique().sort(), 30)}."
+    if "kernel" in by and not ask.full_names and parts["name_row"].n_unique() > 2 * parts["kernel"].n_unique():
+        yield "Many kernels share a short name here; --full-names tells them apart."
+    if ask.pattern and len(parts) and not any(parts[key].count() for key in pattern_groups(ask.pattern)):
+        yield "--pattern matches no kernel; `kernels --full-names` shows the names that it is tried on."
+
+
+def kernels_view(trace: Trace, ask: Selection, show: Display) -> Document:
+    groups = pattern_groups(ask.pattern)
+    default = ("query", "operator", "call", "kernel") if show.format == "folded" else groups or ("operator", "kernel")
+    by = chosen_keys(ask.by, (*KERNEL_DIMENSIONS, *groups), default)
+    explained = show.format == "table" and "operator" in by
+    parts = kernels_by_name(trace, ask, [*by, "call"] if explained else by)
+    branches = [kernel_times(parts, by[:depth]) for depth in range(1, len(by))]
+    custom = [Column(key, key, "text", "") for key in groups]
+    table = Table(kernel_times(parts, by), by, custom, bar=["device_pct"], branches=branches)
+    footer = scope_footer(trace, ask, by) + (outside_footer(parts) if explained else [])
+    return listing(table, show, kernel_notes(trace, ask, by, parts), footer, 40)
+
+
+def copies_view(trace: Trace, ask: Selection, show: Display) -> Document:
+    by = chosen_keys(ask.by, COPY_DIMENSIONS, ("direction", "memory"))
+    notes = blind_notes(trace, ask) if trace.has_cuda else cuda_notes(trace, ask, "there are no copies")
+    notes += doubts(trace, ask) + (domain_notes(trace) if "operator" in by else [])
+    return listing(Table(copy_times(trace, ask, by), by, bar=["bytes"]), show, notes, scope_footer(trace, ask, by), 40)
+
+
+# ---- idle
+
+
+def gaps_view(trace: Trace, ask: Selection, show: Display, notes: list[Note]) -> Document:
+    """Describing a gap is costly, so unless they are sorted by their description, only those shown are described."""
+    gaps, keys = idle_gaps(trace, ask), (*WINDOW, "device", "start_ns")
+    table = Table(frame_of([], GAP_KEYS), keys, matched=len(gaps))
+    table = table._replace(shown=(*WINDOW, "device", "duration_ns", "open_ranges", "next_kernel"))
+    rows = longest_gaps(trace, gaps, len(gaps) if show.sort else row_limit(show, 15))
+    if show.sort and (key := sort_cell(table, show.sort)[0].column.key) in rows:
+        descending = sort_cell(table, show.sort)[1]
+        rows = rows.sort(key, descending=descending, nulls_last=True, maintain_order=True).head(row_limit(show, 15))
+    return listing(table._replace(rows=described_gaps(trace, rows)), show, notes, limit=15)
+
+
+def unowned_footer(trace: Trace, gaps: pl.DataFrame) -> list[str]:
+    """What can be said of the gaps that no operator's work ended."""
+    loose = gaps.filter(pl.col("operator_row").is_null())
+    in_scans = Coverage(trace.scans.select("start", "end")).within(loose).sum()
+    parts = {"had a scan open": int(in_scans), "ran to a window's end": loose.filter("trailing")["duration_ns"].sum()}
+    said = " and ".join(f"{human(time, 'ns')} {where}" for where, time in parts.items() if time)
+    first = "A gap goes to the operator whose work ended it. Shuffles and kvikio's copies have none."
+    return [first + (f" Of that idle time, {said}." if said else "")]
+
+
+def charged_view(trace: Trace, ask: Selection, show: Display, by: Sequence[str], notes: list[Note]) -> Document:
+    gaps = idle_gaps(trace, ask)
+    charges = summed(gaps.lazy().with_columns(*trace.windows.names(), trace.pointed_to("operator")), by, GAP_MEASURES)
+    footer = [*scope_footer(trace, ask, by), *unowned_footer(trace, gaps)]
+    footer.append("Many short gaps mean that launches cannot keep up; `--gaps` describes long ones.")
+    table = Table(ranked(charges, "idle_ns"), by, bar=["idle_pct"])
+    return listing(table, show, notes + domain_notes(trace), footer if len(gaps) else (), 40)
+
+
+def idle_view(trace: Trace, ask: Selection, show: Display) -> Document:
+    by = chosen_keys(ask.by, (*WINDOW, "device", "operator"), (*WINDOW, "device"))
+    notes = window_notes(trace) + doubts(trace, ask) + cuda_notes(trace, ask, "idle time is unknown")
+    if ask.gaps and ask.by:
+        raise UsageError("--gaps lists single gaps, and --by sums them; use one of the two")
+    if ask.gaps:
+        return gaps_view(trace, ask, show, notes)
+    if "operator" in by:
+        return charged_view(trace, ask, show, by, notes)
+    rows = summed(busy_times(trace, trace.select(ask)), by, BUSY_MEASURES)
+    busy = pl.when(pl.col("busy_ns").is_not_null()).then(percent("busy_ns", pl.col("duration_ns")))
+    return listing(Table(rows.with_columns(busy_pct=busy), by, bar=["busy_pct"]), show, notes)
+
+
+# ---- timeline and sql
+
+
+def timeline_view(trace: Trace, ask: Selection, show: Display) -> Document:
+    windows = trace.select(ask)
+    chosen = windows.sort("sample", "duration_ns", descending=True, maintain_order=True).head(1)
+    query, iteration, start, end = chosen.select(*WINDOW, "start", "end").row(0)
+    title = window_name(query, iteration)
+    one = ask._replace(query=(str(query),), iteration=(str(iteration),)) if trace.windows else ask
+    notes = window_notes(trace) + doubts(trace, one) + domain_notes(trace)
+    notes += cuda_notes(trace, one, "there are no GPU lanes")
+    if len(windows) > 1:
+        notes.append(f"{title} is the slowest warm one of {len(windows)} windows; choose with --query and --iteration.")
+    drawing = [Column(key, key, "text", "") for key in ("group", "nests")]
+    table = arranged(Table(window_spans(trace, start, end), ("lane", "process", "start_ns"), drawing), show)
+    return Document(
+        table._replace(rows=table.rows.select(TIMELINE_KEYS), shown=()), [Chart(title, start, end, table.rows)], notes
+    )
+
+
+def sql_column(key: str, dtype: pl.DataType, computed: set[str]) -> Column:
+    """Only a column that comes straight from a table has a unit."""
+    if not dtype.is_numeric():
+        return Column(key, key, "bool" if dtype == pl.Boolean else "text", "")
+    straight = key not in computed and any(key in kind.public.split() for kind in PUBLIC_KINDS.values())
+    return Column(key, key, COLUMNS[key].unit if straight else "number", "")
+
+
+def sql_view(trace: Trace, ask: Selection, show: Display) -> Document:
+    rows, used, computed = sql_rows(trace, ask), sql_kinds(ask.statement), computed_names(ask.statement)
+    notes = doubts(trace, ask) + domain_notes(trace) + (byte_notes(trace, ask) if READS in used else [])
+    notes += cuda_notes(trace, ask, "its tables are empty") if any(kind.anchor for kind in used) else []
+    custom = [sql_column(key, dtype, computed) for key, dtype in rows.schema.items()]
+    return listing(Table(rows, (), custom), show, notes, limit=100)
+
+
+# ---- info and clean
+
+INFO_KEYS = keys_of("section name value")
+
+
+class Fact(NamedTuple):
+    section: str
+    name: str
+    value: object
+    unit: str = "text"  # to show it in
+
+
+def spoken(name: str, unit: str) -> str:
+    """A key without the unit that its value is shown with."""
+    return name.removesuffix(f"_{unit}").replace("_", " ") if name.endswith(f"_{unit}") else name
+
+
+def fact_table(facts: Sequence[Fact]) -> Table:
+    units = {(fact.section, fact.name): fact.unit for fact in facts}
+    shown = [
+        cell("", lambda row: spoken(row["name"], units[row["section"], row["name"]])),
+        cell(
+            "", lambda row: human(json.loads(row["value"] or "null"), units[row["section"], row["name"]]), key="value"
+        ),
+    ]
+    rows = frame_of([(fact.section, fact.name, mixed(fact.value)) for fact in facts], INFO_KEYS)
+    return Table(rows, INFO_KEYS[:2], shown=shown, heading=lambda row: row["section"], indent=2)
+
+
+def report_facts(trace: Trace) -> Iterator[Fact]:
+    yield Fact("run", "duration_ns", trace.bounds[1] - trace.bounds[0], "ns")
+    yield from (Fact("exporter", member.name, member.facts.exporter) for member in trace.members)
+    for member in trace.members:
+        origin = f" in {member.name}" if len(trace.members) > 1 else ""
+        for process, command in member.facts.processes:
+            yield Fact("processes", str(member.numbers["process"][process]), f"{command or 'unnamed'}{origin}")
+    yield from (Fact("gpus", str(gpu), name) for gpu, name in trace.gpus.items())
+    yield from (Fact("domains", name, count, "count") for name, count in sorted(trace.domains.items()))
+
+
+def event_facts(trace: Trace, ask: Selection) -> Iterator[Fact]:
+    for query, iterations in grouped(trace.select(ask).drop_nulls("query"), ["query"], all=pl.col("iteration")).rows():
+        yield Fact("queries", f"query {query}", f"iterations {listed(iterations)}")
+    for name in trace.facts[0].counts:
+        recorded = trace.has_cuda if name != "ranges" else any(facts.has_nvtx for facts in trace.facts)
+        yield Fact("events", name, sum(facts.counts[name] for facts in trace.facts) if recorded else None, "count")
+    attributed = 100 * attributed_ns(trace) / trace.kernel_ns if trace.kernel_ns else None
+    yield Fact("attribution", "kernel_time_ns", trace.kernel_ns if trace.has_cuda else None, "ns")
+    yield Fact("attribution", "attributed_pct", attributed, "pct")
+    yield Fact("attribution", "ranges_outside_windows", stray_totals(trace)["count"].sum(), "count")
+    said = dict.fromkeys(warning for facts in trace.facts for warning in facts.warnings)
+    yield from (Fact("nsys warnings", str(number), warning) for number, warning in enumerate(said, 1))
+    left_open = Counter(trace.landmarks.filter("unclosed").sort("start").select("label", "process").rows())
+    for (label, process), count in itertools.islice(left_open.items(), 50):
+        yield Fact("open at the end", label, f"{counted(count, 'range')} in process {process}")
+
+
+def info_view(trace: Trace, ask: Selection, show: Display) -> Document:
+    notes = doubts(trace, ask) + domain_notes(trace) + cuda_notes(trace, ask, "its counts are unknown")
+    if any(facts.has_callbacks for facts in trace.facts):
+        notes.append("kvikio's callback ranges are never read, and are not counted.")
+    return listing(fact_table([*report_facts(trace), *event_facts(trace, ask)]), show, notes)
+
+
+def clean_view(removed: Sequence[tuple[str, int]], _ask: Selection, show: Display) -> Document:
+    notes = [] if removed else ["There was no cache to remove."]
+    return listing(Table(frame_of(removed, ("path", "bytes")), ["path"]), show, notes)
+
+
+# ---- compare
+
+COMPARE_KEYS = keys_of(
+    "query base_ns new_ns change_pct low_pct high_pct base_n new_n verdict top_operator base_spikes new_spikes"
+)
+FLAGGED = ("slower", "faster", "unclear")
+GATE_SLOWER, GATE_UNKNOWN = 3, 4
+GATE_WORDS = {0: "passed", GATE_SLOWER: "failed, as a query is slower", GATE_UNKNOWN: "could not judge every query"}
+
+
+class Comparison:
+    """Two runs, their verdicts, and what moved in them."""
+
+    def __init__(self, base: Run, new: Run, ask: Selection) -> None:
+        self.runs, self.ask, self.verdicts = {"BASE": base, "NEW": new}, ask, judge_runs(base, new, ask)
+        self.traces = (base.trace, new.trace) if base.trace and new.trace else None
+        self.warm = [run.warm(ask.warmup) for run in (base, new)]
+        self.unmatched = unmatched_notes("query", ask.query, list(self.verdicts))
+
+    def obstacles(self, by: Sequence[str]) -> Iterator[Note]:
+        """What one run did not record has neither appeared nor vanished, so then no change is given."""
+        for name, run in self.runs.items():
+            if run.trace and "kernel" in by and not run.trace.has_cuda:
+                yield f"{name} has no CUDA activity, so kernels cannot be compared."
+            elif run.trace and "kernel" not in by and (problem := domain_trouble(run.trace)):
+                yield f"Operators cannot be compared: {problem}."
+
+    def changes(self, by: Sequence[str]) -> pl.DataFrame:
+        if self.traces is None or any(self.obstacles(by)):
+            return frame_of([], ("query", *by, *MOVED_KEYS, *WALL_KEYS[:3]))
+        return changes(*self.traces, self.ask, by)
+
+    @cached_property
+    def operators(self) -> dict[Query, list[Row]]:
+        found = self.changes(["operator"]).rows_by_key("query", named=True)
+        return {as_query(query): rows for query, rows in found.items()}
+
+    @cached_property
+    def surroundings(self) -> list[dict[Query, tuple[float | None, float | None]]]:
+        return [surroundings(trace, self.ask) for trace in self.traces or ()]
+
+    def figures(self, query: Query) -> Row:
+        """A row of `compare`. A side with no warm iteration shows its cold time, on which no verdict rests."""
+        found = self.verdicts[query]
+        row: Row = {"query": query, "verdict": found.verdict}
+        for side, run, warm, kept in zip(("base", "new"), self.runs.values(), self.warm, found.kept, strict=True):
+            samples = kept or warm.get(query) or run.warm(0).get(query)
+            row[f"{side}_ns"] = round(math.exp(log_moments(samples)[0])) if samples else None
+            row[f"{side}_n"] = len(warm.get(query, ()))
+            row[f"{side}_spikes"] = len(warm[query]) - len(kept) if kept else 0
+        change = found.change
+        if change is None and row["base_ns"] and row["new_ns"] and found.verdict != "failed":
+            change = math.log(row["new_ns"] / row["base_ns"])
+        reach = {"change_pct": 0, "low_pct": found.margin and -found.margin, "high_pct": found.margin}
+        for key, margin in reach.items():
+            row[key] = None if change is None or margin is None else 100 * math.expm1(min(change + margin, 700))
+        along = self.along(query, change)
+        return row | {"top_operator": along[0]["operator"] if along else None}
+
+    def along(self, query: Query, change: float | None) -> list[Row]:
+        """The operators that moved in the direction of a change."""
+        return [row for row in self.operators.get(query, ()) if row["change_ns"] * (change or 0) > 0]
+
+    def explanation(self, row: Row) -> list[str]:
+        """The lines under a flagged query."""
+        if row["verdict"] not in FLAGGED or self.traces is None:
+            return []
+        query, lines = as_query(row["query"]), []
+        operators = self.along(query, row["change_pct"]) or self.operators.get(query, [])
+        for moved in operators[:3]:
+            if abs(moved["change_ns"]) * 10 >= abs(operators[0]["change_ns"]) > 0:
+                line = f"{moved['operator']}: {from_to(moved['base_ns'], moved['new_ns'], 'ns')} of host time"
+                calls = f", calls {calls_text(moved)}" if "->" in calls_text(moved) else ""
+                lines.append(f"{line} ({moved['status'] or human(moved['change_pct'], 'change')}){calls}")
+        sides = (side.get(query, (None, None)) for side in self.surroundings)
+        for (topic, unit), before, after in zip((("bytes read", "bytes"), ("GPU idle", "ns")), *sides, strict=True):
+            if before is not None and after is not None and abs(after - before) > 0.01 * before:
+                lines.append(f"{topic}: {from_to(before, after, unit)}")
+        return lines
+
+    @property
+    def status(self) -> int:
+        if any(found.verdict == "slower" for found in self.verdicts.values()):
+            return GATE_SLOWER
+        new = self.runs["NEW"].iterations
+        unsure = any(f.verdict in ("unknown", "failed") or query not in new for query, f in self.verdicts.items())
+        return GATE_UNKNOWN if unsure or self.unmatched else 0
+
+
+def from_to(before: object, after: object, unit: str) -> str:
+    return f"{human(before, unit)} -> {human(after, unit)}"
+
+
+def calls_text(row: Row) -> str:
+    return " -> ".join(dict.fromkeys(human(row[key], "number") for key in ("base_count", "new_count")))
+
+
+def difference_notes(found: Comparison, by: Sequence[str]) -> Iterator[Note]:
+    """What else differs between the runs, and could explain a change."""
+    gpus = [Counter(sorted(run.gpus)) for run in found.runs.values()]
+    if gpus[0] != gpus[1]:
+        said = [listed(f"{count} x {name}" for name, count in names.items()) or "none" for names in gpus]
+        yield f"The GPUs differ: {said[0]} in BASE, {said[1]} in NEW."
+    if found.traces:
+        before, after = (len(trace.processes) for trace in found.traces)
+        yield from [f"The number of processes differs: {before} in BASE, {after} in NEW."] * (before != after)
+        sessions = [{facts.session for facts in trace.facts} - {None} for trace in found.traces]
+        yield from ["BASE and NEW are the same recording."] * bool(sessions[0] and sessions[0] == sessions[1])
+    for name, run in found.runs.items():
+        if absent := [query for query in found.verdicts if query not in run.iterations and query is not None]:
+            yield f"Missing from {name}: query {listed(absent)}."
+        if (trace := run.trace) is not None:
+            if len(cut := trace.select(found.ask).filter("unclosed")):
+                yield f"{name} was cut short in {windows_named(trace, cut['window'])}, which is no sample."
+            own = run_notes(trace) + window_notes(trace) + blind_notes(trace, found.ask)
+            own += [note for note in doubts(trace, found.ask) if not note.startswith("--")]
+            yield from (f"{name}: {note}" for note in own)
+    yield from (*found.unmatched, *found.obstacles(by))
+
+
+def sample_notes(found: Comparison, rows: Sequence[Row]) -> Iterator[Note]:
+    """Where there are too few iterations, how many would do."""
+    if few := sum(row["verdict"] == "unknown" and min(row["base_n"], row["new_n"]) < 2 for row in rows):
+        yield (
+            f"Too few iterations to judge {counted(few, 'query', 'queries')}: each run needs 2 warm ones, and without "
+            f"any the figures are cold. Record at least {found.ask.warmup + 2} iterations, and better "
+            f"{found.ask.warmup + 5}."
+        )
+    if spiky := [row["query"] for row in rows if row["new_spikes"] > row["base_spikes"]]:
+        yield f"Query {listed(spiky)}: NEW has more spikes than BASE. They were set aside, but could be the change."
+    for query, judged in found.verdicts.items():
+        if judged.verdict == "unclear" and judged.noise and judged.change:
+            enough = judged.noise.iterations_to_show(judged.change)
+            remedy = (
+                f"about {enough} warm iterations in each run would tell" if enough else "more iterations will not tell"
+            )
+            yield f"Query {query} is unclear: at this noise and --drift, {remedy}."
+
+
+def compare_footer(found: Comparison, rows: Sequence[Row]) -> list[str]:
+    changes = [
+        math.log1p(row["change_pct"] / 100)
+        for row in rows
+        if (row["change_pct"] or 0) > -100 and row["change_pct"] is not None
+    ]
+    tally = Counter(row["verdict"] for row in rows)
+    said = ", ".join(f"{count} {word.replace('~', 'under the threshold (~)')}" for word, count in tally.most_common())
+    mean = human(100 * math.expm1(math.fsum(changes) / max(len(changes), 1)), "change")
+    overall = [f"Geometric mean: {mean} over {counted(len(changes), 'query', 'queries')}."] if changes else []
+    gate = GATE_WORDS[found.status] + ("" if found.status else f", with {tally['unclear']} unclear")
+    return [*overall, f"Verdicts: {said}.", *([f"The gate {gate}."] if found.ask.gate else [])]
+
+
+def changes_table(found: Comparison, by: Sequence[str]) -> tuple[Table, str]:
+    """The rows of `compare --by`, and a line that says what they are."""
+    rows, keys = found.changes(by), ["query", *by]
+    change = cell("Change", lambda row: row["status"] or human(row["change_pct"], "change"), "id")
+    shown: list[str | Cell] = [*keys, "base_ns", "new_ns", change, cell("Calls", calls_text, "id")]
+    if "kernel" in by:
+        remark = "Device time and calls per warm iteration, the largest change first."
+        return Table(rows.select(*keys, *MOVED_KEYS), keys, shown=shown), remark
+    judged = operator_verdicts(*found.traces, found.ask) if found.traces else {}
+    verdicts = pl.Series([judged[as_query(query), name].verdict for query, name in rows[keys].rows()], dtype=pl.String)
+    rows = rows.with_columns(verdict=verdicts).select(*keys, *MOVED_KEYS, *WALL_KEYS)
+    wall = cell("Change", lambda row: row["status"] or human(row["wall_change_pct"], "change"), "id")
+    shown = [*keys, *WALL_KEYS[:2], wall, "verdict", cell("Host", lambda row: row["change_pct"], "change"), shown[-1]]
+    remark = (
+        "Per warm iteration. Host is the change in summed host time, which grows with threads, and orders the rows."
+    )
+    return Table(rows, keys, shown=shown), remark
+
+
+def compare_view(runs: tuple[Run, Run], ask: Selection, show: Display) -> Document:
+    by = [key for key in chosen_keys(ask.by, ("query", "operator", "kernel")) if key != "query"]
+    found = Comparison(*runs, ask)
+    rows = [found.figures(query) for query in found.verdicts]
+    footer = compare_footer(found, rows)
+    if by:
+        table, remark = changes_table(found, by)
+        footer = [remark, *footer[-1:] * ask.gate]
+    else:
+        shown: list[str | Cell] = [*COMPARE_KEYS[:6], cell("n", "{base_n}/{new_n}".format_map, "id"), "verdict"]
+        frame = frame_of([map(row.get, COMPARE_KEYS) for row in rows], COMPARE_KEYS)
+        table = Table(frame, ["query"], shown=shown, details=found.explanation)
+    table, notes = arranged(table, show, 30 if by else None), [*difference_notes(found, by), *sample_notes(found, rows)]
+    lead = [" ".join(reversed(footer)), f"BASE is {runs[0].name}, and NEW is {runs[1].name}."]
+    blocks: list[Block] = [table, *footer] if show.format == "table" else [*lead, table]
+    return Document(table, blocks, notes, found.status if ask.gate else 0)
+
+
+# ==== Nsight Compute ==================================================================================================
+
+# ---- Reading a report
 
 NCU_INSTALLS = ("opt/nvidia/nsight-compute/*", "usr/local/cuda*/nsight-compute*", "usr/local/NVIDIA-Nsight-Compute*")
 HEADLINES = {
@@ -2166,7 +4650,30 @@ LAUNCH_KEYS = keys_of(
     "launch kernel duration_ns grid block registers occupancy_pct sm_pct memory_pct nvtx operator top_rule"
 )
 RULE_LINK = r"@url:([^:@]*):[^@]*@|@(?:section:[^:@]*|sass:[^:@]*|source:[^@]*?:\d+):([^@]*)@"  # keeps the text
-RULE_KEYS = keys_of("launch name label scope speedup_pct message")
+NCU_TABLES = ("ncu-launches", "ncu-metrics", "ncu-rules")
+
+
+class LaunchSelection(NamedTuple):
+    """What is asked of an Nsight Compute report. Each field is the flag of the same name."""
+
+    launch: int | None = None
+    new_launch: int | None = None
+    kernel: str | None = None
+    nvtx_range: str | None = None
+    grid: str | None = None
+    block: str | None = None
+    counter: str | None = None
+    per_launch: bool = False
+    by: tuple[str, ...] = ()
+
+
+class RuleResult(NamedTuple):
+    launch: int
+    name: str
+    label: str
+    scope: str | None
+    speedup_pct: float | None
+    message: str
 
 
 def ncu_module() -> Any:
@@ -2235,11 +4742,11 @@ def nvtx_stack(action: Any) -> list[tuple[str, str]]:
     for domain in map(state.domain_by_id, state.domains()) if state is not None else ():
         name = UNNAMED_DOMAIN if domain.name() in ("", "<default domain>") else domain.name()
         labels = (*domain.start_end_ranges(), *domain.push_pop_ranges())
-        stack += [(name, without_credentials(label.strip())) for label in labels]
+        stack += [(name, clean_label(label)) for label in labels]
     return stack
 
 
-def rule_rows(action: Any, launch: int) -> list[tuple[Any, ...]]:
+def rule_results(action: Any, launch: int) -> list[RuleResult]:
     """The findings of a launch: global estimates before local ones, and the largest first."""
     module, rows = ncu_module(), []
     scopes = {module.SpeedupType_GLOBAL: "global", module.SpeedupType_LOCAL: "local"}
@@ -2248,13 +4755,12 @@ def rule_rows(action: Any, launch: int) -> list[tuple[Any, ...]]:
         text = re.sub(RULE_LINK, r"\1\2", said.get("message") or "")
         if text.strip():
             title, scope = said.get("title") or rule.get("name"), scopes.get(estimate.get("type"))
-            rows.append(
-                (launch, rule["rule_identifier"], title, scope, estimate.get("speedup"), " ".join(text.split()))
-            )
-    return sorted(rows, key=lambda row: (("global", "local", None).index(row[3]), -(row[4] or 0)))
+            message = " ".join(text.split())
+            rows.append(RuleResult(launch, rule["rule_identifier"], title, scope, estimate.get("speedup"), message))
+    return sorted(rows, key=lambda row: (("global", "local", None).index(row.scope), -(row.speedup_pct or 0)))
 
 
-def launch_row(action: Any, launch: int, rules: Sequence[tuple[Any, ...]]) -> Row:
+def launch_row(action: Any, launch: int, rules: Sequence[RuleResult]) -> Row:
     stack = nvtx_stack(action)
     workloads = {action.WorkloadType_KERNEL: "kernel", action.WorkloadType_GRAPH: "graph"}
     row = {key: metric_value(action, name) for key, name in HEADLINES.items()}
@@ -2271,21 +4777,21 @@ def launch_row(action: Any, launch: int, rules: Sequence[tuple[Any, ...]]) -> Ro
         "nvtx": "/".join(label for _, label in stack) or None,
         "stack": json.dumps(stack),
         "operator": None,
-        "top_rule": rules[0][1] if rules and rules[0][3] else None,
+        "top_rule": rules[0].name if rules and rules[0].scope else None,
     }
 
 
 def launch_tables(action: Any, launch: int) -> Frames:
-    rules, metrics = rule_rows(action, launch), []
+    rules, metrics = rule_results(action, launch), []
     for name in action.metric_names():
         metric = action.metric_by_name(name)
         if metric is not None:
             metrics.append((launch, name, mixed(metric.value()), metric.unit() or None))
     row, keys = launch_row(action, launch, rules), (*LAUNCH_KEYS, "full_name", "workload", "gpu", "stack")
     return {
-        "launches": frame_of([[row[key] for key in keys]], keys),
-        "metrics": frame_of(metrics, ("launch", "counter", "value", "unit")),
-        "rules": frame_of(rules, RULE_KEYS),
+        "ncu-launches": frame_of([[row[key] for key in keys]], keys),
+        "ncu-metrics": frame_of(metrics, ("launch", "counter", "value", "unit")),
+        "ncu-rules": frame_of(rules, RuleResult._fields),
     }
 
 
@@ -2340,7 +4846,7 @@ class Listing:
         )
 
 
-class Profile(Stored):
+class Profile(CachedTables):
     """One Nsight Compute report. Its launch, metric and rule tables are cached; a listing needs the report."""
 
     def __init__(self, source: Path, storage: Storage, rules: Rules) -> None:
@@ -2348,9 +4854,8 @@ class Profile(Stored):
             raise CprError(f"{source} is from Nsight Systems; read it with `cpr summary`, or see `cpr ncu command`")
         if ends_early(source):
             raise CprError(f"{source} is truncated; copy it again, or wait until ncu has finished writing it")
-        super().__init__(source, storage, NCU_CACHE)
-        self.rules = rules
-        self.found = self.cache.find(report=fingerprint(source)) if storage.use_cache else None
+        super().__init__(source, storage, "ncu")
+        self.rules, self.found = rules, self.cache.find(report=fingerprint(source))
 
     @cached_property
     def openers(self) -> list[Callable[[], Any]]:
@@ -2372,1547 +4877,23 @@ class Profile(Stored):
         for launch in range(len(self.openers)):
             progress(f"Reading launch {launch + 1} of {len(self.openers)}")
             parts.append(launch_tables(self.action(launch), launch))
-        tables = {name: pl.concat(part[name] for part in parts) for name in CACHED_TABLES[NCU_CACHE]}
+        tables = {name: pl.concat(part[name] for part in parts) for name in NCU_TABLES}
         self.hold(tables, {}, {"report": fingerprint(self.source)})
 
     def rows(self, name: str, launch: int | None = None) -> pl.DataFrame:
         """A table, or one launch's rows of it. Without a cache, only that launch is opened."""
         if launch is None:
-            return self.table(name).collect()
+            return self.table(f"ncu-{name}").collect()
         if not (self.found or self.tables):
-            return launch_tables(self.action(launch), launch)[name]
+            return launch_tables(self.action(launch), launch)[f"ncu-{name}"]
         self.check_launch(launch, len(self.rows("launches")))
-        return self.table(name).filter(launch=launch).collect()
+        return self.table(f"ncu-{name}").filter(launch=launch).collect()
 
     def listing(self, launch: int) -> Listing:
         return Listing(self.action(launch))
 
 
-# ==== Attribution =====================================================================================================
-
-# ---- Within one report: what each range is, and which range owns each launch
-
-
-def window_numbers(label: str, pattern: re.Pattern[str]) -> tuple[int, int | None] | None:
-    """The query and iteration that a label names, if it is a window's."""
-    match = pattern.search(label)
-    if match is None:
-        return None
-    numbers = []
-    for key in WINDOW:
-        text = match.groupdict().get(key)
-        digits = re.fullmatch(r"\D*(\d{1,18})\D*", text or "")
-        if text is not None and not digits:
-            if pattern.pattern == WINDOW_LABEL:
-                return None
-            raise UsageError(f"the group '{key}' of --window matched '{text}', which is no number; match digits only")
-        numbers.append(int(digits[1]) if digits else None)
-    return numbers[0] or 0, numbers[1]
-
-
-def window_scope(rules: Rules) -> pl.Expr:
-    lasting = (pl.col("end") > pl.col("start")) | pl.col("unclosed")
-    return lasting if rules.window_anywhere else lasting & (pl.col("domain") == rules.domain)
-
-
-def window_labels(ranges: pl.LazyFrame, rules: Rules) -> pl.DataFrame:
-    pattern = re.compile(rules.window or WINDOW_LABEL)
-    labels = ranges.filter(window_scope(rules)).select(pl.col("label").unique()).collect().to_series().to_list()
-    return frame_of(
-        [(label, *found) for label in labels if (found := window_numbers(label, pattern))], ("label", *WINDOW)
-    )
-
-
-def with_windows(ranges: pl.DataFrame, rules: Rules) -> pl.DataFrame:
-    """Give windows their `query` and `iteration`. Where the label has no iteration, occurrences count up."""
-    numbered = ranges.join(window_labels(ranges.lazy(), rules), on="label", how="left", maintain_order="left")
-    numbered = numbered.with_columns(pl.when(window_scope(rules)).then(key) for key in WINDOW)
-    uncounted = numbered.with_row_index().filter(pl.col("query").is_not_null(), pl.col("iteration").is_null())
-    counts = uncounted.sort("start").select("index", n=pl.int_range(pl.len()).over("process", "query"))
-    return numbered.with_columns(numbered["iteration"].scatter(counts["index"], counts["n"]))
-
-
-def role_of(rules: Rules) -> pl.Expr:
-    """What a range is to cpr, once it is known not to be a window."""
-    label = pl.col("label")
-    excluded = rules.exclude if rules.exclude is not None else () if rules.all_types else DEFAULT_EXCLUDE
-    replaced = label.str.contains(WINDOW_LABEL) if rules.window and not rules.all_types else pl.lit(False)
-    return (
-        pl.when(pl.col("domain") != rules.domain)
-        .then(None)
-        .when((label == "") | replaced | label.is_in(list(excluded)) | (pl.col("end") <= pl.col("start")))
-        .then(pl.lit("excluded"))
-        .when(label.str.contains(FILE_LABEL) & (not rules.all_types))
-        .then(pl.lit("file"))
-        .otherwise(pl.lit("operator"))
-    )
-
-
-def operator_name() -> pl.Expr:
-    return pl.when(pl.col("label") == TOTAL).then(pl.lit(f"{TOTAL} (NVTX)")).otherwise("label")
-
-
-def is_scan(rules: Rules) -> pl.Expr:
-    return (pl.col("domain") == rules.domain) & pl.col("label").is_in(SCAN_LABELS) & (pl.col("end") > pl.col("start"))
-
-
-def on_thread(ranges: pl.DataFrame, condition: pl.Expr) -> Array:
-    """A mask of the ranges that meet a condition and can own launches: those that end on the thread that began them."""
-    return ranges.select((condition & ~pl.col("crossed")).fill_null(False)).to_series().to_numpy()
-
-
-def row_numbers(rows: Array) -> pl.Series:
-    """Row numbers for `gather`, with null for -1."""
-    return pl.Series(rows.astype(np.int32, copy=False)).cast(pl.UInt32, strict=False)
-
-
-def sums_by(rows: Array, values: Array | int, count: int) -> Array:
-    """The exact sum of the values at each row number. Those at -1 are dropped."""
-    sums = np.zeros(count + 1, np.int64)
-    np.add.at(sums, rows, values)
-    return sums[:-1]
-
-
-class Owners:
-    """For each stretch of a thread's time in which no range opens or closes: its operator, call and scan."""
-
-    def __init__(self, ranges: pl.DataFrame, nest: Nest, rules: Rules) -> None:
-        self.nest, self.count = nest, len(ranges)
-        self.edges = np.sort(np.concatenate([[-1], nest.start, nest.end]))
-        foreign = on_thread(ranges, pl.col("role").is_null() & (pl.col("label") != ""))
-        self.operator = nest.innermost(on_thread(ranges, pl.col("role") == "operator"), self.edges).astype(np.int32)
-        self.call = nest.outermost(foreign, self.edges, self.operator).astype(np.int32)
-        self.scan = nest.innermost(on_thread(ranges, is_scan(rules)), self.edges).astype(np.int32)
-
-    def stretches(self, events: pl.DataFrame, time: str) -> Array:
-        def find(piece: pl.DataFrame) -> Array:
-            return (np.searchsorted(self.edges, self.nest.place(piece, time), side="right") - 1).astype(np.int32)
-
-        pieces = events.select("process", "thread", time).iter_slices(1 << 18)
-        return np.concatenate([np.empty(0, np.int32), *in_parallel(find, pieces)])
-
-    def self_times(self) -> Array:
-        return sums_by(self.operator[:-1], np.diff(self.edges), self.count)
-
-    def sync_times(self, syncs: pl.DataFrame) -> Array:
-        """A runtime call can hold a driver call, so the calls of a thread are merged first."""
-        calls = Cover(pl.DataFrame({time: self.nest.place(syncs, time) for time in ("start", "end")}))
-        return sums_by(self.operator[:-1], np.diff(calls.before(pl.Series(self.edges)).to_numpy()), self.count)
-
-
-def durations(frame: pl.DataFrame) -> Array:
-    return (frame["end"] - frame["start"]).to_numpy()
-
-
-def files_at(ranges: pl.DataFrame, nest: Nest, rules: Rules, rows: Array) -> pl.Series:
-    """The paths in the SplitScan or FusedScan around each of some ranges."""
-    named = on_thread(ranges, (pl.col("domain") == rules.domain) & pl.col("label").str.contains(FILE_LABEL))
-    return ranges["label"].gather(row_numbers(nest.innermost(named, nest.start[rows]))).str.extract(FILE_LABEL)
-
-
-def count_once(transfers: pl.DataFrame) -> pl.DataFrame:
-    """Keep the ranges that between them hold each byte once.
-
-    A `pread` is split into tasks, whose `read`s repeat its bytes. Where a process's `pread`s have no size, those
-    `read`s are all there is.
-    """
-    pooled, sized, side = pl.col("pooled"), pl.col("bytes").is_not_null(), ["process", "write"]
-    sized_pools, any_sized = (pooled & sized).any().over(side), sized.any().over(side)
-    keep = pl.when(pooled).then(sized | ~any_sized | sized_pools)
-    return transfers.filter(keep.otherwise(~pl.col("nested") | (sized & ~sized_pools)))
-
-
-def find_transfers(ranges: pl.DataFrame, nest: Nest, owners: Owners, rules: Rules) -> pl.DataFrame:
-    """kvikio's reads and writes, each with its row in `ranges`, its operator, scan and file."""
-    kvikio = ranges.with_row_index("row").filter(pl.col("domain") == rules.kvikio_domain)
-    parts = pl.col("label").str.extract_groups(TRANSFER_LABEL).alias("parts")
-    meanings = kvikio.select(pl.col("label").unique()).with_columns(parts).unnest("parts").drop_nulls()
-    found = kvikio.join(meanings, on="label", maintain_order="left").with_columns(pooled=pl.col("pooled") == "p")
-    around = on_thread(ranges, (pl.col("domain") == rules.kvikio_domain) & (pl.col("label") == TASK_LABEL)).copy()
-    around[found.filter("pooled", pl.col("payload").is_not_null())["row"].to_numpy()] = True
-    rows = found["row"].to_numpy()
-    stretch = owners.stretches(found, "start")
-    transfers = found.select(
-        *("row", "process", "thread", "start", "end", "pooled"),
-        bytes="payload",
-        write=pl.col("verb") == "write",
-        transport=pl.col("handle").replace_strict(TRANSPORTS, return_dtype=pl.String),
-        nested=pl.Series(nest.innermost(around, nest.start[rows]) >= 0),
-        owner=row_numbers(owners.operator[stretch]),
-        scan=row_numbers(owners.scan[stretch]),
-        file=files_at(ranges, nest, rules, rows),
-    )
-    return count_once(transfers).drop("pooled", "nested")
-
-
-CUDA_SUMS = keys_of("sync_time_ns kernel_count copy_time_ns")
-DETAIL_KEYS = ("self_time_ns", *CUDA_SUMS)
-RANGE_COLUMNS = ("process", "thread", "domain", "label", "start", "end", "payload", "stacked", "crossed", "unclosed")
-MARK_COLUMNS = (*WINDOW, "process", "domain", "label", "role", "start", "end", "unclosed")
-
-
-def attribute(tables: Frames, rules: Rules) -> Frames:
-    """Link one report's work to its ranges, and sum it by range, so that most views need not look at a kernel.
-
-    Ranges can run to millions, so the operator domain's are also kept apart as `known`, in order of start, and the
-    windows and whatever was left open as `marks`.
-    """
-    ranges = with_windows(tables["ranges"].select(RANGE_COLUMNS), rules)
-    ranges = ranges.with_columns(
-        role=pl.when(pl.col("query").is_null()).then(role_of(rules)).otherwise(pl.lit("window"))
-    )
-    nest, count, kernels, copies = Nest(ranges), len(ranges), tables["kernels"], tables["copies"]
-    owners = Owners(ranges, nest, rules)
-    at_kernel, at_copy = owners.stretches(kernels, "launch"), owners.stretches(copies, "launch")
-    kernel_owner, copy_owner, took = owners.operator[at_kernel], owners.operator[at_copy], durations(kernels)
-    moved = durations(copies) * (copies["direction"] != "memset").fill_null(True).to_numpy()
-    reads, scans = find_transfers(ranges, nest, owners, rules), np.flatnonzero(on_thread(ranges, is_scan(rules)))
-    is_task = (pl.col("domain") == rules.kvikio_domain) & (pl.col("label") == TASK_LABEL)
-    is_io = is_task | pl.Series(sums_by(reads["row"].to_numpy(), 1, count) > 0)
-    is_call = pl.Series(sums_by(owners.call, 1, count) > 0)
-    ranges = ranges.with_columns(
-        role=pl.coalesce("role", pl.when(is_io).then(pl.lit("io")).when(is_call).then(pl.lit("call"))),
-        file=files_at(ranges, nest, rules, scans).gather(unknown_rows(count).scatter(scans, np.arange(len(scans)))),
-        device_time_ns=sums_by(kernel_owner, took, count),
-        scan_device_ns=sums_by(owners.scan[at_kernel], took, count),
-        kernel_count=sums_by(kernel_owner, 1, count),
-        copy_time_ns=sums_by(copy_owner, moved, count),
-        sync_time_ns=owners.sync_times(tables["syncs"]),
-        self_time_ns=pl.when("crossed").then(pl.col("end") - pl.col("start")).otherwise(pl.Series(owners.self_times())),
-    )
-    kernels = kernels.with_columns(owner=row_numbers(kernel_owner), call=row_numbers(owners.call[at_kernel]))
-    linked = {"kernels": kernels, "copies": copies.with_columns(owner=row_numbers(copy_owner))}
-    numbered = ranges.with_row_index("id").drop("payload", "stacked", "crossed")
-    known = numbered.filter(domain=rules.domain).drop(*WINDOW, "unclosed").sort("start", maintain_order=True)
-    marks = numbered.filter((pl.col("role") == "window") | pl.col("unclosed")).select(MARK_COLUMNS)
-    return tables | linked | {"ranges": ranges, "known": known, "marks": marks, "reads": reads.drop("row")}
-
-
-# ---- Windows, and what the operators in them add up to
-
-
-def windows_among(marks: pl.DataFrame, last_event: int) -> pl.DataFrame:
-    """Every process's windows, the lowest query and iteration first.
-
-    One that was left open lasts until the run's last event, since workers outlive a client that is killed.
-    """
-    end = pl.when("unclosed").then(last_event).otherwise("end").alias("end")
-    return marks.filter(role="window").select(*WINDOW, "process", "start", end, "unclosed").sort(*WINDOW, "start")
-
-
-def window_rows(spans: pl.DataFrame, marked: pl.DataFrame) -> pl.Series:
-    """For each span, the row of its window. A process that has windows uses its own, and the others use all."""
-    marked, rows = marked.with_row_index("row"), unknown_rows(len(spans))
-    if not len(marked):
-        return rows
-    own = marked.partition_by("process", as_dict=True)
-    spans = spans.select("process", "start", end=pl.max_horizontal("end", pl.col("start") + 1)).with_row_index()
-    if len(own) == 1:
-        return most_overlapped(spans, marked)
-    has_own = pl.col("process").is_in(marked["process"].unique().to_list())
-    for process, group in spans.with_columns(pl.when(has_own).then("process")).group_by("process"):
-        windows = own.get(process, marked)
-        rows.scatter(group["index"], windows["row"].gather(most_overlapped(group, windows)))
-    return rows
-
-
-def placed(spans: pl.DataFrame, marked: pl.DataFrame) -> pl.DataFrame:
-    """Spans with the query and iteration of their window."""
-    rows = window_rows(spans, marked)
-    return spans.with_columns(marked[key].gather(rows) for key in WINDOW)
-
-
-def operators_among(known: pl.DataFrame, marked: pl.DataFrame) -> pl.DataFrame:
-    found = known.filter(role="operator")
-    return placed(found.with_columns(operator=operator_name(), took=pl.col("end") - pl.col("start")), marked)
-
-
-def rows_counted() -> pl.Expr:
-    return pl.len().cast(pl.Int64)
-
-
-def percent(part: str | pl.Expr, whole: pl.Expr) -> pl.Expr:
-    return pl.when(whole > 0).then((pl.col(part) if isinstance(part, str) else part) / whole * 100.0).otherwise(0.0)
-
-
-def operator_totals(operators: pl.DataFrame, group: Sequence[str] = WINDOW) -> pl.DataFrame:
-    """Each operator's times in each group. A group ends with its sum, the row for which `_total` holds."""
-    sums: dict[str, pl.Expr] = {key: pl.when(pl.col(key).null_count() == 0).then(pl.sum(key)) for key in DETAIL_KEYS}
-    sums |= {"count": rows_counted(), "host_time_ns": pl.sum("took"), "device_time_ns": pl.sum("device_time_ns")}
-    rows = operators.group_by(*group, "operator").agg(**sums, wall_time_ns=union_length())
-    totals = operators.group_by(group).agg(**sums, wall_time_ns=pl.max("end") - pl.min("start"))
-    rows = pl.concat([rows, totals.with_columns(operator=pl.lit(TOTAL)).select(rows.columns)])
-    rows = rows.with_columns(_total=pl.col("operator") == TOTAL).sort(*group, "_total", "operator")
-    shares = {f"{time}_pct": f"{time}_time_ns" for time in ("host", "wall", "device")}
-    return rows.with_columns(percent(key, pl.col(key).last().over(group)).alias(name) for name, key in shares.items())
-
-
-def tables_to_cache(tables: Frames, facts: Facts) -> Frames:
-    """A report's tables under the default rules, with the `totals` that hold when it is read alone."""
-    tables = attribute(tables, Rules())
-    marked = windows_among(tables["marks"], facts.last_event)
-    return tables | {"totals": operator_totals(operators_among(tables["known"], marked))}
-
-
-# ---- Across reports: one clock, one numbering of processes and GPUs, and the windows
-
-PID_STRIDE = 100_000_000  # above every pid
-
-
-class Part:
-    """One report's place in a run: what to add to its times and row numbers, and what its processes and GPUs become."""
-
-    def __init__(self, capture: Capture, rules: Rules) -> None:
-        self.capture, self.rules = capture, rules
-        self.shift = self.first_range = self.first_name = 0
-        self.processes: dict[int, int] = {}
-        self.devices: dict[int, int] = {}
-
-    @cached_property
-    def reattributed(self) -> Frames:
-        raw = {name: self.capture.table(name).collect() for name in ("ranges", "kernels", "copies", "syncs")}
-        return attribute(raw, self.rules)
-
-    def table(self, name: str) -> pl.LazyFrame:
-        """A table in the run's times and numbers."""
-        cached = self.rules == Rules() or name in ("names", "spills")
-        frame = self.capture.table(name) if cached else self.reattributed[name].lazy()
-        if name in ("known", "totals") and not self.capture.facts.has_cuda:
-            frame = frame.with_columns(pl.lit(None, pl.Int64).alias(key) for key in CUDA_SUMS)
-        if name in ("ranges", "names"):
-            frame = frame.with_row_index("id" if name == "ranges" else "name")
-        offsets = dict.fromkeys(("start", "end", "launch"), self.shift) | {"name": self.first_name}
-        offsets |= dict.fromkeys(("id", "owner", "call", "scan"), self.first_range)
-        columns = frame.collect_schema().names()
-        return frame.with_columns(
-            *(pl.col(key) + offset for key, offset in offsets.items() if offset and key in columns),
-            *(
-                renumbered(key, to)
-                for key, to in (("process", self.processes), ("device", self.devices))
-                if key in columns
-            ),
-        )
-
-
-def renumbered(key: str, numbers: Mapping[int, int]) -> pl.Expr:
-    offsets = {new - old for old, new in numbers.items()}
-    if len(offsets) <= 1:
-        return pl.col(key).cast(pl.Int64) + min(offsets, default=0)
-    return pl.col(key).replace_strict(numbers, return_dtype=pl.Int64)
-
-
-def number_apart(parts: Sequence[Part]) -> list[str]:
-    """Give each process and each GPU of a run its own number: the recorded one, unless that is taken."""
-    notes, pids = [], set()
-    gpus: dict[object, int] = {}
-    spare = itertools.count(max((gpu for part in parts for gpu, _, _ in part.capture.facts.gpus), default=0) + 1)
-    for part in parts:
-        for process, _ in part.capture.facts.processes:
-            part.processes[process] = next(n for n in itertools.count(pid_of(process), PID_STRIDE) if n not in pids)
-            pids.add(part.processes[process])
-        for gpu, _, uuid in part.capture.facts.gpus:
-            identity = uuid or (part.capture.source, gpu)
-            if identity not in gpus:
-                gpus[identity] = next(spare) if gpu in gpus.values() else gpu
-            part.devices[gpu] = gpus[identity]
-    if max(pids, default=0) >= PID_STRIDE:
-        notes.append(f"Some processes share a pid, so {PID_STRIDE:,} was added to each repeat.")
-    if any(old != new for part in parts for old, new in part.devices.items()):
-        notes.append("GPUs of different reports share a number, so later ones were renumbered; `info` lists them.")
-    return notes
-
-
-def align(parts: Sequence[Part]) -> list[str]:
-    """Put the reports on the clock of the earliest."""
-    starts = [part.capture.facts.utc_ns for part in parts]
-    earliest = min((start for start in starts if start is not None), default=0)
-    for part, start in zip(parts, starts, strict=True):
-        part.shift = 0 if start is None else start - earliest
-    for before, part in itertools.pairwise(parts):
-        part.first_range = before.first_range + before.capture.facts.counts["ranges"]
-        part.first_name = before.first_name + len(before.capture.table("names").collect())
-    one = "They are read as one run; for two runs, use `compare`."
-    unknown = [part.capture.source.name for part, start in zip(parts, starts, strict=True) if start is None]
-    if len(parts) > 1 and unknown:
-        return [f"No UTC start is recorded in {listed(unknown, 3)}, so the reports are taken to start together. {one}"]
-    spans = [(part.capture.facts.start + part.shift, part.capture.facts.end + part.shift) for part in parts]
-    if any(start > max(end for _, end in sorted(spans)[:at]) for at, (start, _) in enumerate(sorted(spans)) if at):
-        return [f"Some of these reports do not overlap in time. {one}"]
-    return []
-
-
-def without_repeats(captures: Sequence[Capture]) -> tuple[list[Capture], list[str]]:
-    """Each recording once, and a note for each copy of it, or part of it, that is left out."""
-    seen: dict[object, Capture] = {}
-    kept, notes = set(), []
-    for capture in sorted(captures, key=lambda capture: bool(capture.facts.partial)):
-        session, part = capture.facts.session, capture.facts.partial
-        whole = seen.get(session) if session and part else None
-        first = whole or seen.setdefault(
-            (session or capture.source, part, str(list(map(list, capture.facts.processes)))), capture
-        )
-        if first is capture:
-            kept.add(capture)
-            seen |= {} if part else {session: capture}
-        else:
-            notes.append(f"{capture.source} is of the same recording as {first.source}, which counts once.")
-    return [capture for capture in captures if capture in kept], notes
-
-
-def has_windows(captures: Sequence[Capture], rules: Rules) -> bool:
-    return any(len(window_labels(capture.table("ranges"), rules)) for capture in captures)
-
-
-class Trace:
-    """A run: one or more reports on one clock, with every event attributed. Tables are read when first used."""
-
-    def __init__(self, captures: Sequence[Capture], rules: Rules) -> None:
-        captures, self.own_notes = without_repeats(captures)
-        self.rules = rules._replace(window_anywhere=bool(rules.window) and not has_windows(captures, rules))
-        self.parts = [Part(capture, self.rules) for capture in captures]
-        self.facts = [part.capture.facts for part in self.parts]
-        self.own_notes += align(self.parts) + number_apart(self.parts)
-        self.gpus = dict(
-            sorted({part.devices[gpu]: name for part in self.parts for gpu, name, _ in part.capture.facts.gpus}.items())
-        )
-        self.process_count = sum(len(part.processes) for part in self.parts)
-        self.has_cuda = any(facts.has_cuda for facts in self.facts)
-        self.kernel_ns = sum(facts.kernel_ns for facts in self.facts)
-        self.domains: dict[str, int] = defaultdict(int)
-        for name, count in itertools.chain.from_iterable(facts.domains.items() for facts in self.facts):
-            self.domains[name] += count
-
-    @property
-    def name(self) -> str:
-        return self.parts[0].capture.source.name if len(self.parts) == 1 else f"this run of {len(self.parts)} reports"
-
-    @property
-    def bounds(self) -> tuple[int, int]:
-        spans = [(part.capture.facts.start + part.shift, part.capture.facts.end + part.shift) for part in self.parts]
-        return min(start for start, _ in spans), max(end for _, end in spans)
-
-    @property
-    def notes(self) -> list[str]:
-        """What the reader of any result should know."""
-        notes = [note for part in self.parts for note in part.capture.notes] + self.own_notes
-        for part in self.parts:
-            if part.capture.facts.partial:
-                name, option = part.capture.source.name, part.capture.facts.partial
-                notes.append(f"The export of {name} was made with {option}, so it holds only part of the recording.")
-        if self.rules.window_anywhere:
-            domains = self.marks.filter(role="window")["domain"].unique().sort()
-            notes.append(f"--window matches nothing in '{self.rules.domain}', and was taken from {listed(domains)}.")
-        if len(self.unclosed):
-            ranges = counted(len(self.unclosed), "range was", "ranges were")
-            labels = listed(self.unclosed["label"].unique(maintain_order=True), 3)
-            notes.append(
-                f"{ranges} still open when the recording ended ({labels}), and closed at the last event known."
-            )
-        return notes
-
-    def table(self, name: str) -> pl.LazyFrame:
-        return pl.concat([part.table(name) for part in self.parts])
-
-    @cached_property
-    def ranges(self) -> pl.LazyFrame:
-        return self.table("ranges")
-
-    @cached_property
-    def known(self) -> pl.DataFrame:
-        """The operator domain's ranges, in order of start."""
-        known = self.table("known").collect()
-        return known.sort("start", maintain_order=True) if len(self.parts) > 1 else known
-
-    @cached_property
-    def marks(self) -> pl.DataFrame:
-        return self.table("marks").collect()
-
-    @cached_property
-    def unclosed(self) -> pl.DataFrame:
-        return self.marks.filter("unclosed").sort("start")
-
-    @cached_property
-    def marked(self) -> pl.DataFrame:
-        return windows_among(self.marks, max(part.capture.facts.last_event + part.shift for part in self.parts))
-
-    def windows(self, warmup: int = 1) -> pl.DataFrame:
-        """Each window once, as long as its longest occurrence; without any, the whole capture.
-
-        One that was cut short is no sample, and so is never `warm`.
-        """
-        found = self.marked
-        if not len(found):
-            whole = [(None, None, None, *self.bounds, False)]
-            found = pl.DataFrame(whole, found.schema, orient="row")
-        found = found.with_columns(pl.col("unclosed").any().over(WINDOW), duration_ns=pl.col("end") - pl.col("start"))
-        found = (
-            found.sort("duration_ns", descending=True, maintain_order=True).unique(WINDOW, keep="first").sort(WINDOW)
-        )
-        later = (pl.int_range(pl.len()) >= warmup) & ~pl.col("unclosed")
-        return found.with_columns(warm=((later | ~later.any()) & ~pl.col("unclosed")).over("query"))
-
-    @cached_property
-    def operators(self) -> pl.DataFrame:
-        return operators_among(self.known, self.marked)
-
-    @cached_property
-    def totals(self) -> pl.DataFrame:
-        """The `operator_totals`. One report's windows can hold another's operators, so several are summed anew."""
-        alone = len(self.parts) == 1 and self.rules == Rules()
-        return self.table("totals").collect() if alone else operator_totals(self.operators)
-
-    @cached_property
-    def scans(self) -> pl.DataFrame:
-        return placed(self.known.filter(is_scan(self.rules)), self.marked)
-
-    def labelled(self, labels: Sequence[str]) -> pl.DataFrame:
-        return self.known.filter(pl.col("label").is_in(labels))
-
-    @cached_property
-    def operator_rows(self) -> pl.Series:
-        """For each range, its row in `operators`."""
-        count = sum(facts.counts["ranges"] for facts in self.facts)
-        return unknown_rows(count).scatter(self.operators["id"], pl.int_range(len(self.operators), eager=True))
-
-    def operator_of(self, key: str = "operator") -> pl.Expr:
-        """A column of the operator range that a row's `owner` points to."""
-        return pl.lit(self.operators[key].gather(self.operator_rows)).gather(pl.col("owner")).alias(key)
-
-    @cached_property
-    def transfers(self) -> pl.DataFrame:
-        return placed(self.table("reads").collect(), self.marked)
-
-    @cached_property
-    def spills(self) -> pl.DataFrame:
-        return placed(self.table("spills").collect(), self.marked)
-
-    @cached_property
-    def names(self) -> pl.DataFrame:
-        return self.table("names").collect()
-
-    def work_windows(self, table: str) -> pl.Series:
-        """Each piece of work's row in `marked`: its operator's, or else that of its launch time."""
-        frame = self.table(table)
-        owners = frame.select("owner").collect().to_series()
-        loose = frame.filter(pl.col("owner").is_null()).select("process", start="launch", end="launch").collect()
-        rows = window_rows(self.operators, self.marked).gather(self.operator_rows).gather(owners)
-        return rows.scatter(owners.is_null().arg_true(), window_rows(loose, self.marked))
-
-    def work(self, table: str, columns: Sequence[str]) -> pl.LazyFrame:
-        """Some columns of `kernels` or `copies`, with names in place of ids."""
-        frame, derived = self.table(table), {"took": pl.col("end") - pl.col("start")}
-        if set(columns) & set(WINDOW):
-            frame = pl.concat([frame, self.work_windows(table).to_frame("window").lazy()], how="horizontal")
-            derived |= {key: pl.lit(self.marked[key]).gather(pl.col("window")) for key in WINDOW}
-        if "operator" in columns:
-            derived["operator"] = self.operator_of()
-        if "call" in columns:
-            derived["call"] = pl.lit(self.ranges.select("label").collect().to_series()).gather(pl.col("call"))
-        for key in {"kernel", "full_name"} & set(columns):
-            derived[key] = pl.lit(self.names[key]).gather(pl.col("name"))
-        return frame.select(derived.get(key, pl.col(key)).alias(key) for key in dict.fromkeys(columns))
-
-    def sizes_known(self, *, write: bool = False) -> bool:
-        """Whether no bytes means that none moved. Otherwise kvikio was not recorded, or gave no sizes."""
-        sizes = self.transfers.filter(write=write)["bytes"]
-        return bool(self.domains.get(self.rules.kvikio_domain)) and (not len(sizes) or sizes.null_count() < len(sizes))
-
-    def check(self, selection: Selection) -> None:
-        """Refuse a selection that matches nothing, and say what there is."""
-        if self.rules.window and not len(self.marked):
-            raise CprError(f"no range in {self.name} matches --window '{self.rules.window}'; see its labels with `sql`")
-        if selection.filtered and not len(self.marked):
-            raise CprError(f"{self.name} has no `Query N - Iteration M` ranges; drop the filter, or use --window")
-        if selection.filtered and not len(selection.keep(self.marked)):
-            asked = " ".join(
-                f"{key} {getattr(selection, key)}" for key in WINDOW if getattr(selection, key) is not None
-            )
-            of_query = selection._replace(iteration=None).keep(self.marked)
-            key, rows = ("iteration", of_query) if len(of_query) else ("query", self.marked)
-            raise CprError(f"{self.name} has no {asked}; choose --{key} from {listed(rows[key].unique().sort(), 30)}")
-
-
-def open_trace(paths: Sequence[Path], rules: Rules, storage: Storage) -> Trace:
-    if storage.sqlite and len(paths) > 1:
-        raise UsageError("--sqlite names one export, and there are several reports; give their exports instead")
-    return Trace(all_at_once(lambda path: Capture(path.resolve(), storage, tables_to_cache), paths), rules)
-
-
-# ---- The tables of `sql` and `load`
-
-WHERE = (*WINDOW, "process", "thread")
-WHEN = keys_of("start_ns end_ns duration_ns")
-PUBLIC_TABLES = {
-    "windows": (*WINDOW, "process", *WHEN, "unclosed"),
-    "ranges": (*WHERE, "domain", "label", "role", "operator", "file", *WHEN, "payload", "unclosed", "device_time_ns"),
-    "kernels": (*WHERE, "device", "stream", "operator", "call", "kernel", "full_name", "launch_ns", *WHEN),
-    "copies": (*WHERE, "device", "stream", "operator", "direction", "memory", "bytes", "launch_ns", *WHEN),
-    "reads": (*WHERE, "operator", "file", "transport", "write", "bytes", *WHEN),
-}
-
-
-def only_copies(frame: Frame) -> Frame:
-    return frame.filter(pl.col("direction").ne_missing("memset"))
-
-
-def public_table(trace: Trace, name: str) -> pl.LazyFrame:
-    columns = PUBLIC_TABLES[name]
-    if name == "windows":
-        frame = trace.marked.lazy()
-    elif name == "reads":
-        frame = trace.transfers.lazy().with_columns(trace.operator_of())
-    elif name == "ranges":
-        own, is_operator = trace.ranges.collect(), pl.col("role") == "operator"
-        windows = (pl.when(role="window").then(own[key]).otherwise(key).alias(key) for key in WINDOW)
-        device = pl.when(is_operator & trace.has_cuda).then("device_time_ns")
-        named = pl.when(is_operator).then(operator_name())
-        frame = placed(own, trace.marked).with_columns(*windows, device, operator=named).lazy()
-    else:
-        frame = trace.work(name, [key for key in columns if not key.endswith("_ns")] + ["launch", "start", "end"])
-        frame = frame.with_columns(launch_ns=pl.when(pl.col("thread").is_not_null()).then("launch"))
-        frame = only_copies(frame) if name == "copies" else frame
-    frame = frame.with_columns(start_ns="start", end_ns="end", duration_ns=pl.col("end") - pl.col("start"))
-    return frame.select(pl.col(key).cast(pl.Int64) if COLUMNS[key].unit == "id" else key for key in columns)
-
-
-class Tables(dict[str, "pl.DataFrame"]):
-    """The attributed tables of a run, by name and as attributes: windows, ranges, kernels, copies and reads."""
-
-    notes: Sequence[str] = ()
-
-    def __getattr__(self, name: str) -> pl.DataFrame:
-        if name not in self:
-            raise AttributeError(f"no table '{name}'; there are {', '.join(self)}")
-        return self[name]
-
-    def __repr__(self) -> str:
-        return f"Tables({', '.join(f'{name}: {len(frame):,} rows' for name, frame in self.items())})"
-
-
-def load(
-    *reports: str | os.PathLike[str],
-    domain: str = OPERATOR_DOMAIN,
-    kvikio_domain: str = KVIKIO_DOMAIN,
-    window: str | None = None,
-    exclude: Sequence[str] | None = None,
-) -> Tables:
-    """Read reports, exports or folders as one run, and give the tables that `cpr sql` sees as Polars frames.
-
-    The keywords are the flags of the same names. `cpr sql --help` lists the columns. Bad input raises `CprError`.
-    """
-    rules = Rules(domain, kvikio_domain, window, None if exclude is None else tuple(exclude))
-    try:
-        with pl.Config(engine_affinity=None):  # the caller may have chosen the GPU, for their own queries
-            trace = open_trace(find_reports(reports), rules, Storage())
-            trace.check(Selection())
-            tables = Tables({name: public_table(trace, name).collect() for name in PUBLIC_TABLES})
-            tables.notes = trace.notes
-    finally:
-        progress()
-    return tables
-
-
-# ==== Views ===========================================================================================================
-
-# ---- Shared steps
-
-
-def grouped(frame: Frame, keys: Sequence[str], **totals: pl.Expr) -> Frame:
-    """Totals by some keys, sorted by them with null last. With no keys there is one row."""
-    return frame.group_by(keys).agg(**totals).sort(keys, nulls_last=True) if keys else frame.select(**totals)
-
-
-def attach(frame: pl.DataFrame, other: pl.DataFrame, keys: Sequence[str]) -> pl.DataFrame:
-    """A left join in which null is a key like any other."""
-    return frame.join(other, on=keys, how="left", nulls_equal=True, maintain_order="left")
-
-
-def ranked(frame: pl.DataFrame, key: str) -> pl.DataFrame:
-    return frame.sort(key, descending=True, nulls_last=True, maintain_order=True)
-
-
-def per_second(amount: str, time: str) -> pl.Expr:
-    return pl.when(pl.col(time) > 0).then(pl.col(amount) / pl.col(time) * 1e9)
-
-
-def share(part: float, whole: float) -> str:
-    return f"{human(part, 'ns')} ({human(100 * part / whole if whole else None, 'pct')})"
-
-
-def matching(names: Iterable[str | None], globs: str) -> list[str]:
-    """The names that match any of some comma-separated globs, in any letter case. A name also matches itself."""
-    several = not re.search(r"[<(]", globs)  # the commas of a C++ signature separate nothing
-    wanted = [globs.lower(), *(glob.strip().lower() for glob in globs.split(",") if several)]
-    pattern = re.compile("|".join(map(fnmatch.translate, wanted)))
-    return [name for name in names if name is not None and (name.lower() in wanted or pattern.match(name.lower()))]
-
-
-def named(frame: pl.DataFrame, globs: str, *keys: str) -> pl.DataFrame:
-    """The rows in which any of some columns matches the globs."""
-    return frame.filter(pl.any_horizontal(pl.col(key).is_in(matching(frame[key].unique(), globs)) for key in keys))
-
-
-def window_heading(row: Row) -> str:
-    process = f", process {row['process']}" if "process" in row else ""
-    return window_name(row["query"], row["iteration"]) + process
-
-
-def scope_footer(trace: Trace, ask: Selection, by: Sequence[str]) -> list[str]:
-    """`queries` gives figures for one iteration, so a table that adds up several says so."""
-    windows = ask.keep(trace.marked).n_unique(WINDOW)
-    return [f"Sums over {windows:,} iterations, warm or not."] if windows > 1 and "iteration" not in by else []
-
-
-# ---- What was not recorded
-
-
-def domain_trouble(trace: Trace) -> str | None:
-    domain = trace.rules.domain
-    if not any(facts.has_nvtx for facts in trace.facts) or not trace.domains:
-        return f"{trace.name} has no NVTX ranges; record with `nsys profile --trace=cuda,nvtx`"
-    if domain not in trace.domains:
-        return f"{trace.name} has no NVTX domain '{domain}'; choose --domain from {listed(trace.domains)}"
-    return None
-
-
-def need_domain(trace: Trace) -> None:
-    if problem := domain_trouble(trace):
-        raise CprError(problem)
-
-
-def domain_notes(trace: Trace) -> list[str]:
-    problem = domain_trouble(trace)
-    return [f"No operators are known: {problem}."] if problem else []
-
-
-def cuda_notes(trace: Trace, effect: str) -> list[str]:
-    if not trace.has_cuda:
-        return [f"No CUDA activity was recorded, so {effect}. That needs a GPU, and `cuda` in nsys's --trace."]
-    return [] if any(facts.counts["kernels"] for facts in trace.facts) else ["The recording holds no kernels."]
-
-
-def window_notes(trace: Trace) -> list[str]:
-    if not len(trace.marked):
-        return ["There are no `Query N - Iteration M` ranges, so the whole capture is one window; see --window."]
-    notes = []
-    if trace.marked.select(*WINDOW, "process").is_duplicated().any():
-        notes.append("A process repeats a window. Its longest occurrence gives the duration; sums cover them all.")
-    longest = trace.windows().select(*WINDOW, "duration_ns", first="start", last="end")
-    beyond = pl.max_horizontal(pl.col("first") - pl.col("start"), pl.col("end") - pl.col("last"))
-    if len(trace.marked.join(longest, on=WINDOW).filter(beyond * 10 > pl.col("duration_ns"))) and not notes:
-        notes.append(
-            "Processes are out of step. Times are clipped to each window's longest process, so some work is outside."
-        )
-    return notes
-
-
-def unmeasured(trace: Trace) -> list[str]:
-    """The reports that have scans, and no kvikio ranges."""
-    scanning = set(trace.scans["process"].unique())
-    silent = [part for part in trace.parts if not part.capture.facts.domains.get(trace.rules.kvikio_domain)]
-    return [part.capture.source.name for part in silent if scanning & set(part.processes.values())]
-
-
-def byte_notes(trace: Trace) -> list[str]:
-    domain = trace.rules.kvikio_domain
-    if not trace.domains.get(domain):
-        return [f"Bytes are unknown: the NVTX domain '{domain}' has no ranges. Record it, or see --kvikio-domain."]
-    notes = []
-    if unsized := trace.transfers["bytes"].null_count():
-        notes.append(f"{counted(unsized, 'kvikio request has', 'kvikio requests have')} no size, and no bytes in sums.")
-    if names := unmeasured(trace):
-        notes.append(f"Bytes are too low: there are scans but no '{domain}' ranges in {listed(names, 3)}.")
-    return notes
-
-
-def byte_sum(trace: Trace, *, write: bool = False) -> pl.Expr:
-    """A group's bytes. They are unknown if kvikio was not recorded, or if none of its requests has a size."""
-    sizes = pl.col("bytes").filter(pl.col("write") == write)
-    return pl.when(trace.sizes_known(write=write) & ((sizes.len() == 0) | (sizes.count() > 0))).then(sizes.sum())
-
-
-def with_bytes(trace: Trace, frame: pl.DataFrame) -> pl.DataFrame:
-    """Add each window's `bytes_read`."""
-    sums = grouped(trace.transfers, WINDOW, bytes_read=byte_sum(trace), seen=pl.lit(True))
-    none = pl.lit(0 if trace.sizes_known() else None, pl.Int64)
-    return attach(frame, sums, WINDOW).with_columns(pl.when("seen").then("bytes_read").otherwise(none)).drop("seen")
-
-
-# ---- summary
-
-SUMMARY_KEYS = keys_of(
-    "query iteration operator count host_time_ns host_pct wall_time_ns wall_pct device_time_ns device_pct"
-)
-LAG = 1.5  # how much longer than the median of the others a process must work to be called lagging
-
-
-def in_windows(trace: Trace, rows: pl.DataFrame) -> pl.DataFrame:
-    """The rows that count: those in a window, or all of them if there are no windows."""
-    return rows.drop_nulls("query") if len(trace.marked) else rows
-
-
-def stray_totals(trace: Trace) -> pl.DataFrame:
-    """The sum of the operator ranges that miss every window, as one row. Without such ranges, or windows, no row."""
-    return trace.totals.filter("_total", pl.col("query").is_null()) if len(trace.marked) else trace.totals.clear()
-
-
-def attributed_ns(trace: Trace) -> int:
-    return int(trace.totals["device_time_ns"].filter(trace.totals["_total"]).sum())
-
-
-def attribution_notes(trace: Trace) -> list[str]:
-    notes = cuda_notes(trace, "device times are unknown and stand as 0")
-    if trace.has_cuda and trace.totals["kernel_count"].has_nulls():
-        blind = trace.operators.filter(pl.col("kernel_count").is_null())["process"].unique().sort()
-        notes.append(f"Device times are too low: no CUDA activity was recorded for process {listed(blind)}.")
-    if len(strays := stray_totals(trace)):
-        ranges, host = counted(strays["count"].item(), "operator range"), human(strays["host_time_ns"].item(), "ns")
-        notes.append(f"Left out: {ranges} outside every window, with {host} of host time.")
-    if outside := trace.kernel_ns - attributed_ns(trace):
-        unlaunched = sum(facts.unlaunched_ns for facts in trace.facts)
-        cause = f", {human(unlaunched, 'ns')} of it with no launch call recorded" if unlaunched else ""
-        amount = share(outside, trace.kernel_ns)
-        notes.append(f"{amount} of the run's kernel time is outside every operator{cause}; `kernels` shows it.")
-    if trace.rules.domain == trace.rules.kvikio_domain and any(facts.has_callbacks for facts in trace.facts):
-        notes.append("kvikio's callback ranges are never read, and are not shown.")
-    return notes
-
-
-def laggards(operators: pl.DataFrame) -> dict[int | None, str]:
-    """For each query in which one process spends much longer in operators than the others do, a remark on it."""
-    walls = ranked(grouped(operators, ["query", "process"], wall=union_length()), "wall")
-    found = grouped(
-        walls, ["query"], slowest=pl.first("process"), lag=pl.first("wall") / pl.col("wall").slice(1).median()
-    )
-    lagging = found.filter(pl.col("lag") >= LAG).rows()
-    return {query: f"process {process} works {lag:.1f} times as long as the others" for query, process, lag in lagging}
-
-
-def summary_view(trace: Trace, ask: Selection) -> Result:
-    need_domain(trace)
-    by = [key for key in ask.dimensions((*WINDOW, "process", "operator")) if key == "process"]
-    rows = ask.keep(operator_totals(trace.operators, [*WINDOW, *by]) if by else trace.totals)
-    keys = (*by, *SUMMARY_KEYS, *(DETAIL_KEYS if ask.detail else ()))
-    rows = in_windows(trace, rows).select(*keys, "_total")
-    notes = attribution_notes(trace) + ([] if len(rows) else ["There are no operator ranges here."])
-    if not len(rows) and not len(trace.marked):
-        nothing = {"operator": TOTAL} | dict.fromkeys((*WINDOW, *by, *(() if trace.has_cuda else CUDA_SUMS)))
-        rows = frame_of([[nothing.get(key, 0) for key in keys]], keys).with_columns(_total=True)
-    shown = ("operator", "count", "host_time_ns", "self_time_ns", "sync_time_ns", "device_time_ns", *DETAIL_KEYS[2:])
-    lags = laggards(in_windows(trace, ask.keep(trace.operators))) if by else {}
-    footer = [f"{query_name(query)}: {lag}." for query, lag in lags.items()]
-    layout = Layout(shown if ask.detail else SUMMARY_KEYS[2:], window_heading, bar=["wall_pct"], footer=footer)
-    return Result(rows, (*by, *WINDOW, "operator"), notes, layout._replace(bar=()) if ask.detail else layout)
-
-
-# ---- io
-
-IO_TIMES = {"sum_host": "sum_scan_host_ns", "union_wall": "scan_union_wall_ns", "sum_device": "sum_scan_device_ns"}
-IO_KEYS = ("scan_count", "total_bytes", *IO_TIMES.values(), *(f"throughput_bytes_per_ns_{key}" for key in IO_TIMES))
-IO_DIMENSIONS = (*WINDOW, "process", "file", "transport", "size")
-IO_BY_KEYS = keys_of("read_count bytes_read write_count bytes_written scan_wall_ns bytes_per_s")
-
-
-def io_view(trace: Trace, ask: Selection) -> Result:
-    if ask.by:
-        return io_by_view(trace, ask)
-    need_domain(trace)
-    scans, size = ask.keep(trace.scans), ask.keep(trace.transfers).select(byte_sum(trace)).item()
-    times = scans.select(
-        host=(pl.col("end") - pl.col("start")).sum(), wall=union_length(), gpu=pl.sum("scan_device_ns")
-    )
-    rates = [size / time if time and size is not None else None for time in times.row(0)]
-    notes = byte_notes(trace) + cuda_notes(trace, "device time is unknown and stands as 0")
-    if ask.filtered and (strays := trace.scans["query"].null_count()):
-        notes.append(f"Left out: {counted(strays, 'scan')} outside every window.")
-    return Result(frame_of([(len(scans), size, *times.row(0), *rates)], IO_KEYS), (), notes, single=True)
-
-
-def io_by_view(trace: Trace, ask: Selection) -> Result:
-    by, scans = ask.dimensions(IO_DIMENSIONS), ask.keep(trace.scans)
-    bits = 64 - (pl.col("bytes") - 1).bitwise_leading_zeros().cast(pl.Int64)
-    size = pl.when(pl.col("bytes") > 0).then(pl.lit(2, pl.Int64).pow(bits.clip(0, 62))).otherwise("bytes")
-    transfers = ask.keep(trace.transfers).with_columns(size=size)
-    if {"transport", "size"} & set(by):  # a scan has these only through its requests
-        links = transfers.select(*by, id="scan").unique()
-        scans = trace.scans.select("id", "start", "end").join(links, on="id", maintain_order="left")
-    counts = {"read_count": (~pl.col("write")).sum().cast(pl.Int64), "write_count": pl.sum("write").cast(pl.Int64)}
-    moved = grouped(transfers, by, **counts, bytes_read=byte_sum(trace), bytes_written=byte_sum(trace, write=True))
-    walls = grouped(scans, by, scan_wall_ns=union_length())
-    quiet = walls.join(moved, on=by, how="anti", nulls_equal=True).select(by)
-    nothing = pl.lit(0 if trace.sizes_known() and not unmeasured(trace) else None, pl.Int64)
-    rows = pl.concat([moved, quiet.with_columns(nothing.alias(key) for key in moved.columns[len(by) :])])
-    rows = attach(rows.sort(by, nulls_last=True), walls, by).with_columns(
-        bytes_per_s=per_second("bytes_read", "scan_wall_ns")
-    )
-    rows = ranked(rows, "scan_wall_ns") if "file" in by else rows
-    shown = [*by, *(key for key in IO_BY_KEYS if "writ" not in key or transfers["write"].any())]
-    layout = Layout(shown, bar=["scan_wall_ns"], limit=40, footer=scope_footer(trace, ask, by))
-    return Result(rows.select(*by, *IO_BY_KEYS), by, byte_notes(trace) + domain_notes(trace), layout)
-
-
-# ---- queries
-
-ITERATION_KEYS = (*WINDOW, "duration_ns", "bytes_read", "spilled_bytes", *SPLIT)
-QUERY_KEYS = ("query", "iterations", "cold_ns", "median_ns", "min_ns", "max_ns", "bytes_read", "top_operator", *SPLIT)
-
-
-def reaching(frame: pl.LazyFrame, windows: pl.DataFrame) -> pl.LazyFrame:
-    """The intervals that reach into the stretch from the first window to the last."""
-    return frame.filter(pl.col("end") >= (windows["start"].min() or 0), pl.col("start") <= (windows["end"].max() or 0))
-
-
-def split_windows(trace: Trace, windows: pl.DataFrame) -> pl.DataFrame:
-    """Add to each window its bytes, and where its wall time went."""
-    work = [reaching(trace.work(table, ["start", "end"]), windows).collect() for table in ("kernels", "copies")]
-    host = [trace.labelled(labels) for labels in ([PLANNING_LABEL], METADATA_LABELS, SCAN_LABELS)]
-    host.append(trace.known.filter(role="operator"))
-    rows = windows.with_columns(map(pl.Series.alias, split_by_priority(windows, work + host), SPLIT))
-    if not trace.has_cuda:
-        rows = rows.with_columns(pl.lit(None, pl.Int64).alias(key) for key in SPLIT[:2])
-    spilled = pl.col("spilled_bytes").fill_null(0) if SPILL_DOMAIN in trace.domains else pl.col("spilled_bytes")
-    rows = attach(rows, grouped(trace.spills, WINDOW, spilled_bytes=pl.sum("bytes")), WINDOW).with_columns(spilled)
-    return with_bytes(trace, rows)
-
-
-def samples(windows: pl.DataFrame, ask: Selection) -> pl.DataFrame:
-    """The selected windows. Where none of a query's is warm, as with `--iteration 0`, the whole ones stand in."""
-    chosen = ask.keep(windows.with_columns(first=pl.int_range(pl.len()).over("query") == 0))
-    return chosen.with_columns(warm=(pl.col("warm") | (~pl.col("warm").any() & ~pl.col("unclosed"))).over("query"))
-
-
-def cold_notes(trace: Trace, windows: pl.DataFrame, warmup: int) -> list[str]:
-    stand_in = len(trace.marked) and warmup and (windows["first"] & windows["warm"]).any()
-    return ["Where a query has no iteration after its warm-up, the cold ones stand in as warm."] if stand_in else []
-
-
-def in_warm(frame: pl.DataFrame, windows: pl.DataFrame) -> pl.DataFrame:
-    return frame.join(windows.filter("warm"), on=WINDOW, how="semi", nulls_equal=True, maintain_order="left")
-
-
-LEADS = {  # for the largest part of a query: what to call it, and the command that looks closer
-    "kernel_ns": ("in kernels", "kernels"),
-    "copy_ns": ("in copies", "copies --by operator,direction,memory"),
-    "planning_ns": ("planning", "summary --all-types"),
-    "metadata_ns": ("reading metadata", "summary"),
-    "scan_ns": ("in scans", "io --by file"),
-    "operator_ns": ("in operators", "idle --by operator"),
-    "other_ns": ("outside operators", "idle --gaps"),
-}
-
-
-def leads(trace: Trace, ask: Selection, queries: pl.DataFrame, windows: pl.DataFrame) -> list[str]:
-    """Where to look next: the costliest queries that wait for something else, and the costliest bound by kernels."""
-    lags = laggards(in_warm(trace.operators, windows)) if trace.process_count > 1 else {}
-    waiting: list[tuple[str, str]] = []
-    working: list[tuple[str, str]] = []
-    for row in ranked(queries.drop_nulls("median_ns"), "median_ns").to_dicts():
-        time, largest = max((row[key] or 0, key) for key in SPLIT)
-        (what, command), query = LEADS[largest], row["query"]
-        spent = f"{time / max(sum(row[key] or 0 for key in SPLIT), 1):.0%} of the time is spent"
-        remark = f"{spent} {what}"
-        if query in lags:
-            remark, command = lags[query], "summary --by process"
-        elif not trace.has_cuda:
-            command = "timeline" if command.startswith("idle") else command
-        elif largest not in SPLIT[:2]:
-            remark = f"{spent} {what}, with the GPU idle" if row["top_operator"] else f"{spent} with the GPU idle"
-        name, _, flags = command.partition(" ")
-        lines = f"{query_name(query)}: {remark}.", ask.suggest(name, "" if query is None else f"--query {query}", flags)
-        (working if name == "kernels" else waiting).append(lines)
-    return [line for lines in (*waiting[:4], *working[:1]) for line in lines]
-
-
-def iterations_result(trace: Trace, windows: pl.DataFrame, notes: list[str]) -> Result:
-    if SPILL_DOMAIN not in trace.domains:
-        notes.append(f"Spilled bytes are unknown: the NVTX domain '{SPILL_DOMAIN}' was not recorded.")
-    shown = [key for key in (*SPLIT, "bytes_read", "spilled_bytes") if windows[key].sum()]
-    layout = Layout(("iteration", "duration_ns", *shown), lambda row: query_name(row["query"]), bar=SPLIT)
-    return Result(windows.select(ITERATION_KEYS), WINDOW, notes, layout)
-
-
-def query_rows(trace: Trace, windows: pl.DataFrame) -> pl.DataFrame:
-    took = pl.col("duration_ns").filter("warm")
-    totals = {key: pl.col(key).filter("warm").mean() for key in (*SPLIT, "bytes_read")}
-    totals |= {"median_ns": took.median(), "min_ns": took.min(), "max_ns": took.max(), "iterations": pl.len()}
-    totals |= {"cold_ns": pl.col("duration_ns").filter(pl.col("first") & ~pl.col("unclosed")).first()}
-    rows = grouped(windows, ["query"], **totals).with_columns(pl.col(pl.Float64).round()).cast(pl.Int64)
-    operators = in_warm(trace.totals.filter(_total=False), windows)
-    hosts = ranked(grouped(operators, ["query", "operator"], host=pl.sum("host_time_ns")), "host")
-    return attach(rows, hosts.unique("query", keep="first").select("query", top_operator="operator"), ["query"]).select(
-        QUERY_KEYS
-    )
-
-
-def queries_view(trace: Trace, ask: Selection) -> Result:
-    by = ask.dimensions(WINDOW)
-    windows = split_windows(trace, samples(trace.windows(ask.warmup), ask))
-    notes = window_notes(trace) + domain_notes(trace) + byte_notes(trace)
-    notes += cuda_notes(trace, "kernel and copy time are unknown, and fall to the other parts")
-    if "iteration" in by:
-        return iterations_result(trace, windows, notes)
-    notes += cold_notes(trace, windows, ask.warmup)
-    if windows["unclosed"].any():
-        notes.append("A window that was cut short counts in `iterations`, and in none of the times.")
-    spread = (pl.col("max_ns") - pl.col("min_ns")) / pl.col("median_ns") * 100
-    rows = query_rows(trace, windows).with_columns(_spread=pl.when(spread > 0).then(spread))
-    shown = (*QUERY_KEYS[:4], "_spread", "bytes_read", "top_operator")
-    layout = Layout(shown, bar=SPLIT, footer=leads(trace, ask, rows, windows))
-    return Result(rows, ["query"], notes, layout, [Column("_spread", "Spread", "pct", "")])
-
-
-# ---- kernels and copies
-
-KERNEL_DIMENSIONS = (*WINDOW, "process", "device", "stream", "operator", "call", "kernel")
-KERNEL_KEYS = keys_of("count device_time_ns device_pct mean_ns max_ns")
-COPY_DIMENSIONS = (*WINDOW, "process", "device", "operator", "direction", "memory")
-COPY_KEYS = keys_of("count bytes time_ns bytes_per_s")
-
-
-def selected_work(trace: Trace, ask: Selection, table: str, columns: Sequence[str]) -> pl.LazyFrame:
-    return ask.keep(trace.work(table, [*columns, *(WINDOW if ask.filtered else ())]))
-
-
-def pattern_groups(pattern: str | None) -> list[str]:
-    groups = list(re.compile(pattern or "").groupindex)
-    if pattern is not None and not groups:
-        raise UsageError(r"--pattern needs named groups, such as '(?P<rule>\w+)'")
-    for key in groups:
-        if key in (*KERNEL_DIMENSIONS, *KERNEL_KEYS) or key.startswith("_"):
-            raise UsageError(f"--pattern cannot name a group '{key}'; rename it")
-    return groups
-
-
-def kernel_names(trace: Trace, ask: Selection) -> pl.DataFrame:
-    """The names that pass `--kernel`, with a column for each group of `--pattern`."""
-    names = named(trace.names, ask.kernel, "kernel", "full_name") if ask.kernel else trace.names
-    matches = [re.search(ask.pattern, name or "") for name in names["full_name"]] if ask.pattern else []
-    found = [
-        pl.Series(key, [match and match[key] for match in matches], pl.String) for key in pattern_groups(ask.pattern)
-    ]
-    return names.select(*found, _name="name", kernel="full_name" if ask.full_names else "kernel")
-
-
-def kernel_totals(parts: pl.DataFrame, by: Sequence[str]) -> pl.DataFrame:
-    rows = grouped(parts, by, count=pl.sum("count"), device_time_ns=pl.sum("device_time_ns"), max_ns=pl.max("max_ns"))
-    mean = (pl.col("device_time_ns") / pl.col("count")).round().cast(pl.Int64)
-    rows = rows.with_columns(device_pct=percent("device_time_ns", pl.sum("device_time_ns")), mean_ns=mean)
-    return ranked(rows, "device_time_ns").select(*by, *KERNEL_KEYS)
-
-
-def outside_footer(parts: pl.DataFrame) -> list[str]:
-    outside = kernel_totals(parts.filter(pl.col("operator").is_null()), ["call"])
-    if not len(outside):
-        return []
-    calls = [
-        f"{call or 'no range'} {human(time, 'ns')}" for call, time in outside.select("call", "device_time_ns").rows()
-    ]
-    amount = share(int(outside["device_time_ns"].sum()), int(parts["device_time_ns"].sum()))
-    return [f"Outside operators: {amount}" + (f", under {listed(calls, 4)}." if outside["call"].count() else ".")]
-
-
-def kernel_parts(trace: Trace, ask: Selection, keys: Sequence[str]) -> pl.DataFrame:
-    """Kernel totals by some keys and by name. Names are joined last, when millions of rows have become few."""
-    work = selected_work(trace, ask, "kernels", [*keys, "name", "took"]).group_by(*dict.fromkeys(keys), _name="name")
-    parts = work.agg(count=rows_counted(), device_time_ns=pl.sum("took"), max_ns=pl.max("took")).collect()
-    parts = named(parts, ask.operator, "operator") if ask.operator else parts
-    return parts.join(kernel_names(trace, ask), on="_name")
-
-
-def kernel_notes(trace: Trace, ask: Selection, by: Sequence[str], parts: pl.DataFrame) -> Iterator[str]:
-    yield from cuda_notes(trace, "there are no kernels")
-    yield from domain_notes(trace) if "operator" in parts else ()
-    if not len(parts) and (ask.operator or ask.kernel) and trace.kernel_ns:
-        yield "No kernel passes the filters, which match whole names; use * for any text."
-        if ask.operator and len(trace.operators):
-            yield f"The operators are {listed(trace.operators['operator'].unique().sort(), 30)}."
-    if "kernel" in by and not ask.full_names and parts["_name"].n_unique() > 2 * parts["kernel"].n_unique():
-        yield "Many kernels share a short name here; --full-names tells them apart."
-    if ask.pattern and len(parts) and not any(parts[key].count() for key in pattern_groups(ask.pattern)):
-        yield "--pattern matches no kernel; `kernels --full-names` shows the names that it is tried on."
-
-
-def kernels_view(trace: Trace, ask: Selection) -> Result:
-    groups = pattern_groups(ask.pattern)
-    default = ("query", "operator", "call", "kernel") if ask.format == "folded" else groups or ("operator", "kernel")
-    by = ask.dimensions((*KERNEL_DIMENSIONS, *groups), default)
-    explained = ask.format == "table" and "operator" in by
-    keys = [key for key in by if key not in ("kernel", *groups)] + (["operator"] if ask.operator else [])
-    parts = kernel_parts(trace, ask, [*keys, "call"] if explained else keys)
-    branches = [kernel_totals(parts, by[:depth]) for depth in range(1, len(by))]
-    footer = scope_footer(trace, ask, by) + (outside_footer(parts) if explained else [])
-    layout = Layout(bar=["device_pct"], limit=40, branches=branches, footer=footer)
-    custom = [Column(key, key, "text", "") for key in groups]
-    return Result(kernel_totals(parts, by), by, list(kernel_notes(trace, ask, by, parts)), layout, custom)
-
-
-def copies_view(trace: Trace, ask: Selection) -> Result:
-    by = ask.dimensions(COPY_DIMENSIONS, ("direction", "memory"))
-    work = only_copies(selected_work(trace, ask, "copies", [*by, "direction", "bytes", "took"]))
-    rows = grouped(work, by, count=rows_counted(), bytes=pl.sum("bytes"), time_ns=pl.sum("took")).collect()
-    notes = [] if trace.has_cuda else cuda_notes(trace, "there are no copies")
-    notes += domain_notes(trace) if "operator" in by else []
-    rows = ranked(rows.with_columns(bytes_per_s=per_second("bytes", "time_ns")), "bytes")
-    return Result(rows, by, notes, Layout(bar=["bytes"], limit=40, footer=scope_footer(trace, ask, by)))
-
-
-# ---- idle
-
-IDLE_KEYS = keys_of("duration_ns busy_ns idle_ns busy_pct")
-GAP_KEYS = (*WINDOW, "device", "start_ns", "duration_ns", "open_ranges", "next_kernel", "operator")
-CHARGE_KEYS = keys_of("idle_ns idle_pct gap_count mean_ns")
-
-
-def by_device(trace: Trace, *tables: pl.LazyFrame) -> Iterator[tuple[int, list[pl.DataFrame]]]:
-    """Each GPU of the run, with its part of some tables of work."""
-    if len(trace.gpus) == 1:
-        yield min(trace.gpus), [table.drop("device").collect() for table in tables]
-        return
-    wholes = [table.collect() for table in tables]
-    for device in trace.gpus:
-        yield device, [whole.filter(device=device).drop("device") for whole in wholes]
-
-
-def busy_times(trace: Trace, windows: pl.DataFrame) -> pl.DataFrame:
-    """For each window and GPU, its `duration_ns` and `busy_ns`."""
-    tables = [reaching(trace.work(table, ["start", "end", "device"]), windows) for table in ("kernels", "copies")]
-    keys = (*WINDOW, "duration_ns")
-    rows = [frame_of([], (*keys, "device", "busy_ns"))]
-    for device, work in by_device(trace, *tables):
-        busy = windows["duration_ns"] - split_by_priority(windows, work)[-1]
-        rows.append(windows.select(*keys, device=pl.lit(device, pl.Int64), busy_ns=busy))
-    return pl.concat(rows)
-
-
-def gaps_between(kernels: pl.DataFrame, copies: pl.DataFrame, windows: pl.DataFrame) -> pl.LazyFrame:
-    """One GPU's gaps, clipped to the windows, each with the `name` of the next kernel.
-
-    A gap is `trailing` if its window ends before it does. The others have the `owner` of the work that ended them.
-    """
-
-    overrun = pl.col("overrun")
-    quiet = Cover(copies).gaps_in(windows.select(*WINDOW, "start", "end")).collect()
-    gaps = Cover(kernels).gaps_in(quiet.select(*WINDOW, "start", "end", copier="owner", trailing=overrun >= 0))
-    trailing = pl.col("trailing") & (overrun >= 0)
-    owner = pl.when(trailing).then(None).when(overrun > 0).then("copier").otherwise("owner")
-    return gaps.with_columns(trailing=trailing, owner=owner, duration_ns=pl.col("end") - pl.col("start"))
-
-
-def idle_gaps(trace: Trace, windows: pl.DataFrame) -> pl.LazyFrame:
-    columns = ["start", "end", "device", "owner"]
-    kernels, copies = trace.work("kernels", [*columns, "name"]), trace.work("copies", columns)
-    found = [
-        gaps_between(own_kernels, own_copies, windows).with_columns(device=pl.lit(device, pl.Int64))
-        for device, (own_kernels, own_copies) in by_device(trace, kernels, copies)
-    ]
-    return pl.concat(found or [gaps_between(kernels.collect(), copies.drop("device").collect(), windows.clear())])
-
-
-def short_label() -> pl.Expr:
-    """A label, with a kvikio signature cut down to its `Class::method`."""
-    return pl.coalesce(pl.col("label").str.extract(r"kvikio::([\w:]+)\("), "label")
-
-
-def longest_open(trace: Trace, ranges: pl.DataFrame, gaps: pl.DataFrame) -> pl.Series:
-    """The ranges that were open longest in each gap, leaving out those of processes that use other GPUs only."""
-    pairs = overlaps(gaps, ranges)
-    pairs = pairs.hstack([*ranges.select("label", "process")[pairs["right"]], gaps["device"].gather(pairs["left"])])
-    if len(trace.gpus) > 1:
-        users = trace.work("kernels", ["process", "device"]).unique().collect()
-        own, others = pairs.join(users, on=users.columns, how="semi"), pairs.join(users, on="process", how="anti")
-        pairs = pl.concat([own, others])
-    longest = pairs.sort("left", pl.col("start") - pl.col("end"), "label")
-    texts = longest.group_by("left").agg(pl.col("label").unique(maintain_order=True).head(4))
-    rows = unknown_rows(len(gaps)).scatter(texts["left"], pl.int_range(len(texts), eager=True))
-    return texts["label"].cast(pl.List(pl.String)).list.join(", ").gather(rows)
-
-
-def open_during(trace: Trace, rows: pl.DataFrame) -> pl.Series:
-    """What was open in each gap. Gaps between the same two edges of ranges have one answer, which is found once."""
-    gaps = rows.select("device", start="start_ns", end=pl.col("start_ns") + pl.col("duration_ns"))
-    telling = pl.col("role").is_in(["operator", "call"]) | (pl.col("label") == PLANNING_LABEL)
-    ranges = reaching(trace.ranges.filter(telling).select("label", "process", "start", "end"), gaps).collect()
-    labels = ranges.select(pl.col("label").unique()).with_columns(short=short_label())
-    in_order = pl.Enum(labels["short"].unique().sort())  # integers, which sort as the labels do
-    ranges = ranges.with_columns(pl.col("label").replace_strict(*labels, return_dtype=pl.String).cast(in_order))
-    edges = pl.concat([ranges["start"], ranges["end"]]).sort()
-    first, last = edges.search_sorted(gaps["start"], side="right"), edges.search_sorted(gaps["end"], side="left")
-    alone = pl.when(first != last).then(pl.int_range(pl.len()))
-    gaps = gaps.with_columns(stretch=first, alone=alone)
-    unlike = gaps.unique(key := ["device", "stretch", "alone"])
-    return attach(gaps.select(key), unlike.select(*key, text=longest_open(trace, ranges, unlike)), key)["text"]
-
-
-def gaps_view(trace: Trace, ask: Selection, windows: pl.DataFrame, notes: list[str]) -> Result:
-    layout = Layout((*WINDOW, "device", "duration_ns", "open_ranges", "next_kernel"), limit=15)
-    gaps = idle_gaps(trace, windows).select(*WINDOW, "device", "start", "duration_ns", "owner", "name").collect()
-    # There is about one gap for each kernel, so only those that will be shown are sorted and described.
-    shown = len(gaps) if ask.sort else min(ask.row_limit(layout), len(gaps))
-    rows = gaps.filter(pl.col("duration_ns") >= pl.col("duration_ns").top_k(shown).min())
-    rows = rows.sort(-pl.col("duration_ns"), "start", "device", *WINDOW).head(shown)
-    rows = rows.with_columns(trace.operator_of(), next_kernel=trace.names["kernel"].gather(rows["name"]))
-    rows = rows.with_columns(start_ns="start", open_ranges=pl.lit(None, pl.String)).select(GAP_KEYS)
-    late = "open_ranges", partial(open_during, trace)
-    return Result(rows, (*WINDOW, "device", "start_ns"), notes, layout, matched=len(gaps), late=late)
-
-
-def unowned_footer(trace: Trace, gaps: pl.DataFrame) -> list[str]:
-    """What can be said of the gaps that no operator's work ended."""
-    loose = gaps.filter(pl.col("owner").is_null())
-    in_scans = Cover(trace.scans.select("start", "end")).within(loose).sum()
-    parts = {"had a scan open": int(in_scans), "ran to a window's end": loose.filter("trailing")["duration_ns"].sum()}
-    said = " and ".join(f"{human(time, 'ns')} {where}" for where, time in parts.items() if time)
-    first = "A gap goes to the operator whose work ended it. Shuffles and kvikio's copies have none."
-    return [first + (f" Of that idle time, {said}." if said else "")]
-
-
-def charged_view(trace: Trace, ask: Selection, by: Sequence[str], windows: pl.DataFrame, notes: list[str]) -> Result:
-    columns = (*(key for key in by if key != "operator"), "start", "end", "duration_ns", "owner", "trailing")
-    gaps = idle_gaps(trace, windows).select(columns).collect()
-    named_gaps = gaps.lazy().with_columns(trace.operator_of())
-    rows = grouped(named_gaps, by, idle_ns=pl.sum("duration_ns"), gap_count=rows_counted()).collect()
-    mean = (pl.col("idle_ns") / pl.col("gap_count")).round().cast(pl.Int64)
-    rows = ranked(rows.with_columns(idle_pct=percent("idle_ns", pl.sum("idle_ns")), mean_ns=mean), "idle_ns")
-    footer = [*scope_footer(trace, ask, by), *unowned_footer(trace, gaps)]
-    footer.append("Many short gaps mean that launches cannot keep up; `--gaps` describes long ones.")
-    layout = Layout(bar=["idle_pct"], limit=40, footer=footer if len(rows) else ())
-    return Result(rows.select(*by, *CHARGE_KEYS), by, notes + domain_notes(trace), layout)
-
-
-def idle_view(trace: Trace, ask: Selection) -> Result:
-    by, windows = ask.dimensions((*WINDOW, "device", "operator"), (*WINDOW, "device")), ask.keep(trace.windows())
-    notes = window_notes(trace) + cuda_notes(trace, "idle time is unknown")
-    if ask.gaps and ask.by:
-        raise UsageError("--gaps lists single gaps, and --by sums them; use one of the two")
-    if ask.gaps:
-        return gaps_view(trace, ask, windows, notes)
-    if "operator" in by:
-        return charged_view(trace, ask, by, windows, notes)
-    rows = grouped(busy_times(trace, windows), by, duration_ns=pl.sum("duration_ns"), busy_ns=pl.sum("busy_ns"))
-    idle, busy = pl.col("duration_ns") - pl.col("busy_ns"), percent("busy_ns", pl.col("duration_ns"))
-    return Result(rows.with_columns(idle_ns=idle, busy_pct=busy), by, notes, Layout(bar=["busy_pct"]))
-
-
-# ---- timeline and sql
-
-TIMELINE_KEYS = keys_of("lane name process thread device stream start_ns duration_ns")
-
-
-def timeline_view(trace: Trace, ask: Selection) -> Result:
-    windows = samples(trace.windows(ask.warmup), ask)
-    chosen = windows.sort("warm", "duration_ns", descending=True, maintain_order=True).head(1)
-    query, iteration, start, end = chosen.select(*WINDOW, "start", "end").row(0)
-    title = window_name(query, iteration)
-    notes = window_notes(trace) + domain_notes(trace) + cuda_notes(trace, "there are no GPU lanes")
-    if len(windows) > 1:
-        notes.append(f"{title} is the slowest warm one of {len(windows)} windows; choose with --query and --iteration.")
-    role, inside = pl.col("role"), (pl.col("start") < end) & (pl.col("end") > start)
-    is_operator = (role == "operator") | ((role == "excluded") & (pl.col("label") == PLANNING_LABEL))
-    lane = pl.when(is_operator).then(operator_name()).when(role == "io").then(pl.lit("I/O")).otherwise("domain")
-    group = pl.when(is_operator).then(0).when(role == "io").then(2).otherwise(1)
-    host = trace.ranges.filter(inside, is_operator | role.is_in(["call", "io"]))
-    parts = [
-        host.select("process", "thread", "start", "end", lane=lane, name=short_label(), _group=group, _nests="stacked")
-    ]
-    for table, name in (("kernels", "kernel"), ("copies", "direction")):
-        work = trace.work(table, ["process", "device", "stream", "start", "end", name]).filter(inside)
-        lane = pl.format(f"GPU {{}} {table}", "device")
-        parts.append(work.rename({name: "name"}).with_columns(lane=lane, _group=3 + (table == "copies"), _nests=True))
-    rows = pl.concat(parts, how="diagonal_relaxed").collect().sort("start", -pl.col("end"), maintain_order=True)
-    rows = rows.with_columns(start_ns="start", duration_ns=pl.col("end") - pl.col("start"))
-    layout = Layout(chart=(title, start, end))
-    return Result(rows.select(*TIMELINE_KEYS, "_group", "_nests"), ("lane", "process", "start_ns"), notes, layout)
-
-
-def flat(column: pl.Series) -> pl.Series:
-    """A column of an SQL result in a type that every format can hold."""
-    if column.dtype.is_decimal() or column.dtype.is_float():
-        column = column.cast(pl.Float64)
-        return pl.select(pl.when(column.is_finite()).then(column).alias(column.name)).to_series()
-    if column.dtype.is_integer() or column.dtype in (pl.String, pl.Boolean):
-        return column
-    texts = [
-        json.dumps(v, default=str) if isinstance(v, list | dict) else v if v is None else str(v)
-        for v in column.to_list()
-    ]
-    return pl.Series(column.name, texts, pl.String)
-
-
-def sql_view(trace: Trace, ask: Selection) -> Result:
-    words = set(re.findall(r"\w+", ask.statement.lower()))
-    used = [name for name in PUBLIC_TABLES if name in words or "tables" in words]
-    try:
-        context = pl.SQLContext({name: ask.keep(public_table(trace, name)) for name in used})
-        rows = context.execute(ask.statement).collect()
-    except (pl.exceptions.PolarsError, pl.exceptions.PanicException) as error:
-        cause = str(error).strip().partition("\n")[0].partition("; valid columns")[0]
-        raise CprError(f"the SQL failed ({cause}); `cpr sql --help` lists the tables and columns") from None
-    notes = domain_notes(trace) + (byte_notes(trace) if "reads" in used else [])
-    notes += cuda_notes(trace, "kernels and copies are empty") if {"kernels", "copies"} & set(used) else []
-    rows = pl.DataFrame([flat(column) for column in rows])
-    return Result(rows, (), notes, Layout(limit=100), [guess_column(*column) for column in rows.schema.items()])
-
-
-# ---- info and clean
-
-INFO_KEYS = keys_of("section name value")
-Fact = tuple[str, str, object, str]  # section, name, value, and the unit to show it in
-
-
-def spoken(name: str, unit: str) -> str:
-    """A key without the unit that its value is shown with."""
-    return name.removesuffix(f"_{unit}").replace("_", " ") if name.endswith(f"_{unit}") else name
-
-
-def fact_sheet(facts: Iterable[Fact], notes: Sequence[str] = ()) -> Result:
-    rows = [
-        (section, name, mixed(value), spoken(name, unit), human(value, unit)) for section, name, value, unit in facts
-    ]
-    layout = Layout(("_name", "_shown"), lambda row: row["section"], indent=2)
-    custom = [Column("_name", "", "text", ""), Column("_shown", "", "text", "")]
-    return Result(frame_of(rows, (*INFO_KEYS, "_name", "_shown")), INFO_KEYS[:2], notes, layout, custom)
-
-
-def report_facts(trace: Trace) -> Iterator[Fact]:
-    start, end = trace.bounds
-    yield "run", "duration_ns", end - start, "ns"
-    for part in trace.parts:
-        facts, name = part.capture.facts, decoded(os.fsencode(part.capture.source.name))
-        yield "exporter", name, facts.exporter, "text"
-    for part in trace.parts:
-        origin = f" in {decoded(os.fsencode(part.capture.source.name))}" if len(trace.parts) > 1 else ""
-        for process, command in part.capture.facts.processes:
-            yield "processes", str(part.processes[process]), f"{command or 'unnamed'}{origin}", "text"
-
-    yield from (("gpus", str(gpu), name, "text") for gpu, name in trace.gpus.items())
-    yield from (("domains", name, count, "count") for name, count in sorted(trace.domains.items()))
-
-
-def event_facts(trace: Trace, ask: Selection) -> Iterator[Fact]:
-    for query, iterations in grouped(ask.keep(trace.marked), ["query"], all=pl.col("iteration").unique().sort()).rows():
-        yield "queries", f"query {query}", f"iterations {listed(iterations)}", "text"
-    for name in trace.facts[0].counts:
-        recorded = trace.has_cuda if name != "ranges" else any(facts.has_nvtx for facts in trace.facts)
-        yield "events", name, sum(facts.counts[name] for facts in trace.facts) if recorded else None, "count"
-    attributed = attributed_ns(trace)
-    yield "attribution", "kernel_time_ns", trace.kernel_ns if trace.has_cuda else None, "ns"
-    yield "attribution", "attributed_pct", 100 * attributed / trace.kernel_ns if trace.kernel_ns else None, "pct"
-    yield "attribution", "ranges_outside_windows", stray_totals(trace)["count"].sum(), "count"
-    said = dict.fromkeys(warning for facts in trace.facts for warning in facts.warnings)
-    yield from (("nsys warnings", str(number), warning, "text") for number, warning in enumerate(said, 1))
-    for (label, process), count in list(Counter(trace.unclosed.select("label", "process").rows()).items())[:50]:
-        yield "open at the end", label, f"{counted(count, 'range')} in process {process}", "text"
-
-
-def info_view(trace: Trace, ask: Selection) -> Result:
-    notes = domain_notes(trace) + cuda_notes(trace, "its counts are unknown")
-    if any(facts.has_callbacks for facts in trace.facts):
-        notes.append("kvikio's callback ranges are never read, and are not counted.")
-    return fact_sheet([*report_facts(trace), *event_facts(trace, ask)], notes)
-
-
-def clean_view(removed: Sequence[tuple[str, int]], _ask: Selection) -> Result:
-    return Result(frame_of(removed, ("path", "bytes")), ["path"], [] if removed else ["There was no cache to remove."])
-
-
-# ---- compare
-
-COMPARE_KEYS = keys_of("query base_ns new_ns change_pct low_pct high_pct base_n new_n verdict top_operator")
-MOVED_KEYS = keys_of("base_ns new_ns change_ns change_pct base_count new_count status")
-FLAGGED = ("slower", "faster", "unclear")
-GATE_SLOWER, GATE_UNKNOWN = 3, 4
-Verdicts = Mapping[int | None, Judgement]
-GATE_WORDS = {0: "passed", GATE_SLOWER: "failed, as a query is slower", GATE_UNKNOWN: "could not judge every query"}
-
-
-class Side:
-    """One run of a comparison, and what it does in a warm iteration of each query."""
-
-    def __init__(self, trace: Trace, warmup: int) -> None:
-        self.trace, self.windows = trace, trace.windows(warmup)
-        self.warm = self.windows.filter("warm", pl.col("duration_ns") > 0)
-        self.cold_notes = cold_notes(trace, samples(self.windows, Selection()), warmup)
-        self.durations: dict[int | None, list[int]] = {query: [] for query in self.windows["query"]}
-        for query, duration in self.warm.select("query", "duration_ns").rows():
-            self.durations[query].append(duration)
-
-    def typical(self, query: int | None) -> int | None:
-        found = self.durations.get(query)
-        return round(math.exp(log_moments(found)[0])) if found else None
-
-    def costs(self, by: Sequence[str], ask: Selection) -> pl.DataFrame:
-        """Time and calls per warm iteration: device time if `by` has kernels, and else operators' host time."""
-        if "kernel" in by:
-            keys = [*WINDOW, *(key for key in by if key != "kernel")]
-            parts = kernel_parts(self.trace, ask, keys).rename({"device_time_ns": "took"})
-        else:
-            parts = self.trace.totals.filter(_total=False).rename({"host_time_ns": "took"})
-        sums = grouped(in_warm(parts, self.warm), ["query", *by], ns=pl.sum("took"), count=pl.sum("count"))
-        sums = attach(sums, grouped(self.warm, ["query"], n=pl.len()), ["query"])
-        means = sums.with_columns(pl.col("ns", "count") / pl.col("n")).drop("n")
-        return means.with_columns(pl.col("ns").round().cast(pl.Int64))
-
-    @cached_property
-    def context(self) -> dict[int | None, tuple[float | None, float | None]]:
-        """For each query, the bytes read and the idle time of an average GPU."""
-        busy, windows = busy_times(self.trace, self.warm), with_bytes(self.trace, self.warm)
-        idle = grouped(busy, ["query"], idle=(pl.col("duration_ns") - pl.col("busy_ns")).mean())
-        rows = attach(grouped(windows, ["query"], read=pl.mean("bytes_read")), idle, ["query"])
-        return {query: (read, idle) for query, read, idle in rows.rows()}
-
-
-def moved(base: Side, new: Side, by: Sequence[str], ask: Selection) -> pl.DataFrame:
-    """How each operator or kernel changed in the queries that both runs sampled, the largest change first."""
-    sides = [
-        side.costs(by, ask).rename({"ns": f"{name}_ns", "count": f"{name}_count"})
-        for name, side in (("base", base), ("new", new))
-    ]
-    rows = sides[0].join(sides[1], on=["query", *by], how="full", coalesce=True, nulls_equal=True)
-    for side in (base, new):
-        rows = rows.join(side.warm, on="query", how="semi", nulls_equal=True)
-    status = pl.when(pl.col("base_ns").is_null()).then(pl.lit("appeared")).when(pl.col("new_ns").is_null())
-    rows = rows.with_columns(
-        pl.col(*MOVED_KEYS[:2], *MOVED_KEYS[4:6]).fill_null(0), status=status.then(pl.lit("vanished"))
-    )
-    change = pl.col("new_ns") - pl.col("base_ns")
-    rows = rows.with_columns(
-        change_ns=change, change_pct=pl.when(pl.col("base_ns") > 0).then(percent(change, pl.col("base_ns")))
-    )
-    return rows.sort(-change.abs(), "query", *by, nulls_last=True).select("query", *by, *MOVED_KEYS)
-
-
-def calls_text(row: Row) -> str:
-    return " -> ".join(dict.fromkeys(human(row[key], "number") for key in ("base_count", "new_count")))
-
-
-def explanation(base: Side, new: Side, query: int | None, operators: Sequence[Row]) -> str:
-    """The lines under a flagged query."""
-    lines = []
-    for row in [row for row in operators[:3] if abs(row["change_ns"]) * 10 >= abs(operators[0]["change_ns"]) > 0]:
-        line = f"{row['operator']}: {human(row['base_ns'], 'ns')} -> {human(row['new_ns'], 'ns')} of host time"
-        line += f" ({row['status'] or human(row['change_pct'], 'change')})"
-        lines.append(line + (f", calls {calls_text(row)}" if "->" in calls_text(row) else ""))
-    topics = ("bytes read", "bytes"), ("GPU idle", "ns")
-    for (topic, unit), before, after in zip(topics, base.context[query], new.context[query], strict=True):
-        if before is not None and after is not None and abs(after - before) > 0.01 * before:
-            lines.append(f"{topic}: {human(before, unit)} -> {human(after, unit)}")
-    return "\n".join(map(printable, lines))
-
-
-def verdict_row(base: Side, new: Side, query: int | None, found: Judgement, operators: Sequence[Row]) -> list[Any]:
-    change, margin = found.change, found.margin
-    logs = [change, *([None, None] if change is None or margin is None else [change - margin, change + margin])]
-    along = [row for row in operators if row["change_ns"] * (change or 0) > 0]
-    counts = [len(side.durations.get(query, ())) for side in (base, new)]
-    percents = [None if log is None else 100 * math.expm1(min(log, 700)) for log in logs]
-    detail = explanation(base, new, query, along or operators) if found.verdict in FLAGGED else None
-    figures = [base.typical(query), new.typical(query), *percents, *counts]
-    return [query, *figures, found.verdict, along[0]["operator"] if along else None, detail, "{}/{}".format(*counts)]
-
-
-def difference_notes(base: Side, new: Side, queries: Iterable[int | None]) -> list[str]:
-    """What else differs between the runs, and could explain a change."""
-    notes = []
-    gpus = [sorted(name or "unnamed" for name in side.trace.gpus.values()) for side in (base, new)]
-    if gpus[0] != gpus[1]:
-        said = [listed(f"{count} x {name}" for name, count in Counter(names).items()) or "none" for names in gpus]
-        notes.append(f"The GPUs differ: {said[0]} in BASE, {said[1]} in NEW.")
-    processes = [side.trace.process_count for side in (base, new)]
-    if processes[0] != processes[1]:
-        notes.append(f"The number of processes differs: {processes[0]} in BASE, {processes[1]} in NEW.")
-    for name, side in (("BASE", base), ("NEW", new)):
-        if absent := [query for query in queries if query not in side.durations and query is not None]:
-            notes.append(f"Missing from {name}: query {listed(absent)}.")
-        if cut := [window_name(*row) for row in side.windows.filter("unclosed").select(WINDOW).rows()]:
-            notes.append(f"{name} was cut short in {listed(cut, 3)}, which is no sample.")
-        notes += [f"{name}: {note}" for note in side.trace.notes + window_notes(side.trace) + side.cold_notes]
-    return notes
-
-
-def sample_notes(verdicts: Verdicts, ask: Selection) -> list[str]:
-    """Where there are too few iterations, how many would do."""
-    notes = []
-    if unknown := sum(found.verdict == "unknown" for found in verdicts.values()):
-        notes.append(
-            f"Too few iterations to judge {counted(unknown, 'query', 'queries')}: each run needs 2 warm ones. "
-            f"Record at least {ask.warmup + 2} iterations, and better {ask.warmup + 5}."
-        )
-    for query, found in verdicts.items():
-        if found.verdict == "unclear" and found.noise and found.change:
-            enough = found.noise.iterations_to_show(found.change)
-            remedy = (
-                f"about {enough} warm iterations in each run would tell" if enough else "more iterations will not tell"
-            )
-            notes.append(f"Query {query} is unclear: at this noise and --drift, {remedy}.")
-    return notes
-
-
-def gate_status(verdicts: Verdicts, new: Side) -> int:
-    if any(found.verdict == "slower" for found in verdicts.values()):
-        return GATE_SLOWER
-    unsure = any(found.verdict == "unknown" or query not in new.durations for query, found in verdicts.items())
-    return GATE_UNKNOWN if unsure else 0
-
-
-def compare_footer(verdicts: Verdicts) -> list[str]:
-    changes = [found.change for found in verdicts.values() if found.change is not None]
-    tally = Counter(found.verdict for found in verdicts.values())
-    said = ", ".join(f"{count} {word.replace('~', 'under the threshold (~)')}" for word, count in tally.most_common())
-    mean = human(100 * math.expm1(math.fsum(changes) / max(len(changes), 1)), "change")
-    overall = [f"Geometric mean: {mean} over {counted(len(changes), 'query', 'queries')}."] if changes else []
-    return [*overall, f"Verdicts: {said}."]
-
-
-def incomparable(traces: Sequence[Trace], by: Sequence[str]) -> Iterator[str]:
-    """What one run did not record has neither appeared nor vanished, so then no change is given."""
-    for name, trace in zip(("BASE", "NEW"), traces, strict=True):
-        if "kernel" in by and not trace.has_cuda:
-            yield f"{name} has no CUDA activity, so kernels cannot be compared."
-        elif "kernel" not in by and (problem := domain_trouble(trace)):
-            yield f"Operators cannot be compared: {problem}."
-
-
-def moved_result(rows: pl.DataFrame, by: Sequence[str], notes: list[str]) -> Result:
-    change = [status or human(pct, "change") for status, pct in rows.select("status", "change_pct").rows()]
-    calls = [calls_text(row) for row in rows.select("base_count", "new_count").to_dicts()]
-    rows = rows.with_columns(_change=pl.Series(change, dtype=pl.String), _calls=pl.Series(calls, dtype=pl.String))
-    footer = [f"{'Device' if 'kernel' in by else 'Host'} time and calls per warm iteration, the largest change first."]
-    layout = Layout(("query", *by, "base_ns", "new_ns", "_change", "_calls"), limit=30, footer=footer)
-    custom = [Column("_change", "Change", "id", ""), Column("_calls", "Calls", "id", "")]
-    return Result(rows, ["query", *by], notes, layout, custom)
-
-
-def verdict_result(base: Side, new: Side, verdicts: Verdicts, changes: pl.DataFrame, notes: list[str]) -> Result:
-    operators = changes.rows_by_key("query", named=True)
-    rows = [verdict_row(base, new, query, found, operators.get(query, [])) for query, found in verdicts.items()]
-    layout = Layout((*COMPARE_KEYS[:6], "_n", "verdict"), footer=compare_footer(verdicts))
-    return Result(
-        frame_of(rows, (*COMPARE_KEYS, "_detail", "_n")), ["query"], notes, layout, [Column("_n", "n", "id", "")]
-    )
-
-
-def compare_view(traces: tuple[Trace, Trace], ask: Selection) -> Result:
-    base, new = (Side(trace, ask.warmup) for trace in traces)
-    by = [key for key in ask.dimensions(("query", "operator", "kernel")) if key != "query"]
-    # The whole suite is judged before --query filters it, so a query's verdict is the same either way.
-    judged = judge(base.durations, new.durations, ask.threshold, ask.drift)
-    queries = sorted(judged, key=lambda query: -1 if query is None else query)
-    verdicts = {query: judged[query] for query in queries if ask.query in (None, query)}
-    if not verdicts:
-        raise CprError(f"neither run has query {ask.query}; choose --query from {listed(queries, 30)}, or see --window")
-    obstacles = list(incomparable(traces, by))
-    notes = difference_notes(base, new, list(verdicts)) + sample_notes(verdicts, ask) + obstacles
-    changes = ask.keep(moved(base, new, by or ["operator"], ask))
-    changes = changes.clear() if obstacles else changes
-    result = moved_result(changes, by, notes) if by else verdict_result(base, new, verdicts, changes, notes)
-    if not ask.gate:
-        return result
-    status = gate_status(verdicts, new)
-    footer = [*result.layout.footer, f"The gate {GATE_WORDS[status]}."]
-    return result._replace(status=status, layout=result.layout._replace(footer=footer))
-
-
-# ---- ncu
+# ---- Its views
 
 METRIC_KEYS = keys_of("launch counter value unit")
 INSPECT_KEYS = (*INFO_KEYS, "unit", "scope", "speedup_pct", "message")
@@ -3926,7 +4907,7 @@ NO_ESTIMATES = "No rule estimates a speed-up here; record with `--set full` and 
 NO_LINES = "The report has no line information; compile with -lineinfo, and record with `--import-source yes`."
 
 
-def launches_of(profile: Profile, ask: Selection) -> pl.DataFrame:
+def launches_of(profile: Profile, ask: LaunchSelection) -> pl.DataFrame:
     """The launches that pass the filters, each with its operator."""
     rows = profile.rows("launches", ask.launch)
     stacks, window = [json.loads(stack) for stack in rows["stack"]], re.compile(WINDOW_LABEL)
@@ -3947,7 +4928,7 @@ def launches_of(profile: Profile, ask: Selection) -> pl.DataFrame:
     )
 
 
-def one_launch(profile: Profile, ask: Selection) -> tuple[int, list[str]]:
+def one_launch(profile: Profile, ask: LaunchSelection) -> tuple[int, list[str]]:
     """The launch that `--launch` names, or else the longest that passes the filters."""
     if ask.launch is not None:
         return ask.launch, []
@@ -3980,7 +4961,7 @@ def missing_headlines(keys: Sequence[str]) -> list[str]:
     return [f"Missing: {listed(keys)}; {how_to_collect(metrics)}."] if keys else []
 
 
-def ncu_launches_view(profile: Profile, ask: Selection, workload: str = "kernel") -> Result:
+def ncu_launches_view(profile: Profile, ask: LaunchSelection, show: Display, workload: str = "kernel") -> Document:
     everything = launches_of(profile, ask)
     rows = everything.filter(workload=workload).select(LAUNCH_KEYS)
     notes = missing_headlines([key for key in HEADLINES if key in rows and rows[key].has_nulls()])
@@ -3992,64 +4973,75 @@ def ncu_launches_view(profile: Profile, ask: Selection, workload: str = "kernel"
         notes.append("No launch has NVTX ranges, so operators are unknown; record with `ncu --nvtx`.")
     order = (*LAUNCH_KEYS[:3], "occupancy_pct", "sm_pct", "memory_pct", "top_rule", *LAUNCH_KEYS)
     shown = [key for key in dict.fromkeys(order) if rows[key].count() or key in LAUNCH_KEYS[:3]]
-    return Result(rows, ["launch"], notes, Layout(shown, limit=40))
+    return listing(Table(rows, ["launch"], shown=shown), show, notes, limit=40)
 
 
-def ncu_summary_view(profile: Profile, ask: Selection) -> Result:
+def ncu_summary_view(profile: Profile, ask: LaunchSelection, show: Display) -> Document:
     launches = launches_of(profile, ask)
     timed = not launches["duration_ns"].has_nulls()
-    facts: list[Fact] = [("totals", "launches", len(launches), "count")]
-    facts += [
-        ("totals", f"{kind} workloads", n, "count")
-        for kind, n in Counter(launches["workload"]).items()
-        if kind != "kernel"
-    ]
-    facts += [("totals", "duration_ns", launches["duration_ns"].sum() if timed else None, "ns")]
-    facts += [("totals", "gpu", listed(launches["gpu"].drop_nulls().unique().sort()) or None, "text")]
+    facts = [Fact("totals", "launches", len(launches), "count")]
+    others = Counter(launches.filter(pl.col("workload") != "kernel")["workload"])
+    facts += [Fact("totals", f"{kind} workloads", count, "count") for kind, count in others.items()]
+    facts += [Fact("totals", "duration_ns", launches["duration_ns"].sum() if timed else None, "ns")]
+    facts += [Fact("totals", "gpu", listed(launches["gpu"].drop_nulls().unique().sort()) or None)]
     kernels = ranked(grouped(launches, ["kernel"], took=pl.sum("duration_ns")), "took").head(10)
-    facts += [("time by kernel", kernel, took if timed else None, "ns") for kernel, took in kernels.rows()]
+    facts += [Fact("time by kernel", kernel, took if timed else None, "ns") for kernel, took in kernels.rows()]
     findings = profile.rows("rules", ask.launch).filter(scope="global").join(launches, on="launch")
     findings = ranked(findings.with_columns(worth=pl.col("duration_ns") * pl.col("speedup_pct") / 100), "worth")
     for row in findings.unique(["kernel", "name"], keep="first", maintain_order=True).head(5).to_dicts():
         gain = f"up to {human(row['worth'], 'ns')} ({human(row['speedup_pct'], 'pct')})"
-        facts.append(("findings", f"launch {row['launch']}: {row['name']}", f"{gain} of {row['kernel']}", "text"))
+        facts.append(Fact("findings", f"launch {row['launch']}: {row['name']}", f"{gain} of {row['kernel']}"))
     notes = missing_headlines([] if timed else ["duration_ns"])
     if not len(findings):
         notes.append(NO_ESTIMATES)
-    return fact_sheet(facts, notes)
+    return listing(fact_table(facts), show, notes)
 
 
-def finding_rows(rules: pl.DataFrame) -> Iterator[tuple[Any, ...]]:
-    """Rows of `inspect`. The messages are long, so a table has only those of the first two findings."""
-    for rank, (_, name, title, scope, speedup, message) in enumerate(rules.rows()):
-        gain = f"{title}: saves up to {human(speedup, 'pct')}{'' if scope == 'global' else ' in one unit'}"
-        shown = (gain, message if rank < 2 else None) if scope else (title, None)
-        section, unit = ("findings", "%") if scope else ("remarks", None)
-        yield section, name, mixed(speedup), unit, scope, speedup, message, name, *shown
+def inspected(profile: Profile, launch: int, rules: Sequence[RuleResult]) -> list[Row]:
+    """The rows of `inspect`."""
+    about = launches_of(profile, LaunchSelection(launch=launch)).row(0, named=True)
+    metrics = profile.rows("metrics", launch).select("counter", "value", "unit")
+    values = metrics.rows_by_key("counter", named=True, unique=True)
+    rows = [
+        rule._asdict() | {"section": "findings" if rule.scope else "remarks", "unit": rule.scope and "%"}
+        for rule in rules
+    ]
+    rows = [row | {"value": mixed(row["speedup_pct"])} for row in rows]
+    described = ("launch", "kernel", "gpu", "grid", "block", "nvtx", "operator")
+    rows += [{"section": "launch", "name": key, "value": mixed(about[key])} for key in described]
+    rows += [{"section": "metrics", "name": key, **values.get(name, {})} for key, name in HEADLINES.items()]
+    return sorted(rows, key=lambda row: ("findings", "launch", "metrics", "remarks").index(row["section"]))
 
 
-def ncu_inspect_view(profile: Profile, ask: Selection) -> Result:
+def ncu_inspect_view(profile: Profile, ask: LaunchSelection, show: Display) -> Document:
     launch, notes = one_launch(profile, ask)
-    about = launches_of(profile, Selection(launch=launch)).row(0, named=True)
-    metrics = {name: rest for name, *rest in profile.rows("metrics", launch).drop("launch").rows()}
-    rows = list(finding_rows(profile.rows("rules", launch)))
-    notes += [] if about["top_rule"] else [NO_ESTIMATES]
-    for key in ("launch", "kernel", "gpu", "grid", "block", "nvtx", "operator"):
-        rows.append(("launch", key, mixed(about[key]), None, None, None, None, key, human(about[key], "id"), None))
-    for key, name in HEADLINES.items():
-        (value, unit), kind = metrics.get(name, (None, None)), key.rpartition("_")[2]
-        shown = spoken(key, kind), human(value and json.loads(value), kind)
-        rows.append(("metrics", key, value, unit, None, None, None, *shown, None))
-    rows.sort(key=lambda row: ("findings", "launch", "metrics", "remarks").index(row[0]))
-    notes += missing_headlines([key for key, name in HEADLINES.items() if name not in metrics])
-    sheet = fact_sheet([], notes)
-    footer = ["`--format markdown` has every rule's message. For the lines where warps stall:"]
-    footer.append(ask.suggest("ncu warp-stalls", f"--launch {launch} --by line"))
-    frame = frame_of(rows, (*INSPECT_KEYS, "_name", "_shown", "_detail"))
-    return sheet._replace(rows=frame, layout=sheet.layout._replace(footer=footer))
+    rules = list(itertools.starmap(RuleResult, profile.rows("rules", launch).rows()))
+    rows, titles = inspected(profile, launch, rules), {(rule.name, rule.message): rule.label for rule in rules}
+    notes += [] if rules and rules[0].scope else [NO_ESTIMATES]
+    notes += missing_headlines([row["name"] for row in rows if row["section"] == "metrics" and "value" not in row])
+
+    def unit(row: Row) -> str:
+        return str(row["name"].rpartition("_")[2]) if row["section"] == "metrics" else "id"
+
+    def value(row: Row) -> str:
+        gain = f": saves up to {human(row['speedup_pct'], 'pct')}{'' if row['scope'] == 'global' else ' in one unit'}"
+        title = titles.get((row["name"], row["message"]))
+        return (
+            f"{title}{gain if row['scope'] else ''}" if title else human(json.loads(row["value"] or "null"), unit(row))
+        )
+
+    def message(row: Row) -> list[str]:
+        """The messages are long, so a table has only those of the first two findings."""
+        return [row["message"]] if row["scope"] and row["message"] in [rule.message for rule in rules[:2]] else []
+
+    shown = [cell("", lambda row: spoken(row["name"], unit(row))), cell("", value, key="value")]
+    frame = frame_of([map(row.get, INSPECT_KEYS) for row in rows], INSPECT_KEYS)
+    footer: list[Block] = ["`--format markdown` has every rule's message. For the lines where warps stall:"]
+    footer.append(Shell(show.suggest("ncu warp-stalls", "--launch", launch, "--by", "line")))
+    return listing(fact_table([])._replace(rows=frame, shown=shown, details=message), show, notes, footer)
 
 
-def chosen_metrics(profile: Profile, ask: Selection) -> tuple[pl.DataFrame, list[str]]:
+def chosen_metrics(profile: Profile, ask: LaunchSelection) -> tuple[pl.DataFrame, list[str]]:
     metrics = profile.rows("metrics", ask.launch)
     if ask.counter:
         names, notes = counters_in(profile, metrics["counter"].unique().sort(), ask.counter)
@@ -4061,67 +5053,67 @@ def chosen_metrics(profile: Profile, ask: Selection) -> tuple[pl.DataFrame, list
     return launches.join(chosen, on="launch", maintain_order="left_right"), notes
 
 
-def ncu_metrics_view(profile: Profile, ask: Selection) -> Result:
+def ncu_metrics_view(profile: Profile, ask: LaunchSelection, show: Display) -> Document:
     rows, notes = chosen_metrics(profile, ask)
     if not ask.per_launch:
-        return Result(rows.select(METRIC_KEYS), METRIC_KEYS[:2], notes, Layout(limit=100))
+        return listing(Table(rows.select(METRIC_KEYS), METRIC_KEYS[:2]), show, notes, limit=100)
     wide = rows.pivot("counter", index=["launch", "kernel"], values="value")
     custom = [Column(key, key, "mixed", "") for key in wide.columns[2:]]
-    return Result(wide, ["launch"], notes, Layout(limit=100), custom)
+    return listing(Table(wide, ["launch"], custom), show, notes, limit=100)
 
 
-def open_listing(profile: Profile, ask: Selection) -> tuple[Listing, list[str]]:
+def open_listing(profile: Profile, ask: LaunchSelection) -> tuple[Listing, list[str]]:
     launch, notes = one_launch(profile, ask)
     return profile.listing(launch), notes
 
 
-def place_keys(listing: Listing, by: str, notes: list[str]) -> Sequence[str]:
+def place_keys(code: Listing, by: str, notes: list[str]) -> Sequence[str]:
     """The columns that `--by` groups instructions by. Without line information, each stands alone."""
-    if by != "sass" and not listing.instructions["line"].count():
+    if by != "sass" and not code.instructions["line"].count():
         notes.append(f"{NO_LINES} Instructions are shown instead.")
         return (*PLACES["sass"], *(["source"] if by == "line" else []))
     return PLACES[by]
 
 
-def one_dimension(ask: Selection, valid: Sequence[str]) -> str:
-    by = ask.dimensions(valid, valid[:1])
+def one_dimension(ask: LaunchSelection, valid: Sequence[str]) -> str:
+    by = chosen_keys(ask.by, valid, valid[:1])
     if len(by) > 1:
         raise UsageError(f"--by takes one of {', '.join(valid)}")
     return by[0]
 
 
-def source_result(rows: pl.DataFrame, keys: Sequence[str], notes: Sequence[str], layout: Layout) -> Result:
+def source_table(rows: pl.DataFrame, keys: Sequence[str]) -> Table:
     """Rows by line or instruction. A table gives each file by its name alone, and the line's text under the row."""
     shown = [key for key in rows.columns if key not in ("source", "counter") and (rows[key].count() or not len(rows))]
-    if "file" in rows:
-        rows = rows.with_columns(
-            _file=pl.col("file").str.extract(r"([^/\\]*)$"), _detail="source" if "source" in rows else None
-        )
-    layout = layout._replace(columns=["_file" if key == "file" else key for key in shown], limit=20)
-    keys = [key for key in keys if key not in ("source", "sass")]
-    return Result(rows, keys, notes, layout, [Column("_file", "File", "text", "")])
+    short = cell("File", lambda row: row["file"] and re.split(r"[/\\]", row["file"])[-1])
+    return Table(
+        rows,
+        [key for key in keys if key not in ("source", "sass")],
+        shown=[short if key == "file" else key for key in shown],
+        details=lambda row: [row["source"]] if row.get("source") else [],
+    )
 
 
-def ncu_source_metrics_view(profile: Profile, ask: Selection) -> Result:
+def ncu_source_metrics_view(profile: Profile, ask: LaunchSelection, show: Display) -> Document:
     by, globs = one_dimension(ask, tuple(PLACES)), ask.counter or "inst_executed"
-    listing, notes = open_listing(profile, ask)
-    values = listing.per_instruction(matching(listing.counters, globs))
-    if not len(values) and (totals := matching(listing.counters, globs)):
+    code, notes = open_listing(profile, ask)
+    values = code.per_instruction(matching(code.counters, globs))
+    if not len(values) and (totals := matching(code.counters, globs)):
         notes.append(f"No values are kept by instruction for {listed(totals, 3)}; `ncu metrics` has the totals.")
     else:
-        notes += counters_in(profile, listing.counters, globs, SOURCE_FLAG)[1]
-    keys, value = [*place_keys(listing, by, notes), "counter"], pl.col("value")
+        notes += counters_in(profile, code.counters, globs, SOURCE_FLAG)[1]
+    keys, value = [*place_keys(code, by, notes), "counter"], pl.col("value")
     total = pl.when(pl.col("counter").first().str.contains(NOT_ADDITIVE)).then(value.max()).otherwise(value.sum())
     rows = ranked(grouped(values, keys, value=total), "value").sort("counter", maintain_order=True)
     rows = rows.with_columns(value=pl.Series(map(mixed, rows["value"]), dtype=pl.String))
-    return source_result(rows, keys, notes, Layout(heading=lambda row: row["counter"]))
+    return listing(source_table(rows, keys)._replace(heading=lambda row: row["counter"]), show, notes, limit=20)
 
 
-def ncu_stalls_view(profile: Profile, ask: Selection) -> Result:
+def ncu_stalls_view(profile: Profile, ask: LaunchSelection, show: Display) -> Document:
     by = one_dimension(ask, ("reason", "line", "sass"))
-    listing, notes = open_listing(profile, ask)
-    values = listing.per_instruction(counters_in(profile, listing.counters, f"{STALL_PREFIX}*", SOURCE_FLAG)[0])
-    keys = [] if by == "reason" else list(place_keys(listing, by, notes))
+    code, notes = open_listing(profile, ask)
+    values = code.per_instruction(counters_in(profile, code.counters, f"{STALL_PREFIX}*", SOURCE_FLAG)[0])
+    keys = [] if by == "reason" else list(place_keys(code, by, notes))
     subset, value = pl.col("counter").str.ends_with(NOT_ISSUED), pl.col("value").cast(pl.Int64)
     values = values.with_columns(reason=pl.col("counter").str.strip_prefix(STALL_PREFIX).str.strip_suffix(NOT_ISSUED))
     rows = grouped(
@@ -4134,34 +5126,34 @@ def ncu_stalls_view(profile: Profile, ask: Selection) -> Result:
     if not values.filter(subset).height:
         rows = rows.with_columns(not_issued_samples=pl.lit(None, pl.Int64))
         notes.append(f"Samples without an issue are unknown; {SOURCE_FLAG}.")
-    return source_result(rows, keys or ["reason"], notes, Layout(bar=["samples"]))
+    return listing(source_table(rows, keys or ["reason"])._replace(bar=["samples"]), show, notes, limit=20)
 
 
-def ncu_disasm_view(profile: Profile, ask: Selection) -> Result:
-    listing, notes = open_listing(profile, ask)
-    if not len(listing.instructions):
+def ncu_disasm_view(profile: Profile, ask: LaunchSelection, show: Display) -> Document:
+    code, notes = open_listing(profile, ask)
+    if not len(code.instructions):
         raise CprError(f"{profile.source.name} holds no machine code for this launch; {SOURCE_FLAG}")
-    notes += [] if listing.instructions["line"].count() else [NO_LINES]
+    notes += [] if code.instructions["line"].count() else [NO_LINES]
 
     def heading(row: Row) -> str:
         return f"{Path(row['file']).name}:{row['line']}  {row['source'] or ''}" if row["file"] else "(no source line)"
 
-    shown = [key for key in ("offset", "sass", "ptx") if listing.instructions[key].count()]
-    return Result(listing.instructions.drop("pc"), ["offset"], notes, Layout(shown, heading))
+    shown = [key for key in ("offset", "sass", "ptx") if code.instructions[key].count()]
+    return listing(Table(code.instructions.drop("pc"), ["offset"], shown=shown, heading=heading), show, notes)
 
 
-def ncu_sources_view(profile: Profile, ask: Selection) -> Result:
+def ncu_sources_view(profile: Profile, ask: LaunchSelection, show: Display) -> Document:
     files: dict[str, bool] = {}
     launches = [ask.launch] if ask.launch is not None else launches_of(profile, ask).unique("full_name")["launch"]
-    for listing in map(profile.listing, launches):
-        for file in {*listing.sources, *listing.instructions["file"].drop_nulls()}:
-            files[file] = files.get(file, False) or bool(listing.sources.get(file))
+    for code in map(profile.listing, launches):
+        for file in {*code.sources, *code.instructions["file"].drop_nulls()}:
+            files[file] = files.get(file, False) or bool(code.sources.get(file))
     notes = [] if files else [NO_LINES]
     notes += [] if all(files.values()) else ["To embed the text, record with `--import-source yes`."]
-    return Result(frame_of(sorted(files.items()), ("file", "embedded")), ["file"], notes)
+    return listing(Table(frame_of(sorted(files.items()), ("file", "embedded")), ["file"]), show, notes)
 
 
-def ncu_compare_view(profiles: tuple[Profile, Profile], ask: Selection) -> Result:
+def ncu_compare_view(profiles: tuple[Profile, Profile], ask: LaunchSelection, show: Display) -> Document:
     """Launches pair by kernel name and order. One launch on each side pairs whatever the names are."""
     asks = ask, ask._replace(launch=ask.launch if ask.new_launch is None else ask.new_launch)
     (base, notes), (new, more) = map(chosen_metrics, profiles, asks)
@@ -4190,8 +5182,13 @@ def ncu_compare_view(profiles: tuple[Profile, Profile], ask: Selection) -> Resul
     def heading(row: Row) -> str:
         return f"{row['kernel']} (launch {row['base_launch']}) -> {row['new_kernel']} (launch {row['new_launch']})"
 
-    layout = Layout(NCU_COMPARE_KEYS[4:], heading, limit=100)
-    return Result(rows.select(NCU_COMPARE_KEYS), ["base_launch", "counter"], notes + more, layout)
+    table = Table(
+        rows.select(NCU_COMPARE_KEYS), ["base_launch", "counter"], shown=NCU_COMPARE_KEYS[4:], heading=heading
+    )
+    return listing(table, show, notes + more, limit=100)
+
+
+# ---- The command that profiles a kernel
 
 
 def shell_word(word: str) -> str:
@@ -4219,33 +5216,34 @@ def costliest_launch(trace: Trace, ask: Selection) -> Row:
     if not operators:
         raise CprError(f"{trace.name} has no operator '{ask.operator}'; choose --operator from {listed(choices, 30)}")
     graphs = trace.names.filter(pl.col("kernel").str.starts_with(GRAPH_NAME))
-    names = kernel_names(trace, ask).select(name="_name").join(graphs, on="name", how="anti")
-    inside = selected_work(trace, ask, "kernels", ["operator", "owner", "name", "process", "launch", "took"])
-    work = inside.filter(pl.col("operator").is_in(operators)).collect().join(names, on="name")
+    names = kernel_names(trace, ask).select("name_row").join(graphs, on="name_row", how="anti")
+    inside = trace.events(KERNELS, ["operator", "operator_row", "name_row", "process", "launch", "duration_ns"], ask)
+    work = inside.filter(pl.col("operator").is_in(operators)).collect().join(names, on="name_row")
     if not len(work):
         which = f"no kernel matching '{ask.kernel}'" if ask.kernel else "no kernel"
         raise CprError(f"{which} was recorded in {ask.operator}; `cpr kernels` shows what was")
-    return work.sort(-pl.sum("took").over("operator", "name"), -pl.col("took"), "launch").row(0, named=True)
+    order = -pl.sum("duration_ns").over("operator", "name_row"), -pl.col("duration_ns"), "launch"
+    return work.sort(*order).row(0, named=True)
 
 
 def launches_before(trace: Trace, launch: Row, label: str, same_name: pl.Series) -> tuple[int, int]:
     """How many launches ncu must skip to reach one, and on how many threads the launches that it counts are made."""
     ranges = trace.labelled([label]).filter(process=launch["process"]).sort("thread", "start", -pl.col("end"))
-    named_so = pl.col("name").is_in(same_name.to_list()) & (pl.col("process") == launch["process"])
-    work = trace.work("kernels", ["name", "process", "thread", "launch"]).filter(named_so).collect()
-    nest = Nest(ranges)
-    work = work.filter(nest.innermost(np.ones(len(ranges), bool), nest.place(work, "launch")) >= 0)
+    named_so = pl.col("name_row").is_in(same_name.to_list()) & (pl.col("process") == launch["process"])
+    work = trace.events(KERNELS, ["name_row", "process", "thread", "launch"]).filter(named_so).collect()
+    axis = ThreadAxis(ranges)
+    work = work.filter(axis.innermost(np.ones(len(ranges), bool), axis.place(work, "launch")) >= 0)
     return int((work["launch"] < launch["launch"]).sum()), work["thread"].n_unique()
 
 
-def ncu_command_view(run: tuple[Trace, Callable[[Part], tuple[list[str], str | None]]], ask: Selection) -> Result:
-    (trace, command_of), notes = run, []
-    launch = costliest_launch(trace, ask)
-    label, stacked = trace.ranges.filter(id=launch["owner"]).select("label", "stacked").collect().row(0)
-    names = trace.names.row(launch["name"], named=True)
+def ncu_command_view(trace: Trace, ask: Selection, show: Display) -> Document:
+    launch, notes = costliest_launch(trace, ask), []
+    label, stacked = trace.table(RANGES).filter(row=launch["operator_row"]).select("label", "stacked").collect().row(0)
+    names = trace.names.row(launch["name_row"], named=True)
     base, key = ("mangled", "mangled") if names["mangled"] else ("function", "kernel")
-    skip, threads = launches_before(trace, launch, label, trace.names.filter(pl.col(key) == names[key])["name"])
-    recorded, folder = command_of(next(part for part in trace.parts if launch["process"] in part.processes.values()))
+    skip, threads = launches_before(trace, launch, label, trace.names.filter(pl.col(key) == names[key])["name_row"])
+    capture = next(m.capture for m in trace.members if launch["process"] in m.numbers["process"].values())
+    recorded, folder = profiled_command(capture.source, capture.storage)
     program = without_environment(recorded)
     domain, escaped = (re.sub(r"([\\@,\[\]/*+])", r"\\\1", text) for text in (trace.rules.domain, label))
     include = ("" if domain == UNNAMED_DOMAIN else f"{domain}@") + escaped + ("/" if stacked else "")
@@ -4258,58 +5256,16 @@ def ncu_command_view(run: tuple[Trace, Callable[[Part], tuple[list[str], str | N
         notes.append("The export does not say what was profiled; put your command in place of PROGRAM.")
     elif program != recorded:
         notes.append("The command's `env` settings are left out; set them yourself.")
-    if threads > 1 or trace.process_count > 1:
+    if threads > 1 or len(trace.processes) > 1:
         notes.append(
             "Several threads or processes launch kernels, so --launch-skip may reach another launch of this one."
         )
     keys = ("operator", "kernel", "duration_ns", "command")
-    rows = frame_of([(launch["operator"], names["kernel"], launch["took"], line)], keys)
-    return Result(rows, keys[:2], notes, Layout(verbatim=line))
+    rows = frame_of([(launch["operator"], names["kernel"], launch["duration_ns"], line)], keys)
+    return Document(arranged(Table(rows, keys[:2]), show), [Shell(line)], notes)
 
 
 # ==== Rendering =======================================================================================================
-
-# ---- Order and limit
-
-
-def sort_key(result: Result, text: str) -> tuple[str, bool]:
-    """The column and direction that `--sort KEY[:asc|:desc]` means. Measures fall by default, and names rise."""
-    name, direction = re.findall(r"(?is)^\s*(.*?)\s*(?:[: ]\s*(asc|desc))?\s*$", text)[0]
-    keys = [key for key in result.public if key.lower() == name.lower()]
-    shown = [key for key in result.layout.columns or result.public if result.column(key).title != "%"]
-    keys = keys or [key for key in shown if name and result.column(key).title.lower() == name.lower()]
-    keys = keys or [key for key in result.public if name and key.lower().startswith(name.lower())]
-    keys = [key for key in keys if not key.endswith("_pct")] or keys  # a share sorts much as its measure does
-    if len(keys) != 1:
-        raise UsageError(f"--sort does not know '{name}'; choose from {', '.join(result.public)}")
-    return keys[0], direction.lower() == "desc" if direction else result.column(keys[0]).unit not in ("id", "text")
-
-
-def arranged(result: Result, ask: Selection) -> Result:
-    """A result sorted and limited as asked. A sorted table is a plain list: headings and branches would repeat."""
-    rows, layout = result.rows, result.layout
-    if ask.sort is not None:
-        key, descending = sort_key(result, ask.sort)
-        result = result.completed() if result.late and result.late[0] == key else result
-        value = pl.col(key).cast(pl.Float64, strict=False) if result.column(key).unit == "mixed" else pl.col(key)
-        value = value.str.pad_start(20) if result.column(key) is COLUMNS["offset"] else value
-        first = [pl.col("_total")] if "_total" in rows and "_total" not in result.public else []
-        directions = [False] * len(first) + [descending]
-        rows = result.rows.sort(*first, value, descending=directions, nulls_last=True, maintain_order=True)
-        shown = [*(result.keys if layout.heading else ()), *layout.columns, key] if layout.columns else []
-        layout = layout._replace(heading=None, branches=(), columns=list(dict.fromkeys(shown)))
-    matched = len(rows) if result.matched is None else result.matched
-    rows = rows if result.single else rows.head(ask.row_limit(layout))
-    return result._replace(rows=rows, layout=layout, matched=matched).completed()
-
-
-def left_out(result: Result) -> list[str]:
-    if len(result.rows) == result.matched:
-        return []
-    shares = [key for key in result.layout.bar if key in ("device_pct", "idle_pct")]
-    part = f", {human(result.rows[shares[0]].sum(), 'pct')} of the time" if shares else ""
-    return [f"Showing {len(result.rows):,} of {result.matched:,} rows{part}; --limit sets how many."]
-
 
 # ---- For programs
 
@@ -4323,6 +5279,8 @@ def json_lines(rows: pl.DataFrame, mixed_keys: Sequence[str] = ()) -> Iterator[s
                 yield json.dumps(row | loaded, separators=(",", ":"))
             continue
         text = piece.write_ndjson()
+        if any(dtype in (pl.Enum, pl.String) for key, dtype in piece.schema.items() if key.endswith("query")):
+            text = re.sub(r'([{,]"(?:top_)?query":)"(0|[1-9][0-9]*)"', r"\1\2", text)  # among names, still a number
         if not text.isascii() or "\x7f" in text:
             text = re.sub(r"[^\x00-\x7e]+", lambda found: json.dumps(found[0])[1:-1].replace("\x7f", "\\u007f"), text)
         yield text[:-1].replace("\n", ",\n")
@@ -4334,34 +5292,36 @@ def json_list(pieces: Iterable[str], before: str = "", after: str = "") -> str:
     return "".join([before, "[\n", *parts[1:], "\n]", after] if parts else [before, "[]", after])
 
 
-def mixed_columns(result: Result) -> list[str]:
-    return [key for key in result.public if result.column(key).unit == "mixed"]
+def mixed_columns(table: Table) -> list[str]:
+    return [key for key in table.rows.columns if table.column(key).unit == "mixed"]
 
 
-def render_json(result: Result) -> str:
-    lines = json_lines(result.rows.select(result.public), mixed_columns(result))
-    return json.dumps(json.loads(next(lines)), indent=2) if result.single else json_list(lines)
+def render_json(document: Document) -> str:
+    lines = json_lines(document.data.rows, mixed_columns(document.data))
+    return json.dumps(json.loads(next(lines)), indent=2) if document.single else json_list(lines)
 
 
-def row_keys(result: Result) -> pl.Series:
+def row_keys(document: Document) -> pl.Series:
     """What identifies each row, as `query=3/operator=Join`. Rows that this leaves alike are numbered."""
-    if not result.keys:
-        return pl.Series("key", ["total"] if result.single else map(str, range(len(result.rows))), pl.String)
-    parts = [pl.lit(f"{key}=") + pl.col(key).cast(pl.String).fill_null("") for key in result.keys]
-    rows = result.rows.select(key=pl.concat_str(parts, separator="/"))
+    table = document.data
+    if not table.keys:
+        return pl.Series("key", ["total"] if document.single else map(str, range(len(table.rows))), pl.String)
+    parts = [pl.lit(f"{key}=") + pl.col(key).cast(pl.String).fill_null("") for key in table.keys]
+    rows = table.rows.select(key=pl.concat_str(parts, separator="/"))
     repeat = pl.int_range(pl.len()).over("key")
     return rows.select(key=pl.when(repeat > 0).then(pl.format("{}#{}", "key", repeat + 1)).otherwise("key")).to_series()
 
 
-def render_envelope(outcome: Result | CprError, command: str, reports: Sequence[str]) -> str:
+def render_envelope(outcome: Document | CprError, command: str, reports: Sequence[str], notes: Sequence[Note]) -> str:
     head = json.dumps({"schema": "v1", "command": command, "reports": reports})[:-1]
+    tail = f'"notes": {json.dumps(list(notes))}}}'
     if isinstance(outcome, CprError):
-        return f'{head}, "error": {json.dumps({"message": str(outcome)})}, "notes": []}}'
-    free = next(name for count in itertools.count(1) if (name := "key" + "_" * count) not in outcome.rows)
-    rows = outcome.rows.select(outcome.public).rename({"key": free}, strict=False).insert_column(0, row_keys(outcome))
-    data = f'"count": {len(rows)}, "total_matched": {outcome.matched}, "rows": '
-    notes = f'"notes": {json.dumps(list(outcome.notes))}'
-    return json_list(json_lines(rows, mixed_columns(outcome)), f'{head}, "data": {{{data}', f"}}, {notes}}}")
+        return f'{head}, "error": {json.dumps({"message": str(outcome)})}, {tail}'
+    table = outcome.data
+    free = next(name for count in itertools.count(1) if (name := "key" + "_" * count) not in table.rows)
+    rows = table.rows.rename({"key": free}, strict=False).insert_column(0, row_keys(outcome))
+    data = f'"count": {len(rows)}, "total_matched": {table.matched}, "rows": '
+    return json_list(json_lines(rows, mixed_columns(table)), f'{head}, "data": {{{data}', f"}}, {tail}")
 
 
 def csv_text(text: str) -> str:
@@ -4370,15 +5330,15 @@ def csv_text(text: str) -> str:
     return guard + "\n".join(map(printable, text.split("\n")))
 
 
-def render_csv(result: Result) -> str:
+def render_csv(document: Document) -> str:
     def cell(value: str, *, is_mixed: bool) -> str:
         loaded = json.loads(value) if is_mixed else value
         return csv_text(loaded) if isinstance(loaded, str) else value
 
     columns = []
-    for column in result.rows.select(result.public):
+    for column in document.data.rows.cast({pl.Enum: pl.String}):
         values = column.unique().drop_nulls().to_list() if column.dtype == pl.String else []
-        is_mixed = result.column(column.name).unit == "mixed"
+        is_mixed = document.data.column(column.name).unit == "mixed"
         changed = {value: safe for value in values if (safe := cell(value, is_mixed=is_mixed)) != value}
         columns.append((column.replace(changed) if changed else column).alias(csv_text(column.name)))
     return pl.DataFrame(columns).write_csv().removesuffix("\n")
@@ -4388,21 +5348,23 @@ def branch_label(key: str, value: object) -> str:
     """A key's value, for where no header says which key it is."""
     if value is None:
         return "(outside operators)" if key == "operator" else f"(no {key})"
-    return printable(value) if isinstance(value, str) else f"{COLUMNS[key].title} {value}"
+    plain = isinstance(value, str) and key != "query"
+    return printable(str(value) if plain else f"{COLUMNS[key].title} {value}")
 
 
-def render_folded(result: Result) -> str:
-    stacks = result.rows.select(*result.keys, "device_time_ns").rows()
-    frames = ([branch_label(*pair).replace(";", ",") for pair in zip(result.keys, row, strict=False)] for row in stacks)
+def render_folded(document: Document) -> str:
+    table = document.data
+    stacks = table.rows.select(*table.keys, "device_time_ns").rows()
+    frames = ([branch_label(*pair).replace(";", ",") for pair in zip(table.keys, row, strict=False)] for row in stacks)
     return "\n".join(f"{';'.join(names)} {row[-1]}" for names, row in zip(frames, stacks, strict=True))
 
 
 def render_schema(command: str, keys: Sequence[str], *, open_ended: bool) -> str:
     """A JSON Schema that a command's list of rows fits, and each row too."""
     types = {"text": ["string"], "bool": ["boolean"], "mixed": ["number", "string"]}
-    types |= {unit: ["integer"] for unit in WHOLE_UNITS}
+    types |= {unit: ["integer"] for unit in WHOLE_UNITS} | {"query": ["integer", "string"]}
     properties = {"key": {"type": "string", "description": "identifies the row; only in --format envelope"}} | {
-        key: {"type": [*types.get(unit, ["number"]), "null"], "description": doc}
+        key: {"type": [*types.get("query" if key.endswith("query") else unit, ["number"]), "null"], "description": doc}
         for key, _, unit, doc in map(COLUMNS.__getitem__, keys)
     }
     head = {"$schema": "https://json-schema.org/draft/2020-12/schema", "title": f"Rows of cpr {command}"}
@@ -4435,7 +5397,7 @@ class Screen(NamedTuple):
 
 
 SPLIT_STYLES = ("green", "cyan", "magenta", "magenta", "blue", "yellow", "dim")
-VERDICT_STYLES = {"slower": "bold red", "faster": "bold green", "unclear": "yellow"}
+VERDICT_STYLES = {"slower": "bold red", "failed": "bold red", "faster": "bold green", "unclear": "yellow"}
 GAP = 2
 WORD = r" *[^ /]*[ /]+|[^ /]+"
 Panel = dict[int, int]  # the width of each column that it shows
@@ -4468,49 +5430,50 @@ class Line(NamedTuple):
     cells: list[str]
     row: Row
     style: str = ""
-    indent: int = 0
+    margin: str = ""  # what stands before the first cell
+    hanging: str = ""  # and before its further lines, if that is more than spaces
 
 
-def cell_text(row: Row, column: Column, result: Result) -> str:
-    value = row[column.key]
-    if value is None and column.key in result.keys and column.key in ("operator", "call"):
+def cell_text(row: Row, cell: Cell, table: Table) -> str:
+    column, value = cell.column, cell.value(row)
+    if value is None and column.key in table.keys and column.key in ("operator", "call"):
         return f"(no {column.key})"
     return printable(human(json.loads(value) if value and column.unit == "mixed" else value, column.unit))
 
 
-def plain_lines(result: Result, keys: Sequence[str]) -> tuple[list[Column], list[Line]]:
-    columns = [result.column(key) for key in keys]
-
-    def style(row: Row) -> str:
-        return "bold" if row.get("_total") is True else VERDICT_STYLES.get(row.get("verdict") or "", "")
-
-    rows = result.rows.to_dicts()
-    return columns, [
-        Line([cell_text(row, column, result) for column in columns], row, style(row), result.layout.indent)
-        for row in rows
-    ]
+def is_total(table: Table, row: Row) -> bool:
+    return table.has_totals and row["operator"] == TOTAL
 
 
-def tree_lines(result: Result) -> tuple[list[Column], list[Line]]:
+def plain_lines(table: Table, cells: Sequence[Cell]) -> tuple[list[Column], list[Line]]:
+    def line(row: Row) -> Line:
+        style = "bold" if is_total(table, row) else VERDICT_STYLES.get(row.get("verdict") or "", "")
+        return Line([cell_text(row, cell, table) for cell in cells], row, style, " " * table.indent)
+
+    return [cell.column for cell in cells], list(map(line, table.rows.to_dicts()))
+
+
+def tree_lines(table: Table) -> tuple[list[Column], list[Line]]:
     """The rows as leaves under the totals of their branches. Every top branch is shown, whatever the limit."""
-    keys, lines = list(result.keys), []
-    columns = [result.column(key) for key in result.public if key not in keys]
-    levels = [*result.layout.branches, result.rows]
+    keys, lines = list(table.keys), []
+    measures = [table.cell(key) for key in table.rows.columns if key not in keys]
+    levels = [*table.branches, table.rows]
     children: dict[tuple[Any, ...], list[Row]] = defaultdict(list)
     for depth, level in enumerate(levels):
-        shown = level.join(result.rows, on=keys[: depth + 1], how="semi", nulls_equal=True, maintain_order="left")
+        shown = level.join(table.rows, on=keys[: depth + 1], how="semi", nulls_equal=True, maintain_order="left")
         for row in (level if depth == 0 and len(level) <= 40 else shown).to_dicts():
             children[tuple(row[key] for key in keys[:depth])].append(row)
 
     def descend(path: tuple[Any, ...]) -> None:
         for row in children.get(path, ()):
             key = keys[len(path)]
-            cells = [branch_label(key, row[key]), *(cell_text(row, column, result) for column in columns)]
-            lines.append(Line(cells, row, "" if path else "bold", 2 * len(path)))
+            cells = [branch_label(key, table.cell(key).value(row)), *(cell_text(row, c, table) for c in measures)]
+            lines.append(Line(cells, row, "" if path else "bold", "  " * len(path)))
             descend((*path, row[key]))
 
     descend(())
-    return [Column(keys[0], " > ".join(result.column(key).title for key in keys), "text", ""), *columns], lines
+    title = " > ".join(table.column(key).title for key in keys)
+    return [Column(keys[0], title, "text", ""), *(cell.column for cell in measures)], lines
 
 
 def bar_text(row: Row, keys: Sequence[str], whole: float, width: int, screen: Screen) -> str:
@@ -4550,14 +5513,14 @@ def narrowed(widths: Sequence[int], floors: Sequence[int], panel: Sequence[int],
     return None
 
 
-def fit_columns(result: Result, columns: Sequence[Column], lines: Sequence[Line], room: int | None) -> list[Panel]:
+def fit_columns(table: Table, columns: Sequence[Column], lines: Sequence[Line], room: int | None) -> list[Panel]:
     """Fit a table to the room. Numbers keep their width.
 
     Text wraps first, between words if it can. If that is not enough, the table goes on in further panels, which
-    repeat the leading keys.
+    repeat the leading keys. rich's tables cut numbers in a narrow terminal, and took 15 times as long on 1,000 rows.
     """
     cells = [
-        {column.title, *(" " * line.indent * (at == 0) + line.cells[at] for line in lines)}
+        {column.title, *(line.margin * (at == 0) + line.cells[at] for line in lines)}
         for at, column in enumerate(columns)
     ]
     widths, everything = [max(map(cell_width, texts)) for texts in cells], range(len(columns))
@@ -4575,10 +5538,10 @@ def fit_columns(result: Result, columns: Sequence[Column], lines: Sequence[Line]
                 return {at: found[at] for at in panel}
         return None
 
-    spare = 12 if len(result.layout.bar) > 1 else 0  # a stacked bar says what no column does, so it keeps its place
+    spare = 12 if len(table.bar) > 1 else 0  # a stacked bar says what no column does, so it keeps its place
     if whole := fit(everything, room - spare, room, 18):
         return [whole]
-    leading = list(itertools.takewhile(lambda at: columns[at].key in result.keys, everything))[:2] or [0]
+    leading = list(itertools.takewhile(lambda at: columns[at].key in table.keys, everything))[:2] or [0]
     groups = [list(leading)]
     for at in everything[len(leading) :]:
         if groups[-1] != leading and not fit([*groups[-1], at], room, 28):
@@ -4592,8 +5555,9 @@ def row_text(line: Line, columns: Sequence[Column], panel: Panel) -> list[str]:
     """One row, on as many lines as its wrapped cells need."""
     pieces = []
     for at, width in panel.items():
-        indent = line.indent if at == 0 else 0
-        parts = [" " * indent + part for part in wrapped(line.cells[at], max(width - indent, 4))]
+        margin = line.margin if at == 0 else ""
+        first, *rest = wrapped(line.cells[at], max(width - len(margin), 4))
+        parts = [margin + first, *(line.hanging[: len(margin)].ljust(len(margin)) + part for part in rest)]
         pads = [" " * (width - cell_width(part)) for part in parts]
         left = columns[at].unit in ("text", "bool")
         pieces.append([part + pad if left else pad + part for part, pad in zip(parts, pads, strict=True)])
@@ -4603,70 +5567,74 @@ def row_text(line: Line, columns: Sequence[Column], panel: Panel) -> list[str]:
     ]
 
 
-def bars_for(result: Result, lines: Sequence[Line], panel: Panel, screen: Screen) -> list[str]:
+def bars_for(table: Table, lines: Sequence[Line], panel: Panel, screen: Screen) -> list[str]:
     """Each line's bar, if there is room. A share of the wall clock is drawn out of 100, and anything else to scale."""
-    keys, used = result.layout.bar, sum(width + GAP for width in panel.values())
+    keys, used = table.bar, sum(width + GAP for width in panel.values())
     width = min(20, screen.width - used) if screen.width else 20
     if not keys or width < 5 or not lines:
         return []
     whole = 100 if keys[0] in ("wall_pct", "busy_pct") else max(line.row[keys[0]] or 0 for line in lines)
-    return ["" if line.row.get("_total") else bar_text(line.row, keys, whole, width, screen) for line in lines]
+    return ["" if is_total(table, line.row) else bar_text(line.row, keys, whole, width, screen) for line in lines]
 
 
 def panel_text(
-    result: Result, columns: Sequence[Column], lines: Sequence[Line], panel: Panel, screen: Screen
+    table: Table, columns: Sequence[Column], lines: Sequence[Line], panel: Panel, screen: Screen
 ) -> Iterator[str]:
     header = row_text(Line([column.title for column in columns], {}), columns, panel)
-    bars, heading, keys = bars_for(result, lines, panel, screen), None, result.layout.bar
+    bars, heading, keys = bars_for(table, lines, panel, screen), None, table.bar
     if bars:
-        title = "Split" if len(keys) > 1 else result.column(keys[0]).title.replace("%", "") or measure_name(keys[0])
+        title = "Split" if len(keys) > 1 else table.column(keys[0]).title.replace("%", "") or measure_name(keys[0])
         if cell_width(header[0]) + GAP + len(title) <= (screen.width or sys.maxsize):
             header[0] += " " * GAP + title
     yield from (screen.paint(text.rstrip(), "underline") for text in header if text.strip())
     for line, bar in itertools.zip_longest(lines, bars):
-        if result.layout.heading and result.layout.heading(line.row) != heading:
+        if table.heading and table.heading(line.row) != heading:
             if heading is not None:
                 yield ""
-            heading = result.layout.heading(line.row)
+            heading = table.heading(line.row)
             yield from (screen.paint(text, "bold cyan") for text in screen.wrap(printable(heading)))
         first, *rest = row_text(line, columns, panel)
         yield screen.paint(first, line.style) + " " * GAP + bar if bar else screen.paint(first.rstrip(), line.style)
         yield from (screen.paint(text.rstrip(), line.style) for text in rest)
-        for detail in details(result, line.row) if len(columns) - 1 in panel else ():
-            yield from (screen.paint(text, "dim") for text in screen.wrap(detail, 7))
-    yield from ["", legend(screen)] if bars and len(result.layout.bar) > 1 else ()
+        for detail in table.details(line.row) if table.details and len(columns) - 1 in panel else ():
+            yield from (screen.paint(text, "dim") for text in screen.wrap(printable(detail), 7))
+    yield from ["", legend(screen)] if bars and len(table.bar) > 1 else ()
 
 
-def details(result: Result, row: Row) -> list[str]:
-    text = row["_detail"] if "_detail" in row and "_detail" not in result.public else None
-    return [printable(line) for line in text.split("\n")] if text else []
+def left_out(table: Table) -> list[str]:
+    if table.matched in (None, len(table.rows)):
+        return []
+    shares = [key for key in table.bar if key in ("device_pct", "idle_pct")]
+    part = f", {human(table.rows[shares[0]].sum(), 'pct')} of the time" if shares else ""
+    return [f"Showing {len(table.rows):,} of {table.matched:,} rows{part}; --limit sets how many."]
 
 
-def as_list(result: Result) -> Result:
-    """A single object as a list of names and values, which reads better than one wide row."""
-    (row,) = result.rows.to_dicts()
-    pairs = [(result.column(key).title, human(value, result.column(key).unit)) for key, value in row.items()]
-    custom = [Column("name", "", "text", ""), Column("value", "", "id", "")]
-    return Result(frame_of(pairs, ("name", "value")), ["name"], custom=custom, matched=len(pairs))
-
-
-def render_table(result: Result, screen: Screen) -> str:
-    if result.layout.verbatim is not None:
-        return result.layout.verbatim
-    if result.layout.chart:
-        return render_gantt(result, screen)
-    result = as_list(result) if result.single else result
-    layout = result.layout
-    columns, lines = tree_lines(result) if layout.branches else plain_lines(result, layout.columns or result.public)
+def table_text(table: Table, screen: Screen) -> Iterator[str]:
+    columns, lines = tree_lines(table) if table.branches else plain_lines(table, table.cells())
     columns = [column._replace(title=screen.spell(printable(column.title))) for column in columns]
     lines = lines if screen.unicode else [line._replace(cells=list(map(screen.spell, line.cells))) for line in lines]
-    *early, last = fit_columns(result, columns, lines, screen.width)
-    barless = result._replace(layout=layout._replace(bar=()))
-    text = [line for panel in early for line in (*panel_text(barless, columns, lines, panel, screen), "")]
-    text += [*panel_text(result, columns, lines, last, screen), ""]
-    for line in [*left_out(result), *layout.footer]:
-        text += [printable(line)] if line.startswith(" ") else screen.wrap(printable(line))  # commands stay whole
-    return "\n".join(text).rstrip("\n")
+    *early, last = fit_columns(table, columns, lines, screen.width)
+    for panel in early:
+        yield from (*panel_text(table._replace(bar=()), columns, lines, panel, screen), "")
+    yield from (*panel_text(table, columns, lines, last, screen), "")
+    for remark in left_out(table):
+        yield from screen.wrap(remark)
+
+
+def block_text(block: Block, screen: Screen, *, alone: bool) -> Iterable[str]:
+    match block:
+        case Table():
+            return table_text(block, screen)
+        case Chart():
+            return chart_text(block, screen)
+        case Shell():
+            return [("" if alone else "  ") + printable(block.line)]
+    return screen.wrap(printable(block))
+
+
+def render_text(document: Document, screen: Screen) -> str:
+    alone = len(document.blocks) == 1
+    return "\n".join(line for block in document.blocks for line in block_text(block, screen, alone=alone)).rstrip("\n")
 
 
 def markdown_text(text: str) -> str:
@@ -4675,28 +5643,39 @@ def markdown_text(text: str) -> str:
     )
 
 
-def render_markdown(result: Result) -> str:
-    layout = result.layout
-    if layout.verbatim is not None:
-        fence = "`" * max([3, *(len(run) + 1 for run in re.findall(r"`+", layout.verbatim))])
-        return f"{fence}sh\n{layout.verbatim}\n{fence}"
-    keys = result.public
-    columns, lines = plain_lines(
-        result, ["_shown" if key == "value" and "_shown" in result.rows else key for key in keys]
-    )
-    titles = [measure_name(key) + " %" if result.column(key).title == "%" else result.column(key).title for key in keys]
+def markdown_table(table: Table) -> Iterator[str]:
+    """Markdown has room for every key."""
+    keys = table.rows.columns
+    columns, lines = plain_lines(table, list(map(table.cell, keys)))
+    titles = [measure_name(key) + " %" if table.column(key).title == "%" else table.column(key).title for key in keys]
     rules = ["---" if column.unit in ("text", "bool") else "---:" for column in columns]
-    text = [f"| {' | '.join(map(markdown_text, map(printable, titles)))} |", f"| {' | '.join(rules)} |"]
+    yield f"| {' | '.join(map(markdown_text, map(printable, titles)))} |"
+    yield f"| {' | '.join(rules)} |"
     for line in lines:
         strong = "**" if line.style.startswith("bold") else ""
-        text.append(f"| {' | '.join(strong + markdown_text(cell) + strong for cell in line.cells)} |")
-    for line in lines if "message" not in keys and "source" not in keys else ():
-        if found := details(result, line.row):
-            text += ["", f"**{markdown_text(branch_label(keys[0], line.row[keys[0]]))}**", ""]
-            text += [f"- {markdown_text(detail)}" for detail in found]
-    for remark in [*left_out(result), *layout.footer]:
-        text += ["", f"    {printable(remark.strip())}" if remark.startswith(" ") else markdown_text(printable(remark))]
-    return "\n".join(text)
+        yield f"| {' | '.join(strong + markdown_text(cell) + strong for cell in line.cells)} |"
+    for line in lines:
+        if found := [
+            text for text in (table.details(line.row) if table.details else ()) if text not in line.row.values()
+        ]:
+            yield from ("", f"**{markdown_text(branch_label(keys[0], line.row[keys[0]]))}**", "")
+            yield from (f"- {markdown_text(printable(detail))}" for detail in found)
+    for remark in left_out(table):
+        yield from ("", markdown_text(remark))
+
+
+def block_markdown(block: Block, document: Document) -> str:
+    match block:
+        case Table() | Chart():
+            return "\n".join(markdown_table(document.data))
+        case Shell():
+            fence = "`" * max([3, *(len(run) + 1 for run in re.findall(r"`+", block.line))])
+            return f"{fence}sh\n{printable(block.line)}\n{fence}"
+    return markdown_text(printable(block))
+
+
+def render_markdown(document: Document) -> str:
+    return "\n\n".join(block_markdown(block, document) for block in document.blocks if block != "")
 
 
 # ---- Pictures of a window
@@ -4713,33 +5692,31 @@ class Lane(NamedTuple):
     quarters: list[int]  # how much of each step of the window the lane covers, rounded up
 
 
-def lanes_of(result: Result, steps: int) -> tuple[list[Lane], list[str]]:
+def lanes_of(chart: Chart, steps: int) -> tuple[list[Lane], list[str]]:
     """The lanes of a chart, the host's in order of appearance and then each GPU's; and lines on what is left out."""
-    _, start, end = result.layout.chart or ("", 0, 0)
-    step, keys, since = max(end - start, 1) / steps, ["_group", "lane"], pl.col("start_ns") - start
+    _, start, end, spans = chart
+    step, keys, since = max(end - start, 1) / steps, ["group", "lane"], pl.col("start_ns") - start
     edges = pl.int_range(steps + 1, eager=True) * step
-    rows = result.rows.with_columns(start=since, end=since + pl.col("duration_ns"))
+    rows = spans.with_columns(start=since, end=since + pl.col("duration_ns"))
     found = grouped(rows, keys, size=pl.sum("duration_ns"), first=pl.min("start"), device=pl.first("device"))
-    kept = found.sort(pl.col("_group") == 0, -pl.col("size"), maintain_order=True).head(MOST_LANES)
-    spans, lanes = rows.join(kept, on=keys, how="semi").partition_by(keys, as_dict=True), []
-    for group, name in kept.sort("device", "_group", "first", "lane").select(keys).rows():
-        covered = Cover(spans[group, name].select("start", "end")).before(edges).diff().slice(1)
+    kept = found.sort(pl.col("group") == 0, -pl.col("size"), maintain_order=True).head(MOST_LANES)
+    own, lanes = rows.join(kept, on=keys, how="semi").partition_by(keys, as_dict=True), []
+    for group, name in kept.sort("device", "group", "first", "lane").select(keys).rows():
+        covered = Coverage(own[group, name].select("start", "end")).before(edges).diff().slice(1)
         quarters = (4 * covered / step).round(5).ceil().clip(0, 4).cast(pl.Int64).to_list()
         lanes.append(Lane(printable(name), group, round(covered.sum()), quarters))
     omitted = counted(len(found) - len(kept), "shorter lane is", "shorter lanes are")
-    return lanes, left_out(result) + (
-        [f"{omitted} left out; --format perfetto has all."] if len(found) > len(kept) else []
-    )
+    return lanes, [f"{omitted} left out; --format perfetto has all."] if len(found) > len(kept) else []
 
 
-def render_gantt(result: Result, screen: Screen) -> str:
-    title, start, end = result.layout.chart or ("", 0, 0)
-    longest = max((cell_width(screen.spell(printable(name))) for name in result.rows["lane"].unique()), default=0)
+def chart_text(chart: Chart, screen: Screen) -> list[str]:
+    title, start, end, spans = chart
+    longest = max((cell_width(screen.spell(printable(name))) for name in spans["lane"].unique()), default=0)
     label_width = min(longest, 24) if screen.width else longest
     steps = max(screen.width - label_width - 12, 10) if screen.width else 60
     shades, edge = screen.glyphs(" ░▒▓█", " .:+#"), screen.glyphs("│", "|")
-    lanes, omitted = lanes_of(result, steps)
-    text = [screen.paint(f"{title}: {human(end - start, 'ns')}", "bold")]
+    lanes, omitted = lanes_of(chart, steps)
+    text = [screen.paint(screen.spell(f"{printable(title)}: {human(end - start, 'ns')}"), "bold")]
     for lane in lanes:
         strip = "".join(shades[part] for part in lane.quarters)
         first, *rest = wrapped(screen.spell(lane.name), label_width)
@@ -4751,7 +5728,7 @@ def render_gantt(result: Result, screen: Screen) -> str:
     middle, last = human((end - start) // 2, "ns"), human(end - start, "ns")
     text.append(" " * (label_width + 1) + "0" + middle.center(steps).rstrip().ljust(steps + 1 - len(last)) + last)
     remarks = ["A darker cell is busy for more of its time. The figures are wall time.", *omitted]
-    return "\n".join([*text, "", *(line for remark in remarks for line in screen.wrap(remark))])
+    return [*text, "", *(line for remark in remarks for line in screen.wrap(remark))]
 
 
 def svg_text(x: float, y: float, text: str, anchor: str = "start", more: str = "") -> str:
@@ -4759,9 +5736,13 @@ def svg_text(x: float, y: float, text: str, anchor: str = "start", more: str = "
     return f'<text x="{x:g}" y="{y:g}" text-anchor="{anchor}"{more}>{escaped}</text>'
 
 
-def render_svg(result: Result) -> str:
-    (title, start, end), steps, pitch, top = result.layout.chart or ("", 0, 0), 720, 22, 44
-    lanes, omitted = lanes_of(result, steps)
+def chart_of(document: Document) -> Chart:
+    return next(block for block in document.blocks if isinstance(block, Chart))
+
+
+def render_svg(document: Document) -> str:
+    (title, start, end, _), steps, pitch, top = chart_of(document), 720, 22, 44
+    lanes, omitted = lanes_of(chart_of(document), steps)
     left = 24 + 7 * max((cell_width(lane.name) for lane in lanes), default=0)
     width, bottom = left + steps + 84, top + pitch * len(lanes)
     shapes = [f'<rect width="{width}" height="{bottom + 48}" fill="white"/>']
@@ -4796,17 +5777,17 @@ def on_tracks(rows: pl.DataFrame) -> pl.DataFrame:
     )
     rows = rows.with_columns(tid=pl.struct("pid", on_gpu, "track").rank("dense") + pl.col("pid").max())
     clashes = on_gpu & (pl.col("start_ns") < end.cum_max().shift().over("tid")).fill_null(False)
-    return rows.with_columns(nests=pl.col("_nests") & ~clashes)
+    return rows.with_columns(nests=pl.col("nests") & ~clashes)
 
 
-def render_perfetto(result: Result) -> str:
+def render_perfetto(document: Document) -> str:
     """Chrome's Trace Event Format, in microseconds from the first span. Spans that may not nest are asynchronous."""
 
     def naming(ids: list[str], what: str, name: pl.Expr) -> pl.DataFrame:
         return rows.unique(ids).sort(ids).select(*ids, ph=pl.lit("M"), name=pl.lit(what), args=pl.struct(name=name))
 
     times = {"ts": (pl.col("start_ns") - pl.min("start_ns")) / 1000, "dur": pl.col("duration_ns") / 1000}
-    rows = on_tracks(result.rows).with_columns(pl.col("name").fill_null("unknown"), **times, cat="lane")
+    rows = on_tracks(chart_of(document).spans).with_columns(pl.col("name").fill_null("unknown"), **times, cat="lane")
     common, loose = ("name", "cat", "pid", "tid"), rows.filter(~pl.col("nests")).with_row_index("id")
     events = [
         naming(["pid"], "process_name", pl.format("process {}", "process")),
@@ -4819,7 +5800,7 @@ def render_perfetto(result: Result) -> str:
     return json_list(lines, '{"displayTimeUnit": "ns", "traceEvents": ', "}")
 
 
-RENDERERS: dict[str, Callable[[Result], str]] = {
+RENDERERS: dict[str, Callable[[Document], str]] = {
     "json": render_json,
     "csv": render_csv,
     "markdown": render_markdown,
@@ -4845,12 +5826,18 @@ def whole_number(text: str) -> int:
     return int(typed(r"\+?(\d{1,18})", "3", text)[1])
 
 
-def query_number(text: str) -> int:
-    return int(typed(r"(?:q|query)?[ _-]?(?<!^-)(\d{1,18})", "9 or Q9", text)[1])
+def terms(pattern: str, example: str, text: str) -> tuple[str, ...]:
+    parts = [part for part in re.split(r"(?i)[,;]|(?<=\d)\s+(?=q?\d)", text) if part.strip()]
+    return tuple(typed(pattern, example, part)[0] for part in parts or [text])
 
 
-def iteration_number(text: str) -> int:
-    return int(typed(r"(?:i|it|iter|iteration)?[ _-]?(?<!^-)(\d{1,18})", "1", text)[1])
+def query_terms(text: str) -> tuple[str, ...]:
+    return terms(r"[^-].*", "9, Q9, 1,3-5 or 14b", text)
+
+
+def iteration_terms(text: str) -> tuple[str, ...]:
+    number = r"(?:(?:i|it|iter|iteration)[ _-]?)?\d{1,18}"
+    return terms(rf"{number}(?:\s*(?:-|\.\.)\s*{number})?", "1 or 1,3-5", text)
 
 
 def percentage(text: str) -> float:
@@ -4860,10 +5847,6 @@ def percentage(text: str) -> float:
     if 0 < value < 1 and not match[2]:
         raise argparse.ArgumentTypeError(f"'{text}' is ambiguous; write {value * 100:g}% or {value:g}%")
     return value / 100
-
-
-def labels(text: str) -> tuple[str, ...]:
-    return tuple(filter(None, map(str.strip, text.split(","))))
 
 
 def dimensions(text: str) -> tuple[str, ...]:
@@ -4891,22 +5874,34 @@ def choice(text: str) -> str:
 # ---- Flags
 
 
+class KeepLast(argparse.Action):
+    """Stores a flag's value, and notes it when that replaces another."""
+
+    def __call__(self, _: object, options: argparse.Namespace, value: Any, flag: str | None = None) -> None:
+        if getattr(options, self.dest, value) != value:
+            advice = " Separate several values with commas." if isinstance(value, tuple) else ""
+            vars(options).setdefault("notes", []).append(f"{flag} was repeated, and only the last counts.{advice}")
+        setattr(options, self.dest, value)
+
+
 def flag(text: str, metavar: str = "", parse: Callable[[str], Any] = str, **more: Any) -> Row:
     """How argparse should take a flag. One without a metavar is a switch."""
-    return {"help": text} | ({"metavar": metavar, "type": parse} if metavar else {"action": "store_true"}) | more
+    how = {"metavar": metavar, "type": parse, "action": KeepLast} if metavar else {"action": "store_true"}
+    return {"help": text} | how | more
 
 
 FLAGS = {
-    "--query": flag("only query N", "N", query_number),
-    "--iteration": flag("only iteration M", "M", iteration_number),
+    "--query": flag("only these queries: 9, Q9, 1,3-5 or 14b", "LIST", query_terms),
+    "--iteration": flag("only these iterations: 1 or 1,3-5", "LIST", iteration_terms),
+    "--warm": flag("leave out the warm-up, and iterations that failed or were cut short"),
     "--window": flag(
-        "take the ranges that match as windows; groups named query and iteration number them, or else they count up",
+        "take the ranges that match as windows; groups called query and iteration name them, or else they count up",
         "REGEX",
         expression,
     ),
     "--domain": flag("NVTX domain of the operators (default: cudf_polars; `default` is the unnamed one)", "NAME"),
     "--kvikio-domain": flag("NVTX domain of kvikio (default: libkvikio)", "NAME"),
-    "--exclude": flag("labels that are not operators, in place of ConvertIR,ExecuteIR", "A,B", labels),
+    "--exclude": flag("labels that are not operators, in place of ConvertIR,ExecuteIR", "A,B", comma_separated),
     "--all-types": flag("take every label of the domain as an operator, as recorded"),
     "--detail": flag("add self time, time waiting for the GPU, kernel count and copy time"),
     "--warmup": flag("each query's first N iterations are not warm (default: 1)", "N", whole_number),
@@ -4915,7 +5910,7 @@ FLAGS = {
     "--pattern": flag("make dimensions of the named groups that match in demangled names", "REGEX", expression),
     "--full-names": flag("show demangled kernel names"),
     "--gaps": flag("list the gaps, longest first, with what the host was doing"),
-    "--gate": flag("exit 3 if a query is slower, or else 4 if one cannot be judged or is missing from NEW"),
+    "--gate": flag("exit 3 if a query is slower, or else 4 if one failed, cannot be judged or is missing from NEW"),
     "--threshold": flag("smallest change that counts (default: 5%%)", "PCT", percentage),
     "--drift": flag("variation between runs that their iterations cannot reveal (default: 1%%)", "PCT", percentage),
     "--launch": flag("the launch numbered N, from 0", "N", whole_number),
@@ -4935,13 +5930,14 @@ FLAGS = {
     "--use-cache": flag("read the cache when it is fresh (default: yes)", action=argparse.BooleanOptionalAction),
     "--ignore-memory-limit": flag("try a report that seems too large for this machine"),
 }
-DOMAINS = "--window --domain --kvikio-domain"
-SELECT = f"--query --iteration {DOMAINS}"
+LABELS = "--window --domain --kvikio-domain --exclude"
+SELECT = f"--query --iteration --warm --warmup {LABELS}"
 LAUNCHES = "--launch --kernel --nvtx-range --grid --block --domain"
 CACHING = "--parquet-cache --use-cache"
 EXPORTING = f"--no-export --force-export --export-type {CACHING} --ignore-memory-limit"
 FORMATS = ("table", "json", "csv", "markdown", "envelope")
-Options = TypeVar("Options", Rules, Selection, Storage)
+CARRIED = ("domain", "kvikio_domain", "window", "exclude", "warmup", "sqlite")  # into the commands that cpr suggests
+Options = TypeVar("Options", Rules, Selection, LaunchSelection, Display, Storage)
 
 
 # ---- Inputs
@@ -4953,54 +5949,52 @@ class Request:
     def __init__(self) -> None:
         self.options: Row = {}
         self.reports: list[Path] = []
-        self.notes: list[Callable[[], Sequence[str]]] = []  # asked last, since reading a table can add to them
+        self.notes: list[Note] = []
 
     def build(self, kind: type[Options]) -> Options:
         return kind(**{name: value for name, value in self.options.items() if name in kind._fields})
 
+    def storage(self) -> Storage:
+        named = (Path(os.path.expanduser(name)).resolve() for name in self.options.get("reports", ()))
+        self.options |= {"tell": self.notes.append, "spared": frozenset(named)}
+        return self.build(Storage)
+
     def find(self, names: Sequence[str], *, ncu: bool = False) -> list[Path]:
-        found = find_reports(names, ncu=ncu)
-        if not names:
-            self.notes.append(lambda: [f"Read {found[0]}, the only report in this folder."])
+        found = find_reports(names, self.notes.append, ncu=ncu)
         self.reports += found
         return found
 
     def trace(self, names: Sequence[str]) -> Trace:
-        return open_trace(self.find(names), self.build(Rules), self.build(Storage))
+        borrow = self.build(Selection).filtered
+        return open_trace(self.find(names), self.build(Rules), self.storage(), borrow=borrow)
 
     def profile(self, names: Sequence[str]) -> Profile:
         found = self.find(names, ncu=True)
         if len(found) > 1:
             raise CprError(f"this reads one .ncu-rep, and there are {len(found)} ({listed(found)}); name one")
-        profile = Profile(found[0].resolve(), self.build(Storage), self.build(Rules))
-        self.notes.append(lambda: profile.notes)
-        return profile
+        return Profile(found[0].resolve(), self.storage(), self.build(Rules))
 
 
 def one_run(request: Request) -> Trace:
     trace = request.trace(request.options["reports"])
     trace.check(request.build(Selection))
-    request.notes.append(lambda: trace.notes)
+    request.notes += run_notes(trace)
     return trace
 
 
-def two_runs(request: Request) -> tuple[Trace, Trace]:
-    base, new = (request.trace([request.options[side]]) for side in ("base", "new"))
-    for trace in (base, new):
+def two_runs(request: Request) -> list[Run]:
+    traces = [request.trace([name]) for name in request.options["reports"]]
+    for trace in traces:
         trace.check(Selection())
-    return base, new
+    return [run_of(trace)._replace(name=name) for trace, name in zip(traces, request.options["reports"], strict=True)]
 
 
 def one_profile(request: Request) -> Profile:
     return request.profile(request.options["reports"])
 
 
-def two_profiles(request: Request) -> tuple[Profile, Profile]:
-    return request.profile([request.options["base"]]), request.profile([request.options["new"]])
-
-
-def run_and_command(request: Request) -> tuple[Trace, Callable[[Part], tuple[list[str], str | None]]]:
-    return one_run(request), lambda part: profiled_command(part.capture.source, part.capture.storage)
+def two_profiles(request: Request) -> list[Profile]:
+    return [request.profile([name]) for name in request.options["reports"]]
 
 
 def only_profiles(names: Sequence[str]) -> bool:
@@ -5018,14 +6012,16 @@ def run_or_profile(request: Request) -> Trace | Profile:
     return one_profile(request) if only_profiles(request.options["reports"]) else one_run(request)
 
 
-def info_or_ncu_summary(source: Trace | Profile, ask: Selection) -> Result:
-    return info_view(source, ask) if isinstance(source, Trace) else ncu_summary_view(source, ask)
+def info_or_ncu_summary(source: Trace | Profile, ask: Selection, show: Display) -> Document:
+    return (
+        info_view(source, ask, show) if isinstance(source, Trace) else ncu_summary_view(source, LaunchSelection(), show)
+    )
 
 
 def cleaned(request: Request) -> list[tuple[str, int]]:
     """Remove the caches of reports, also of ones that are gone."""
     names = request.options["reports"]
-    for name in names or [None]:
+    for name in [name for name in names if not is_cache(Path(name))] or names or [None]:
         path = Path(os.path.expanduser(name or "."))
         if not path.exists() and beside(path, ".parquet").is_dir():
             request.reports.append(path)
@@ -5033,7 +6029,37 @@ def cleaned(request: Request) -> list[tuple[str, int]]:
             request.reports += reports_in(path, ncu=False) + reports_in(path, ncu=True)
         else:
             request.find([name] if name else [], ncu=not name and only_profiles([]))
-    return [removed for path in request.reports for removed in remove_cache(path.resolve())]
+    removed = []
+    for path in dict.fromkeys(path.resolve() for path in request.reports):
+        ncu = path.suffix in NCU_SUFFIXES or sniff(path) == "ncu"
+        removed += remove_cache(path, request.storage(), NCU_TABLES if ncu else (*KINDS, *RETIRED_TABLES))
+    return removed
+
+
+class Inputs(NamedTuple):
+    """What a command reads: how that is opened, its positional arguments, and the flags on how it is stored."""
+
+    open: Callable[[Request], Any]
+    arguments: Mapping[str, str]  # the help for each
+    flags: str
+    asks: type[Selection] | type[LaunchSelection] = Selection
+
+
+ANY_REPORTS = "[REPORT ...]"
+POSITIONALS = {"BASE": "earlier", "NEW": "later", "QUERY": "statement"}
+RETIRED_TABLES = ("known", "marks")  # in the caches of cpr 0.1, which `clean` removes too
+ONE_RUN = Inputs(
+    one_run,
+    {ANY_REPORTS: "reports, exports or a folder, read as one run (default: the only one here)"},
+    f"--sqlite {EXPORTING}",
+)
+TWO_RUNS = Inputs(
+    two_runs,
+    {"BASE": "the earlier report, or a folder with the reports of that run", "NEW": "the later one"},
+    EXPORTING,
+)
+ONE_PROFILE = Inputs(one_profile, {ANY_REPORTS: "an .ncu-rep (default: the only one here)"}, CACHING, LaunchSelection)
+TWO_PROFILES = Inputs(two_profiles, {"BASE": "the earlier .ncu-rep", "NEW": "the later one"}, CACHING, LaunchSelection)
 
 
 # ---- Commands
@@ -5042,21 +6068,23 @@ def cleaned(request: Request) -> list[tuple[str, int]]:
 class Command(NamedTuple):
     name: str
     question: str
-    view: Callable[[Any, Selection], Result]
+    view: Callable[[Any, Any, Display], Document]
     keys: Sequence[str]  # every key that a row can have, for `--help` and `schema`
     flags: str
     examples: Sequence[str]
     by: Sequence[str] = ()
-    opens: Callable[[Request], Any] = one_run
+    inputs: Inputs = ONE_RUN
     formats: Sequence[str] = ()
     open_ended: bool = False  # whether the user can make up more keys
+    required: str = ""  # the flags that it cannot do without
+    topics: Mapping[str, Mapping[str, str]] = {}  # lists to add to its help
 
 
 def ncu_verb(
-    name: str, question: str, view: Callable[..., Result], keys: Sequence[str], example: str, **more: Any
+    name: str, question: str, view: Callable[..., Document], keys: Sequence[str], example: str, **more: Any
 ) -> Command:
     flags = f"{more.pop('flags', '')} {LAUNCHES}"
-    return Command(f"ncu {name}", question, view, keys, flags, [example], opens=one_profile)._replace(**more)
+    return Command(f"ncu {name}", question, view, keys, flags, [example], inputs=ONE_PROFILE)._replace(**more)
 
 
 RULE_PATTERN = r"'JitRunner_(?P<rule>\w+)::kernel_(?P<phase>\w+)'"
@@ -5067,7 +6095,7 @@ COMMANDS = [
         "What does each query cost, and where did its wall time go?",
         queries_view,
         (*QUERY_KEYS, *ITERATION_KEYS),
-        f"--warmup {SELECT} --exclude",
+        SELECT,
         ["report.nsys-rep", "report.nsys-rep --by iteration --query 3"],
         by=["iteration"],
     ),
@@ -5076,7 +6104,7 @@ COMMANDS = [
         "Which operator took the time?",
         summary_view,
         ("process", *SUMMARY_KEYS, *DETAIL_KEYS),
-        f"--detail {SELECT} --exclude --all-types",
+        f"--detail {SELECT} --all-types",
         ["report.nsys-rep", "report.nsys-rep --query 3 --iteration 1 --detail", "workers/ --by process"],
         by=["process"],
     ),
@@ -5093,8 +6121,8 @@ COMMANDS = [
         "kernels",
         "Which kernels ran inside each operator, and outside them all?",
         kernels_view,
-        (*KERNEL_DIMENSIONS, *KERNEL_KEYS),
-        f"--operator --kernel --full-names --pattern {SELECT} --exclude",
+        (*KERNEL_DIMENSIONS, *measure_keys(*KERNEL_MEASURES)),
+        f"--operator --kernel --full-names --pattern {SELECT}",
         ["report.nsys-rep --by operator,call,kernel", "report.nsys-rep --format folded", f"--pattern {RULE_PATTERN}"],
         by=KERNEL_DIMENSIONS,
         formats=["folded"],
@@ -5104,8 +6132,8 @@ COMMANDS = [
         "copies",
         "What moved between host and GPU?",
         copies_view,
-        (*COPY_DIMENSIONS, *COPY_KEYS),
-        f"{SELECT} --exclude",
+        (*COPY_DIMENSIONS, *measure_keys(*COPY_MEASURES)),
+        SELECT,
         ["report.nsys-rep --by operator,direction"],
         by=COPY_DIMENSIONS,
     ),
@@ -5113,8 +6141,8 @@ COMMANDS = [
         "idle",
         "Was the GPU starved, and by what?",
         idle_view,
-        (*GAP_KEYS, *IDLE_KEYS, *CHARGE_KEYS),
-        f"--gaps {SELECT} --exclude",
+        (*GAP_KEYS, *measure_keys(*BUSY_MEASURES), "busy_pct", *measure_keys(*GAP_MEASURES)),
+        f"--gaps {SELECT}",
         ["report.nsys-rep", "report.nsys-rep --by operator", "report.nsys-rep --gaps --query 3"],
         by=(*WINDOW, "device", "operator"),
     ),
@@ -5123,7 +6151,7 @@ COMMANDS = [
         "What does one iteration look like?",
         timeline_view,
         TIMELINE_KEYS,
-        f"--warmup {SELECT} --exclude",
+        SELECT,
         ["report.nsys-rep --query 3 --iteration 1", "report.nsys-rep --format svg > timeline.svg"],
         formats=["svg", "perfetto"],
     ),
@@ -5131,20 +6159,25 @@ COMMANDS = [
         "compare",
         "What changed between two runs?",
         compare_view,
-        (*COMPARE_KEYS, "operator", "kernel", *MOVED_KEYS),
-        f"--gate --threshold --drift --warmup --full-names --query {DOMAINS} --exclude",
+        (*COMPARE_KEYS, "operator", "kernel", *MOVED_KEYS, *WALL_KEYS),
+        f"--gate --threshold --drift --warmup --full-names --query {LABELS}",
         ["base.nsys-rep new.nsys-rep --by kernel --query 3", "base/ new/ --gate --format markdown"],
         by=("operator", "kernel"),
-        opens=two_runs,
+        inputs=TWO_RUNS,
     ),
     Command(
         "sql",
         "Anything else, in Polars SQL.",
         sql_view,
-        list(itertools.chain.from_iterable(PUBLIC_TABLES.values())),
-        f"{SELECT} --exclude",
+        (),
+        SELECT,
         ['"select kernel, count(*) from kernels group by kernel" report.nsys-rep'],
         open_ended=True,
+        inputs=ONE_RUN._replace(arguments={"QUERY": "a SELECT over the tables below", **ONE_RUN.arguments}),
+        topics={
+            "tables": {name: kind.public for name, kind in PUBLIC_KINDS.items()},
+            "keys": {key: COLUMNS[key].doc for kind in PUBLIC_KINDS.values() for key in kind.public.split()},
+        },
     ),
     Command(
         "info",
@@ -5153,17 +6186,25 @@ COMMANDS = [
         INFO_KEYS,
         SELECT,
         ["report.nsys-rep", "kernel.ncu-rep"],
-        opens=run_or_profile,
+        inputs=ONE_RUN._replace(open=run_or_profile),
     ),
-    Command("clean", "Remove a report's cache.", clean_view, ("path", "bytes"), "", ["report.nsys-rep"], opens=cleaned),
+    Command(
+        "clean",
+        "Remove a report's cache.",
+        clean_view,
+        ("path", "bytes"),
+        "",
+        ["report.nsys-rep"],
+        inputs=ONE_RUN._replace(open=cleaned, flags=""),
+    ),
     Command(
         "ncu command",
         "Print the ncu command that profiles an operator's costliest kernel.",
         ncu_command_view,
         ("operator", "kernel", "duration_ns", "command"),
-        f"--operator --kernel {SELECT} --exclude",
+        f"--operator --kernel {SELECT}",
         ["report.nsys-rep --operator Join"],
-        opens=run_and_command,
+        required="--operator",
     ),
     ncu_verb("summary", "Totals, and the findings worth most.", ncu_summary_view, INFO_KEYS, "kernel.ncu-rep"),
     ncu_verb(
@@ -5233,7 +6274,7 @@ COMMANDS = [
         NCU_COMPARE_KEYS,
         "before.ncu-rep after.ncu-rep",
         flags="--counter --new-launch",
-        opens=two_profiles,
+        inputs=TWO_PROFILES,
     ),
 ]
 
@@ -5279,35 +6320,27 @@ def glossary(command: Command) -> str:
             lines += rest
         return lines
 
-    lines = []
-    if command.view is sql_view:
-        lines += ["tables:", *entries(((name, " ".join(keys)) for name, keys in PUBLIC_TABLES.items()), 11), ""]
-    lines += ["keys:", *entries(((key, COLUMNS[key].doc) for key in dict.fromkeys(command.keys)), 22), ""]
+    lines, keys = [], {key: COLUMNS[key].doc for key in command.keys}
+    for title, topic in (*command.topics.items(), ("keys", keys)):
+        column = min(max(map(len, topic), default=0) + 4, 22)
+        lines += [f"{title}:", *entries(topic.items(), column), ""] if topic else []
     return "\n".join([*lines, "examples:", *(f"  cpr {command.name} {example}" for example in command.examples)])
 
 
 def add_arguments(parser: argparse.ArgumentParser, command: Command) -> None:
-    if command.view is sql_view:
-        parser.add_argument("statement", metavar="QUERY", help="a SELECT over the tables below")
-    if command.opens in (two_runs, two_profiles):
-        parser.add_argument("base", metavar="BASE", help="the earlier report, or a folder with the reports of that run")
-        parser.add_argument("new", metavar="NEW", help="the later one")
-    else:
-        kinds = "an .ncu-rep" if command.opens is one_profile else "reports, exports or a folder, read as one run"
-        parser.add_argument(
-            "reports", metavar="REPORT", nargs="*", default=[], help=f"{kinds} (default: the only one here)"
-        )
+    for name, text in command.inputs.arguments.items():
+        how: Row = {"nargs": "*", "default": [], "metavar": "REPORT"} if name == ANY_REPORTS else {"metavar": name}
+        parser.add_argument(POSITIONALS.get(name, "reports"), help=text, **how)
     if command.by:
-        parser.add_argument("--by", metavar="KEYS", type=dimensions, help=f"group by: {', '.join(command.by)}")
+        parser.add_argument("--by", **flag(f"group by: {', '.join(command.by)}", "KEYS", dimensions))
     for name in command.flags.split():
-        parser.add_argument(name, **FLAGS[name], required=name == "--operator" and command.opens is run_and_command)
+        parser.add_argument(name, **FLAGS[name], required=name in command.required.split())
     output, formats = parser.add_argument_group("output"), (*FORMATS, *command.formats)
-    output.add_argument("--format", metavar="FORMAT", type=choice, choices=formats, help=", ".join(formats))
+    output.add_argument("--format", **flag(", ".join(formats), "FORMAT", choice, choices=formats))
     for name in ("--sort", "--limit"):
         output.add_argument(name, **FLAGS[name])
-    storing: dict[object, str] = {one_profile: CACHING, two_profiles: CACHING, two_runs: EXPORTING, cleaned: ""}
     storage = parser.add_argument_group("export and cache")
-    for name in storing.get(command.opens, f"--sqlite {EXPORTING}").split():
+    for name in command.inputs.flags.split():
         storage.add_argument(name, **FLAGS[name])
 
 
@@ -5324,8 +6357,7 @@ def build_parser(words: Sequence[str]) -> Parser:
             about = "Why is this kernel slow? Reads Nsight Compute reports."
             verbs = levels[""].add_parser(group, help=about, description=about)
             levels[group] = verbs.add_subparsers(title="verbs", metavar="VERB", required=True)
-        inputs = "BASE NEW" if "compare" in name else "QUERY [REPORT ...]" if name == "sql" else "[REPORT ...]"
-        usage = f"cpr {command.name} {inputs} [options]"
+        usage = f"cpr {command.name} {' '.join(command.inputs.arguments)} [options]"
         own = levels[group].add_parser(
             name, help=command.question, description=command.question, usage=usage, argument_default=argparse.SUPPRESS
         )
@@ -5345,11 +6377,20 @@ def check_command(words: Sequence[str]) -> None:
     names = [command.name.removeprefix(group).split()[0] for command in COMMANDS if command.name.startswith(group)]
     if word.startswith("-") or word in names or words[0] == "schema":
         return
-    import difflib
-
     close = difflib.get_close_matches(word.lower(), names, 1)
     guess = f"summary {word}" if os.path.exists(word) else close[0] if close else "--help"
     raise UsageError(f"there is no command '{group}{word}'; try `cpr {group}{guess}`")
+
+
+def with_lists_joined(words: Sequence[str]) -> list[str]:
+    """Take an unquoted `--query 1, 3` as meant."""
+    joined: list[str] = []
+    for word in words:
+        continues = joined[-2:-1] in (["--query"], ["--iteration"], ["--exclude"]) and joined[-1].endswith(",")
+        if continues and not word.startswith("-") and not os.path.exists(word):
+            word = joined.pop() + word
+        joined.append(word)
+    return joined
 
 
 def sort_positionals(options: Row) -> None:
@@ -5364,23 +6405,28 @@ def sort_positionals(options: Row) -> None:
     options["reports"] = reports
 
 
+def carried(options: Row) -> tuple[str, ...]:
+    """The arguments that make another command read the same run in the same way."""
+    values = {key: options[key] for key in CARRIED if key in options}
+    texts = {key: ",".join(value) if isinstance(value, tuple) else str(value) for key, value in values.items()}
+    return *options["reports"], *(word for key, text in texts.items() for word in ("--" + key.replace("_", "-"), text))
+
+
 def parse(words: Sequence[str]) -> Row:
     """The options that were given. Reports may stand before, between or after the flags."""
     check_command(words)
     parser = build_parser(words)
-    found, extra = parser.parse_known_args(words)
+    found, extra = parser.parse_known_args(with_lists_joined(words))
     options = vars(found)
     if extra and ("reports" not in options or any(word.startswith("-") for word in extra)):
         name = options["command"].name if "command" in options else "schema"
         raise UsageError(f"`{name}` does not take {' '.join(extra)}; see `cpr {name} --help`")
-    if "reports" in options:
-        options["reports"] = [*options["reports"], *extra]
+    if "command" in options:
+        pair = [options.pop(name) for name in ("earlier", "later") if name in options]
+        options["reports"] = [*pair, *options.get("reports", ()), *extra]
         sort_positionals(options)
         options["program"] = f"uv run {shlex.quote(sys.argv[0])}" if __name__ == "__main__" else "cpr"
-        rules = [
-            word for key in ("domain", "window", "sqlite") if key in options for word in (f"--{key}", options[key])
-        ]
-        options["again"] = shlex.join([*options["reports"], *rules])
+        options["again"] = carried(options)
     return options
 
 
@@ -5388,8 +6434,7 @@ def schema_of(words: Sequence[str]) -> str:
     name = " ".join(words).lower()
     for command in COMMANDS:
         if name in (command.name, command.name.replace(" ", "-"), command.name.replace(" ", ".")):
-            keys = [] if command.view is sql_view else list(dict.fromkeys(command.keys))
-            return render_schema(command.name, keys, open_ended=command.open_ended)
+            return render_schema(command.name, list(dict.fromkeys(command.keys)), open_ended=command.open_ended)
     raise UsageError(f"there is no command '{name}'; choose from {', '.join(command.name for command in COMMANDS)}")
 
 
@@ -5420,30 +6465,44 @@ def remark(kind: str, text: str) -> None:
         write(sys.stderr, screen.paint(line, "yellow" if kind == "note" else "red"))
 
 
+def document_for(request: Request) -> Document:
+    command, request.notes = request.options["command"], request.options.get("notes", [])
+    source, ask = command.inputs.open(request), request.build(command.inputs.asks)
+    document: Document = command.view(source, ask, request.build(Display))
+    return document
+
+
 def answer(request: Request) -> int:
-    command, ask = request.options["command"], request.build(Selection)
-    result = arranged(command.view(command.opens(request), ask), ask)
-    notes = [note for source in request.notes for note in source()]
-    result = result._replace(notes=list(dict.fromkeys([*notes, *result.notes])))
-    if ask.format == "envelope":
-        text = render_envelope(result, command.name, list(map(str, request.reports)))
+    document, form = document_for(request), request.build(Display).format
+    request.notes += document.notes
+    if form == "envelope":
+        name, reports = request.options["command"].name, list(map(str, request.reports))
+        text = render_envelope(document, name, reports, list(dict.fromkeys(request.notes)))
     else:
-        text = render_table(result, screen_of(sys.stdout)) if ask.format == "table" else RENDERERS[ask.format](result)
-    progress()
+        text = render_text(document, screen_of(sys.stdout)) if form == "table" else RENDERERS[form](document)
+    say_notes(request, Alert)
     with suppress(BrokenPipeError):  # the reader has seen enough, and a gate's status still holds
         write(sys.stdout, text)
-    for note in result.notes:
+    say_notes(request)
+    return document.status
+
+
+def say_notes(request: Request, kind: type[Note] = Note) -> None:
+    progress()
+    for note in dict.fromkeys(note for note in request.notes if isinstance(note, kind)):
         remark("note", note)
-    return result.status
+    request.notes[:] = [note for note in request.notes if not isinstance(note, kind)]
 
 
 def fail(error: CprError, request: Request, words: Sequence[str]) -> int:
-    progress()
+    """Of the notes, only those on what was done to the user's files still matter."""
+    request.notes = [note for note in request.notes if isinstance(note, FileNote)]
     if re.search(r"--format[ =]envelope\b", " ".join(words), re.IGNORECASE):
         name = request.options["command"].name if "command" in request.options else words[0]
         reports = list(map(str, request.reports)) or request.options.get("reports", [])
         with suppress(OSError):
-            write(sys.stdout, render_envelope(error, name, reports))
+            write(sys.stdout, render_envelope(error, name, reports, request.notes))
+    say_notes(request)
     remark("error", str(error))
     return error.status
 
@@ -5464,7 +6523,8 @@ def main(argv: Sequence[str] | None = None) -> int:
     except BrokenPipeError:
         return 0
     except KeyboardInterrupt:
-        progress()
+        request.notes = [note for note in request.notes if isinstance(note, FileNote)]
+        say_notes(request)
         return 130
     except CprError as error:
         return fail(error, request, words)
@@ -5475,52 +6535,11 @@ def main(argv: Sequence[str] | None = None) -> int:
         return fail(CprError(f"{cause}; check its permissions and the disk space"), request, words)
 
 
-# ---- Start-up
-# A cached run is mostly start-up, so the program sheds what it can of that. Importing cpr does none of this.
-
-POSTPONED = {  # imported at once by Polars or argparse, and used late or never. A name that is gone does no harm.
-    "": "ast bz2 hashlib importlib.metadata linecache lzma subprocess tokenize traceback",
-    "polars.": "catalog.unity convert sql",
-    "polars.io.": "avro clipboard csv database delta external_reader.api iceberg ipc json lance ndjson spreadsheet",
-    "polars.series.": "array binary categorical datetime list string struct",
-}
-ONLY_CALLED = r"(read|scan|delete|from|json)_\w+|\w+NameSpace|Catalog|SQLContext|sql"
-REPLACING = threading.Lock()
-
-
-def postpone(name: str) -> None:
-    """Stand in for a module until something uses it.
-
-    Taking one of the names in ONLY_CALLED, as a package does to pass it on, is no use of it until it is called.
-    """
-
-    def real(attribute: str) -> Any:
-        with REPLACING:
-            if sys.modules.get(name) is stand_in:
-                del sys.modules[name]
-        return getattr(importlib.import_module(name), attribute)
-
-    def look_up(attribute: str) -> Any:
-        if attribute == "__path__" and top == "polars":  # every `from` asks for it, and submodules are found by it
-            return [os.path.join(sys.modules[top].__path__[0], *inner)]
-        if top == "polars" and re.fullmatch(ONLY_CALLED, attribute):
-            return lambda *arguments, **options: real(attribute)(*arguments, **options)
-        return real(attribute)
-
-    stand_in, (top, *inner) = ModuleType(name), name.split(".")
-    vars(stand_in)["__getattr__"] = look_up
-    if sys.modules.setdefault(name, stand_in) is stand_in and top == "importlib":
-        setattr(importlib, inner[0], stand_in)
-
-
 def run() -> NoReturn:
     """The program. It leaves without tidying up, which would only free memory."""
     gc.disable()  # the data is in columns, so collections find nothing; they only slow the imports
     os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")  # NumPy would start a thread per core for algebra not done here
     os.environ.pop("POLARS_ENGINE_AFFINITY", None)  # users of cudf-polars set it to gpu, for their own queries
-    for package, names in POSTPONED.items():
-        for name in names.split():
-            postpone(package + name)
     warnings.simplefilter("ignore")  # a library's notices are for cpr's tests, not for its users
     sys.stdout, sys.stderr = sys.stdout or io.StringIO(), sys.stderr or io.StringIO()  # either may be closed
     signal.signal(signal.SIGTERM, signal.default_int_handler)

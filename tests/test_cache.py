@@ -62,7 +62,7 @@ def test_another_version_rebuilds(cpr, export, reads, monkeypatch, name, value):
     assert (kernel_time(cpr, export), len(reads)) == (5, 2)
 
 
-@pytest.mark.parametrize("name", ["manifest.json", "kernels.parquet", "known.parquet", "names.parquet"])
+@pytest.mark.parametrize("name", ["manifest.json", "kernels.parquet", "domain_ranges.parquet", "names.parquet"])
 @pytest.mark.parametrize("damage", ["removed", "empty", "flipped", "list", "foreign"])
 def test_damage_heals(cpr, export, reads, tmp_path, name, damage):
     kernel_time(cpr, export), kernel_time(cpr, save(tmp_path / "other.sqlite", 9))

@@ -76,7 +76,7 @@ def test_a_table_says_what_it_left_out_and_other_formats_leave_nothing(cpr):
     [
         (["kernels", "--by", "nope"], "choose from query, iteration, process, device, stream, operator, call, kernel"),
         (["summary", "--sort", "nope"], "choose from query, iteration, operator, count"),
-        (["summary", "--query", "-1"], "write it like 9 or Q9"),
+        (["summary", "--query", "-1"], "write it like 9, Q9"),
         (["summary", "--format", "svg"], "invalid choice"),
         (["summary", "--window", "("], "not a regular expression"),
         (["summary", "--nope"], "does not take --nope"),

@@ -28,6 +28,7 @@ def test_every_key(cpr):
         *[("query", 1), ("base_ns", 1000), ("new_ns", 1500), ("change_pct", pytest.approx(50))],
         *[("low_pct", pytest.approx(44.6, abs=0.1)), ("high_pct", pytest.approx(55.6, abs=0.1))],
         *[("base_n", 3), ("new_n", 3), ("verdict", "slower"), ("top_operator", "Join")],
+        *[("base_spikes", 0), ("new_spikes", 0)],
     ]
 
 
@@ -41,7 +42,7 @@ def test_every_key(cpr):
         ([STEADY], [SLOW], ["--drift", "30"], 0),
         ([STEADY], [SLOW], ["--by", "kernel", "--limit", 0], 3),
         ([STEADY], [SLOW[:2]], [], 4),
-        ([STEADY], [SLOW[1:3]], ["--warmup", 0], 0),
+        ([STEADY], [SLOW[1:3]], ["--warmup", 0], 3),
         ([STEADY, STEADY], [STEADY], [], 4),
         ([STEADY], [STEADY, STEADY], [], 0),
         ([STEADY, STEADY], [SLOW], [], 3),

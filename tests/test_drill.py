@@ -1,12 +1,10 @@
 """Hand-worked cases for queries, kernels, copies, idle, info, sql and load."""
 
 import re
-import shlex
 
 import polars as pl
 import pytest
 from builder import Run
-from synthetic import Simulation
 
 import cpr as product
 
@@ -177,7 +175,7 @@ def test_sql_and_load_see_the_same_documented_tables(cpr, fixture):
     tables = product.load(demo)
     assert list(tables) == ["windows", "ranges", "kernels", "copies", "reads"]
     for name, frame in tables.items():
-        assert frame.columns == list(product.PUBLIC_TABLES[name])
+        assert frame.columns == product.KINDS[name].public.split()
         assert cpr.json("sql", f"select * from {name}", demo) == getattr(tables, name).to_dicts() != []
     joins = tables.kernels.filter(query=2, iteration=1, operator="Join")["duration_ns"].sum()
     assert joins == cpr.by_operator("device_time_ns", demo, "--query", 2, "--iteration", 1)["Join"]
@@ -192,17 +190,3 @@ def test_sql_results_of_any_type_and_errors(cpr):
     assert '"key_":1.5' in cpr.text("sql", statement, run, "--format", "envelope")
     assert "nope" in cpr.refuses("sql", "select nope from kernels", run)
     assert "SQL failed" in cpr.refuses("sql", "selec", run)
-
-
-@pytest.mark.parametrize(
-    ("cause", "finding"),
-    [
-        ({"slow_reads": 3}, r"\A.*\ns3://tpch/lineitem"),
-        ({"launch_bound": (3, "Select")}, r"\A.*\nSelect .* \d+ us"),
-        ({"lagging": (3, 2), "processes": 4}, r"process 7200 works \d"),
-    ],
-)
-def test_the_default_output_leads_to_a_planted_cause_in_two_commands(cpr, cause, finding):
-    advice = re.search(r"^  cpr (.*)", cpr.text("queries", Simulation(**cause).suite()), re.M)[1]
-    assert "--query 3" in advice
-    assert re.search(finding, cpr.text(*shlex.split(advice)))

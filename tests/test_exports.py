@@ -179,7 +179,7 @@ def test_a_folder_of_reports_is_exported_and_read_as_one_run(cpr, record, tmp_pa
 def test_the_recorded_environment_reaches_no_output_and_no_cache(cpr, record, tmp_path):
 
     report = record(3)
-    commands = [[c.name] for c in product.COMMANDS if c.opens in (product.one_run, product.run_or_profile)]
+    commands = [[c.name] for c in product.COMMANDS if c.inputs.open in (product.one_run, product.run_or_profile)]
     commands = [words for words in commands if words != ["sql"]] + [
         ["compare", report],
         ["sql", "select * from ranges"],
@@ -200,7 +200,7 @@ def test_the_trailer_reader_answers_on_any_bytes(fixture, tmp_path):
             at = -rng.randrange(1, min(len(data), rng.choice([16, 600, len(whole)])) + 1)
             data[at] = rng.choice([0, 0x80, 0xFF, rng.randrange(256)])
         report.write_bytes(rng.choice([data, data, data, rng.randbytes(40) + bytes(8) + b"U3w[END]"]))
-        answers.add(product.made_from(sibling, report))
+        answers.add(product.made_from(sibling.identity, report))
     assert answers == {True, False, None}
 
 

@@ -28,7 +28,7 @@ def instants(pairs):
 def test_unions(seed):
     rng = random.Random(seed)
     pairs, windows = spans(rng), spans(rng)
-    covered, cover = instants(pairs), cpr.Cover(frame(pairs))
+    covered, cover = instants(pairs), cpr.Coverage(frame(pairs))
     assert frame(pairs).sort("start").select(cpr.union_length()).item() == len(covered)
     assert cover.within(frame(windows)).to_list() == [len(covered & instants([window])) for window in windows]
     gaps = cover.gaps.select(pl.all().clip(-20, 99)).rows()

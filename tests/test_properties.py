@@ -35,6 +35,8 @@ class World:
         self.calls = [self.span(f"call{n}", 60) for n in range(calls)]
         self.kernels = [self.work(self.rng.choice("abc")) for _ in range(40)]
         self.copies = [self.work(self.rng.randrange(1, 999)) for _ in range(10)]
+        for process in (1, 2, 3):  # so that no process's CUDA records stop early
+            self.run.call("cudaDeviceReset", 900, 901, process=process)
         for window in self.windows:
             self.run.window(*window.label, window.start, window.end, process=window.process)
         for domain, spans in (("cudf_polars", self.ranges), ("libcudf", self.calls)):

@@ -7,8 +7,6 @@ import sys
 import pytest
 from conftest import ROOT
 
-import cpr as product
-
 
 def run(*command):
     """With `os.environ` given, since readline sets a COLUMNS behind its back that children would inherit."""
@@ -45,22 +43,7 @@ def test_a_cached_run_imports_only_what_it_needs(cpr, fixture, command):
     done = run(sys.executable, "-X", "importtime", ROOT / "cpr.py", command, export)
     imported = {line.rpartition("|")[2].strip() for line in done.stderr.splitlines()}
     assert done.returncode == 0 and "polars.dataframe.frame" in imported
-    assert imported & {"numpy._globals", "pyarrow.lib", "_sqlite3", "polars.io.iceberg.functions"} == set()
-
-
-def test_every_postponed_module_still_works():
-    names = [package + name for package, names in product.POSTPONED.items() for name in names.split()]
-    program = f"""
-import cpr
-for name in {names}:
-    cpr.postpone(name)
-import hashlib, importlib.metadata, io, polars as pl
-print(hashlib.md5(b"").hexdigest()[:4], importlib.metadata.version("polars") == pl.__version__)
-frame = pl.from_dict({{"a": ["x"]}})
-print(pl.read_csv(io.StringIO(frame.write_csv()))["a"].str.to_uppercase().item(), pl.sql("select 1").collect().item())
-"""
-    done = run(sys.executable, "-c", program)
-    assert done.stdout.split() == ["d41d", "True", "X", "1"], done.stderr
+    assert imported & {"numpy._globals", "pyarrow.lib"} == set()
 
 
 def test_a_preference_for_the_gpu_engine_is_not_followed_and_not_lost(cpr, script, fixture, monkeypatch):

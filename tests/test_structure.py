@@ -30,7 +30,7 @@ def used(text):
 
 
 def test_the_header_maps_the_sections():
-    assert re.findall(r"(?m)^    ([A-Z][a-z ]+?)  ", cpr.__doc__) == list(SECTIONS)
+    assert re.findall(r"(?m)^    ([A-Z][A-Za-z ]+?)  ", cpr.__doc__) == list(SECTIONS)
 
 
 def test_each_section_uses_only_those_above_it():

@@ -178,7 +178,7 @@ def test_window_patterns(cpr):
     assert cpr.rows(keys, "summary", run, "--window", r"q(?<query>\d+)")[2] == (7, 1, "Join", 2)
     assert cpr.rows(keys, "summary", run, "--window", r"q(?P<iteration>\d+)")[0] == (0, 7, "Join", 2)
     assert "no range" in cpr.refuses("summary", run, "--window", "absent")
-    assert "no number" in cpr.refuses("summary", run, "--window", "(?P<query>run)", status=2)
+    assert "no number" in cpr.refuses("summary", run, "--window", "(?P<iteration>run)", status=2)
 
 
 def test_a_window_pattern_is_sought_in_other_domains(cpr):
@@ -189,7 +189,7 @@ def test_a_window_pattern_is_sought_in_other_domains(cpr):
 def test_a_null_end_closes_at_the_last_event_of_its_process(cpr):
     run = Run().range("Join", 10, None).kernel("k", 20, 50).range("Other", 0, 900, process=2)
     assert cpr.rows(f"host_time_ns {DEVICE}", "summary", run)[0] == (62, 50)
-    assert "1 range was still open" in cpr.notes
+    assert "1 range was never closed" in cpr.notes
 
 
 @pytest.mark.parametrize("shift", [0, 1_800_000_000_000_000_000])
@@ -204,7 +204,7 @@ def test_raw_clock_values_of_unclosed_ranges_are_repaired(cpr, shift):
         ("Started", 500, 0),
         ("Whole", 100, 0),
     ]
-    assert "2 ranges were still open" in cpr.notes
+    assert "2 ranges were never closed" in cpr.notes
 
 
 @pytest.mark.parametrize(
