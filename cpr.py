@@ -71,7 +71,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any, NamedTuple, NoReturn, TypeVar
 
 __version__ = "0.1.0"
-__all__ = ["CprError", "Tables", "load", "main"]
+__all__ = ["CprError", "Tables", "frame", "load", "main"]
 
 
 class Deferred:
@@ -151,7 +151,16 @@ TRANSPORTS = {"File": "local", "Mmap": "mmap", "Remote": "remote"}
 TASK_LABEL = "task"
 CALLBACK_WORDS = ("kvikio::", "callback")
 SHUFFLE_DOMAIN, SPILL_RANGE_SUFFIX, SPILL_MARK_SUFFIX = "rapidsmpf", "::spill", "::total_spilled"
-GIL_DOMAIN = "GIL Trace"
+GIL_DOMAIN, GIL_WAIT = "GIL Trace", "Waiting for GIL"
+CALL_KINDS = {  # of a CUDA function, the first that matches; the rest are `other`
+    "sync": "Synchronize",
+    "pinned": "HostAlloc|allocHost|AllocHost|FreeHost|Host(Unr|R)egister",
+    "copy": "Memcpy|Memset|Prefetch",
+    "alloc": "^cuda(Malloc|Free|MemPool)|^cuMem(Alloc|Free|Pool|Create|Release|Map|Unmap|Address|SetAccess)",
+    "launch": "Launch",
+    "load": "^cu(da)?(Module|Library|Link)",
+}
+GENERIC_KERNEL = r"_kernel_agent|(transform|static|dynamic|for_each\w*)_kernel\w*"  # Thrust's and CUB's
 # The line that the benchmark runner prints for each iteration, and for a query that it could not run at all.
 RUNNER_LINE = (
     r"(?i)\bquery[= ](?P<query>\d{1,9}[a-z]?) (?:(?:- Iteration |iteration=)(?P<iteration>\d{1,9}) )?"
@@ -228,6 +237,27 @@ COLUMNS = {
             ("operator", "Operator", "text", "label of the operator range"),
             ("call", "Call", "text", "outermost range of another domain open at the launch, inside the operator"),
             ("kernel", "Kernel", "text", "kernel name"),
+            ("functor", "Functor", "text", "for a generic Thrust or CUB kernel, the caller's functor; else its name"),
+            ("function", "Function", "text", "CUDA function; of a gap, the one that fills most of it"),
+            ("kind", "Kind", "text", "sync, pinned, copy, alloc, launch, load (modules and the JIT compiler) or other"),
+            ("load_ns", "Loading", "ns", "part of the call spent loading modules or compiling"),
+            ("api_time_ns", "CUDA", "ns", "host time in all CUDA calls"),
+            ("peak_bytes", "Peak", "bytes", "the most that was allocated at once"),
+            ("peak_ns", "At", "ns", "when that was first reached in the window, from the start of the run"),
+            ("held_bytes", "Held", "bytes", "bytes that the operator allocated and that were live at the peak"),
+            ("allocated_bytes", "Allocated", "bytes", "bytes allocated in the window, freed or not"),
+            ("allocation_count", "Allocs", "count", "allocations made in the window"),
+            ("address", "Address", "id", "address of the allocation"),
+            ("spill_ns", "Spill", "ns", "length of the union of the spill ranges"),
+            ("cause", "Cause", "text", "what a thread or a GPU was doing; `diagnose --help` lists the causes"),
+            ("at_least_ns", "At least", "ns", "the least that removing it would save: the time in which it alone ran"),
+            ("at_most_ns", "At most", "ns", "the most: all its time, but no more than the GPU's kernels leave"),
+            ("at_least_pct", "Least %", "pct", "at_least_ns as a share of one pass of the selected queries"),
+            ("at_most_pct", "Most %", "pct", "at_most_ns likewise; these do not add up"),
+            ("top_query", "Top query", "id", "the query that would gain most"),
+            ("evidence", "Evidence", "text", "what leads within the cause, with its figures for one pass"),
+            ("advice", "Advice", "text", "what to try"),
+            ("target", "To GPU", "id", "physical GPU that was copied to; null for the host"),
             ("full_name", "Full name", "text", "demangled kernel name"),
             ("domain", "Domain", "text", "NVTX domain"),
             ("label", "Label", "text", "NVTX label"),
@@ -240,9 +270,9 @@ COLUMNS = {
             ("duration_ns", "Duration", "ns", "length"),
             ("warm", "Warm", "bool", "whether the window counts as a warm sample"),
             ("count", "Count", "count", "how many"),
-            ("host_time_ns", "Host", "ns", "sum of the range lengths; ranges on several threads each count"),
+            ("host_time_ns", "Host", "ns", "sum of the lengths of the ranges or calls, on all threads"),
             ("host_pct", "%", "pct", "share of the group's host time"),
-            ("wall_time_ns", "Wall", "ns", "length of the union of the ranges; for Total, the group's span"),
+            ("wall_time_ns", "Wall", "ns", "length of the union of the ranges or calls; for Total, the group's span"),
             ("wall_pct", "%", "pct", "share of the span from the first operator's start to the last one's end"),
             ("device_time_ns", "Device", "ns", "kernel time, given to the innermost operator open at each launch"),
             ("device_pct", "%", "pct", "share of the group's device time"),
@@ -275,7 +305,7 @@ COLUMNS = {
             ("min_ns", "Min", "ns", "shortest warm iteration"),
             ("max_ns", "Max", "ns", "the longest one"),
             ("mean_ns", "Mean", "ns", "mean duration"),
-            ("top_operator", "Top operator", "text", "operator with the most host time, or the most change in it"),
+            ("top_operator", "Top operator", "text", "operator with the most host time or memory, or the most change"),
             ("spilled_bytes", "Spilled", "bytes", "bytes that rapidsmpf spilled; only the shuffler reports them"),
             ("kernel_ns", "Kernel", "ns", "wall time with a kernel running on any GPU"),
             ("copy_ns", "Copy", "ns", "of the rest, time with a copy or memset running"),
@@ -285,15 +315,15 @@ COLUMNS = {
             ("operator_ns", "Operator", "ns", "of the rest, time with another operator open"),
             ("other_ns", "Other", "ns", "the rest"),
             ("direction", "Direction", "text", "HtoD, DtoH, DtoD, PtoP and so on"),
-            ("memory", "Memory", "text", "kind of memory on the side that is not plain device memory"),
-            ("bytes", "Bytes", "bytes", "bytes moved"),
+            ("memory", "Memory", "text", "kind of memory; of a copy, on the side that is not plain device memory"),
+            ("bytes", "Bytes", "bytes", "bytes moved, or allocated"),
             ("time_ns", "Time", "ns", "sum of the durations"),
             ("busy_ns", "Busy", "ns", "time with a kernel, copy or memset on the GPU"),
-            ("idle_ns", "Idle", "ns", "time with none"),
+            ("idle_ns", "Idle", "ns", "time with no kernel, copy or memset on the GPU"),
             ("busy_pct", "Busy %", "pct", "busy time as a share of the duration"),
             ("idle_pct", "%", "pct", "share of all idle time"),
             ("gap_count", "Gaps", "count", "idle gaps"),
-            ("open_ranges", "Open meanwhile", "text", "up to four ranges open during the gap, longest first"),
+            ("open_ranges", "Open meanwhile", "text", "up to four ranges open for a tenth of the gap, longest first"),
             ("next_kernel", "Next kernel", "text", "first kernel on the GPU after the gap"),
             ("lane", "Lane", "text", "row of the chart"),
             ("section", "Section", "text", "topic"),
@@ -345,7 +375,7 @@ COLUMNS = {
             ("new_launch", "New launch", "id", "number of the launch in NEW"),
             ("base", "Base", "mixed", "value in BASE"),
             ("new", "New", "mixed", "value in NEW"),
-            ("command", "Command", "text", "shell command that profiles the kernel"),
+            ("command", "Command", "text", "shell command that looks deeper"),
         ],
     )
 }
@@ -586,13 +616,34 @@ class Chart(NamedTuple):
     spans: pl.DataFrame
 
 
+class Finding(NamedTuple):
+    """Something to fix, and what that would gain."""
+
+    title: str
+    least: int
+    most: int
+    whole: int  # the time of which those are parts
+    evidence: str
+    advice: str
+    command: str
+    query: Query
+
+    @property
+    def gain(self) -> str:
+        times = " to ".join(dict.fromkeys(human(time, "ns") for time in (self.least, self.most)))
+        shares = " to ".join(
+            dict.fromkeys(f"{100 * time / max(self.whole, 1):.0f}" for time in (self.least, self.most))
+        )
+        return f"{times} ({shares}%)"
+
+
 class Shell(NamedTuple):
     """A command to run. It is never wrapped."""
 
     line: str
 
 
-Block = Table | Chart | Shell | str
+Block = Table | Chart | Finding | Shell | str
 
 
 class Document(NamedTuple):
@@ -610,6 +661,7 @@ class Document(NamedTuple):
 NVTX, API = "NVTX_EVENTS", "CUPTI_ACTIVITY_KIND_RUNTIME"
 KERNEL, GRAPH = "CUPTI_ACTIVITY_KIND_KERNEL", "CUPTI_ACTIVITY_KIND_GRAPH_TRACE"
 MEMCPY, MEMSET = "CUPTI_ACTIVITY_KIND_MEMCPY", "CUPTI_ACTIVITY_KIND_MEMSET"
+OVERHEAD, MEMORY_USAGE = "CUPTI_ACTIVITY_KIND_OVERHEAD", "CUDA_GPU_MEMORY_USAGE_EVENTS"
 
 # The Polars type of each type of field. The first five change when a report takes its place in a run of several.
 FIELD_TYPES = {"time": "Int64", "process": "Int32", "device": "Int32", "ranges row": "UInt32", "names row": "UInt32"}
@@ -729,11 +781,14 @@ COPIES = declare(
     ("bytes", "int", "size"),
     ("direction", "text", "HtoD and so on, or memset"),
     ("memory", "text", "kind of memory on the side that is not plain device memory"),
+    ("source", "device", "GPU copied from; null for the host"),
+    ("target", "device", "GPU copied to; null for the host"),
+    ("reason", "text", "why unified memory migrated; null for any other copy"),
     sources=(MEMCPY, MEMSET),
     row_bytes=150,
     anchor="launch",
     public="query iteration process thread device stream operator direction memory bytes launch_ns start_ns end_ns "
-    "duration_ns",
+    "duration_ns call source target reason",
 )
 READS = declare(
     "reads",
@@ -746,6 +801,36 @@ READS = declare(
     ("write", "bool", "whether it is a write"),
     ("transport", "text", "local, mmap or remote"),
     public="query iteration process thread operator file transport write bytes start_ns end_ns duration_ns",
+)
+CUDA_CALLS = declare(
+    "api",
+    "CUDA calls that are not inside another on their thread, by start.",
+    *SPAN,
+    *OWNED,
+    ("function", "word", "its name, less any version suffix"),
+    ("kind", "word", "a key of CALL_KINDS, or other"),
+    ("load_ns", "int", "how much of it `loads` overlap"),
+    sources=(API,),
+    row_bytes=130,
+    anchor="start",
+    on_demand=True,
+    public="query iteration process thread operator call kind function start_ns end_ns duration_ns load_ns",
+)
+LOADS = declare("loads", "Module loading and JIT compilation.", *SPAN, sources=(OVERHEAD,), on_demand=True)
+ALLOCATIONS = declare(
+    "allocations",
+    "Allocations, each lasting until it is freed, or with no end. A free that matches none is a row with no bytes.",
+    *SPAN,
+    *ON_GPU,
+    *OWNED,
+    ("memory", "word", "device, pinned or managed"),
+    ("address", "int", "its address"),
+    ("bytes", "int", "its size"),
+    sources=(MEMORY_USAGE,),
+    row_bytes=200,
+    anchor="launch",
+    on_demand=True,
+    public="query iteration process thread device operator call memory address bytes start_ns end_ns duration_ns",
 )
 NAMES = declare(
     "names",
@@ -785,8 +870,174 @@ TOTALS = declare(
     ("wall_time_ns", "int", "the length of their union; for Total, their span"),
     *OPERATOR_SUMS,
 )
+CALL_TOTALS = declare(
+    "call_totals",
+    "What `api` answers when nothing is chosen: the whole run's CUDA calls by kind and function.",
+    ("kind", "text", "as in `api`"),
+    ("function", "text", "as in `api`"),
+    *((key, "int", COLUMNS[key].doc) for key in keys_of("count host_time_ns wall_time_ns idle_ns max_ns")),
+    on_demand=True,
+)
+CAUSE_FIELDS = (
+    WINDOW_ROW,
+    ("cause", "text", "a key of CAUSES"),
+    ("operator", "text", "the innermost, or the launch's"),
+)
+BRACKETS = declare(
+    "brackets",
+    "What removing each cause would save in each window: whole causes, and then their parts in each operator.",
+    *CAUSE_FIELDS,
+    ("by_operator", "bool", "whether it is such a part"),
+    ("active_ns", "int", "length of its union"),
+    ("at_least_ns", "int", "see the output key"),
+    ("at_most_ns", "int", "see the output key"),
+    on_demand=True,
+)
+EVIDENCE = declare(
+    "evidence",
+    "The events behind each cause in each window, summed by name.",
+    *CAUSE_FIELDS,
+    ("noun", "text", "what they are; a key of SENTENCES"),
+    ("name", "text", "their function, functor, file or label"),
+    ("count", "int", "how many"),
+    ("time_ns", "int", "the sum of their lengths"),
+    ("max_ns", "int", "the longest"),
+    ("bytes", "int", "for copies, their size"),
+    on_demand=True,
+)
 FIRST_READ = tuple(kind for kind in KINDS.values() if not kind.on_demand)
 PUBLIC_KINDS = {name: kind for name, kind in KINDS.items() if kind.public}
+
+
+# ---- Causes
+
+
+class Cause(NamedTuple):
+    title: str
+    doc: str
+    advice: str
+    settings: str  # of cudf-polars or rapidsmpf, which bear on it; all are in the source of 26.10
+    command: str  # that digs deeper
+
+
+CALLS_COMMAND = "api --by operator,function"
+CAUSES = {  # a thread's first, in their order of precedence
+    "spill": Cause(
+        "Spilling",
+        "a rapidsmpf spill, and the GPU work launched in it",
+        "Try to need less GPU memory at once, or to allow more",
+        "target_partition_size, spill_device_limit",
+        "queries --by iteration",
+    ),
+    "alloc": Cause(
+        "Allocating GPU memory",
+        "a CUDA call that allocates or frees device memory",
+        "Try a memory pool that is large enough from the start",
+        "memory_resource_config",
+        CALLS_COMMAND,
+    ),
+    "pinned": Cause(
+        "Pinning host memory",
+        "a CUDA call that pins host memory",
+        "Try pinning once and reusing the buffers",
+        "pinned_memory",
+        CALLS_COMMAND,
+    ),
+    "copy": Cause(
+        "Copying",
+        "a copy or memset, as a call or on the GPU",
+        "Try moving less data, in fewer copies, and through pinned memory",
+        "",
+        CALLS_COMMAND,
+    ),
+    "launch": Cause(
+        "Launching kernels",
+        "a CUDA call that launches a kernel",
+        "Try fewer launches, on larger pieces of data",
+        "target_partition_size",
+        CALLS_COMMAND,
+    ),
+    "load": Cause(
+        "Loading GPU code",
+        "module loading or the JIT compiler",
+        "Try a warm-up in the same process, since code is loaded on first use",
+        "",
+        "api --by operator,kind,function",
+    ),
+    "cuda": Cause(
+        "Other CUDA calls",
+        "any other CUDA call, but no Synchronize",
+        "Try making streams, events and contexts once and reusing them",
+        "",
+        CALLS_COMMAND,
+    ),
+    "gil": Cause(
+        "Waiting for the GIL",
+        "a wait for Python's GIL",
+        "Try fewer Python threads, or less Python code for each partition",
+        "num_py_executors",
+        "idle --gaps",
+    ),
+    "metadata": Cause(
+        "Reading metadata",
+        "a metadata operator",
+        "Try fewer files, or reading their footers only once",
+        "prefetch_file_metadata",
+        "summary --total",
+    ),
+    "scan": Cause(
+        "Reading data",
+        "a scan, or any kvikio range",
+        "Try faster storage, or more reads at once",
+        "max_concurrent_io_tasks, kvikio_nthreads",
+        "io --by file",
+    ),
+    "planning": Cause(
+        "Planning", "ConvertIR", "Try a smaller plan, or more work for each collect", "", "summary --total --all-types"
+    ),
+    "host": Cause(
+        "Host code",
+        "any other operator, outside CUDA calls",
+        "Record with --sample=process-tree to see which code this is",
+        "",
+        "summary --total --detail",
+    ),
+    "shuffle": Cause(
+        "Shuffling",
+        "any other rapidsmpf range",
+        "Try broadcasting the smaller side of a join",
+        "broadcast_limit",
+        "api --by call,function",
+    ),
+    "kernel": Cause(
+        "Kernels",
+        "a kernel on a GPU",
+        "Try giving them fewer rows, or profile the longest with `ncu command`",
+        "",
+        "kernels --by operator,functor",
+    ),
+    "migration": Cause(
+        "Migrating managed memory",
+        "a unified-memory migration",
+        "Try prefetching, or device memory in place of managed",
+        "memory_resource_config",
+        "copies --by operator,reason",
+    ),
+    "untraced": Cause(
+        "Untraced time",
+        "no cause anywhere",
+        "Add NVTX ranges, or record with --trace=cuda,nvtx,osrt,python-gil",
+        "",
+        "idle --gaps",
+    ),
+    "imbalance": Cause(
+        "Uneven ranks",
+        "the slowest rank's working time, less the mean",
+        "Look for skewed keys or files, and try smaller partitions",
+        "target_partition_size",
+        "summary --by process --total",
+    ),
+}
 
 
 # ---- Measures
@@ -824,6 +1075,16 @@ COPY_MEASURES = (
     Measure("time_ns", "sum", ("duration_ns",)),
     Measure("bytes_per_s", "rate", ("bytes", "time_ns")),
 )
+CALL_MEASURES = (  # over `call_pieces`
+    Measure("count", "sum", ("counted",)),
+    Measure("host_time_ns", "sum", ("duration_ns",)),
+    Measure("wall_time_ns", "union", ("start", "end")),
+    Measure("idle_ns", "union", ("idle_start", "idle_end")),
+    Measure("max_ns", "max", ("call_ns",)),
+)
+ALLOCATION_MEASURES = (Measure("allocated_bytes", "sum", ("bytes",)), Measure("allocation_count", "count"))
+EVIDENCE_MEASURES = (COUNT, COPY_MEASURES[2], LONGEST, COPY_MEASURES[1])
+HELD = Measure("held_bytes", "sum", ("bytes",))
 READ_MEASURES = (Measure("read_count", "count"), Measure("bytes_read", "known", ("bytes",)))
 WRITE_MEASURES = (Measure("write_count", "count"), Measure("bytes_written", "known", ("bytes",)))
 SCAN_WALL = Measure("scan_wall_ns", "union", ("start", "end"))
@@ -1020,6 +1281,79 @@ class ThreadAxis:
         from_last = len(rows) - 1 - np.searchsorted(rows, first_twin[inside])
         found = np.append(rows[::-1], -1)[last_above(self.end[rows][::-1], from_last, points)]
         return np.where(np.append(self.start, 0)[found] <= points, found, -1)
+
+
+def outermost_rows(spans: pl.DataFrame) -> Array:
+    """The rows of the spans that are not inside another of their thread, in order of start."""
+    axis = ThreadAxis(spans)
+    start, end, order = axis.start, axis.end, np.argsort(axis.start, kind="stable")
+    if (np.diff(start[order]) == 0).any():
+        order = np.lexsort((-end, start))
+    start, end = start[order], end[order]
+    reach = np.maximum.accumulate(end)[:-1]
+    rows = order[np.append(True, (end[1:] > reach) | (start[1:] >= reach))[: len(order)]]
+    return np.asarray(rows[np.argsort(spans["start"].to_numpy()[rows], kind="stable")])
+
+
+SLICE_ROWS = 1 << 17
+
+
+def time_slices(*frames: pl.DataFrame, cuts: Iterable[int] = ()) -> Iterator[tuple[int, int, list[pl.DataFrame]]]:
+    """Time in stretches that hold few enough events to work on in the CPU's cache, with the events that reach each.
+
+    The frames must be sorted by start. Unions add up over the stretches, once events are clipped to them.
+    """
+    starts = sorted(start for frame in frames for start in frame["start"].gather_every(SLICE_ROWS // 16 + 1)[1:])
+    edges = pl.Series(sorted({-FOREVER, *starts[15::16], *cuts, FOREVER}))
+    firsts = [frame["end"].cum_max().search_sorted(edges, side="left") for frame in frames]
+    pasts = [frame["start"].search_sorted(edges, side="left") for frame in frames]
+    for at, (low, high) in enumerate(itertools.pairwise(edges)):
+        parts = (frame[first[at] : past[at + 1]] for frame, first, past in zip(frames, firsts, pasts, strict=True))
+        yield low, high, [part.filter(pl.col("end") >= low) for part in parts]
+
+
+def merged(start: Array, end: Array) -> tuple[Array, Array]:
+    """The union of some intervals, in order. Starts and ends can be sorted apart, which is far cheaper."""
+    start, end = np.sort(start), np.sort(end)
+    apart = np.flatnonzero(start[1:] > end[:-1])
+    return np.append(start[:1], start[apart + 1]), np.append(end[apart], end[-1:])
+
+
+def covered_before(start: Array, end: Array, times: Array) -> Array:
+    """As `Coverage.before`, for a union that is `merged`. On a slice's arrays it takes a fraction of the time."""
+    at = np.searchsorted(end, times, side="right")
+    return np.asarray(np.append(0, np.cumsum(end - start))[at] + np.maximum(times - np.append(start, FOREVER)[at], 0))
+
+
+def active_times(spans: pl.DataFrame, windows: pl.DataFrame, group: pl.Expr) -> pl.DataFrame:
+    """For each window and numbered `group`, how long the group is `active`, and how long `alone`.
+
+    The groups lie one after another on one axis. Time alone is time active on a clock that stands still while two are.
+    """
+    numbers = spans.select(group).to_series().cast(pl.Int64)
+    groups, (origin, last) = numbers.unique().sort().to_numpy(), windows.select(pl.min("start"), pl.max("end")).row(0)
+    width = last - origin + 1
+    if width * len(groups) >= FOREVER:
+        raise CprError("the reports are too far apart in time to be one run; name those of one run")
+    lanes = np.searchsorted(groups, numbers.to_numpy()) * width - origin
+    pieces = merged(spans["start"].to_numpy() + lanes, spans["end"].to_numpy() + lanes)
+    lanes = pieces[0] // width * width
+    starts, ends = (np.sort(edges - lanes) for edges in pieces)
+    twice = np.flatnonzero(starts[1:] < ends[:-1])
+    shared, bounds = merged(starts[twice + 1], ends[twice]), windows.select("start", "end").to_numpy().T - origin
+    cells = np.arange(len(groups))[:, None, None] * width  # by group, edge and window
+
+    def unshared(times: Array) -> Array:
+        return np.asarray(times - covered_before(*shared, times))
+
+    start, end = (unshared(edges - lanes) + lanes for edges in pieces)
+    times = {
+        "active": covered_before(*pieces, cells + bounds),
+        "alone": covered_before(start, end, cells + unshared(bounds)),
+    }
+    keys = {"window": np.tile(windows["window"].to_numpy(), len(groups)), "group": np.repeat(groups, len(windows))}
+    rows = pl.DataFrame(keys | {name: np.diff(before, axis=1).ravel() for name, before in times.items()})
+    return rows.filter(pl.col("active") > 0)
 
 
 # ==== Statistics ======================================================================================================
@@ -1715,6 +2049,9 @@ NOT_CALLBACKS = Match("textId", CALLBACK_WORDS, keep=False, inline="text")
 DIRECTIONS = dict(enumerate(("HtoD", "DtoH", "HtoA", "AtoH", "AtoA", "AtoD", "DtoA", "DtoD", "HtoH", "PtoP"), 1))
 DIRECTIONS |= {11: "unified HtoD", 12: "unified DtoH", 13: "unified DtoD", -2: "memset"}
 MEMORY_KINDS = dict(enumerate(("pageable", "pinned", "device", "array", "managed", "device static", "managed static")))
+ALLOCATED_AS = {1: "pinned", 2: "device", 3: "device", 4: "managed", 5: "device", 6: "managed"}
+MIGRATION_REASONS = dict(enumerate(("prefetch", "fault", "speculative", "eviction", "counters"), 1))
+NO_CALL = 2**32 - 1  # as a correlation id
 
 
 class CudaUse(NamedTuple):
@@ -1875,7 +2212,7 @@ def read_work(export: Export, tables: Mapping[str, Mapping[str, Wanted]]) -> Arr
         "end": Wanted(("end",), 0),
         "device": Wanted(("deviceId",), 0, "int32"),
         "stream": Wanted(("streamId",), 0),
-        "correlation": Wanted(("correlationId",), 2**32 - 1, "uint32"),
+        "correlation": Wanted(("correlationId",), NO_CALL, "uint32"),
         "process": Wanted(("globalPid",), 0),
     }
 
@@ -1918,21 +2255,30 @@ def read_kernels(export: Export) -> tuple[Arrays, pl.DataFrame]:
 
 
 def read_copies(export: Export) -> Arrays:
-    def kinds(direction: Wanted, source: str, target: str) -> dict[str, Wanted]:
-        memory = {"source": Wanted((source,), dtype="int16"), "target": Wanted((target,), dtype="int16")}
-        return {"bytes": Wanted(("bytes",), 0), "direction": direction, **memory}
+    def small(*columns: str, default: int = -1) -> Wanted:
+        return Wanted(columns, default, "int16")
 
-    copy = kinds(Wanted(("copyKind",), dtype="int16"), "srcKind", "dstKind")
-    return read_work(export, {MEMCPY: copy, MEMSET: kinds(Wanted((), -2, "int16"), "memKind", "memKind")})
+    copy = {"bytes": Wanted(("bytes",), 0), "direction": small("copyKind"), "reason": small("migrationCause")}
+    copy |= {"from_kind": small("srcKind"), "source": small("srcDeviceId", "deviceId")}
+    copy |= {"to_kind": small("dstKind"), "target": small("dstDeviceId", "deviceId")}
+    memset = copy | {"direction": small(default=-2), "from_kind": small("memKind"), "to_kind": small("memKind")}
+    work = read_work(export, {MEMCPY: copy, MEMSET: memset})
+    work["correlation"][work["direction"] > 10] = NO_CALL  # a migration has the id 0
+    return work
 
 
 def name_copies(copies: pl.DataFrame) -> pl.DataFrame:
-    source, target = (pl.col(side).replace_strict(MEMORY_KINDS, default=None) for side in ("source", "target"))
+    source, target = (pl.col(side).replace_strict(MEMORY_KINDS, default=None) for side in ("from_kind", "to_kind"))
     memory = pl.when((target == "device") | (source == target)).then(source).when(source == "device").then(target)
+    direction = pl.col("direction").replace_strict(DIRECTIONS, default=None, return_dtype=pl.String)
+    reason = pl.col("reason").replace_strict(MIGRATION_REASONS, default=None, return_dtype=pl.String)
     return copies.with_columns(
-        pl.col("direction").replace_strict(DIRECTIONS, default=None, return_dtype=pl.String),
+        direction,
+        pl.when(direction.str.starts_with("unified")).then(reason),
+        pl.when(direction.str.contains("[ADP]to")).then("source"),
+        pl.when(direction.str.contains("to[ADP]")).then("target"),
         memory=memory.otherwise(pl.format("{} to {}", source, target)),
-    ).drop("source", "target")
+    )
 
 
 def adopt_orphans(export: Export, works: Sequence[Arrays]) -> None:
@@ -1988,15 +2334,25 @@ def work_frame(export: Export, work: Arrays) -> pl.DataFrame:
     frame = pl.DataFrame(work).with_columns(thread=pl.when(pl.col("thread") >= 0).then("thread"))
     if not physical:
         return frame
-    seen_as = pl.col("process").cast(pl.Int64) % 2**24 * 2**32 + pl.col("device")
-    return frame.with_columns(device=seen_as.replace_strict(physical, default=pl.col("device"), return_dtype=pl.Int32))
+    return frame.with_columns(
+        (pl.col("process").cast(pl.Int64) % 2**24 * 2**32 + pl.col(key))
+        .replace_strict(physical, default=pl.col(key), return_dtype=pl.Int32)
+        .alias(key)
+        for key in ("device", "source", "target")
+        if key in frame
+    )
 
 
-def read_syncs(export: Export) -> pl.DataFrame:
-    wanted = {"start": Wanted(("start",), 0), "end": Wanted(("end",), 0), "thread": Wanted(("globalTid",), 0)}
-    calls = export.read(API, wanted, Match("nameId", ("Synchronize",), keep=True))
-    times = {"start": calls["start"] - export.shift, "end": np.maximum(calls["start"], calls["end"]) - export.shift}
-    return pl.DataFrame({"process": process_of(calls["thread"]), "thread": thread_of(calls["thread"]), **times})
+def read_spans(export: Export, table: str, more: Mapping[str, Wanted], match: Match | None = None) -> pl.DataFrame:
+    """The process, thread, start and end of each row of a table of host events, and some more columns."""
+    wanted = {"start": Wanted(("start",), 0), "end": Wanted(("end",), 0), "thread": Wanted(("globalTid",), 0), **more}
+
+    def unpacked(piece: Arrays) -> Arrays:
+        times = {"start": piece["start"] - export.shift, "end": np.maximum(piece["start"], piece["end"]) - export.shift}
+        return piece | times | {"process": process_of(piece["thread"]), "thread": thread_of(piece["thread"])}
+
+    dtypes = {name: spec.dtype for name, spec in wanted.items()} | {"process": "int32", "thread": "int32"}
+    return pl.DataFrame(joined(map(unpacked, export.scan(table, wanted, match)), dtypes))
 
 
 def spills_among(events: pl.DataFrame, ranges: pl.DataFrame) -> pl.DataFrame:
@@ -2101,7 +2457,8 @@ def read_export(export: Export) -> tuple[Facts, Frames]:
     adopt_orphans(export, list(works.values()))
     last_calls = find_launches(export, list(works.values()))
     tables = {name: work_frame(export, work) for name, work in works.items()}
-    tables |= {"copies": name_copies(tables["copies"]), SYNCS.name: read_syncs(export)}
+    tables["copies"] = name_copies(tables["copies"])
+    tables[SYNCS.name] = read_spans(export, API, {}, Match("nameId", ("Synchronize",), keep=True))
     events = read_nvtx(export)
     tables["ranges"] = close_ranges(events, export.clock, list(tables.values()))
     tables["spills"] = spills_among(events, tables["ranges"])
@@ -2109,7 +2466,58 @@ def read_export(export: Export) -> tuple[Facts, Frames]:
     return read_facts(export, tables, created, last_calls), tables | {"names": names}
 
 
-ON_DEMAND_READERS: dict[Kind, Callable[[Export], pl.DataFrame]] = {}
+# ---- The kinds that are read on demand
+
+
+def read_loads(export: Export) -> pl.DataFrame:
+    """Real exports often give every overhead the type 0, so its name counts too."""
+    rows = read_spans(export, OVERHEAD, {"type": Wanted(("overheadType",)), "name": Wanted(("nameId",))})
+    names = export.strings(rows["name"].unique().to_list())
+    loading = [number for number, name in names.items() if re.search("(Module|Function) Loading|JIT", name or "")]
+    return rows.filter(pl.col("type").is_in([2, 6, 7]) | pl.col("name").is_in(loading))
+
+
+def call_kind(function: str) -> str:
+    return next((kind for kind, pattern in CALL_KINDS.items() if re.search(pattern, function)), "other")
+
+
+def read_calls(export: Export) -> pl.DataFrame:
+    calls = read_spans(export, API, {"name": Wanted(("nameId",), dtype="int32")})
+    calls = calls[outermost_rows(calls)]
+    ids = calls["name"].unique().sort()
+    texts = export.strings(ids.to_list())
+    functions = [re.sub(r"_(v\d+|ptsz|ptds)(?=_|$)", "", texts.get(number) or "unknown") for number in ids]
+    places = ids.search_sorted(calls["name"])
+    words = {"function": functions, "kind": list(map(call_kind, functions))}
+    calls = calls.with_columns(pl.Series(key, texts, pl.Categorical).gather(places) for key, texts in words.items())
+    if not len(loads := read_loads(export)):
+        return calls.with_columns(load_ns=0)
+    axis = ThreadAxis(loads)
+    loading = Coverage(axis.spans(loads))
+    return calls.with_columns(
+        load_ns=pl.concat(loading.within(axis.spans(part)) for part in calls.iter_slices(1 << 18))
+    )
+
+
+def read_allocations(export: Export) -> pl.DataFrame:
+    """A free ends the live allocation at its address in its process. So does another allocation there."""
+    wanted = {"bytes": Wanted(("bytes",), 0), "address": Wanted(("address",), 0), "memory": Wanted(("memKind",))}
+    work = read_work(export, {MEMORY_USAGE: wanted | {"freed": Wanted(("memoryOperationType",), 0)}})
+    work["correlation"][work["correlation"] == 0] = NO_CALL  # static variables
+    adopt_orphans(export, [work])
+    find_launches(export, [work])
+    place, freed = ["process", "address"], pl.col("freed") == 1
+    same_place = pl.all_horizontal(pl.col(key) == pl.col(key).shift(-1) for key in place)
+    events = work_frame(export, work).sort(place, maintain_order=True)
+    events = events.with_columns(
+        end=pl.when(same_place).then(pl.col("start").shift(-1)),
+        bytes=pl.when(~freed).then("bytes"),
+        memory=pl.col("memory").replace_strict(ALLOCATED_AS, default=None, return_dtype=pl.String),
+    )
+    return events.filter(~(freed & (same_place & ~freed).shift().fill_null(False))).sort("start", maintain_order=True)
+
+
+ON_DEMAND_READERS = {CUDA_CALLS: read_calls, LOADS: read_loads, ALLOCATIONS: read_allocations}
 
 
 # ---- The memory limit
@@ -2615,9 +3023,10 @@ class Capture(CachedTables):
         store, origin = Cache(self.source, self.storage, kind.name), {"export": self.origin, "depends": depends}
         if (found := store.find(**origin)) and (table := store.table(*found, kind.name)) is not None:
             return table
-        frame = kind.conform(make())
-        store.store({kind.name: frame}, {}, origin)
-        return frame.lazy()
+        made = kind.conform(make())
+        store.store({kind.name: made}, {}, origin)
+        found = store.find(**origin)  # as parquet it takes a third of the memory
+        return table if found and (table := store.table(*found, kind.name)) is not None else made.lazy()
 
     def read_on_demand(self, kind: Kind) -> pl.DataFrame:
         def read(located: Located) -> pl.DataFrame:
@@ -2791,6 +3200,19 @@ def find_transfers(ranges: pl.DataFrame, owners: Owners, rules: Rules) -> pl.Dat
 CUDA_SUMS = keys_of("sync_time_ns kernel_count copy_time_ns")
 
 
+def migration_owners(copies: pl.DataFrame, kernels: pl.DataFrame, ranges: pl.DataFrame) -> pl.Series:
+    """Each copy's operator. A migration has no launch, so it takes that of the kernels running, if they agree."""
+    owners, migrations = copies["operator_row"], copies.with_row_index().filter(pl.col("reason").is_not_null())
+    for (process,), own in migrations.group_by("process"):
+        running = kernels.select("process", "start", "end", "operator_row").filter(process=process)
+        pairs = overlaps(own.with_columns(end=pl.col("start") + 1), running)
+        rows = running["operator_row"].gather(pairs["right"])
+        pairs = pairs.with_columns(rows, label=ranges["label"].gather(rows))
+        agreed = pairs.group_by("left").agg(pl.min("operator_row"), pl.n_unique("label")).filter(label=1)
+        owners = owners.clone().scatter(own["index"].gather(agreed["left"]), agreed["operator_row"])
+    return owners
+
+
 def with_sums(ranges: pl.DataFrame, tables: Frames, owners: Owners, stretches: Arrays) -> pl.DataFrame:
     """The ranges, each with what it owns."""
     count, took, copies = len(ranges), durations(tables["kernels"]), tables["copies"]
@@ -2800,7 +3222,7 @@ def with_sums(ranges: pl.DataFrame, tables: Frames, owners: Owners, stretches: A
         device_time_ns=sums_by(kernel_owners, took, count),
         scan_device_ns=sums_by(owners.scan[stretches["kernels"]], took, count),
         kernel_count=sums_by(kernel_owners, 1, count),
-        copy_time_ns=sums_by(owners.operator[stretches["copies"]], copying, count),
+        copy_time_ns=sums_by(copies["operator_row"].cast(pl.Int64).fill_null(-1).to_numpy(), copying, count),
         sync_time_ns=owners.sync_times(tables["syncs"]),
         self_time_ns=pl.when("crossed").then(pl.col("end") - pl.col("start")).otherwise(pl.Series(owners.self_times())),
     )
@@ -2814,6 +3236,7 @@ def attribute(recorded: Frames, facts: Facts, rules: Rules) -> Frames:
     owners, count = Owners(ranges, rules), len(ranges)
     stretches = {kind.name: owners.stretches(recorded[kind.name], kind.anchor) for kind in FIRST_READ if kind.anchor}
     tables = recorded | {name: owners.link(recorded[name], found) for name, found in stretches.items()}
+    tables["copies"] = tables["copies"].with_columns(migration_owners(tables["copies"], tables["kernels"], ranges))
     tables["reads"] = find_transfers(ranges, owners, rules)
     is_task = (pl.col("domain") == rules.kvikio_domain) & (pl.col("label") == TASK_LABEL)
     is_io = is_task | pl.Series(sums_by(tables["reads"]["row"].to_numpy(), 1, count) > 0)
@@ -3076,9 +3499,41 @@ class Trace:
         for facts in self.facts:
             self.domains.update(facts.domains)
         self.event_windows: dict[Kind, pl.Series] = {}
+        self.derived_tables: dict[Kind, pl.DataFrame] = {}
+        self.busy_times: dict[tuple[int, ...], Coverage] = {}
 
     def table(self, kind: Kind) -> pl.LazyFrame:
         return pl.concat([member.table(kind) for member in self.members])
+
+    def remembered(self, kind: Kind, make: Callable[[], pl.DataFrame]) -> pl.DataFrame:
+        """A costly table that is derived from the whole run. It is cached with the first report."""
+        if kind not in self.derived_tables:
+            depends = json.dumps([self.rules, [member.capture.origin for member in self.members]])
+            self.derived_tables[kind] = self.members[0].capture.remembered(kind, depends, make).collect()
+        return self.derived_tables[kind]
+
+    def recorded(self, kind: Kind) -> bool:
+        return any(facts.source_rows[kind.name] for facts in self.facts)
+
+    def obstacle(self, kind: Kind) -> str | None:
+        """Why a kind that is read on demand cannot be, for a result that can do without it."""
+        try:
+            self.table(kind)
+        except CprError as error:
+            return str(error)
+        return None
+
+    def devices_of(self, process: int) -> tuple[int, ...]:
+        """The GPUs that a process gave work to, or all of the run's if it gave none."""
+        return tuple(self.cuda[process].devices if process in self.cuda else ()) or tuple(self.gpus)
+
+    def busy(self, devices: tuple[int, ...]) -> Coverage:
+        """When any of some GPUs had work."""
+        if devices not in self.busy_times:
+            own = pl.col("device").is_in(devices) if len(devices) < len(self.gpus) else pl.lit(True)
+            kernels, copies = (self.table(kind).filter(own).select("start", "end") for kind in (KERNELS, COPIES))
+            self.busy_times[devices] = Coverage(pl.concat([kernels, copies]).collect())
+        return self.busy_times[devices]
 
     @cached_property
     def landmarks(self) -> pl.DataFrame:
@@ -3245,10 +3700,21 @@ class Trace:
         return sound.filter(pl.col("window").is_in(phases["window"].to_list()))["window"]
 
 
-def open_trace(paths: Sequence[Path], rules: Rules, storage: Storage, *, borrow: bool = False) -> Trace:
+def likeliest_domain(captures: Sequence[Capture]) -> str:
+    """Where another program's operators are: in libcudf's domain, or else the busiest that is no library's."""
+    counts = sum((Counter(capture.facts.domains) for capture in captures), Counter[str]())
+    libraries = rf"(?i){KVIKIO_DOMAIN}|{SHUFFLE_DOMAIN}|{GIL_DOMAIN}|CCCL|CUB|Thrust|MPI|NCCL|UCX|cu(BLAS|DNN|File).*"
+    own = [name for name, _ in counts.most_common() if not re.fullmatch(libraries, name)]
+    return next(name for name in (OPERATOR_DOMAIN, "libcudf", *own, "") if counts[name] or not name) or OPERATOR_DOMAIN
+
+
+def open_trace(
+    paths: Sequence[Path], rules: Rules, storage: Storage, *, borrow: bool = False, guess: bool = False
+) -> Trace:
     if storage.sqlite and len(paths) > 1:
         raise UsageError("--sqlite names one export, and there are several reports; give their exports instead")
     captures = all_at_once(lambda path: Capture(path.resolve(), storage, tables_to_cache), paths)
+    rules = rules._replace(domain=likeliest_domain(captures)) if guess else rules
     return Trace(captures, with_window_domains(captures, rules, borrow=borrow))
 
 
@@ -3304,7 +3770,7 @@ def public_table(trace: Trace, kind: Kind, ask: Selection) -> pl.LazyFrame:
         frame = frame.select(trace.derived(key).alias(key) for key in columns)
     else:
         frame = trace.events(kind, columns, ask)
-    frame = only_copies(frame) if kind == COPIES else frame
+    frame = only_copies(frame) if kind == COPIES else frame.drop_nulls("bytes") if kind == ALLOCATIONS else frame
     return frame.with_columns(
         pl.col(key).cast(pl.Int64 if dtype.is_integer() else pl.Boolean if dtype == pl.Boolean else pl.String)
         for key, dtype in frame.collect_schema().items()
@@ -3439,12 +3905,16 @@ def summed(events: pl.DataFrame | pl.LazyFrame, by: Sequence[str], measures: Seq
     return with_ratios(plain, measures).select(*by, *measure_keys(*measures))
 
 
-def added_up(rows: pl.DataFrame, by: Sequence[str], measures: Sequence[Measure]) -> pl.DataFrame:
-    """Rows that `summed` gave, summed again by fewer keys. What does not add is unknown."""
+def added_up(
+    rows: pl.DataFrame, by: Sequence[str], measures: Sequence[Measure], *, apart: bool = False
+) -> pl.DataFrame:
+    """Rows that `summed` gave, summed again. A union is then unknown, unless the rows are `apart` in time."""
     rules = {"count": "sum", "union": "sum"}
     again = [m if m.rule in RATIOS else Measure(m.key, rules.get(m.rule, m.rule), (m.key,)) for m in measures]
     return summed(
-        rows.with_columns(pl.lit(None, pl.Int64).alias(m.key) for m in measures if m.rule == "union"), by, again
+        rows.with_columns(pl.lit(None, pl.Int64).alias(m.key) for m in measures if m.rule == "union" and not apart),
+        by,
+        again,
     )
 
 
@@ -3466,8 +3936,17 @@ def unknown_where(rows: pl.DataFrame, unknown: pl.DataFrame, keys: Iterable[str]
 SUMMARY_KEYS = keys_of(
     "query iteration operator count host_time_ns host_pct wall_time_ns wall_pct device_time_ns device_pct"
 )
-DETAIL_KEYS = ("self_time_ns", *CUDA_SUMS)
+DETAIL_KEYS = ("self_time_ns", *CUDA_SUMS, "api_time_ns")
 LAG = 1.5  # how much longer than the median of the others a process must work to be called lagging
+
+
+def with_api_times(trace: Trace, rows: pl.DataFrame, group: Sequence[str]) -> pl.DataFrame:
+    if not trace.has_cuda or trace.obstacle(CUDA_CALLS):
+        return rows.with_columns(api_time_ns=pl.lit(None, pl.Int64))
+    keys, measures = [*group, "operator"], [Measure("api_time_ns", "sum", ("duration_ns",))]
+    times = summed(trace.events(CUDA_CALLS, [*keys, "duration_ns"]), keys, measures).drop_nulls("operator")
+    totals = added_up(times.with_columns(operator=pl.lit(TOTAL)), keys, measures)
+    return attach(rows, pl.concat([times, totals]), keys).with_columns(pl.col("api_time_ns").fill_null(0))
 
 
 def operator_times(trace: Trace, ask: Selection, by: Sequence[str]) -> pl.DataFrame:
@@ -3475,9 +3954,17 @@ def operator_times(trace: Trace, ask: Selection, by: Sequence[str]) -> pl.DataFr
     group = ["window", *by]
     rows = operator_totals(trace.operators, group).with_columns(trace.windows.names()) if by else trace.totals
     rows = trace.keep(rows.drop_nulls("window"), ask)
-    rows = unknown_where(rows, trace.blind.select(group), [*CUDA_SUMS, *(["device_time_ns"] if by else [])])
+    rows = with_api_times(trace, rows, group) if ask.detail else rows.with_columns(api_time_ns=0)
+    unseen = [*CUDA_SUMS, "api_time_ns", *(["device_time_ns"] if by else [])]
+    rows = unknown_where(rows, trace.blind.select(group), unseen)
+    if ask.total:
+        sums = {
+            key: whole_sum(key) for key in ("count", "host_time_ns", "wall_time_ns", "device_time_ns", *DETAIL_KEYS)
+        }
+        rows = grouped(rows, [*by, "operator"], **sums)
+        rows = rows.with_columns(pl.lit(None, pl.Int64).alias(key) for key in ("window", *WINDOW))
     if not len(rows) and not trace.windows:
-        nothing = {"operator": TOTAL} | dict.fromkeys((*WINDOW, *by, *(() if trace.has_cuda else CUDA_SUMS)))
+        nothing = {"operator": TOTAL} | dict.fromkeys((*WINDOW, *by, *(() if trace.has_cuda else DETAIL_KEYS[1:])))
         rows = pl.DataFrame([[nothing.get(key, 0) for key in rows.columns]], rows.schema, orient="row")
     rows = rows.sort(*group, pl.col("operator") == TOTAL, "operator")
     shares = {f"{time}_pct": pl.col(f"{time}_time_ns") for time in ("host", "wall", "device")}
@@ -3496,12 +3983,12 @@ def attributed_ns(trace: Trace) -> int:
     return int(trace.totals.filter(operator=TOTAL)["device_time_ns"].sum())
 
 
-def laggards(trace: Trace, ask: Selection) -> pl.DataFrame:
+def laggards(trace: Trace, ask: Selection, at_least: float = LAG) -> pl.DataFrame:
     """Each `query` in which one `process` spends much longer in operators than the others do, and its `lag`."""
     operators = trace.keep(trace.operators.drop_nulls("window"), ask)
     walls = ranked(grouped(operators, ["query", "process"], wall=union_length()), "wall")
     lag = pl.first("wall") / pl.col("wall").slice(1).median()
-    return grouped(walls, ["query"], process=pl.first("process"), lag=lag).filter(pl.col("lag") >= LAG)
+    return grouped(walls, ["query"], process=pl.first("process"), lag=lag).filter(pl.col("lag") >= at_least)
 
 
 # ---- Reads and writes
@@ -3575,24 +4062,24 @@ def io_by(trace: Trace, ask: Selection, by: Sequence[str]) -> pl.DataFrame:
 
 # ---- Windows and queries
 
-ITERATION_KEYS = (*WINDOW, "duration_ns", "bytes_read", "spilled_bytes", *SPLIT, "failed")
-QUERY_KEYS = keys_of(
-    f"query iterations cold_ns median_ns min_ns max_ns bytes_read top_operator {' '.join(SPLIT)} failed"
-)
+ITERATION_KEYS = (*WINDOW, "duration_ns", "bytes_read", "spilled_bytes", *SPLIT, "failed", "spill_ns")
+QUERY_KEYS = keys_of("query iterations cold_ns median_ns min_ns max_ns bytes_read top_operator")
+QUERY_KEYS += (*SPLIT, "failed", "spill_ns", "spilled_bytes")
 
 
 def with_spills(trace: Trace, windows: pl.DataFrame) -> pl.DataFrame:
-    """Add each window's `spilled_bytes`, and whether it has `unsized` spills, which those bytes leave out."""
+    """Add each window's `spill_ns` and `spilled_bytes`, and whether it has `unsized` spills, which those bytes leave out."""
     spills = trace.windows.locate(trace.table(SPILLS).collect())
     if not len(spills):
         none = pl.lit(0 if SHUFFLE_DOMAIN in trace.domains else None, pl.Int64)
-        return windows.with_columns(spilled_bytes=none, unsized=False)
+        return windows.with_columns(spill_ns=none, spilled_bytes=none, unsized=False)
     sizes, spans = spills.filter("is_mark").drop_nulls("bytes"), spills.filter(is_mark=False)
     axis = ThreadAxis(spills)
     marks, outer = np.sort(axis.place(sizes, "start")), Coverage(axis.spans(spans)).pieces()
     silent = outer.filter(np.searchsorted(marks, outer["start"]) == np.searchsorted(marks, outer["end"], side="right"))
     unsized = pl.col("window").is_in(spans.filter(Coverage(silent).within(axis.spans(spans)) > 0)["window"].to_list())
     rows = attach(windows, grouped(sizes, ["window"], spilled_bytes=pl.sum("bytes")), ["window"])
+    rows = rows.with_columns(spill_ns=Coverage(spans.select("start", "end")).within(windows))
     return rows.with_columns(pl.col("spilled_bytes").fill_null(pl.when(~unsized).then(0)), unsized=unsized)
 
 
@@ -3611,7 +4098,7 @@ def iteration_costs(trace: Trace, ask: Selection) -> pl.DataFrame:
 def query_costs(trace: Trace, ask: Selection, windows: pl.DataFrame) -> pl.DataFrame:
     """What `iteration_costs` gave, by query. One that failed before its first window has a row too."""
     took = pl.col("duration_ns").filter("sample")
-    parts = {key: pl.col(key).filter("sample") for key in (*SPLIT, "bytes_read")}
+    parts = {key: pl.col(key).filter("sample") for key in (*SPLIT, "bytes_read", "spill_ns", "spilled_bytes")}
     totals: dict[str, pl.Expr] = {key: pl.when(part.null_count() == 0).then(part.mean()) for key, part in parts.items()}
     totals |= {"median_ns": took.median(), "min_ns": took.min(), "max_ns": took.max()}
     totals |= {"iterations": pl.len().cast(pl.Int64), "failed": pl.sum("failed")}
@@ -3637,8 +4124,29 @@ def failures_in(trace: Trace, ask: Selection) -> list[tuple[Query, int | None]]:
 
 # ---- Kernels and copies
 
-KERNEL_DIMENSIONS = (*WINDOW, "process", "device", "stream", "operator", "call", "kernel")
-COPY_DIMENSIONS = (*WINDOW, "process", "device", "operator", "direction", "memory")
+KERNEL_DIMENSIONS = (*WINDOW, "process", "device", "stream", "operator", "call", "kernel", "functor")
+COPY_DIMENSIONS = (*WINDOW, *keys_of("process device operator direction memory call source target reason"))
+NOT_FUNCTORS = (  # the libraries' own machinery, and types of data
+    r"(thrust|cub|cuda|std|rmm|numeric)::.*|__nv.*|.*(_view|_span|_t|allocator)|"
+    r"void|bool|char|short|int|long|float|double|signed|unsigned|const|volatile|true|false|__int128|T\d+"
+)
+
+
+def functor_of(short: str | None, full: str | None) -> str | None:
+    """A kernel's name as a person would say it: for a generic one, the outermost of the caller's names in it."""
+    if not (full and re.fullmatch(GENERIC_KERNEL, short or "") and re.search(r"\b(thrust|cub)::", full.split("<")[0])):
+        return short
+    text, removed = re.sub(r"(<unnamed>|\(anonymous namespace\))::", "", full.partition("<")[2]), 1
+    while removed:
+        text, removed = re.subn(r"\([^()]*\)|\[[^][]*\]|\{[^{}]*\}", " ", text)  # parameters, casts and lambdas
+    depth, found = 0, []
+    for token in re.findall(r"[<>]|(?:::)?[A-Za-z_][\w:]*(?: const)? ?\*?", text):
+        depth += (token == "<") - (token == ">")
+        if re.fullmatch(r"\w[\w:]*", name := token.strip()) and not re.fullmatch(NOT_FUNCTORS, name):
+            found.append((depth, name.removesuffix("::operator").rpartition("::")[2]))
+    # Where the caller has no name in it, Thrust's own step says more than the kernel does.
+    step = re.search(r"\b\w+_f\b", text) or re.search(r"\b\w+Agent\b", text)
+    return min(found, key=lambda pair: pair[0])[1] if found else step[0] if step else short
 
 
 def pattern_groups(pattern: str | None) -> list[str]:
@@ -3658,6 +4166,7 @@ def kernel_names(trace: Trace, ask: Selection) -> pl.DataFrame:
     found = [
         pl.Series(key, [match and match[key] for match in matches], pl.String) for key in pattern_groups(ask.pattern)
     ]
+    found.append(pl.Series("functor", map(functor_of, names["kernel"], names["full_name"]), pl.String))
     return names.select(*found, "name_row", kernel="full_name" if ask.full_names else "kernel")
 
 
@@ -3681,9 +4190,129 @@ def copy_times(trace: Trace, ask: Selection, by: Sequence[str]) -> pl.DataFrame:
     return ranked(summed(copies, by, COPY_MEASURES), "bytes")
 
 
+# ---- CUDA calls
+
+CALL_DIMENSIONS, CALL_KEYS = (*WINDOW, "process", "operator", "call", "kind", "function"), ("kind", "function")
+
+
+def call_pieces(trace: Trace, calls: pl.DataFrame, *, by_kind: bool = True) -> pl.DataFrame:
+    """CUDA calls by start, with the parts that loading overlaps cut out as pieces of the kind `load`.
+
+    Each call is `counted` in one piece, of its own kind. `call_ns` is how long it was of a piece's kind.
+    """
+    took, mixed = pl.col("end") - pl.col("start"), (pl.col("load_ns") > 0) & (pl.col("kind") != "load")
+    calls = calls.with_columns(counted=pl.lit(1, pl.Int8), call_ns=took)
+    if by_kind and len(cut := calls.filter(mixed)):
+        loads = trace.table(LOADS).collect()
+        axis = ThreadAxis(pl.concat([frame.select(loads.columns) for frame in (cut, loads)]))
+        cut, loading = cut.with_columns(*axis.spans(cut), offset="start"), Coverage(axis.spans(loads))
+        cut = cut.with_columns(offset=pl.col("offset") - pl.col("start"), call_ns=took - pl.col("load_ns"))
+        pairs, uncounted = overlaps(cut, loading.pieces()), pl.lit(0, pl.Int8).alias("counted")
+        inside = cut[pairs["left"]].with_columns(pairs["start"], pairs["end"], uncounted, call_ns="load_ns")
+        pieces = [
+            cut.with_columns(end="start"),
+            loading.gaps_in(cut).with_columns(uncounted).collect(),
+            inside.with_columns(kind=pl.lit("load", pl.Categorical)),
+        ]
+        pieces = [
+            piece.with_columns(pl.col("start", "end") + pl.col("offset")).select(calls.columns) for piece in pieces
+        ]
+        calls = pl.concat([calls.filter(~mixed), *pieces])
+    return calls if calls["start"].is_sorted() else calls.sort("start")
+
+
+def slice_call_times(
+    users: Mapping[Coverage, list[int]], by: Sequence[str], part: tuple[int, int, list[pl.DataFrame]]
+) -> pl.DataFrame:
+    """The measures of the calls in one of the `time_slices`. `users` has the processes behind each set of GPUs.
+
+    Idle time is wall time on a clock that stands still while the GPUs work. Where processes use different ones there is
+    no such clock, and each call is cut to its gaps.
+    """
+    (low, high, (calls,)), times = part, ("start", "end")
+    calls = calls.with_columns(pl.col(times).clip(low, high), pl.col("counted") * (pl.col("start") >= low))
+    clock = [(calls[time] - next(iter(users)).before(calls[time])).alias(f"idle_{time}") for time in times]
+    rows = summed(calls.with_columns(*clock, duration_ns=pl.col("end") - pl.col("start")), by, CALL_MEASURES)
+    if len(users) == 1:
+        return rows
+    spans = calls.select(*dict.fromkeys([*by, "process", *times]))
+    idle = pl.concat(busy.gaps_in(spans.filter(pl.col("process").is_in(own))).collect() for busy, own in users.items())
+    idle = summed(idle.sort("start"), by, [Measure("idle_ns", "union", times)])
+    return rows.with_columns(attach(rows.select(by), idle, by)["idle_ns"].fill_null(0))
+
+
+def call_times(trace: Trace, ask: Selection, by: Sequence[str]) -> pl.DataFrame:
+    users: dict[Coverage, list[int]] = defaultdict(list)
+    for process in trace.cuda or [0]:
+        users[trace.busy(trace.devices_of(process))].append(process)
+    columns = [*by, *(["window"] if len(trace.blind) else []), "process", "thread", "start", "end", "kind", "load_ns"]
+    calls = call_pieces(trace, trace.events(CUDA_CALLS, columns, ask).collect(), by_kind="kind" in by)
+    parts = in_parallel(partial(slice_call_times, users, by), time_slices(calls))
+    rows = added_up(pl.concat(parts), by, CALL_MEASURES, apart=True)
+    if len(trace.blind):
+        unseen = calls.join(trace.blind, on=trace.blind.columns, how="semi").select(by)
+        rows = unknown_where(rows, unseen.cast({pl.Categorical: pl.String}), ["idle_ns"])
+    return ranked(rows, "host_time_ns")
+
+
+def call_totals(trace: Trace, ask: Selection, by: Sequence[str]) -> pl.DataFrame:
+    make = partial(call_times, trace, ask, by)
+    return make() if ask.filtered or tuple(by) != CALL_KEYS else trace.remembered(CALL_TOTALS, make)
+
+
+# ---- Memory
+
+POOL = ["window", "device", "memory"]
+MEMORY_KEYS = keys_of("query iteration device memory peak_bytes peak_ns allocated_bytes allocation_count top_operator")
+HOLDER_KEYS = keys_of("query iteration device memory operator held_bytes allocated_bytes")
+
+
+def allocations_of(trace: Trace) -> pl.DataFrame:
+    found = trace.events(ALLOCATIONS, [*POOL, "operator", "start", "end", "bytes"]).drop_nulls(["bytes", "memory"])
+    return found.with_columns(pl.col("end").fill_null(FOREVER)).cast({pl.Categorical: pl.String}).collect()
+
+
+def memory_levels(allocations: pl.DataFrame) -> pl.DataFrame:
+    """How many `bytes` are allocated from each `start` to its `end`."""
+    steps = [allocations.select("start", "bytes"), allocations.select(start="end", bytes=-pl.col("bytes"))]
+    levels = grouped(pl.concat(steps), ["start"], bytes=pl.sum("bytes"))
+    return levels.with_columns(pl.col("bytes").cum_sum(), end=pl.col("start").shift(-1)).drop_nulls()
+
+
+def memory_peaks(allocations: pl.DataFrame, windows: pl.DataFrame) -> tuple[pl.DataFrame, pl.DataFrame]:
+    """Each window's peak for each GPU and kind of memory, and the allocations that are live at those peaks."""
+    peaks, live = [], []
+    for (device, memory), own in allocations.partition_by(POOL[1:], as_dict=True).items() or [((0, ""), allocations)]:
+        levels = memory_levels(own)
+        pairs = overlaps(windows, levels)
+        pairs = pairs.with_columns(windows["window"].gather(pairs["left"]), levels["bytes"].gather(pairs["right"]))
+        highest = pairs.filter(pl.col("bytes") > 0).sort(-pl.col("bytes"), "start").unique("window", keep="first")
+        pool = {"device": pl.lit(device, pl.Int64), "memory": pl.lit(memory, pl.String)}
+        peaks.append(highest.select("window", **pool, peak_bytes="bytes", peak_ns="start"))
+        held = overlaps(highest.with_columns(end=pl.col("start") + 1), own)
+        live.append(own[held["right"]].with_columns(highest["window"].gather(held["left"])))
+    return pl.concat(peaks), pl.concat(live)
+
+
+def memory_use(trace: Trace, ask: Selection) -> tuple[pl.DataFrame, pl.DataFrame]:
+    """The rows of `memory`, with the `largest` block at each peak; and those of `memory --by operator`."""
+    allocations, windows, keys = allocations_of(trace), trace.select(ask), [*POOL, "operator"]
+    (peaks, live), made = memory_peaks(allocations, windows), among(allocations, windows)
+    held, allocated = summed(live, keys, [HELD]), summed(made, keys, ALLOCATION_MEASURES)
+    holders = held.join(allocated, on=keys, how="full", coalesce=True, nulls_equal=True)
+    holders = holders.with_columns(pl.col(measure_keys(HELD, *ALLOCATION_MEASURES)).fill_null(0))
+    holders = holders.sort(*POOL, -pl.col("held_bytes"), -pl.col("allocated_bytes"), "operator", nulls_last=True)
+    rows = attach(added_up(holders, POOL, ALLOCATION_MEASURES), peaks, POOL)
+    top = holders.filter(pl.col("held_bytes") > 0).unique(POOL, keep="first").select(*POOL, top_operator="operator")
+    rows = attach(attach(rows, top, POOL), grouped(live, POOL, largest=pl.max("bytes")), POOL)
+    rows = rows.with_columns(pl.col("peak_bytes").fill_null(0))
+    return rows.with_columns(trace.windows.names()), holders.with_columns(trace.windows.names())
+
+
 # ---- Idle time
 
-GAP_KEYS = (*WINDOW, "device", "start_ns", "duration_ns", "open_ranges", "next_kernel", "operator")
+GAP_KEYS = (*WINDOW, "device", "start_ns", "duration_ns", "open_ranges", "next_kernel", "operator", "function")
+GOOD_PART = 10  # what is open for less than a tenth of a gap is not blamed for it
 
 
 def by_device(trace: Trace, windows: pl.DataFrame, *tables: pl.LazyFrame) -> Iterator[tuple[int, list[pl.DataFrame]]]:
@@ -3747,11 +4376,13 @@ def fillers(trace: Trace, gaps: pl.DataFrame, spans: pl.DataFrame, most: int) ->
     """For each gap, the labels of the spans that fill it, the longest first. Those of other GPUs' processes do not."""
     found = pl.repeat(None, len(gaps), dtype=pl.String, eager=True)
     for (device,), own in gaps.with_row_index("gap").group_by("device"):
-        others = [use.process for use in trace.cuda.values() if use.devices and device not in use.devices]
+        others = [process for process in trace.cuda if device not in trace.devices_of(process)]
         near = reaching(spans.lazy(), own).filter(~pl.col("process").is_in(others)).collect()
         pairs = overlaps(own, near)
         pairs = pairs.select("left", label=near["label"].gather(pairs["right"]), took=pl.col("end") - pl.col("start"))
-        labels = pairs.group_by("left", "label").agg(pl.max("took")).cast({"label": pl.String})
+        labels = pairs.group_by("left", "label").agg(pl.sum("took")).cast({"label": pl.String})
+        lengths = (own["end"] - own["start"]).gather(labels["left"])
+        labels = labels.filter(GOOD_PART * pl.col("took") >= lengths)
         texts = labels.sort("left", -pl.col("took"), "label").group_by("left").agg(pl.col("label").head(most))
         found.scatter(own["gap"].gather(texts["left"]), texts["label"].list.join(", "))
     return found
@@ -3769,12 +4400,258 @@ def described_gaps(trace: Trace, rows: pl.DataFrame) -> pl.DataFrame:
     gaps = gaps.with_columns(stretch=first, alone=alone)
     unlike = gaps.unique(key := ["device", "stretch", "alone"])
     texts = unlike.select(*key, open_ranges=fillers(trace, unlike, spans, 4))
-    return rows.with_columns(attach(gaps.select(key), texts, key)["open_ranges"]).select(GAP_KEYS)
+    rows = rows.with_columns(attach(gaps.select(key), texts, key)["open_ranges"], function=pl.lit(None, pl.String))
+    if not trace.obstacle(CUDA_CALLS):
+        calls = reaching(trace.table(CUDA_CALLS), gaps).select("process", "start", "end", label="function")
+        rows = rows.with_columns(function=fillers(trace, gaps, calls.collect(), 1))
+    return rows.select(GAP_KEYS)
+
+
+# ---- Causes, and what removing each would save
+
+CODES = {name: code for code, name in enumerate(("sync", *CAUSES, "none"))}  # a thread that waits has no cause
+BRACKET_KEYS = keys_of("at_least_ns at_most_ns at_least_pct at_most_pct top_query")
+
+
+def code_of(cause: str) -> pl.Expr:
+    return pl.lit(CODES[cause], pl.Int8)
+
+
+def range_cause(rules: Rules) -> pl.Expr:
+    domain, label = pl.col("domain"), pl.col("label")
+    ours = domain == rules.domain
+    tests = {
+        "spill": (domain == SHUFFLE_DOMAIN) & label.str.ends_with(SPILL_RANGE_SUFFIX),
+        "gil": (domain == GIL_DOMAIN) & (label == GIL_WAIT),
+        "metadata": ours & label.is_in(METADATA_LABELS),
+        "scan": is_scan(rules) | (domain == rules.kvikio_domain),
+        "planning": ours & (label == PLANNING_LABEL),
+        "host": pl.col("role") == "operator",
+        "shuffle": domain == SHUFFLE_DOMAIN,
+    }
+    return pl.coalesce(pl.when(test).then(code_of(cause)) for cause, test in tests.items()).alias("cause")
+
+
+def innermost_operators(ranges: pl.DataFrame, axis: ThreadAxis, points: Array) -> Array:
+    """The number of the innermost operator at each point, or 0. The ranges come first on the axis, in their order."""
+    numbers = np.append(ranges["operator"].to_numpy(), 0)
+    return np.asarray(numbers[axis.innermost(numbers[:-1] > 0, points)])
+
+
+def thread_causes(ranges: pl.DataFrame, calls: pl.DataFrame) -> pl.DataFrame:
+    """Each thread's time, cut into stretches of one `cause` and one `operator`."""
+    ranges = ranges.sort("process", "thread", "row")
+    spans = pl.concat(frame.select("process", "thread", "start", "end", "cause") for frame in (ranges, calls))
+    axis, causes = ThreadAxis(spans), spans["cause"].to_numpy()
+    edges, places = np.unique(np.concatenate([axis.start, axis.end]), return_inverse=True)
+    leading = np.full(len(edges), CODES["none"], np.int8)
+    for code in spans["cause"].unique().sort(descending=True):
+        opened, closed = (np.bincount(half[causes == code], minlength=len(edges)) for half in np.split(places, 2))
+        leading[np.cumsum(opened - closed) > 0] = code
+    kept = np.flatnonzero((leading != CODES["none"]) & (leading != CODES["sync"]))
+    lanes, times = np.divmod(edges, axis.width)
+    return pl.DataFrame(
+        {
+            "process": axis.lanes[lanes[kept]] >> 24,
+            "start": times[kept] + axis.origin,
+            "end": times[kept + 1] + axis.origin,
+            "cause": leading[kept],
+            "operator": innermost_operators(ranges, axis, edges[kept]).astype(np.int32),
+        }
+    )
+
+
+class CauseEvents:
+    """A run's ranges, CUDA calls and GPU work, each with the number of its cause. Operators are numbered from 1."""
+
+    def __init__(self, trace: Trace) -> None:
+        self.trace, self.operators = trace, trace.operators["operator"].unique().sort()
+        numbers = pl.lit(self.operators.search_sorted(trace.operators["operator"]) + 1).cast(pl.Int32)
+        self.numbers = trace.by_range(trace.operators, numbers)
+        ranges = (
+            trace.table(RANGES).filter(~pl.col("crossed")).with_columns(range_cause(trace.rules)).drop_nulls("cause")
+        )
+        own = ("row", "process", "thread", "start", "end", "cause", "label", "file_row")
+        self.ranges = ranges.select(*own, self.number_at("row")).collect().sort("start")
+
+    def number_at(self, row: str) -> pl.Expr:
+        return pl.lit(self.numbers).gather(pl.col(row)).fill_null(0).alias("operator")
+
+    def operator_name(self) -> pl.Expr:
+        return pl.lit(self.operators.clear(1).append(self.operators)).gather(pl.col("operator")).alias("operator")
+
+    def with_cause(self, events: pl.DataFrame, anchor: str, cause: pl.Expr) -> pl.DataFrame:
+        """Whatever begins in a spill is part of that spill, unless it is a wait."""
+        if len(spills := self.ranges.filter(cause=CODES["spill"]).sort("process", "thread", "row")):
+            axis = ThreadAxis(spills)
+            inside = axis.innermost(np.ones(len(spills), bool), axis.place(events, anchor)) >= 0
+            cause = (
+                pl.when(pl.lit(pl.Series(inside)) & (cause != CODES["sync"])).then(code_of("spill")).otherwise(cause)
+            )
+        return events.with_columns(self.number_at("operator_row"), cause=cause)
+
+    def calls(self, *more: str) -> pl.DataFrame:
+        columns = ["process", "thread", "start", "end", "operator_row", "kind", "load_ns", *more]
+        pieces = call_pieces(self.trace, self.trace.events(CUDA_CALLS, columns).collect()).drop("call_ns", "load_ns")
+        codes = {kind: CODES[kind] for kind in CALL_KINDS}
+        cause = pl.coalesce(*(pl.when(kind=kind).then(code_of(kind)) for kind in codes), code_of("cuda"))
+        return self.with_cause(pieces, "start", cause).drop("operator_row", "kind")
+
+    def work(self, kind: Kind, *more: str) -> pl.DataFrame:
+        columns = ["process", "thread", "launch", "device", "start", "end", "operator_row", *more]
+        if kind == KERNELS:
+            found = self.with_cause(self.trace.events(kind, columns).collect(), "launch", code_of("kernel"))
+        else:
+            cause = pl.when(pl.col("direction").str.starts_with("unified")).then(code_of("migration"))
+            found = self.trace.events(kind, [*columns, "direction"]).collect()
+            found = self.with_cause(found, "launch", cause.otherwise(code_of("copy")))
+        found = found.drop("thread", "launch", "operator_row")
+        return found if found["start"].is_sorted() else found.sort("start")
+
+
+def slice_activity(windows: pl.DataFrame, ranks: int, part: tuple[int, int, list[pl.DataFrame]]) -> pl.DataFrame | None:
+    """The `active_times` in one of the `time_slices`, `of` each cause, row, GPU's kernels, and process."""
+    low, high, (ranges, calls, *work) = part
+    lasting = pl.col("start") < pl.col("end")
+    windows = windows.select("window", pl.col("start", "end").clip(low, high)).filter(lasting)
+    if not len(windows):
+        return None
+    first, last = windows.select(pl.min("start"), pl.max("end")).row(0)
+    spans = pl.concat([thread_causes(ranges, calls), *work], how="diagonal")
+    spans = spans.with_columns(pl.col("start", "end").clip(first, last)).filter(lasting)
+    starts, ends = merged(spans["start"].to_numpy(), spans["end"].to_numpy())
+    gaps = pl.DataFrame({"start": np.append(first, ends), "end": np.append(starts, last)})
+    everything = pl.concat([spans, gaps.with_columns(cause=code_of("untraced"), operator=0)], how="diagonal")
+    groups = {
+        "cause": (everything, pl.col("cause")),
+        "row": (everything, pl.col("operator") * len(CODES) + pl.col("cause")),
+        "device": (spans.filter(cause=CODES["kernel"]), pl.col("device")),
+        **({"process": (spans, pl.col("process"))} if ranks > 1 else {}),
+    }
+    return pl.concat(active_times(own, windows, key).with_columns(of=pl.lit(of)) for of, (own, key) in groups.items())
+
+
+def imbalances(activity: pl.DataFrame, ranks: pl.Series) -> pl.DataFrame:
+    """By how much the slowest rank of each window works longer than the mean."""
+    working = activity.filter(pl.col("group").is_in(ranks.to_list()), of="process")
+    excess = whole(pl.max("active") - pl.sum("active") / len(ranks))
+    return working.group_by("window").agg(cause=pl.lit("imbalance"), at_least_ns=pl.lit(0, pl.Int64), at_most_ns=excess)
+
+
+def find_brackets(trace: Trace) -> pl.DataFrame:
+    events, windows = CauseEvents(trace), trace.windows.distinct
+    ranks = trace.operators.filter(~pl.col("label").is_in(METADATA_LABELS))["process"].unique()
+    frames = events.ranges, events.calls(), events.work(KERNELS), events.work(COPIES).drop("direction")
+    slices = time_slices(*frames, cuts=windows["start"].sort().gather_every(256)[1:])
+    parts = [part for part in in_parallel(partial(slice_activity, windows, len(ranks)), slices) if part is not None]
+    if not parts:
+        return BRACKETS.empty()
+    activity = pl.concat(parts).group_by("window", "of", "group").sum()
+    busiest = activity.filter(of="device").group_by("window").agg(busiest=pl.max("active"))
+    rows = attach(activity.filter(pl.col("of").is_in(["cause", "row"])), busiest, ["window"])
+    cause = pl.lit(pl.Series(list(CODES))).gather(pl.col("group") % len(CODES))
+    room = pl.lit(windows["duration_ns"]).gather(pl.col("window")) - pl.col("busiest").fill_null(0)
+    most = pl.when(cause.is_in(["kernel", "migration"])).then("active").otherwise(pl.min_horizontal("active", room))
+    rows = rows.with_columns(operator=pl.col("group") // len(CODES), by_operator=pl.col("of") == "row")
+    rows = rows.with_columns(
+        events.operator_name(), cause=cause, active_ns="active", at_least_ns="alone", at_most_ns=most
+    )
+    uneven = [imbalances(activity, ranks).with_columns(by_operator=split) for split in (False, True)]
+    return pl.concat([rows, *uneven], how="diagonal")
+
+
+def evidence_parts(events: CauseEvents) -> Iterator[pl.LazyFrame]:
+    """The events of every cause, each with a `noun` and a `name`."""
+    trace, cause = events.trace, pl.col("cause")
+    ranges = trace.windows.locate(events.ranges)
+    by_row = ranges.sort("process", "thread", "row")
+    axis = ThreadAxis(by_row)
+    yield by_row.lazy().with_columns(
+        operator=pl.Series(innermost_operators(by_row, axis, axis.start)),
+        noun=pl.when(pl.col("file_row").is_null()).then(pl.lit("range")).otherwise(pl.lit("scan")),
+        name=pl.coalesce(trace.pointed_to("file").cast(pl.String), short_label()),
+    )
+    calls = events.calls("window", "function").lazy().filter(cause > CODES["spill"])
+    loading = (cause == CODES["load"]) & (pl.col("counted") == 0)
+    yield calls.filter(loading).with_columns(noun=pl.lit("loading"), name="function")
+    yield calls.filter(~loading).with_columns(noun=pl.lit("call"), name="function")
+    functors = pl.Series(map(functor_of, trace.names["kernel"], trace.names["full_name"]), dtype=pl.Categorical)
+    kernels = events.work(KERNELS, "window", "name_row").lazy().filter(cause == CODES["kernel"])
+    yield kernels.with_columns(noun=pl.lit("kernel"), name=pl.lit(functors).gather(pl.col("name_row")))
+    copies = events.work(COPIES, "window", "memory", "reason", "bytes").lazy().filter(cause != CODES["spill"])
+    name = pl.concat_str("direction", pl.coalesce("reason", "memory"), separator=", ", ignore_nulls=True)
+    yield copies.with_columns(noun=pl.lit("copy"), name=name)
+
+
+def find_evidence(trace: Trace) -> pl.DataFrame:
+    events, keys, found = CauseEvents(trace), ["window", "cause", "operator", "name"], []
+    for part in evidence_parts(events):
+        own = part.collect_schema()
+        counted = Measure("count", "sum", ("counted",)) if "counted" in own else COUNT
+        part = part.with_columns(duration_ns=pl.col("end") - pl.col("start"), bytes="bytes" if "bytes" in own else 0)
+        found.append(summed(part, [*keys, "noun"], [counted, *EVIDENCE_MEASURES[1:]]))
+    cause = pl.lit(pl.Series(list(CODES))).gather(pl.col("cause")).alias("cause")
+    return pl.concat(found, how="vertical_relaxed").with_columns(cause, events.operator_name())
+
+
+def brackets_of(trace: Trace, by: Sequence[str]) -> pl.DataFrame:
+    rows = trace.remembered(BRACKETS, partial(find_brackets, trace)).filter(by_operator="operator" in by)
+    return rows.with_columns(trace.windows.names())
+
+
+def diagnosed_windows(trace: Trace, ask: Selection) -> tuple[pl.DataFrame, bool]:
+    """The windows that findings rest on, and whether their GPU work is known. Others are used only if none's is."""
+    windows = samples_of(trace, ask).filter(~pl.col("window").is_in(trace.on_cpu.to_list()))
+    seen = windows.join(trace.blind, on="window", how="anti")
+    return (seen, True) if len(seen) and trace.has_cuda else (windows, False)
+
+
+def one_pass(windows: pl.DataFrame) -> int:
+    return round(grouped(windows, ["query"], ns=pl.mean("duration_ns"))["ns"].sum())
+
+
+def findings(trace: Trace, ask: Selection, by: Sequence[str]) -> pl.DataFrame:
+    """Each row's bracket for one pass, the `focus` of that on its top query, and the leading row of its evidence."""
+    (windows, seen), keys = diagnosed_windows(trace, ask), [key for key in by if key != "query"]
+    rows = brackets_of(trace, by)
+    if not seen:  # a kernel may have run at any time, so nothing is known to have run alone
+        rows = rows.filter(pl.col("cause") != "imbalance").with_columns(at_least_ns=0)
+    gain = pl.col("at_least_ns") + pl.col("at_most_ns")
+    means = ranked(per_iteration(rows, windows, keys, BRACKET_KEYS[:2]).with_columns(gain=gain), "gain")
+    sums = {key: whole(pl.sum(key)) for key in BRACKET_KEYS[:2]}
+    rows = grouped(means, by, **sums, top_query=pl.first("query"), focus=pl.first("gain") / pl.sum("gain"))
+    total = pl.lit(one_pass(windows))
+    rows = rows.with_columns(percent(key, total).alias(key.replace("_ns", "_pct")) for key in sums)
+    evidence = among(trace.remembered(EVIDENCE, partial(find_evidence, trace)), windows)
+    evidence = evidence.with_columns(trace.windows.names())
+    evidence = evidence.with_columns(pl.col("count", "time_ns", "bytes") / per_window(windows))
+    lead = ranked(added_up(evidence, [*by, "noun", "name"], EVIDENCE_MEASURES), "time_ns").unique(by, keep="first")
+    return attach(rows, lead, by).sort(gain, descending=True, maintain_order=True)
+
+
+def per_window(windows: pl.DataFrame) -> pl.Expr:
+    """How many of some windows a row's query has."""
+    counts = windows.select("window", n=pl.len().over("query"))
+    return pl.col("window").replace_strict(*counts, return_dtype=pl.Int64)
+
+
+def cold_excess(trace: Trace, ask: Selection) -> tuple[int, pl.DataFrame]:
+    """How much longer than warm ones the first iterations take, and by how much each cause is then active longer."""
+    warm = diagnosed_windows(trace, ask)[0].filter("warm")
+    cold = diagnosed_windows(trace, ask._replace(warm=False, warmup=0))[0].filter(turn=0)
+    cold, warm = (own.join(other, on="query", how="semi") for own, other in ((cold, warm), (warm, cold)))
+    rows = brackets_of(trace, ["cause"]).drop_nulls("active_ns")
+    first, later = (per_iteration(rows, windows, ["cause"], ["active_ns"]) for windows in (cold, warm))
+    both = pl.concat([first, later.with_columns(-pl.col("active_ns"))])
+    return one_pass(cold) - one_pass(warm), ranked(grouped(both, ["cause"], ns=pl.sum("active_ns")), "ns")
 
 
 # ---- One window, span by span
 
-TIMELINE_KEYS = keys_of("lane name process thread device stream start_ns duration_ns")
+TIMELINE_KEYS = keys_of("lane name process thread device stream start_ns duration_ns bytes")
+
+
+MEMORY_LANE = 5  # the last `group`, after operators, calls, I/O, kernels and copies
 
 
 def window_spans(trace: Trace, start: int, end: int) -> pl.DataFrame:
@@ -3795,6 +4672,13 @@ def window_spans(trace: Trace, start: int, end: int) -> pl.DataFrame:
         )
         lane = pl.format(f"GPU {{}} {kind.name}", "device")
         parts.append(work.with_columns(lane=lane, group=3 + (kind == COPIES), nests=True))
+    seen = trace.recorded(ALLOCATIONS) and not trace.obstacle(ALLOCATIONS)
+    for (device, memory), own in allocations_of(trace).group_by(POOL[1:], maintain_order=True) if seen else ():
+        lane = pl.lit(f"GPU {device} {'' if memory == 'device' else f'{memory} '}memory")
+        levels = memory_levels(own).lazy().filter(inside, pl.col("bytes") > 0)
+        levels = levels.with_columns(pl.col("start", "end").clip(start, end), device=pl.lit(device, pl.Int64))
+        parts.append(levels.with_columns(lane=lane, name=pl.lit(memory), group=MEMORY_LANE, nests=False))
+    parts.append(pl.LazyFrame(schema={"bytes": pl.Int64}))
     rows = pl.concat(parts, how="diagonal_relaxed").collect().sort("start", -pl.col("end"), maintain_order=True)
     rows = rows.with_columns(start_ns="start", duration_ns=pl.col("end") - pl.col("start"))
     return rows.select(*TIMELINE_KEYS, "group", "nests")
@@ -3904,9 +4788,14 @@ def per_iteration(rows: pl.DataFrame, windows: pl.DataFrame, by: Sequence[str], 
 
 
 def warm_costs(trace: Trace, ask: Selection, by: Sequence[str]) -> tuple[pl.DataFrame, pl.DataFrame]:
-    """The `ns`, `count` and `wall_ns` of each operator or kernel in a warm iteration; and the queries that have one."""
-    windows = samples_of(trace, ask, on_gpu="kernel" in by)
-    if "kernel" in by:
+    """The `ns`, `count` and `wall_ns` of each row of `by` in a warm iteration; and the queries that have one."""
+    windows = samples_of(trace, ask, on_gpu=bool({"kernel", "cause"} & set(by)))
+    if "cause" in by:
+        unknown = pl.lit(None, pl.Int64)
+        rows = (
+            brackets_of(trace, by).drop_nulls("active_ns").with_columns(ns="active_ns", count=unknown, wall_ns=unknown)
+        )
+    elif "kernel" in by:
         rows = kernels_by_name(trace, ask._replace(query=()), ["window", "query", *by])
         rows = rows.with_columns(ns="device_time_ns", wall_ns=pl.lit(None, pl.Int64))
     else:
@@ -3918,7 +4807,7 @@ def warm_costs(trace: Trace, ask: Selection, by: Sequence[str]) -> tuple[pl.Data
 
 
 def changes(base: Trace, new: Trace, ask: Selection, by: Sequence[str]) -> pl.DataFrame:
-    """How each operator or kernel changed in the queries that both runs sampled, the largest change first."""
+    """How each operator, kernel or cause changed in the queries that both runs sampled, the largest change first."""
     (before, base_queries), (after, new_queries) = (warm_costs(trace, ask, by) for trace in (base, new))
     before, after = (
         costs.rename({key: f"{name}_{key}" for key in ("ns", "count", "wall_ns")})
@@ -4012,9 +4901,13 @@ def listing(
     return Document(table, [table, *footer], list(notes))
 
 
-def window_heading(row: Row) -> str:
+def selection_flags(ask: Selection) -> list[str]:
+    return [word for key in WINDOW if getattr(ask, key) for word in (f"--{key}", ",".join(getattr(ask, key)))]
+
+
+def window_heading(row: Row, whole: str = "Whole capture") -> str:
     process = f", process {row['process']}" if "process" in row else ""
-    return window_name(row["query"], row["iteration"]) + process
+    return (whole if row["query"] is None else window_name(row["query"], row["iteration"])) + process
 
 
 def scope_footer(trace: Trace, ask: Selection, by: Sequence[str]) -> list[str]:
@@ -4159,20 +5052,42 @@ def attribution_notes(trace: Trace, ask: Selection) -> list[Note]:
 # ---- summary and io
 
 
+def call_notes(trace: Trace, effect: str) -> list[Note]:
+    problem = trace.obstacle(CUDA_CALLS)
+    return [f"{effect}, since the CUDA calls are not cached yet: {problem}."] if problem else []
+
+
+def rank_table(table: Table) -> Table:
+    """The totals of each process in one row, with its busiest operator."""
+    rows = ranked(table.rows.filter(pl.col("operator") != TOTAL), "host_time_ns").unique("process", keep="first")
+    tops = dict(rows.select("process", "operator").rows())
+    shown: list[str | Cell] = ["process", "count", "host_time_ns", "wall_time_ns", "device_time_ns"]
+    shown.append(cell("Top operator", lambda row: tops.get(row["process"])))
+    return Table(table.rows.filter(operator=TOTAL), ["process"], shown=shown, bar=["host_time_ns"])
+
+
 def summary_view(trace: Trace, ask: Selection, show: Display) -> Document:
     need_domain(trace)
-    by = [key for key in chosen_keys(ask.by, (*WINDOW, "process", "operator")) if key == "process"]
+    asked = chosen_keys(ask.by, (*WINDOW, "process", "operator"))
+    by = [key for key in asked if key == "process"]
     rows = operator_times(trace, ask, by).select(*by, *SUMMARY_KEYS, *(DETAIL_KEYS if ask.detail else ()))
     notes = doubts(trace, ask) + attribution_notes(trace, ask)
     notes += [] if rows["count"].sum() else ["There are no operator ranges here."]
-    table = Table(rows, (*by, *WINDOW, "operator"), heading=window_heading, has_totals=True)
-    detailed = ("operator", "count", "host_time_ns", "self_time_ns", "sync_time_ns", "device_time_ns", *DETAIL_KEYS[2:])
-    table = table._replace(shown=detailed) if ask.detail else table._replace(shown=SUMMARY_KEYS[2:], bar=["wall_pct"])
+    notes += call_notes(trace, "api_time_ns is unknown") if ask.detail else []
+    heading = partial(window_heading, whole="All selected windows") if trace.windows else window_heading
+    table = Table(rows, (*by, *WINDOW, "operator"), shown=SUMMARY_KEYS[2:], heading=heading, has_totals=True)
+    if ask.detail:
+        times = keys_of("host_time_ns self_time_ns api_time_ns sync_time_ns device_time_ns")
+        table = table._replace(shown=("operator", "count", *times, "kernel_count", "copy_time_ns"))
+    elif ask.total and asked == ["process"] and show.format == "table":
+        table = rank_table(table)
+    else:
+        table = table._replace(bar=["wall_pct"])
     footer = [
         f"{query_name(query)}: process {process} works {lag:.1f} times as long as the others."
         for query, process, lag in (laggards(trace, ask).rows() if by else ())
     ]
-    return listing(table, show, notes, footer)
+    return listing(table, show, notes, [*(scope_footer(trace, ask, by) if ask.total else []), *footer])
 
 
 def io_view(trace: Trace, ask: Selection, show: Display) -> Document:
@@ -4205,13 +5120,19 @@ def spread(row: Row) -> float | None:
     return 100 * (row["max_ns"] - row["min_ns"]) / row["median_ns"] if row["max_ns"] != row["min_ns"] else None
 
 
+def spill_line(row: Row) -> list[str]:
+    size = "an unknown amount" if row["spilled_bytes"] is None else human(row["spilled_bytes"], "bytes")
+    spilled = row["spill_ns"] or row["spilled_bytes"]
+    return [f"spills {size} in {human(row['spill_ns'], 'ns')} of each iteration"] if spilled else []
+
+
 def iterations_view(trace: Trace, windows: pl.DataFrame, show: Display, notes: list[Note]) -> Document:
     if SHUFFLE_DOMAIN not in trace.domains:
         notes.append(f"Spilled bytes are unknown: the NVTX domain '{SHUFFLE_DOMAIN}' was not recorded.")
     shown = [
         "iteration",
         "duration_ns",
-        *(key for key in (*SPLIT, *ITERATION_KEYS[3:5], "failed") if windows[key].sum()),
+        *(key for key in (*SPLIT, "bytes_read", "spill_ns", "spilled_bytes", "failed") if windows[key].sum()),
     ]
     table = Table(windows.select(ITERATION_KEYS), WINDOW, shown=shown, bar=SPLIT)
     return listing(table._replace(heading=lambda row: query_name(row["query"])), show, notes)
@@ -4233,14 +5154,24 @@ def queries_view(trace: Trace, ask: Selection, show: Display) -> Document:
     if windows["unclosed"].any():
         notes.append("A window that was cut short counts in `iterations`, and in none of the times.")
     rows = query_costs(trace, ask, windows)
-    shown = [*QUERY_KEYS[:2], *(["failed"] if rows["failed"].sum() else []), *QUERY_KEYS[2:4]]
-    table = Table(
-        rows, ["query"], shown=[*shown, cell("Spread", spread, "pct"), "bytes_read", "top_operator"], bar=SPLIT
-    )
-    return listing(table, show, notes)
+    shown: list[str | Cell] = [*QUERY_KEYS[:2], *(["failed"] if rows["failed"].sum() else []), *QUERY_KEYS[2:4]]
+    shown += [cell("Spread", spread, "pct"), "bytes_read", "top_operator"]
+    warm, cold = rows.select(whole_sum("median_ns"), whole_sum("cold_ns")).row(0)
+    times = [f"{human(time, 'ns')} {word}" for time, word in ((warm, "warm"), (cold, "cold")) if time is not None]
+    footer: list[Block] = [f"Total of {len(rows)} queries: {', '.join(times)}."] if len(rows) > 1 and times else []
+    footer += ["For what to fix first:", Shell(show.suggest("diagnose", *selection_flags(ask)))]
+    return listing(Table(rows, ["query"], shown=shown, bar=SPLIT, details=spill_line), show, notes, footer)
 
 
 # ---- kernels and copies
+
+
+COPY_COLUMNS = (  # Nsight Compute has keys of the same names
+    Column("source", "From GPU", "id", "physical GPU that was copied from; null for the host"),
+    Column(
+        "reason", "Reason", "text", "why unified memory migrated: fault, prefetch, speculative, eviction or counters"
+    ),
+)
 
 
 def outside_footer(parts: pl.DataFrame) -> list[str]:
@@ -4261,10 +5192,27 @@ def kernel_notes(trace: Trace, ask: Selection, by: Sequence[str], parts: pl.Data
         yield "No kernel passes the filters, which match whole names; use * for any text."
         if ask.operator and len(trace.operators):
             yield f"The operators are {listed(trace.operators['operator'].unique().sort(), 30)}."
-    if "kernel" in by and not ask.full_names and parts["name_row"].n_unique() > 2 * parts["kernel"].n_unique():
+    short = "kernel" in by and "functor" not in by and not ask.full_names and len(parts)
+    if (
+        short
+        and re.fullmatch(GENERIC_KERNEL, lead := kernel_times(parts, ["kernel"])["kernel"][0] or "")
+        and (parts.filter(pl.col("functor") != lead, kernel=lead).height)
+    ):
+        yield f"The top kernel, {lead}, is a generic one of Thrust or CUB; `--by operator,functor` says what it ran."
+    elif short and parts["name_row"].n_unique() > 2 * parts["kernel"].n_unique():
         yield "Many kernels share a short name here; --full-names tells them apart."
     if ask.pattern and len(parts) and not any(parts[key].count() for key in pattern_groups(ask.pattern)):
         yield "--pattern matches no kernel; `kernels --full-names` shows the names that it is tried on."
+
+
+def with_long_names(table: Table, traces: Sequence[Trace]) -> Table:
+    """A demangled name can run to thousands of characters, so a row has its functor, and the name stands under it."""
+    short = {
+        full: functor_of(name, full) for trace in traces for name, full in trace.names["kernel", "full_name"].rows()
+    }
+    label = cell("Kernel", lambda row: short.get(row["kernel"]), key="kernel")
+    shown = [label if item == "kernel" else item for item in table.shown or table.rows.columns]
+    return table._replace(shown=shown, details=lambda row: [row["kernel"]] if row.get("kernel") else [])
 
 
 def kernels_view(trace: Trace, ask: Selection, show: Display) -> Document:
@@ -4276,6 +5224,7 @@ def kernels_view(trace: Trace, ask: Selection, show: Display) -> Document:
     branches = [kernel_times(parts, by[:depth]) for depth in range(1, len(by))]
     custom = [Column(key, key, "text", "") for key in groups]
     table = Table(kernel_times(parts, by), by, custom, bar=["device_pct"], branches=branches)
+    table = with_long_names(table, [trace]) if ask.full_names and "kernel" in by and show.format == "table" else table
     footer = scope_footer(trace, ask, by) + (outside_footer(parts) if explained else [])
     return listing(table, show, kernel_notes(trace, ask, by, parts), footer, 40)
 
@@ -4284,7 +5233,180 @@ def copies_view(trace: Trace, ask: Selection, show: Display) -> Document:
     by = chosen_keys(ask.by, COPY_DIMENSIONS, ("direction", "memory"))
     notes = blind_notes(trace, ask) if trace.has_cuda else cuda_notes(trace, ask, "there are no copies")
     notes += doubts(trace, ask) + (domain_notes(trace) if "operator" in by else [])
-    return listing(Table(copy_times(trace, ask, by), by, bar=["bytes"]), show, notes, scope_footer(trace, ask, by), 40)
+    table = Table(copy_times(trace, ask, by), by, COPY_COLUMNS, bar=["bytes"])
+    return listing(table, show, notes, scope_footer(trace, ask, by), 40)
+
+
+# ---- api and memory
+
+POOL_SHARE = 0.9  # of a peak, in one block
+
+
+def api_view(trace: Trace, ask: Selection, show: Display) -> Document:
+    by = chosen_keys(ask.by, CALL_DIMENSIONS, CALL_KEYS)
+    rows = call_totals(trace, ask, by)
+    notes = doubts(trace, ask) + blind_notes(trace, ask) + (domain_notes(trace) if "operator" in by else [])
+    if not trace.recorded(CUDA_CALLS):
+        notes.append("No CUDA calls were recorded. That needs a GPU, and `cuda` in nsys's --trace.")
+    footer = [*scope_footer(trace, ask, by), "Idle is the wall time in which the caller's GPUs had no work."]
+    if (rows["count"] == 0).any():
+        footer.append("A row with no count is loading inside calls that count under their own kind.")
+    return listing(Table(rows, by, bar=["host_time_ns"]), show, notes, footer if len(rows) else (), 30)
+
+
+def memory_notes(trace: Trace, peaks: pl.DataFrame) -> Iterator[Note]:
+    if silent := [
+        member.name for member in trace.members if member.facts.cuda and not member.facts.source_rows["allocations"]
+    ]:
+        yield f"Peaks may be too low: {listed(silent, 3)} has no allocation events."
+    if strays := trace.table(ALLOCATIONS).select(pl.col("bytes").null_count()).collect().item():
+        yield f"Ignored: {counted(strays, 'free')} with no recorded allocation, so peaks may be too low."
+    pooled = ranked(peaks.filter(pl.col("largest") >= POOL_SHARE * pl.col("peak_bytes")), "largest")
+    for row in pooled.unique("memory", keep="first", maintain_order=True).to_dicts():
+        block = f"One block of {human(row['largest'], 'bytes')} is nearly all of a {row['memory']} peak"
+        yield f"{block}. It looks like a pool, which nsys cannot see into."
+
+
+def memory_view(trace: Trace, ask: Selection, show: Display) -> Document:
+    by = chosen_keys(ask.by, (*WINDOW, "device", "memory", "operator"))
+    if not trace.recorded(ALLOCATIONS):
+        raise CprError(f"{trace.name} has no allocation events; record with `nsys profile --cuda-memory-usage=true`")
+    peaks, holders = memory_use(trace, ask)
+    notes = [*window_notes(trace), *doubts(trace, ask), *blind_notes(trace, ask), *memory_notes(trace, peaks)]
+    if "operator" in by:
+        table = Table(holders.select(HOLDER_KEYS), HOLDER_KEYS[:5], shown=HOLDER_KEYS[2:], bar=["held_bytes"])
+        footer = ["Held is what the operator allocated, in any window, that was live at the peak."]
+        return listing(table._replace(heading=window_heading), show, notes + domain_notes(trace), footer, 100)
+    shown = [key for key in MEMORY_KEYS if key != "peak_ns" and (trace.windows or key not in WINDOW)]
+    return listing(Table(peaks.select(MEMORY_KEYS), MEMORY_KEYS[:4], shown=shown, bar=["peak_bytes"]), show, notes)
+
+
+# ---- diagnose
+
+FINDING_KEYS = (*BRACKET_KEYS, "evidence", "advice", "command")
+SENTENCES = {  # for each noun of the evidence: what one and several are called, and what is said of them
+    "call": ("call", "calls", "{count} of {name}: {time}{longest}"),
+    "loading": ("", "", "{time} of loading inside {name}{longest}"),
+    "kernel": ("launch", "launches", "{count} of {name}: {time}{longest}"),
+    "copy": ("transfer", "transfers", "{count} ({name}): {bytes} in {time}"),
+    "scan": ("scan", "scans", "{count} of {name}: {time}{longest}"),
+    "host": ("range", "ranges", "{count} of {name}{longest}; this is the part outside CUDA calls"),
+    "range": ("range", "ranges", "{count} of {name}: {time}{longest}"),
+}
+ASSUMPTIONS = (
+    "Savings assume that the cause becomes free, the rest keeps its order and length, and nothing untraced was waited "
+    "for. Upper bounds do not add up."
+)
+
+
+def evidence_text(trace: Trace, ask: Selection, row: Row) -> str:
+    if row["cause"] == "imbalance":
+        lags = laggards(trace, ask._replace(warm=not ask.iteration), at_least=1)
+        own = [lag for lag in lags.to_dicts() if lag["query"] == row["top_query"]]
+        said = [f"process {lag['process']} is in operators {lag['lag']:.1f} times as long as the others" for lag in own]
+        return "; ".join([f"the slowest rank works {human(row['at_most_ns'], 'ns')} longer than the mean", *said])
+    if row["noun"] is None:
+        idle = "with no range, CUDA call or GPU work to explain it" if row["cause"] == "untraced" else "in all"
+        return f"{human(row['at_most_ns'], 'ns')} {idle}"
+    one, several, sentence = SENTENCES["host" if row["cause"] == "host" else row["noun"]]
+    count, name = max(round(row["count"]), 1), (row["name"] or "unnamed").split(", ")
+    figures = {"time": human(round(row["time_ns"]), "ns"), "bytes": human(row["bytes"], "bytes")}
+    figures["longest"] = f", the longest {human(row['max_ns'], 'ns')}" if count > 1 else ""
+    return sentence.format(count=counted(count, one, several), name=listed(name, 2), **figures)
+
+
+def finding_for(trace: Trace, ask: Selection, show: Display, whole: int, row: Row) -> Finding:
+    cause, query, operator = CAUSES[row["cause"]], row["top_query"], row.get("operator")
+    settings = f" (see {cause.settings})" if cause.settings and OPERATOR_DOMAIN in trace.domains else ""
+    on_gpu = row["cause"] == "copy" and row["noun"] == "copy"
+    command, *flags = ("copies --by operator,direction,memory" if on_gpu else cause.command).split()
+    flags = ["--operator", operator, "--by", "functor"] if row["cause"] == "kernel" and operator else flags
+    focused = query is not None and len(trace.windows.distinct["query"].unique()) > 1 and row["focus"] > 0.5
+    flags += selection_flags(ask._replace(query=(str(query),)) if focused else ask)
+    flags += ["--warm"] if len(trace.windows.distinct) > 1 and not ask.iteration else []
+    title = cause.title + (
+        f" in {operator}" if operator and operator not in SCAN_LABELS[: row["cause"] == "scan"] else ""
+    )
+    title += (
+        f", query {query}"
+        if "query" in row and focused
+        else f", mostly query {query}"
+        if focused and not ask.query
+        else ""
+    )
+    lone = row["noun"] == "call" and row["count"] > 1 and not trace.windows and row["max_ns"] > 0.9 * row["time_ns"]
+    advice = "One call is nearly all of it, as when CUDA starts up: try timing a second run in the same process"
+    texts = (
+        evidence_text(trace, ask, row),
+        f"{advice if lone else cause.advice + settings}.",
+        show.suggest(command, *flags),
+    )
+    return Finding(title, row["at_least_ns"], row["at_most_ns"], whole, *texts, as_query(query))
+
+
+def diagnosis_notes(trace: Trace, ask: Selection, rows: pl.DataFrame) -> Iterator[Note]:
+    (windows, seen), samples = diagnosed_windows(trace, ask), samples_of(trace, ask)
+    yield from window_notes(trace) + doubts(trace, ask) + domain_notes(trace)
+    yield from cuda_notes(trace, ask, "waiting for the GPU cannot be told from host work")
+    yield from [] if ask.iteration else cold_notes(trace, windows)
+    if len(unused := samples.join(windows, on="window", how="anti")):
+        yield f"Left out of the findings, for the reasons above: {windows_named(trace, unused['window'])}."
+    if len(windows) and not seen:
+        yield "Without the GPU's work no saving is certain, so every lower bound is 0."
+    if (untraced := rows.filter(cause="untraced")["at_most_pct"].sum()) > 50:
+        yield f"{untraced:.0f}% of the time is untraced, so little can be said. {CAUSES['untraced'].advice}."
+
+
+def cold_line(trace: Trace, ask: Selection) -> list[str]:
+    excess, causes = cold_excess(trace, ask) if not ask.iteration else (0, pl.DataFrame())
+    if excess <= 0:
+        return []
+    leading = [f"{cause} +{human(round(time), 'ns')}" for cause, time in causes.head(3).rows() if time * 10 > excess]
+    return [f"A cold pass takes {human(excess, 'ns')} longer{': ' if leading else ''}{', '.join(leading)}."]
+
+
+def with_scans_whole(trace: Trace, ask: Selection, rows: pl.DataFrame) -> pl.DataFrame:
+    """A scan waits for kvikio's pool, which has no operator. As two rows neither is ever alone, so people get one."""
+    if len(rows.filter(cause="scan")) < 2:
+        return rows
+    parts = [rows.filter(pl.col("cause") != "scan"), findings(trace, ask, ["cause"]).filter(cause="scan")]
+    return pl.concat(parts, how="diagonal").sort(-pl.col("at_least_ns") - pl.col("at_most_ns"), maintain_order=True)
+
+
+def diagnosis(trace: Trace, ask: Selection, show: Display, rows: pl.DataFrame) -> list[Block]:
+    """The few findings that matter, between the time of one pass and what makes a cold one slower."""
+    if not len(rows):
+        return ["There is nothing here that findings could rest on."]
+    windows = diagnosed_windows(trace, ask)[0]
+    worthwhile = rows.filter((pl.col("at_most_pct") >= 2) | (pl.int_range(pl.len()) == 0))
+    first = worthwhile.head(5 if show.format == "html" else 3) if show.limit is None else rows.head(show.limit)
+    queries, heat = windows["query"].n_unique(), "warm " if windows["warm"].all() else ""
+    what = f"One {heat}pass of {queries} queries" if queries > 1 else f"One {heat}iteration"
+    lead = f"{what if trace.windows else 'The capture'} takes {human(one_pass(windows), 'ns')}."
+    rest = f"Showing {len(first)} of {len(rows):,} findings" + (
+        "." if show.format == "html" else "; --limit sets how many."
+    )
+    return [
+        f"{lead} What removing each cause would save:",
+        "",
+        *(finding_for(trace, ask, show, one_pass(windows), row) for row in first.to_dicts()),
+        *([rest] if len(first) < len(rows) else []),
+        ASSUMPTIONS,
+        *cold_line(trace, ask),
+    ]
+
+
+def diagnose_view(trace: Trace, ask: Selection, show: Display) -> Document:
+    by = chosen_keys(ask.by, ("cause", "query", "operator"), ("cause", "operator"))
+    by = by if "cause" in by else ["cause", *by]
+    rows = findings(trace, ask, by)
+    found = [finding_for(trace, ask, show, 0, row) for row in rows.to_dicts()]
+    texts = frame_of([(item.evidence, item.advice, item.command) for item in found], FINDING_KEYS[-3:])
+    table = arranged(Table(rows.hstack(texts).select(*by, *FINDING_KEYS), by), show._replace(limit=None))
+    shown = attach(table.rows.select(by), rows, by)
+    shown = shown if ask.by or show.sort or not show.for_people else with_scans_whole(trace, ask, shown)
+    blocks = diagnosis(trace, ask, show, shown) if show.for_people else []
+    return Document(arranged(table, show), blocks, list(diagnosis_notes(trace, ask, rows)))
 
 
 # ---- idle
@@ -4294,7 +5416,9 @@ def gaps_view(trace: Trace, ask: Selection, show: Display, notes: list[Note]) ->
     """Describing a gap is costly, so unless they are sorted by their description, only those shown are described."""
     gaps, keys = idle_gaps(trace, ask), (*WINDOW, "device", "start_ns")
     table = Table(frame_of([], GAP_KEYS), keys, matched=len(gaps))
-    table = table._replace(shown=(*WINDOW, "device", "duration_ns", "open_ranges", "next_kernel"))
+    place = [*(WINDOW if trace.windows else ()), *(["device"] if len(trace.gpus) > 1 else [])]
+    table = table._replace(shown=(*place, "duration_ns", "open_ranges", "function", "next_kernel"))
+    notes += call_notes(trace, "The function that fills each gap is unknown")
     rows = longest_gaps(trace, gaps, len(gaps) if show.sort else row_limit(show, 15))
     if show.sort and (key := sort_cell(table, show.sort)[0].column.key) in rows:
         descending = sort_cell(table, show.sort)[1]
@@ -4360,13 +5484,16 @@ def sql_column(key: str, dtype: pl.DataType, computed: set[str]) -> Column:
     if not dtype.is_numeric():
         return Column(key, key, "bool" if dtype == pl.Boolean else "text", "")
     straight = key not in computed and any(key in kind.public.split() for kind in PUBLIC_KINDS.values())
-    return Column(key, key, COLUMNS[key].unit if straight else "number", "")
+    unit = next((column for column in COPY_COLUMNS if column.key == key), COLUMNS[key]).unit if straight else "number"
+    return Column(key, key, unit, "")
 
 
 def sql_view(trace: Trace, ask: Selection, show: Display) -> Document:
     rows, used, computed = sql_rows(trace, ask), sql_kinds(ask.statement), computed_names(ask.statement)
     notes = doubts(trace, ask) + domain_notes(trace) + (byte_notes(trace, ask) if READS in used else [])
     notes += cuda_notes(trace, ask, "its tables are empty") if any(kind.anchor for kind in used) else []
+    if ALLOCATIONS in used and not trace.recorded(ALLOCATIONS):
+        notes.append("No allocations were recorded. That needs `nsys profile --cuda-memory-usage=true`.")
     custom = [sql_column(key, dtype, computed) for key, dtype in rows.schema.items()]
     return listing(Table(rows, (), custom), show, notes, limit=100)
 
@@ -4464,7 +5591,9 @@ class Comparison:
         for name, run in self.runs.items():
             if run.trace and "kernel" in by and not run.trace.has_cuda:
                 yield f"{name} has no CUDA activity, so kernels cannot be compared."
-            elif run.trace and "kernel" not in by and (problem := domain_trouble(run.trace)):
+            elif run.trace and "cause" in by and not run.trace.has_cuda and any(t.has_cuda for t in self.traces or ()):
+                yield f"{name} has no CUDA activity, so causes cannot be compared."
+            elif run.trace and not {"kernel", "cause"} & set(by) and (problem := domain_trouble(run.trace)):
                 yield f"Operators cannot be compared: {problem}."
 
     def changes(self, by: Sequence[str]) -> pl.DataFrame:
@@ -4476,6 +5605,12 @@ class Comparison:
     def operators(self) -> dict[Query, list[Row]]:
         found = self.changes(["operator"]).rows_by_key("query", named=True)
         return {as_query(query): rows for query, rows in found.items()}
+
+    @cached_property
+    def causes(self) -> list[Row]:
+        """They need the CUDA calls, so they are found only when a flagged query is shown to a person."""
+        readable = not any(trace.obstacle(CUDA_CALLS) for trace in self.traces or ())
+        return self.changes(["cause"]).to_dicts() if readable else []
 
     @cached_property
     def surroundings(self) -> list[dict[Query, tuple[float | None, float | None]]]:
@@ -4507,7 +5642,9 @@ class Comparison:
         """The lines under a flagged query."""
         if row["verdict"] not in FLAGGED or self.traces is None:
             return []
-        query, lines = as_query(row["query"]), []
+        query = as_query(row["query"])
+        causes = [c for c in self.causes if as_query(c["query"]) == query and c["change_ns"] * row["change_pct"] > 0]
+        lines = [f"leading cause: {c['cause']}, {from_to(c['base_ns'], c['new_ns'], 'ns')}" for c in causes[:1]]
         operators = self.along(query, row["change_pct"]) or self.operators.get(query, [])
         for moved in operators[:3]:
             if abs(moved["change_ns"]) * 10 >= abs(operators[0]["change_ns"]) > 0:
@@ -4598,6 +5735,10 @@ def changes_table(found: Comparison, by: Sequence[str]) -> tuple[Table, str]:
     rows, keys = found.changes(by), ["query", *by]
     change = cell("Change", lambda row: row["status"] or human(row["change_pct"], "change"), "id")
     shown: list[str | Cell] = [*keys, "base_ns", "new_ns", change, cell("Calls", calls_text, "id")]
+    if "cause" in by:
+        rows = rows.with_columns(pl.lit(None, pl.Float64).alias(key) for key in ("base_count", "new_count"))
+        remark = "How long each cause is active in a warm iteration, the largest change first. Causes can overlap."
+        return Table(rows.select(*keys, *MOVED_KEYS), keys, shown=shown[:-1]), remark
     if "kernel" in by:
         remark = "Device time and calls per warm iteration, the largest change first."
         return Table(rows.select(*keys, *MOVED_KEYS), keys, shown=shown), remark
@@ -4613,12 +5754,16 @@ def changes_table(found: Comparison, by: Sequence[str]) -> tuple[Table, str]:
 
 
 def compare_view(runs: tuple[Run, Run], ask: Selection, show: Display) -> Document:
-    by = [key for key in chosen_keys(ask.by, ("query", "operator", "kernel")) if key != "query"]
+    by = [key for key in chosen_keys(ask.by, ("query", "operator", "kernel", "cause")) if key != "query"]
+    if {"kernel", "cause"} <= set(by):
+        raise UsageError("--by takes kernel or cause, and not both")
     found = Comparison(*runs, ask)
     rows = [found.figures(query) for query in found.verdicts]
     footer = compare_footer(found, rows)
     if by:
         table, remark = changes_table(found, by)
+        long = ask.full_names and "kernel" in by and show.format == "table"
+        table = with_long_names(table, found.traces or ()) if long else table
         footer = [remark, *footer[-1:] * ask.gate]
     else:
         shown: list[str | Cell] = [*COMPARE_KEYS[:6], cell("n", "{base_n}/{new_n}".format_map, "id"), "verdict"]
@@ -5359,13 +6504,13 @@ def render_folded(document: Document) -> str:
     return "\n".join(f"{';'.join(names)} {row[-1]}" for names, row in zip(frames, stacks, strict=True))
 
 
-def render_schema(command: str, keys: Sequence[str], *, open_ended: bool) -> str:
+def render_schema(command: str, columns: Sequence[Column], *, open_ended: bool) -> str:
     """A JSON Schema that a command's list of rows fits, and each row too."""
     types = {"text": ["string"], "bool": ["boolean"], "mixed": ["number", "string"]}
     types |= {unit: ["integer"] for unit in WHOLE_UNITS} | {"query": ["integer", "string"]}
     properties = {"key": {"type": "string", "description": "identifies the row; only in --format envelope"}} | {
         key: {"type": [*types.get("query" if key.endswith("query") else unit, ["number"]), "null"], "description": doc}
-        for key, _, unit, doc in map(COLUMNS.__getitem__, keys)
+        for key, _, unit, doc in columns
     }
     head = {"$schema": "https://json-schema.org/draft/2020-12/schema", "title": f"Rows of cpr {command}"}
     shape = {"type": ["object", "array"], "items": {"$ref": "#"}, "properties": properties}
@@ -5436,8 +6581,8 @@ class Line(NamedTuple):
 
 def cell_text(row: Row, cell: Cell, table: Table) -> str:
     column, value = cell.column, cell.value(row)
-    if value is None and column.key in table.keys and column.key in ("operator", "call"):
-        return f"(no {column.key})"
+    if value is None and column.key in table.keys and column.key in ("operator", "call", "source", "target"):
+        return f"(no {column.key})" if column.unit == "text" else "host"
     return printable(human(json.loads(value) if value and column.unit == "mixed" else value, column.unit))
 
 
@@ -5501,7 +6646,9 @@ def split_glyphs(screen: Screen) -> str:
 
 def legend(screen: Screen) -> str:
     parts = zip(split_glyphs(screen), SPLIT_STYLES, SPLIT, strict=True)
-    return "  ".join(f"{screen.paint(glyph, style)} {key.removesuffix('_ns')}" for glyph, style, key in parts)
+    return "  ".join(
+        f"{screen.paint(glyph, style)} {key[:-3].replace('kernel', 'kernel on any GPU')}" for glyph, style, key in parts
+    )
 
 
 def narrowed(widths: Sequence[int], floors: Sequence[int], panel: Sequence[int], room: int) -> list[int] | None:
@@ -5621,12 +6768,24 @@ def table_text(table: Table, screen: Screen) -> Iterator[str]:
         yield from screen.wrap(remark)
 
 
+def finding_text(finding: Finding, screen: Screen) -> Iterator[str]:
+    title, gain = screen.spell(printable(finding.title)), finding.gain
+    padding = (screen.width or 80) - cell_width(title) - len(gain)
+    heading = [title + " " * padding + gain] if padding >= GAP else [*screen.wrap(title), *screen.wrap(gain, 2)]
+    yield from (screen.paint(line, "bold") for line in heading)
+    for sentence in (f"{finding.evidence}.", finding.advice):
+        yield from screen.wrap(printable(sentence[0].upper() + sentence[1:]), 2)
+    yield from (screen.paint(f"  {printable(finding.command)}", "cyan"), "")
+
+
 def block_text(block: Block, screen: Screen, *, alone: bool) -> Iterable[str]:
     match block:
         case Table():
             return table_text(block, screen)
         case Chart():
             return chart_text(block, screen)
+        case Finding():
+            return finding_text(block, screen)
         case Shell():
             return [("" if alone else "  ") + printable(block.line)]
     return screen.wrap(printable(block))
@@ -5668,6 +6827,13 @@ def block_markdown(block: Block, document: Document) -> str:
     match block:
         case Table() | Chart():
             return "\n".join(markdown_table(document.data))
+        case Finding():
+            title, evidence, advice = (
+                markdown_text(printable(text)) for text in (block.title, block.evidence, block.advice)
+            )
+            return (
+                f"**{title}: {block.gain}**\n\n{evidence}. {advice}\n\n{block_markdown(Shell(block.command), document)}"
+            )
         case Shell():
             fence = "`" * max([3, *(len(run) + 1 for run in re.findall(r"`+", block.line))])
             return f"{fence}sh\n{printable(block.line)}\n{fence}"
@@ -5903,7 +7069,8 @@ FLAGS = {
     "--kvikio-domain": flag("NVTX domain of kvikio (default: libkvikio)", "NAME"),
     "--exclude": flag("labels that are not operators, in place of ConvertIR,ExecuteIR", "A,B", comma_separated),
     "--all-types": flag("take every label of the domain as an operator, as recorded"),
-    "--detail": flag("add self time, time waiting for the GPU, kernel count and copy time"),
+    "--detail": flag("add self time, time in CUDA calls and waiting for the GPU, kernel count and copy time"),
+    "--total": flag("sum the selected windows into one group; with --by process, a table has a row for each"),
     "--warmup": flag("each query's first N iterations are not warm (default: 1)", "N", whole_number),
     "--operator": flag("only operators that match", "GLOB"),
     "--kernel": flag("only kernels whose short or demangled name matches", "GLOB"),
@@ -5964,9 +7131,15 @@ class Request:
         self.reports += found
         return found
 
-    def trace(self, names: Sequence[str]) -> Trace:
-        borrow = self.build(Selection).filtered
-        return open_trace(self.find(names), self.build(Rules), self.storage(), borrow=borrow)
+    def trace(self, names: Sequence[str], *, explained: bool = False) -> Trace:
+        """A run. One that is to be `explained` takes whatever windows there are, and the likeliest operator domain."""
+        borrow, guess = explained or self.build(Selection).filtered, explained and "domain" not in self.options
+        trace = open_trace(self.find(names), self.build(Rules), self.storage(), borrow=borrow, guess=guess)
+        if guess and trace.rules.domain != OPERATOR_DOMAIN:
+            self.notes.append(f"The operators are taken from the NVTX domain '{trace.rules.domain}'; see --domain.")
+            self.options["domain"] = trace.rules.domain
+            self.options["again"] += ("--domain", trace.rules.domain)
+        return trace
 
     def profile(self, names: Sequence[str]) -> Profile:
         found = self.find(names, ncu=True)
@@ -5975,8 +7148,8 @@ class Request:
         return Profile(found[0].resolve(), self.storage(), self.build(Rules))
 
 
-def one_run(request: Request) -> Trace:
-    trace = request.trace(request.options["reports"])
+def one_run(request: Request, *, explained: bool = False) -> Trace:
+    trace = request.trace(request.options["reports"], explained=explained)
     trace.check(request.build(Selection))
     request.notes += run_notes(trace)
     return trace
@@ -6053,6 +7226,7 @@ ONE_RUN = Inputs(
     {ANY_REPORTS: "reports, exports or a folder, read as one run (default: the only one here)"},
     f"--sqlite {EXPORTING}",
 )
+EXPLAINED_RUN = ONE_RUN._replace(open=partial(one_run, explained=True))
 TWO_RUNS = Inputs(
     two_runs,
     {"BASE": "the earlier report, or a folder with the reports of that run", "NEW": "the later one"},
@@ -6076,8 +7250,13 @@ class Command(NamedTuple):
     inputs: Inputs = ONE_RUN
     formats: Sequence[str] = ()
     open_ended: bool = False  # whether the user can make up more keys
+    custom: Sequence[Column] = ()  # keys that do not mean here what COLUMNS says
     required: str = ""  # the flags that it cannot do without
     topics: Mapping[str, Mapping[str, str]] = {}  # lists to add to its help
+
+    def columns(self) -> list[Column]:
+        own = COLUMNS | {column.key: column for column in self.custom}
+        return [own[key] for key in dict.fromkeys(self.keys)]
 
 
 def ncu_verb(
@@ -6090,6 +7269,17 @@ def ncu_verb(
 RULE_PATTERN = r"'JitRunner_(?P<rule>\w+)::kernel_(?P<phase>\w+)'"
 PLACE_KEYS = keys_of("offset sass file line source")
 COMMANDS = [
+    Command(
+        "diagnose",
+        "What should I fix first, and what would it gain?",
+        diagnose_view,
+        ("cause", "query", "operator", *FINDING_KEYS),
+        SELECT,
+        ["report.nsys-rep", "report.nsys-rep --query 3 --limit 10", "report.nsys-rep --iteration 0 --by cause"],
+        by=("cause", "query", "operator"),
+        inputs=EXPLAINED_RUN,
+        topics={"causes (a thread has the first that holds)": {name: cause.doc for name, cause in CAUSES.items()}},
+    ),
     Command(
         "queries",
         "What does each query cost, and where did its wall time go?",
@@ -6104,8 +7294,8 @@ COMMANDS = [
         "Which operator took the time?",
         summary_view,
         ("process", *SUMMARY_KEYS, *DETAIL_KEYS),
-        f"--detail {SELECT} --all-types",
-        ["report.nsys-rep", "report.nsys-rep --query 3 --iteration 1 --detail", "workers/ --by process"],
+        f"--detail --total {SELECT} --all-types",
+        ["report.nsys-rep --total --warm", "--query 3 --iteration 1 --detail", "workers/ --by process --total"],
         by=["process"],
     ),
     Command(
@@ -6134,8 +7324,27 @@ COMMANDS = [
         copies_view,
         (*COPY_DIMENSIONS, *measure_keys(*COPY_MEASURES)),
         SELECT,
-        ["report.nsys-rep --by operator,direction"],
+        ["report.nsys-rep --by operator,direction", "report.nsys-rep --by operator,reason", "--by source,target"],
         by=COPY_DIMENSIONS,
+        custom=COPY_COLUMNS,
+    ),
+    Command(
+        "api",
+        "What did the host spend in CUDA calls, and was the GPU idle meanwhile?",
+        api_view,
+        (*CALL_DIMENSIONS, *measure_keys(*CALL_MEASURES)),
+        SELECT,
+        ["report.nsys-rep --warm", "report.nsys-rep --by operator,call,function --sort idle"],
+        by=CALL_DIMENSIONS,
+    ),
+    Command(
+        "memory",
+        "Who holds the memory at its peak? Needs --cuda-memory-usage=true.",
+        memory_view,
+        (*MEMORY_KEYS, *HOLDER_KEYS),
+        SELECT,
+        ["report.nsys-rep", "report.nsys-rep --by operator --query 3 --iteration 1"],
+        by=["operator"],
     ),
     Command(
         "idle",
@@ -6159,10 +7368,10 @@ COMMANDS = [
         "compare",
         "What changed between two runs?",
         compare_view,
-        (*COMPARE_KEYS, "operator", "kernel", *MOVED_KEYS, *WALL_KEYS),
+        (*COMPARE_KEYS, "operator", "kernel", "cause", *MOVED_KEYS, *WALL_KEYS),
         f"--gate --threshold --drift --warmup --full-names --query {LABELS}",
         ["base.nsys-rep new.nsys-rep --by kernel --query 3", "base/ new/ --gate --format markdown"],
-        by=("operator", "kernel"),
+        by=("operator", "kernel", "cause"),
         inputs=TWO_RUNS,
     ),
     Command(
@@ -6176,7 +7385,8 @@ COMMANDS = [
         inputs=ONE_RUN._replace(arguments={"QUERY": "a SELECT over the tables below", **ONE_RUN.arguments}),
         topics={
             "tables": {name: kind.public for name, kind in PUBLIC_KINDS.items()},
-            "keys": {key: COLUMNS[key].doc for kind in PUBLIC_KINDS.values() for key in kind.public.split()},
+            "keys": {key: COLUMNS[key].doc for kind in PUBLIC_KINDS.values() for key in kind.public.split()}
+            | {column.key: column.doc for column in COPY_COLUMNS},
         },
     ),
     Command(
@@ -6320,7 +7530,7 @@ def glossary(command: Command) -> str:
             lines += rest
         return lines
 
-    lines, keys = [], {key: COLUMNS[key].doc for key in command.keys}
+    lines, keys = [], {column.key: column.doc for column in command.columns()}
     for title, topic in (*command.topics.items(), ("keys", keys)):
         column = min(max(map(len, topic), default=0) + 4, 22)
         lines += [f"{title}:", *entries(topic.items(), column), ""] if topic else []
@@ -6434,7 +7644,7 @@ def schema_of(words: Sequence[str]) -> str:
     name = " ".join(words).lower()
     for command in COMMANDS:
         if name in (command.name, command.name.replace(" ", "-"), command.name.replace(" ", ".")):
-            return render_schema(command.name, list(dict.fromkeys(command.keys)), open_ended=command.open_ended)
+            return render_schema(command.name, command.columns(), open_ended=command.open_ended)
     raise UsageError(f"there is no command '{name}'; choose from {', '.join(command.name for command in COMMANDS)}")
 
 
@@ -6533,6 +7743,29 @@ def main(argv: Sequence[str] | None = None) -> int:
     except OSError as error:
         cause = f"{error.filename or 'a file'} cannot be read or written ({error.strerror or error})"
         return fail(CprError(f"{cause}; check its permissions and the disk space"), request, words)
+
+
+def frame(command: str, *arguments: str | os.PathLike[str], **flags: object) -> pl.DataFrame:
+    """The rows of any command, as in `cpr.frame("diagnose", "report.nsys-rep", by="cause", query=[1, 3])`.
+
+    The keywords are the flags, with True for a switch. Notes go to stderr, and bad input raises `CprError`.
+    """
+    words, request = [*command.split(), *map(str, arguments)], Request()
+    for name, value in flags.items():
+        text = ",".join(map(str, value)) if isinstance(value, list | tuple | range) else value
+        name = name.replace("_", "-")
+        if value is False and name.endswith("cache"):
+            words.append(f"--no-{name}")
+        elif value is not None and value is not False:
+            words.append(f"--{name}" if value is True else f"--{name}={text}")
+    with as_library():
+        request.options = parse(words)
+        if "command" not in request.options:
+            raise UsageError(f"`{command}` has no rows; name a command such as summary")
+        document = document_for(request)
+    request.notes += document.notes
+    say_notes(request)
+    return document.data.rows.cast({pl.Enum: pl.String})
 
 
 def run() -> NoReturn:
