@@ -42,6 +42,7 @@ import enum
 import fnmatch
 import gc
 import hashlib
+import html
 import importlib
 import io
 import itertools
@@ -66,6 +67,7 @@ from collections import Counter, defaultdict, deque
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from concurrent import futures
 from contextlib import ExitStack, closing, contextmanager, nullcontext, suppress
+from datetime import UTC, datetime
 from functools import cache, cached_property, partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, NamedTuple, NoReturn, TypeVar
@@ -257,6 +259,15 @@ COLUMNS = {
             ("top_query", "Top query", "id", "the query that would gain most"),
             ("evidence", "Evidence", "text", "what leads within the cause, with its figures for one pass"),
             ("advice", "Advice", "text", "what to try"),
+            ("node", "Node", "text", "id of the plan node; null for operator time under none"),
+            ("parent", "Parent", "text", "the first node that reads it"),
+            ("type", "Type", "text", "type of the node"),
+            ("detail", "Detail", "text", "what tells it apart: join keys, group keys or the scanned path"),
+            ("decision", "Decision", "text", "the strategy that it chose while running"),
+            ("rows", "Rows", "count", "rows that it produced"),
+            ("run", "Run", "text", "a report's name, or FILE:LINE; for a step, the first run after it"),
+            ("before_ns", "Before", "ns", "median of the runs before the step"),
+            ("after_ns", "After", "ns", "median of those after it"),
             ("target", "To GPU", "id", "physical GPU that was copied to; null for the host"),
             ("full_name", "Full name", "text", "demangled kernel name"),
             ("domain", "Domain", "text", "NVTX domain"),
@@ -330,7 +341,7 @@ COLUMNS = {
             ("name", "Name", "text", "what the row describes"),
             ("value", "Value", "mixed", "a number or text"),
             ("unit", "Unit", "text", "unit of the value"),
-            ("path", "Removed", "text", "file that was removed"),
+            ("path", "Path", "text", "file that was removed, or written"),
             ("base_ns", "Base", "ns", "time per warm iteration in BASE; for a query, the geometric mean"),
             ("new_ns", "New", "ns", "the same in NEW"),
             ("change_ns", "Moved", "ns", "new minus base"),
@@ -590,11 +601,12 @@ class Table(NamedTuple):
     matched: int | None = None  # rows before a limit
     shown: Sequence[str | Cell] = ()  # every column, if empty
     heading: Callable[[Row], str] | None = None  # a line above each run of rows for which it is the same
-    indent: int = 0
+    margin: Callable[[Row], tuple[str, str]] | None = None  # what stands before a row's first line, and its others
     details: Callable[[Row], Sequence[str]] | None = None  # lines under a row
     bar: Sequence[str] = ()  # one key for a plain bar, several for a stacked one
     has_totals: bool = False  # whether the operator `Total` sums the rows above it
     branches: Sequence[pl.DataFrame] = ()  # totals for each leading part of the keys, which make the rows a tree
+    measures: Sequence[Any] = ()  # the `Measure`s by which a page sums the rows that it leaves out
 
     def column(self, key: str) -> Column:
         return next((column for column in self.custom if column.key == key), None) or COLUMNS[key]
@@ -643,7 +655,17 @@ class Shell(NamedTuple):
     line: str
 
 
-Block = Table | Chart | Finding | Shell | str
+class Section(NamedTuple):
+    """A part of a page. One that is about a query is folded away, unless it is the only one."""
+
+    title: str
+    blocks: Sequence[Block]
+    notes: Sequence[Note] = ()
+    about: Query = None
+    summary: str = ""  # beside the title of a folded one
+
+
+Block = Table | Chart | Finding | Shell | Section | str
 
 
 class Document(NamedTuple):
@@ -1464,6 +1486,53 @@ def judge(
     return verdicts
 
 
+SHORTEST_LEVEL, BAD_NIGHT, LEAST_SIGMA = 3, 4, 0.01  # in runs, in sigmas, and in log time
+
+
+def level_costs(levels: Array, sigma: float) -> Array:
+    """At [i, j], the capped distances of runs i to j - 1 from their median, summed.
+
+    Every stretch's middle runs are found at once, by bisection over counts of ranks. Where there are two, the costs
+    about them are averaged, which is the cost about their mean unless a run lies just at the cap.
+    """
+    count, order = len(levels), np.argsort(levels, kind="stable")
+    costs, at_most = np.zeros((2, count + 1, count))  # by runs so far, and by rank
+    costs[1:] = np.cumsum(np.minimum(np.abs(levels[:, None] - levels[order]) / sigma, BAD_NIGHT), axis=0)
+    at_most[1:] = np.cumsum(np.argsort(order)[:, None] <= np.arange(count), axis=0)
+    first, past = np.triu_indices(count + 1, SHORTEST_LEVEL)
+    found = np.full((count + 1, count + 1), np.inf)
+    found[first, past] = 0
+    for middle in ((past - first + 1) // 2, (past - first) // 2 + 1):
+        rank = np.zeros(len(first), np.int64)
+        for step in (1 << power for power in reversed(range(count.bit_length()))):
+            trial = np.minimum(rank + step, count) - 1
+            rank += step * (at_most[past, trial] - at_most[first, trial] < middle)
+        found[first, past] += (costs[past, rank] - costs[first, rank]) / 2
+    return found
+
+
+def run_noise(histories: Iterable[Sequence[float]]) -> float:
+    """The sigma of a run's level, from the distances between neighbours, which a step or a bad night barely moves."""
+    distances = [abs(later - earlier) for levels in histories for earlier, later in itertools.pairwise(levels)]
+    return statistics.median(distances or [0]) / DIFFERENCE_TO_SIGMA
+
+
+def find_steps(levels: Sequence[float]) -> list[int]:
+    """The first run of each new level, among the log durations of one query. Each step must earn 2 ln N."""
+    if len(levels) < 2 * SHORTEST_LEVEL:
+        return []
+    costs = level_costs(np.array(levels), max(run_noise([levels]), LEAST_SIGMA)) + 2 * math.log(len(levels))
+    best, last_step = np.zeros(len(levels) + 1), [0]
+    for past in range(1, len(levels) + 1):
+        totals = best[:past] + costs[:past, past]
+        last_step.append(int(totals.argmin()))
+        best[past] = totals.min()
+    steps = [last_step[-1]]
+    while steps[0]:
+        steps.insert(0, last_step[steps[0]])
+    return steps[1:]
+
+
 # ==== Readers =========================================================================================================
 
 # ---- Threads
@@ -1534,10 +1603,12 @@ def read_at(path: Path, offset: int, length: int) -> bytes:
 
 
 def sniff(path: Path) -> str | None:
-    """What a path holds, by its content: report, sqlite, parquetdir, ncu, or None."""
+    """What a path holds, by its content: report, sqlite, parquetdir, ncu, results, or None."""
     if path.is_dir():
         return "parquetdir" if any((path / f"{table}.parquet").is_file() for table in EXPORT_TABLES) else None
-    head = read_at(path, 0, 32) if path.is_file() else b""
+    head = read_at(path, 0, 256) if path.is_file() else b""
+    if re.match(rb"(\xef\xbb\xbf)?\s*\{", head):
+        return "results"
     if head.startswith(ZSTD_MAGIC) and path.suffix in NCU_SUFFIXES:
         return "ncu"
     kinds = {REPORT_MAGIC: "report", SQLITE_MAGIC: "sqlite", NCU_MAGIC: "ncu"}
@@ -2520,6 +2591,136 @@ def read_allocations(export: Export) -> pl.DataFrame:
 ON_DEMAND_READERS = {CUDA_CALLS: read_calls, LOADS: read_loads, ALLOCATIONS: read_allocations}
 
 
+# ---- The benchmark runner's results file
+# Only what is shown is taken from it: its `extra_info`, command line and tracebacks can hold secrets.
+
+
+class Record(NamedTuple):
+    query: Query
+    iteration: int
+    duration_ns: int | None  # None if it failed
+
+
+class ResultsLine(NamedTuple):
+    number: int
+    started: int | None  # UTC, in ns
+    suite: tuple[object, object]  # the query set and the scale factor, each None if unknown
+    gpus: list[str]
+    records: list[Record]
+
+
+class PlanNode(NamedTuple):
+    type: str
+    detail: str
+    children: tuple[str, ...]
+
+
+class Traces(NamedTuple):
+    """What cudf-polars logged of one run. A query is its name as text."""
+
+    plans: dict[tuple[str, int], dict[str, PlanNode]]  # by query and iteration
+    evaluations: pl.DataFrame  # query iteration pid label node start end, on each process's monotonic clock
+    actors: pl.DataFrame  # query iteration pid node rows duplicated decision
+
+
+def is_results(path: Path) -> bool:
+    kind = sniff(path)
+    return kind == "results" or (kind is None and path.suffix == ".jsonl" and path.is_file())
+
+
+@contextmanager
+def reading_line(path: Path, number: int) -> Iterator[None]:
+    try:
+        yield
+    except (ValueError, LookupError, TypeError, AttributeError, OverflowError, RecursionError):
+        raise CprError(
+            f"{path}, line {number} is cut short or is not a run of the benchmark runner; remove that line, "
+            "or put each run on one line again with `jq -c`"
+        ) from None
+
+
+def records_of(run: Row) -> Iterator[tuple[Record, Row]]:
+    """Old runners give no iteration and no status."""
+    for query, records in run["records"].items():
+        for position, record in enumerate(records):
+            failed = (
+                record.get("status") == "error" or (record.get("validation_result") or {}).get("status") == "Failed"
+            )
+            duration = None if failed else round(record["duration"] * 1e9)
+            if duration is not None and duration < 0:
+                raise ValueError("a negative duration")
+            yield Record(as_query(query), int(record.get("iteration", position)), duration), record
+
+
+def results_line(path: Path, number: int, text: bytes) -> ResultsLine | None:
+    if not text.removeprefix(b"\xef\xbb\xbf")[:1024].strip():
+        return None
+    with reading_line(path, number):
+        run = json.loads(text, object_hook=lambda entry: None if "event" in entry else entry)  # traces, which are most
+        began = datetime.fromisoformat(run["timestamp"]) if run.get("timestamp") else None
+        started = None if began is None else round(began.replace(tzinfo=began.tzinfo or UTC).timestamp() * 1e9)
+        gpus = [str(gpu["name"]) for gpu in (run.get("hardware") or {}).get("gpus") or ()]
+        suite = run.get("query_set") and str(run["query_set"]), float(run.get("scale_factor") or 0) or None
+        return ResultsLine(number, started, suite, gpus, [record for record, _ in records_of(run)])
+
+
+def read_results(path: Path) -> list[ResultsLine]:
+    """Every run of a results file, less its traces. A line can be hundreds of megabytes, so one is held at a time."""
+    if not is_results(path) and identify(path):
+        raise CprError(f"{path} is not a results file; give the .jsonl that the benchmark runner wrote")
+    with path.open("rb") as file:
+        lines = list(filter(None, map(partial(results_line, path), itertools.count(1), file)))
+    if not lines:
+        raise CprError(f"{path} holds no run; give the .jsonl that the benchmark runner wrote")
+    return lines
+
+
+def columns_in(expression: object) -> list[str]:
+    """The columns that a predicate reads. Its literals are data, and are left out."""
+    if not isinstance(expression, dict):
+        return []
+    own = [expression["name"]] if expression.get("type") == "Col" else []
+    return list(dict.fromkeys([*own, *(name for part in expression.values() for name in columns_in(part))]))
+
+
+def node_detail(properties: Row) -> str:
+    if "left_on" in properties:
+        keys = ", ".join(map("{} = {}".format, properties["left_on"], properties["right_on"]))
+        return f"{'' if properties.get('how') == 'Inner' else str(properties.get('how')).lower()} {keys}".strip()
+    if "prefix" in properties:
+        return without_credentials(str(properties["prefix"]))
+    names = next(filter(None, map(properties.get, ("keys", "by", "target_on"))), None)
+    return ", ".join(names) if names else listed(properties.get("columns") or columns_in(properties), 3)
+
+
+def read_traces(path: Path, number: int) -> Traces:
+    plans: dict[tuple[str, int], dict[str, PlanNode]] = defaultdict(dict)
+    evaluations, actors = [], []
+    with path.open("rb") as file, reading_line(path, number):
+        for record, whole in records_of(json.loads(next(itertools.islice(file, number - 1, None)))):
+            window = str(record.query), record.iteration
+            for entry in whole.get("traces") or ():
+                scope, place = entry.get("scope"), (*window, entry.get("process"), str(entry.get("actor_ir_id")))
+                for key, node in (entry.get("plan") or {}).get("nodes", {}).items():
+                    detail, children = node_detail(node.get("properties") or {}), tuple(map(str, node["children"]))
+                    plans[window][key] = PlanNode(str(node["type"]), detail, children)
+                if scope == "evaluate_ir_node" or (scope is None and "stop" in entry):
+                    evaluations.append((*place, str(entry["type"]), int(entry["start"]), int(entry["stop"])))
+                elif scope == "io_task":  # all that a HybridScan logs
+                    evaluations.append((*place, SCAN_LABELS[1], int(entry["admitted"]), int(entry["stop"])))
+                elif scope == "actor":
+                    rows, decision = entry.get("row_count", entry.get("rows")), entry.get("decision")
+                    actors.append(
+                        (*place, rows and int(rows), bool(entry.get("duplicated")), decision and str(decision))
+                    )
+    where = {"query": pl.String, "iteration": pl.Int64, "pid": pl.Int64, "node": pl.String}
+    return Traces(
+        dict(plans),
+        pl.DataFrame(evaluations, where | {"label": pl.String, "start": pl.Int64, "end": pl.Int64}, orient="row"),
+        pl.DataFrame(actors, where | {"rows": pl.Int64, "duplicated": pl.Boolean, "decision": pl.String}, orient="row"),
+    )
+
+
 # ---- The memory limit
 
 
@@ -2628,6 +2829,25 @@ def workspace(folder: Path) -> Iterator[Path]:
         yield path
     finally:
         shutil.rmtree(path, ignore_errors=True)
+
+
+PAGE_MARK = '<meta name="generator" content="cpr">'
+
+
+def check_page_target(target: Path) -> None:
+    if os.path.lexists(target) and not (target.is_file() and PAGE_MARK.encode() in read_at(target, 0, 200)):
+        raise CprError(f"{target} is not a page of cpr's, and cpr will not write over it; give -o another path")
+
+
+def save_page(target: Path, text: str) -> None:
+    try:
+        target.parent.mkdir(parents=True, exist_ok=True)
+        with workspace(target.parent) as folder:
+            (folder / "page").write_text(text, "utf-8", "backslashreplace")
+            check_page_target(target)
+            (folder / "page").replace(target)
+    except OSError as error:
+        raise CprError(f"{target} cannot be written ({error.strerror}); give -o another path") from None
 
 
 # ---- Making an export
@@ -2810,6 +3030,8 @@ def locate_export(source: Path, storage: Storage) -> Located:
         return Located(export, False)
     if kind == "ncu":
         raise CprError(f"{source} is an Nsight Compute report; read it with `cpr ncu summary` or `cpr ncu compare`")
+    if kind == "results":
+        raise CprError(f"{source} looks like a results file; give it to `compare` or `trend`, or to `plan --results`")
     if kind == "report":
         return named_export(source, named, storage) if named else own_export(source, storage)
     if named and named != source:
@@ -3500,10 +3722,16 @@ class Trace:
             self.domains.update(facts.domains)
         self.event_windows: dict[Kind, pl.Series] = {}
         self.derived_tables: dict[Kind, pl.DataFrame] = {}
+        self.selections: dict[object, pl.DataFrame] = {}
+        self.held: dict[Kind, pl.LazyFrame] = {}
         self.busy_times: dict[tuple[int, ...], Coverage] = {}
 
     def table(self, kind: Kind) -> pl.LazyFrame:
-        return pl.concat([member.table(kind) for member in self.members])
+        return self.held[kind] if kind in self.held else pl.concat([member.table(kind) for member in self.members])
+
+    def hold(self, *kinds: Kind) -> None:
+        """Keep some tables decoded, for many questions in a row."""
+        self.held |= {kind: self.table(kind).collect().lazy() for kind in kinds}
 
     def remembered(self, kind: Kind, make: Callable[[], pl.DataFrame]) -> pl.DataFrame:
         """A costly table that is derived from the whole run. It is cached with the first report."""
@@ -3633,6 +3861,11 @@ class Trace:
         One that `failed` or was cut short is not `sound`. A sound one after the warm-up is `warm`. The `sample`s are
         the warm ones, or the sound ones of a query that has no warm one.
         """
+        if (key := (ask.query, ask.iteration, ask.warm, ask.warmup)) not in self.selections:
+            self.selections[key] = self.selected(ask)
+        return self.selections[key]
+
+    def selected(self, ask: Selection) -> pl.DataFrame:
         found, failures, sound = self.windows.distinct, set(self.failures), pl.col("sound")
         names = [(as_query(query), iteration) for query, iteration in found.select(WINDOW).rows()]
         failed = pl.Series([name in failures or (name[0], None) in failures for name in names])
@@ -3718,9 +3951,23 @@ def open_trace(
     return Trace(captures, with_window_domains(captures, rules, borrow=borrow))
 
 
+def many_runs(trace: Trace) -> bool:
+    """Whether the reports are plainly runs of their own: they have the same windows, and were not made together."""
+    if len(trace.members) < 2 or not trace.windows:
+        return False
+    marking = set(trace.windows.occurrences.filter(pl.len().over("window") > 1)["process"].unique())
+    own = [member for member in trace.members if marking & set(member.numbers["process"].values())]
+    if all(member.facts.utc_ns is not None for member in own):
+        return any(later[0] > earlier[1] for earlier, later in itertools.pairwise(sorted(m.bounds for m in own)))
+    return len(own) > 1 and max(marking) >= PID_STRIDE  # with no clock to tell, they have even the same pids
+
+
 def run_notes(trace: Trace) -> list[Note]:
     """What the reader of any result should know."""
     notes, rules, left_open = list(trace.notes), trace.rules, trace.landmarks.filter("unclosed").sort("start")
+    if many_runs(trace):
+        said = f"These {len(trace.members)} reports look like separate runs, but are added up as one."
+        notes.append(Alert(f"{said} To see how they changed, name each to `trend`, as in `trend FOLDER/*`."))
     for name, facts in ((member.name, member.facts) for member in trace.members):
         if facts.partial:
             notes.append(f"The export of {name} was made with {facts.partial}, so it holds only part of the recording.")
@@ -4068,7 +4315,7 @@ QUERY_KEYS += (*SPLIT, "failed", "spill_ns", "spilled_bytes")
 
 
 def with_spills(trace: Trace, windows: pl.DataFrame) -> pl.DataFrame:
-    """Add each window's `spill_ns` and `spilled_bytes`, and whether it has `unsized` spills, which those bytes leave out."""
+    """Add each window's `spill_ns` and `spilled_bytes`, and whether some spills are `unsized`."""
     spills = trace.windows.locate(trace.table(SPILLS).collect())
     if not len(spills):
         none = pl.lit(0 if SHUFFLE_DOMAIN in trace.domains else None, pl.Int64)
@@ -4267,9 +4514,15 @@ MEMORY_KEYS = keys_of("query iteration device memory peak_bytes peak_ns allocate
 HOLDER_KEYS = keys_of("query iteration device memory operator held_bytes allocated_bytes")
 
 
-def allocations_of(trace: Trace) -> pl.DataFrame:
+def allocations_of(trace: Trace, windows: pl.DataFrame) -> pl.DataFrame:
+    """The allocations that are live in some windows, or that belong to them."""
+    first, last = windows.select(pl.min("start"), pl.max("end")).row(0)
+    wanted = ((pl.col("end") >= first) & (pl.col("start") <= last)) | pl.col("window").is_in(
+        windows["window"].to_list()
+    )
     found = trace.events(ALLOCATIONS, [*POOL, "operator", "start", "end", "bytes"]).drop_nulls(["bytes", "memory"])
-    return found.with_columns(pl.col("end").fill_null(FOREVER)).cast({pl.Categorical: pl.String}).collect()
+    found = found.with_columns(pl.col("end").fill_null(FOREVER)).filter(wanted)
+    return found.cast({pl.Categorical: pl.String}).collect()
 
 
 def memory_levels(allocations: pl.DataFrame) -> pl.DataFrame:
@@ -4296,7 +4549,8 @@ def memory_peaks(allocations: pl.DataFrame, windows: pl.DataFrame) -> tuple[pl.D
 
 def memory_use(trace: Trace, ask: Selection) -> tuple[pl.DataFrame, pl.DataFrame]:
     """The rows of `memory`, with the `largest` block at each peak; and those of `memory --by operator`."""
-    allocations, windows, keys = allocations_of(trace), trace.select(ask), [*POOL, "operator"]
+    windows, keys = trace.select(ask), [*POOL, "operator"]
+    allocations = allocations_of(trace, windows)
     (peaks, live), made = memory_peaks(allocations, windows), among(allocations, windows)
     held, allocated = summed(live, keys, [HELD]), summed(made, keys, ALLOCATION_MEASURES)
     holders = held.join(allocated, on=keys, how="full", coalesce=True, nulls_equal=True)
@@ -4625,7 +4879,9 @@ def findings(trace: Trace, ask: Selection, by: Sequence[str]) -> pl.DataFrame:
     evidence = among(trace.remembered(EVIDENCE, partial(find_evidence, trace)), windows)
     evidence = evidence.with_columns(trace.windows.names())
     evidence = evidence.with_columns(pl.col("count", "time_ns", "bytes") / per_window(windows))
-    lead = ranked(added_up(evidence, [*by, "noun", "name"], EVIDENCE_MEASURES), "time_ns").unique(by, keep="first")
+    lead = added_up(evidence, [*by, "noun", "name"], EVIDENCE_MEASURES)
+    lead = lead.sort(pl.col("noun") != "scan", -pl.col("time_ns"), maintain_order=True)  # a file says more than a label
+    lead = lead.unique(by, keep="first")
     return attach(rows, lead, by).sort(gain, descending=True, maintain_order=True)
 
 
@@ -4654,8 +4910,9 @@ TIMELINE_KEYS = keys_of("lane name process thread device stream start_ns duratio
 MEMORY_LANE = 5  # the last `group`, after operators, calls, I/O, kernels and copies
 
 
-def window_spans(trace: Trace, start: int, end: int) -> pl.DataFrame:
+def window_spans(trace: Trace, window: pl.DataFrame) -> pl.DataFrame:
     """The `spans` of a `Chart`."""
+    start, end = window.select("start", "end").row(0)
     role, inside = pl.col("role"), (pl.col("start") < end) & (pl.col("end") > start)
     is_operator = (role == "operator") | ((role == "excluded") & (pl.col("label") == PLANNING_LABEL))
     lane = pl.when(is_operator).then(operator_name()).when(role == "io").then(pl.lit("I/O")).otherwise("domain")
@@ -4673,7 +4930,7 @@ def window_spans(trace: Trace, start: int, end: int) -> pl.DataFrame:
         lane = pl.format(f"GPU {{}} {kind.name}", "device")
         parts.append(work.with_columns(lane=lane, group=3 + (kind == COPIES), nests=True))
     seen = trace.recorded(ALLOCATIONS) and not trace.obstacle(ALLOCATIONS)
-    for (device, memory), own in allocations_of(trace).group_by(POOL[1:], maintain_order=True) if seen else ():
+    for (device, memory), own in allocations_of(trace, window).group_by(POOL[1:], maintain_order=True) if seen else ():
         lane = pl.lit(f"GPU {device} {'' if memory == 'device' else f'{memory} '}memory")
         levels = memory_levels(own).lazy().filter(inside, pl.col("bytes") > 0)
         levels = levels.with_columns(pl.col("start", "end").clip(start, end), device=pl.lit(device, pl.Int64))
@@ -4735,13 +4992,15 @@ WALL_KEYS = keys_of("base_wall_ns new_wall_ns wall_change_pct verdict")
 
 
 class Run(NamedTuple):
-    """A run as `compare` sees it."""
+    """A run as `compare` and `trend` see it, from a report or from a line of a results file."""
 
     name: str
     iterations: dict[Query, list[int | None]]  # each one's duration in order, or None if it failed or was cut short
     failed: set[Query]
     gpus: list[str]
     trace: Trace | None = None
+    started: int | None = None  # UTC, in ns
+    suite: tuple[object, object] = (None, None)  # the query set and the scale factor
 
     def warm(self, warmup: int) -> dict[Query, list[int]]:
         return {query: list(filter(None, times[warmup:])) for query, times in self.iterations.items()}
@@ -4757,7 +5016,17 @@ def run_of(trace: Trace) -> Run:
     iterations: dict[Query, list[int | None]] = {query: [] for query in failed}
     for query, duration, sound in trace.select(Selection()).select("query", "duration_ns", "sound").rows():
         iterations.setdefault(as_query(query), []).append(duration if sound else None)
-    return Run(trace.name, iterations, failed, [name or "unnamed" for name in trace.gpus.values()], trace)
+    started = min((facts.utc_ns for facts in trace.facts if facts.utc_ns is not None), default=None)
+    return Run(trace.name, iterations, failed, [name or "unnamed" for name in trace.gpus.values()], trace, started)
+
+
+def runs_in(path: Path, name: str) -> Iterator[Run]:
+    for line in read_results(path):
+        iterations: dict[Query, list[int | None]] = defaultdict(list)
+        for record in sorted(line.records, key=lambda record: record.iteration):
+            iterations[record.query] += [record.duration_ns] if record.iteration >= 0 else []  # set-up is -1
+        failed = {record.query for record in line.records if record.duration_ns is None}
+        yield Run(f"{name}:{line.number}", dict(iterations), failed, line.gpus, None, line.started, line.suite)
 
 
 def judge_runs(base: Run, new: Run, ask: Selection) -> dict[Query, Judgement]:
@@ -4849,6 +5118,212 @@ def surroundings(trace: Trace, ask: Selection) -> dict[Query, tuple[float | None
     return {as_query(query): (read, idle) for query, read, idle in attach(reads, idle, ["query"]).rows()}
 
 
+# ---- Many runs
+
+STEP_KEYS = keys_of("query run before_ns after_ns change_pct verdict top_operator")
+
+
+class Night(NamedTuple):
+    """The little that `trend` keeps of each run."""
+
+    run: Run
+    warm: dict[Query, list[int]]
+    hosts: dict[Query, dict[str, int]]  # each operator's host time in a warm iteration
+
+    def level(self, query: Query) -> float:
+        return statistics.median(map(math.log, self.warm[query]))
+
+
+def night_of(run: Run, ask: Selection) -> Night:
+    hosts: dict[Query, dict[str, int]] = defaultdict(dict)
+    for row in warm_costs(run.trace, ask, ["operator"])[0].to_dicts() if run.trace else ():
+        hosts[as_query(row["query"])][row["operator"]] = row["ns"]
+    warm = {query: times for query, times in run.warm(ask.warmup).items() if times}
+    return Night(run._replace(trace=None), warm, dict(hosts))
+
+
+def histories(nights: Sequence[Night], ask: Selection) -> dict[Query, list[Night]]:
+    """For each selected query, the runs that have a warm iteration of it."""
+    queries = sorted({query for night in nights for query in night.warm}, key=query_order)
+    chosen = [query for query in queries if not ask.query or any(picks(term, query) for term in ask.query)]
+    return {query: [night for night in nights if query in night.warm] for query in chosen}
+
+
+def moved_most(query: Query, before: Sequence[Night], after: Sequence[Night], change: float) -> str | None:
+    sides = [[night.hosts[query] for night in nights if query in night.hosts] for nights in (before, after)]
+    operators = sorted({name for hosts in (*sides[0], *sides[1]) for name in hosts}) if all(sides) else []
+    medians = [{name: statistics.median(hosts.get(name, 0) for hosts in side) for name in operators} for side in sides]
+    moves = {name: (medians[1][name] - medians[0][name]) * change for name in operators}
+    return max((name for name in moves if moves[name] > 0), key=moves.__getitem__, default=None)
+
+
+def steps_of(query: Query, nights: Sequence[Night], threshold: float) -> Iterator[tuple[object, ...]]:
+    levels = [night.level(query) for night in nights]
+    edges = [0, *find_steps(levels), len(levels)]
+    for first, step, past in zip(edges, edges[1:], edges[2:], strict=False):
+        before, after = (math.exp(statistics.median(levels[part])) for part in (slice(first, step), slice(step, past)))
+        if abs(change := after / before - 1) > threshold:
+            operator = moved_most(query, nights[first:step], nights[step:past], change)
+            verdict = "slower" if change > 0 else "faster"
+            yield query, nights[step].run.name, round(before), round(after), 100 * change, verdict, operator
+
+
+def measured_drift(found: Mapping[Query, Sequence[Night]]) -> float:
+    """How much runs differ beyond what their iterations explain, as `compare --drift` takes it."""
+    samples = [night.warm[query] for query, nights in found.items() for night in nights]
+    between = run_noise([night.level(query) for night in nights] for query, nights in found.items())
+    return math.sqrt(max(between**2 - iteration_noise(samples) ** 2 / statistics.median(map(len, samples)), 0))
+
+
+# ---- The query plan
+
+PLAN_KEYS = keys_of("query node parent type detail decision count rows host_time_ns wall_time_ns device_time_ns")
+NODE_MEASURES = (COUNT, CALL_MEASURES[1], CALL_MEASURES[2], Measure("device_time_ns", "sum", ("device_time_ns",)))
+SLACK_NS, SLACK_SHARE = 500_000, 0.0001  # by which two clocks may disagree: at once, and of the time that passes
+
+
+def same_run(trace: Trace, line: ResultsLine) -> float | None:
+    """How far a line's durations are from the report's windows. None unless nearly all that both have agree."""
+    times = {(record.query, record.iteration): record.duration_ns for record in line.records}
+    own = grouped(trace.windows.occurrences.filter(unclosed=False), WINDOW, times=pl.col("duration_ns")).rows()
+    logged = [(times.get((as_query(query), iteration), 0), durations) for query, iteration, durations in own]
+    errors = [
+        (min(abs(time - duration) for duration in durations), time) for time, durations in logged if time is not None
+    ]
+    close = [error for error, time in errors if time and error <= SLACK_NS + SLACK_SHARE * time]
+    return statistics.median(close) if close and len(close) >= 0.75 * len(errors) else None
+
+
+def clock_offsets(records: pl.DataFrame, ranges: pl.DataFrame) -> pl.DataFrame:
+    """What to take from each process's logged times. Clocks drift, so it is found for each window.
+
+    Where a label was logged as often as it was recorded, the two pair off in order.
+    """
+    key = ["window", "pid", "label"]
+    sides = [
+        grouped(side, key, n=pl.len(), start=pl.col("start").sort(), end=pl.col("end").sort())
+        for side in (records, ranges)
+    ]
+    pairs = sides[0].join(sides[1], on=[*key, "n"]).explode("start", "end", "start_right", "end_right")
+    offset = (pl.col("start") - pl.col("start_right") + pl.col("end") - pl.col("end_right")) // 2
+    return pairs.group_by(key[:2]).agg(offset=offset.sort().get(pl.len() // 2))
+
+
+def enclosed(records: pl.DataFrame, ranges: pl.DataFrame) -> pl.DataFrame:
+    """The `row` of each range that a record encloses, and that record's `node`. Both are of one process and label."""
+    pairs = overlaps(records.with_columns(pl.col("start") - pl.col("slack"), pl.col("end") + pl.col("slack")), ranges)
+    record, own = records[pairs["left"]], ranges[pairs["right"]]
+    distance = (record["start"] - own["start"]).abs() + (record["end"] - own["end"]).abs()
+    pairs = pairs.with_columns(record["node"], own["row"], distance=distance)
+    pairs = pairs.filter(pl.col("end") - pl.col("start") == own["duration_ns"]).sort("distance", "row")
+    if ranges["label"][0] == SCAN_LABELS[1]:  # its record is a whole task, so nearness says nothing
+        return pairs.filter(pl.n_unique("node").over("row") == 1).select("row", "node").unique()
+    found = [pairs.clear()]
+    while len(pairs):  # one range for each record, the nearest pairs first
+        found.append(pairs.filter(pl.col("left").is_first_distinct(), pl.col("right").is_first_distinct()))
+        pairs = (
+            pairs.join(found[-1], on="left", how="anti").join(found[-1], on="right", how="anti").sort("distance", "row")
+        )
+    return pl.concat(found).select("row", "node")
+
+
+class Plans:
+    """A run's plans, from the line of a results file that is that run, and the node of each operator range."""
+
+    def __init__(self, trace: Trace, path: Path) -> None:
+        errors = {line.number: error for line in read_results(path) if (error := same_run(trace, line)) is not None}
+        if not errors:
+            raise CprError(
+                f"no run in {path} has the durations of {trace.name}; give the results file of that very run"
+            )
+        self.trace, self.path = trace, path
+        self.traces = read_traces(path, min(errors, key=errors.__getitem__))
+
+    @property
+    def lack(self) -> str | None:
+        if self.traces.plans:
+            return None
+        if len(self.traces.evaluations):
+            return f"{self.path} has traces but no plan; only the streaming engine logs one, so run with that"
+        return f"{self.path} has no traces; run the benchmark with CUDF_POLARS_LOG_TRACES=1 and --collect-traces"
+
+    def in_windows(self, logged: pl.DataFrame) -> pl.DataFrame:
+        windows = self.trace.windows.distinct.with_columns(pl.col("query").cast(pl.String))
+        slack = whole(SLACK_NS + SLACK_SHARE * pl.col("duration_ns"))
+        return logged.join(windows.select("window", *WINDOW, slack=slack), on=WINDOW).drop(WINDOW)
+
+    @cached_property
+    def operators(self) -> pl.DataFrame:
+        """The operator ranges, each with its `node`. The offsets are checked: most records must find their range."""
+        ranges = self.trace.operators.drop_nulls("window").with_columns(pid=pl.col("process") % PID_STRIDE)
+        records = self.in_windows(self.traces.evaluations).join(ranges, on="label", how="semi")
+        exact = records.filter(pl.col("label") != SCAN_LABELS[1])
+        offsets = clock_offsets(exact, ranges)
+        shifted = records.join(offsets, on=["window", "pid"]).with_columns(pl.col("start", "end") - pl.col("offset"))
+        own, found = ranges.partition_by("pid", "label", as_dict=True), [ranges.select("row", node=pl.lit("")).clear()]
+        found += [enclosed(some, own[key]) for key, some in shifted.group_by("pid", "label") if key in own]
+        nodes = pl.concat(found)
+        if 2 * len(nodes) < max(len(exact.join(ranges, on="pid", how="semi")), 1):
+            raise CprError(
+                f"the traces in {self.path} do not fit the ranges of {self.trace.name}; give that run's own file"
+            )
+        return attach(ranges, nodes, ["row"])
+
+
+def plan_tree(nodes: Mapping[str, PlanNode]) -> dict[str, str | None]:
+    """Each node's parent, from the roots down and from left to right. A shared subtree is under its first reader."""
+    read = {child for node in nodes.values() for child in node.children}
+    parents: dict[str, str | None] = {}
+    pending: list[tuple[str, str | None]] = [(key, None) for key in reversed(list(nodes)) if key not in read]
+    while pending:
+        key, parent = pending.pop()
+        if key in nodes and key not in parents:
+            parents[key] = parent
+            pending += [(child, key) for child in reversed(nodes[key].children)]
+    return parents
+
+
+def query_plans(plans: Plans, windows: pl.DataFrame) -> tuple[dict[Query, dict[str, PlanNode]], pl.DataFrame]:
+    """Each query's plan, which is that of its last iteration, and the windows that ran that very plan."""
+    logged = [(as_query(q), plans.traces.plans.get((str(q), i), {})) for q, i in windows.select(WINDOW).rows()]
+    latest = dict(logged) | {query: nodes for query, nodes in logged if nodes}
+    return latest, windows.filter(
+        pl.Series([nodes.keys() == latest[query].keys() for query, nodes in logged], dtype=pl.Boolean)
+    )
+
+
+def node_times(plans: Plans, ask: Selection) -> pl.DataFrame:
+    """The rows of `plan`: each query's tree from the top, and then its operator time under no node."""
+    trace, (latest, windows) = plans.trace, query_plans(plans, samples_of(plans.trace, ask))
+    tree = frame_of(
+        [
+            (query, key, parent, nodes[key].type, nodes[key].detail)
+            for query, nodes in latest.items()
+            for key, parent in plan_tree(nodes).items()
+        ],
+        PLAN_KEYS[:5],
+    ).with_columns(pl.col("query").cast(pl.String).cast(windows["query"].dtype))
+    place, ranges = ["query", "node"], among(plans.operators, windows)
+    ranges = ranges.with_columns(pl.when(attach(ranges, tree, place)["type"].is_not_null()).then("node"))
+    times = summed(ranges, ["window", *place], NODE_MEASURES)
+    times = per_iteration(times, windows, ["node"], measure_keys(*NODE_MEASURES))
+    actors = among(plans.in_windows(plans.traces.actors), windows).with_columns(trace.windows.names())
+    actors = grouped(
+        actors, ["window", *place, "pid"], **{key: pl.max(key) for key in ("rows", "duplicated", "decision")}
+    )
+    produced = (
+        pl.when(pl.col("duplicated").any() | (pl.count("rows") == 0)).then(pl.max("rows")).otherwise(pl.sum("rows"))
+    )
+    actors = grouped(actors, ["window", *place], rows=produced, decision=pl.max("decision"))
+    decisions = pl.col("decision").drop_nulls().unique().sort().str.join(", ").replace("", None)
+    actors = grouped(actors, place, rows=whole(pl.mean("rows")), decision=decisions)
+    rows = pl.concat([tree, times.filter(pl.col("node").is_null()).select(place)], how="diagonal")
+    rows = attach(attach(rows.sort("query", maintain_order=True), times, place), actors, place)
+    rows = rows.with_columns(pl.col("count").fill_null(0), whole(pl.col(PLAN_KEYS[-3:]).fill_null(0)))
+    unseen = among(windows, trace.blind) if trace.has_cuda else windows
+    return unknown_where(rows, unseen.select("query"), ["device_time_ns"]).select(PLAN_KEYS)
+
+
 # ==== Views ===========================================================================================================
 
 # ---- Order and limit
@@ -4874,9 +5349,22 @@ def row_limit(show: Display, default: int | None) -> int:
     return 2**31 if limit is None else min(limit, 2**31)
 
 
+def with_rest(table: Table, most: int = 12) -> Table:
+    """A table cut to its first rows, and one more that sums the rest."""
+    total = pl.col("operator") == TOTAL if table.has_totals else pl.lit(False)
+    rows = table.rows.filter(~total)
+    if len(rows) <= most + 1:
+        return table
+    measures = [m._replace(rule="sum") if m.rule == "share" else m for m in table.measures]
+    rest = added_up(rows[most:], [], measures)
+    rest = rest.with_columns(pl.lit("").alias(key) for key in table.keys if rows.schema[key] == pl.String)
+    rest = rest.with_columns(pl.lit(f"({len(rows) - most:,} more)").alias(table.keys[-1]))
+    return table._replace(rows=pl.concat([rows[:most], rest, table.rows.filter(total)], how="diagonal_relaxed"))
+
+
 def arranged(table: Table, show: Display, limit: int | None = None) -> Table:
     """A table sorted and limited as asked. A sorted table is a plain list: headings and branches would repeat."""
-    rows = table.rows
+    rows, table = table.rows, table._replace(heading=None, branches=()) if show.format == "html" else table
     if show.sort is not None:
         (column, value_of), descending = sort_cell(table, show.sort)
         value = pl.col(column.key) if column.key else pl.lit(pl.Series(map(value_of, rows.to_dicts())))
@@ -4888,7 +5376,9 @@ def arranged(table: Table, show: Display, limit: int | None = None) -> Table:
         present = [cell.column.key for cell in table.cells()]
         keys = [key for key in table.keys if table.heading and key not in present]
         shown: list[str | Cell] = [*keys, *table.cells(), *([] if column.key in (*present, *keys) else [column.key])]
-        table = table._replace(heading=None, branches=(), shown=shown)
+        table = table._replace(heading=None, margin=None, branches=(), shown=shown)
+    if show.format == "html" and table.measures and rows.schema[table.keys[-1]] == pl.String:
+        return with_rest(table._replace(rows=rows))
     matched = len(rows) if table.matched is None else table.matched
     return table._replace(rows=rows.head(row_limit(show, limit)), matched=matched)
 
@@ -5076,6 +5566,7 @@ def summary_view(trace: Trace, ask: Selection, show: Display) -> Document:
     notes += call_notes(trace, "api_time_ns is unknown") if ask.detail else []
     heading = partial(window_heading, whole="All selected windows") if trace.windows else window_heading
     table = Table(rows, (*by, *WINDOW, "operator"), shown=SUMMARY_KEYS[2:], heading=heading, has_totals=True)
+    table = table._replace(measures=[Measure(key, "sum") for key in SUMMARY_KEYS[3:] if "wall" not in key])
     if ask.detail:
         times = keys_of("host_time_ns self_time_ns api_time_ns sync_time_ns device_time_ns")
         table = table._replace(shown=("operator", "count", *times, "kernel_count", "copy_time_ns"))
@@ -5095,7 +5586,7 @@ def io_view(trace: Trace, ask: Selection, show: Display) -> Document:
     if by := chosen_keys(ask.by, IO_DIMENSIONS):
         rows = io_by(trace, ask, by)
         shown = [*by, *(key for key in IO_BY_KEYS if "writ" not in key or rows["write_count"].sum())]
-        table = Table(rows, by, shown=shown, bar=["scan_wall_ns"])
+        table = Table(rows, by, shown=shown, bar=["scan_wall_ns"], measures=READ_MEASURES + WRITE_MEASURES)
         return listing(table, show, notes + domain_notes(trace), scope_footer(trace, ask, by), 40)
     need_domain(trace)
     notes += cuda_notes(trace, ask, "device time is unknown and stands as 0")
@@ -5159,7 +5650,8 @@ def queries_view(trace: Trace, ask: Selection, show: Display) -> Document:
     warm, cold = rows.select(whole_sum("median_ns"), whole_sum("cold_ns")).row(0)
     times = [f"{human(time, 'ns')} {word}" for time, word in ((warm, "warm"), (cold, "cold")) if time is not None]
     footer: list[Block] = [f"Total of {len(rows)} queries: {', '.join(times)}."] if len(rows) > 1 and times else []
-    footer += ["For what to fix first:", Shell(show.suggest("diagnose", *selection_flags(ask)))]
+    if show.format != "html":  # a page opens on the diagnosis
+        footer += ["For what to fix first:", Shell(show.suggest("diagnose", *selection_flags(ask)))]
     return listing(Table(rows, ["query"], shown=shown, bar=SPLIT, details=spill_line), show, notes, footer)
 
 
@@ -5223,7 +5715,7 @@ def kernels_view(trace: Trace, ask: Selection, show: Display) -> Document:
     parts = kernels_by_name(trace, ask, [*by, "call"] if explained else by)
     branches = [kernel_times(parts, by[:depth]) for depth in range(1, len(by))]
     custom = [Column(key, key, "text", "") for key in groups]
-    table = Table(kernel_times(parts, by), by, custom, bar=["device_pct"], branches=branches)
+    table = Table(kernel_times(parts, by), by, custom, bar=["device_pct"], branches=branches, measures=KERNEL_MEASURES)
     table = with_long_names(table, [trace]) if ask.full_names and "kernel" in by and show.format == "table" else table
     footer = scope_footer(trace, ask, by) + (outside_footer(parts) if explained else [])
     return listing(table, show, kernel_notes(trace, ask, by, parts), footer, 40)
@@ -5251,7 +5743,9 @@ def api_view(trace: Trace, ask: Selection, show: Display) -> Document:
     footer = [*scope_footer(trace, ask, by), "Idle is the wall time in which the caller's GPUs had no work."]
     if (rows["count"] == 0).any():
         footer.append("A row with no count is loading inside calls that count under their own kind.")
-    return listing(Table(rows, by, bar=["host_time_ns"]), show, notes, footer if len(rows) else (), 30)
+    return listing(
+        Table(rows, by, bar=["host_time_ns"], measures=CALL_MEASURES), show, notes, footer if len(rows) else (), 30
+    )
 
 
 def memory_notes(trace: Trace, peaks: pl.DataFrame) -> Iterator[Note]:
@@ -5275,6 +5769,7 @@ def memory_view(trace: Trace, ask: Selection, show: Display) -> Document:
     notes = [*window_notes(trace), *doubts(trace, ask), *blind_notes(trace, ask), *memory_notes(trace, peaks)]
     if "operator" in by:
         table = Table(holders.select(HOLDER_KEYS), HOLDER_KEYS[:5], shown=HOLDER_KEYS[2:], bar=["held_bytes"])
+        table = table._replace(measures=[HELD, ALLOCATION_MEASURES[0]])
         footer = ["Held is what the operator allocated, in any window, that was live at the peak."]
         return listing(table._replace(heading=window_heading), show, notes + domain_notes(trace), footer, 100)
     shown = [key for key in MEMORY_KEYS if key != "peak_ns" and (trace.windows or key not in WINDOW)]
@@ -5473,7 +5968,7 @@ def timeline_view(trace: Trace, ask: Selection, show: Display) -> Document:
     if len(windows) > 1:
         notes.append(f"{title} is the slowest warm one of {len(windows)} windows; choose with --query and --iteration.")
     drawing = [Column(key, key, "text", "") for key in ("group", "nests")]
-    table = arranged(Table(window_spans(trace, start, end), ("lane", "process", "start_ns"), drawing), show)
+    table = arranged(Table(window_spans(trace, chosen), ("lane", "process", "start_ns"), drawing), show)
     return Document(
         table._replace(rows=table.rows.select(TIMELINE_KEYS), shown=()), [Chart(title, start, end, table.rows)], notes
     )
@@ -5524,7 +6019,7 @@ def fact_table(facts: Sequence[Fact]) -> Table:
         ),
     ]
     rows = frame_of([(fact.section, fact.name, mixed(fact.value)) for fact in facts], INFO_KEYS)
-    return Table(rows, INFO_KEYS[:2], shown=shown, heading=lambda row: row["section"], indent=2)
+    return Table(rows, INFO_KEYS[:2], shown=shown, heading=lambda row: row["section"], margin=lambda _: ("  ", ""))
 
 
 def report_facts(trace: Trace) -> Iterator[Fact]:
@@ -5676,8 +6171,13 @@ def calls_text(row: Row) -> str:
 
 def difference_notes(found: Comparison, by: Sequence[str]) -> Iterator[Note]:
     """What else differs between the runs, and could explain a change."""
-    gpus = [Counter(sorted(run.gpus)) for run in found.runs.values()]
-    if gpus[0] != gpus[1]:
+    base, new = found.runs.values()
+    for topic, before, after in zip(("query set", "scale factor"), base.suite, new.suite, strict=True):
+        if before and after and before != after:
+            yield f"The {topic} differs: {human(before, 'number')} in BASE, {human(after, 'number')} in NEW."
+    gpus = [Counter(sorted(run.gpus)) for run in (base, new)]
+    alike = (base.trace is None) == (new.trace is None)  # a results file lists every GPU, and a report those used
+    if gpus[0] != gpus[1] if alike else all(gpus) and set(gpus[0]) != set(gpus[1]):
         said = [listed(f"{count} x {name}" for name, count in names.items()) or "none" for names in gpus]
         yield f"The GPUs differ: {said[0]} in BASE, {said[1]} in NEW."
     if found.traces:
@@ -5688,6 +6188,8 @@ def difference_notes(found: Comparison, by: Sequence[str]) -> Iterator[Note]:
     for name, run in found.runs.items():
         if absent := [query for query in found.verdicts if query not in run.iterations and query is not None]:
             yield f"Missing from {name}: query {listed(absent)}."
+        if run.trace is None and (failed := [query for query in found.verdicts if query in run.failed]):
+            yield f"{name}: query {listed(failed)} has failed iterations, which are no samples."
         if (trace := run.trace) is not None:
             if len(cut := trace.select(found.ask).filter("unclosed")):
                 yield f"{name} was cut short in {windows_named(trace, cut['window'])}, which is no sample."
@@ -5758,6 +6260,8 @@ def compare_view(runs: tuple[Run, Run], ask: Selection, show: Display) -> Docume
     if {"kernel", "cause"} <= set(by):
         raise UsageError("--by takes kernel or cause, and not both")
     found = Comparison(*runs, ask)
+    if by and found.traces is None:
+        raise CprError("a results file has only durations; drop --by, or give two reports")
     rows = [found.figures(query) for query in found.verdicts]
     footer = compare_footer(found, rows)
     if by:
@@ -5773,6 +6277,229 @@ def compare_view(runs: tuple[Run, Run], ask: Selection, show: Display) -> Docume
     lead = [" ".join(reversed(footer)), f"BASE is {runs[0].name}, and NEW is {runs[1].name}."]
     blocks: list[Block] = [table, *footer] if show.format == "table" else [*lead, table]
     return Document(table, blocks, notes, found.status if ask.gate else 0)
+
+
+# ---- trend
+
+SPARKS, SPARK_WIDTH = "▁▂▃▄▅▆▇█", 40
+
+
+def sparkline(levels: Sequence[float | None]) -> str:
+    """Log durations, oldest first. The full height is at least a fifth, so that noise stays flat."""
+    size = -(-len(levels) // SPARK_WIDTH)
+    bins = [[level for level in levels[at : at + size] if level is not None] for at in range(0, len(levels), size)]
+    middles = [statistics.median(some) if some else None for some in bins]
+    low, high = (extreme(level for level in middles if level is not None) for extreme in (min, max))
+    height = min(max(high - low, 0.2), max(3 * (statistics.median(filter(None, middles)) - low), 0.7))
+    return "".join(" " if level is None else SPARKS[min(round(7 * (level - low) / height), 7)] for level in middles)
+
+
+def one_history(nights: Sequence[Night]) -> tuple[list[Night], list[Note]]:
+    """The runs in order, less those of another query set or scale factor than the last."""
+    if all(night.run.started is not None for night in nights):
+        nights = sorted(nights, key=lambda night: night.run.started or 0)
+    last = [next((night.run.suite[at] for night in reversed(nights) if night.run.suite[at]), None) for at in range(2)]
+    alike = [all(own in (None, wanted) for own, wanted in zip(night.run.suite, last, strict=True)) for night in nights]
+    others = [night.run.name for night, same in zip(nights, alike, strict=True) if not same]
+    suite = f"{last[0] or 'a query set'} at scale factor {human(last[1], 'number')}"
+    note = f"Left out: {listed(others, 3)}, as another query set or scale factor is not one history with {suite}."
+    return list(itertools.compress(nights, alike)), [note] if others else []
+
+
+def trend_notes(nights: Sequence[Night], found: Mapping[Query, Sequence[Night]], ask: Selection) -> Iterator[Note]:
+    queries = sorted({query for night in nights for query in night.run.iterations}, key=query_order)
+    yield from unmatched_notes("query", ask.query, queries)
+    queries = [query for query in queries if not ask.query or any(picks(term, query) for term in ask.query)]
+    if len(nights) < 2 * SHORTEST_LEVEL:
+        yield f"A step needs {2 * SHORTEST_LEVEL} runs to show, and there are {len(nights)}; use `compare` instead."
+    elif short := [query for query in queries if len(found.get(query, ())) < 2 * SHORTEST_LEVEL]:
+        yield f"No step can be seen in query {listed(short)}: too few runs have a warm iteration of it."
+    if failed := [night.run.name for night in nights if night.run.failed & set(queries)]:
+        names = listed(query for query in queries if any(query in night.run.failed for night in nights))
+        yield f"Query {names} has failed iterations, which are no samples, in {listed(reversed(failed), 3)}."
+    if len({frozenset(night.run.gpus) for night in nights if night.run.gpus}) > 1:
+        yield "The GPUs differ between the runs, which could explain a step."
+
+
+def step_line(row: Row) -> str:
+    change = f"{human(row['change_pct'], 'change')} ({from_to(row['before_ns'], row['after_ns'], 'ns')})"
+    return f"{row['verdict']} since {row['run']}: {change}" + (
+        f", most in {row['top_operator']}" if row["top_operator"] else ""
+    )
+
+
+def trend_view(runs: Iterable[Run], ask: Selection, show: Display) -> Document:
+    nights, notes = one_history([night_of(run, ask) for run in runs])
+    found = histories(nights, ask)
+    notes += trend_notes(nights, found, ask)
+    if "run" in chosen_keys(ask.by, ("query", "run")):
+        rows = [
+            (query, night.run.name, round(math.exp(night.level(query)))) for query in found for night in found[query]
+        ]
+        table = Table(frame_of(rows, ("query", "run", "median_ns")), ("query", "run"), bar=["median_ns"])
+        return listing(table, show, notes)
+    steps = frame_of([step for query in found for step in steps_of(query, found[query], ask.threshold)], STEP_KEYS)
+    data = arranged(Table(steps, STEP_KEYS[:2]), show)
+    own = {as_query(query): rows for query, rows in data.rows.rows_by_key("query", named=True).items()}
+    lines = [
+        (
+            query,
+            round(math.exp(some[-1].level(query))),
+            sparkline([n.level(query) if query in n.warm else None for n in nights]),
+        )
+        for query, some in found.items()
+    ]
+    titles = [
+        Column("median_ns", "Latest", "ns", ""),
+        Column("history", f"{len(nights):,} runs, oldest first", "text", ""),
+    ]
+    table = Table(frame_of(lines, ("query", "median_ns", "history")), ["query"], titles)
+    table = table._replace(details=lambda row: list(map(step_line, own.get(as_query(row["query"]), ()))))
+    footer = []
+    if found and len(nights) >= 2 * SHORTEST_LEVEL:
+        drift = f"{100 * measured_drift(found):.1f}%"
+        footer = [
+            f"{counted(len(steps), 'step')} of over {100 * ask.threshold:g}%; one shows after {SHORTEST_LEVEL} runs."
+        ]
+        footer.append(f"Runs drift by {drift} beyond their own noise: pass `--drift {drift}` to `compare`.")
+    return Document(data, [table, *footer], notes)
+
+
+# ---- plan
+
+MEAN_COUNT = (Column("count", "Count", "number", "operator ranges, as a mean over the iterations"),)
+
+
+def tree_margins(rows: Sequence[Row]) -> dict[object, tuple[str, str]]:
+    """The guides of a plan. A node stands over its only input, so that only a fork takes room."""
+    children = defaultdict(list)
+    for row in rows:
+        children[row["parent"]].append(row["node"])
+    under: dict[object, str] = {None: ""}
+    margins: dict[object, tuple[str, str]] = {}
+    for row in rows:
+        above, siblings = under[row["parent"]], children[row["parent"]]
+        fork = ("├ ", "│ ") if row["node"] != siblings[-1] else ("└ ", "  ")
+        first, rest = fork if len(siblings) > 1 and row["parent"] else ("", "")
+        margins[row["node"]], under[row["node"]] = (above + first, above + rest), above + rest
+    step = 1 if max(map(len, under.values())) <= 16 else 2  # a deep plan gets narrow guides, and keeps the last 24
+    return {node: (first[::step][-24:], rest[::step][-24:] + "  ") for node, (first, rest) in margins.items()}
+
+
+def node_text(row: Row) -> str:
+    decision = f"({row['decision']})" if row["decision"] else None
+    return " ".join(filter(None, (row["type"] or "(under no node)", row["detail"], decision)))
+
+
+def plan_notes(plans: Plans, ask: Selection) -> Iterator[Note]:
+    trace, samples = plans.trace, samples_of(plans.trace, ask)
+    latest, windows = query_plans(plans, samples)
+    yield from doubts(trace, ask) + cuda_notes(trace, ask, "device times are unknown")
+    yield from [] if ask.iteration else cold_notes(trace, windows)
+    if lacking := [query for query, nodes in latest.items() if not nodes]:
+        yield f"No plan was logged for query {listed(lacking)}."
+    if len(other := samples.join(windows, on="window", how="anti")):
+        yield f"Left out: {windows_named(trace, other['window'])}, whose plan is not that of the last iteration."
+    ranges = among(plans.operators, windows)
+    if len(loose := ranges.filter(pl.col("node").is_null())):
+        labels = listed(ranked(grouped(loose, ["operator"], ns=pl.sum("duration_ns")), "ns")["operator"], 3)
+        yield f"{len(loose):,} of {counted(len(ranges), 'operator range')} found no node: {labels}."
+
+
+def plan_view(plans: Plans, ask: Selection, show: Display) -> Document:
+    if plans.lack:
+        raise CprError(plans.lack)
+    rows, notes = node_times(plans, ask), list(plan_notes(plans, ask))
+    cost = "device_time_ns" if rows["device_time_ns"].sum() else "wall_time_ns"
+    shown: list[str | Cell] = [cell("Node", node_text), "rows", *(key for key in PLAN_KEYS[-3:] if rows[key].count())]
+    table = Table(rows, PLAN_KEYS[:2], MEAN_COUNT, shown=shown, bar=[cost])
+    latest, windows = query_plans(plans, samples_of(plans.trace, ask))
+    footer: list[Block] = [f"Means over {counted(len(windows), 'iteration')}."] if len(windows) > len(latest) else []
+    if len(latest) > 1 and show.format == "table":
+        costliest = table._replace(rows=ranked(rows.drop_nulls("node"), cost), shown=["query", *shown])
+        first = ("--query", *costliest.rows["query"].head(1), "--results", plans.path)
+        footer += [
+            "For a query's whole tree:",
+            Shell(show.suggest("plan", *first, *selection_flags(ask._replace(query=())))),
+        ]
+        return listing(costliest, show, notes, footer, 15)
+    nodes = {key: node for own in latest.values() for key, node in own.items()}
+    parents = dict(rows.select("node", "parent").rows())
+
+    def shared_inputs(row: Row) -> list[str]:
+        inputs = nodes[row["node"]].children if row["node"] else ()
+        shared = [nodes[key] for key in inputs if key in nodes and parents[key] != row["node"]]
+        return [f"also reads {node.type} {node.detail}".strip() + ", shown elsewhere" for node in shared]
+
+    if len(latest) == 1:
+        margins = tree_margins(rows.drop_nulls("node").to_dicts())
+        table = table._replace(margin=lambda row: margins.get(row["node"], ("", "")), details=shared_inputs)
+    return listing(table, show, notes, footer)
+
+
+# ---- html: the other views, one after another
+
+
+def query_section(trace: Trace, plans: Plans | None, ask: Selection, show: Display, windows: pl.DataFrame) -> Section:
+    """All about one query. Its size must not follow the events, so the tables are of its median warm iteration."""
+    usable = (windows.filter("sample") if windows["sample"].any() else windows).sort("duration_ns")
+    query, iteration, duration, sound = usable.select(*WINDOW, "duration_ns", "sound").row((len(usable) - 1) // 2)
+    own = ask._replace(query=(str(query),)) if trace.windows else ask
+    one = own._replace(iteration=(str(iteration),)) if trace.windows else ask
+    views: dict[str, Callable[[], Document] | None] = {
+        "Findings": partial(diagnose_view, trace, own, show._replace(limit=3)) if trace.windows and sound else None,
+        "Plan": partial(plan_view, plans, own, show) if plans and not plans.lack and sound else None,
+        "Timeline": partial(timeline_view, trace, one, show),
+        "Operators": None if domain_trouble(trace) else partial(summary_view, trace, one, show._replace(sort="host")),
+        "Kernels": partial(kernels_view, trace, one._replace(by=("operator", "functor")), show),
+        "CUDA calls": partial(api_view, trace, one._replace(by=("operator", *CALL_KEYS)), show),
+        "I/O": partial(io_view, trace, one._replace(by=("file",)), show),
+        "Memory": partial(memory_view, trace, one._replace(by=("operator",)), show)
+        if trace.recorded(ALLOCATIONS)
+        else None,
+    }
+    documents = {title: view() for title, view in views.items() if view}
+    blocks = [Section(title, found.blocks) for title, found in documents.items() if len(found.data.rows)]
+    notes = [note for found in documents.values() if len(found.data.rows) for note in found.notes]
+    leading = [
+        block.title
+        for block in (documents["Findings"].blocks if "Findings" in documents else ())
+        if isinstance(block, Finding)
+    ]
+    summary = " · ".join([human(duration, "ns") if sound else "failed or cut short", *leading[:1]])
+    return Section(query_name(query), blocks, notes, as_query(query), summary)
+
+
+def page_view(trace: Trace, base: Run | None, plans: Plans | None, ask: Selection, show: Display) -> Document:
+    show = show._replace(format="html", sort=None, limit=None, program="cpr")
+    parts = {"What to fix first": diagnose_view(trace, ask, show)}
+    if base:
+        parts["What changed"] = compare_view((base, run_of(trace)), ask._replace(iteration=()), show)
+    parts["Queries" if trace.windows else "Where the time went"] = queries_view(trace, ask, show)
+    notes = [*run_notes(trace), *(note for part in parts.values() for note in part.notes)]
+    notes += [f"There are no plans: {plans.lack}."] if plans and plans.lack else []
+    notes = [
+        note for note in dict.fromkeys(notes) if note.removeprefix("NEW: ") not in notes or not note.startswith("NEW")
+    ]
+    trace.hold(RANGES, KERNELS, CUDA_CALLS, ALLOCATIONS)
+    queries = [query_section(trace, plans, ask, show, own) for own in trace.select(ask).partition_by("query")]
+    common = {note for note, count in Counter(n for query in queries for n in set(query.notes)).items() if count > 1}
+    remarks = [note for note in dict.fromkeys(n for query in queries for n in query.notes) if note in common]
+    queries = [query._replace(notes=[n for n in query.notes if n not in (*notes, *common)]) for query in queries]
+    gpus = [f"{count} x {name or 'GPU'}" for name, count in Counter(trace.gpus.values()).items()]
+    about = [
+        *gpus,
+        counted(len(trace.processes), "process", "processes"),
+        f"{human(trace.bounds[1] - trace.bounds[0], 'ns')} recorded",
+    ]
+    about += [f"operators from the NVTX domain {trace.rules.domain}"] if trace.domains[trace.rules.domain] else []
+    detail = ["Findings and plans are means over a query's warm iterations. The rest is of its median one."]
+    blocks: list[Block] = [" · ".join(about)]
+    blocks += [Section("What cannot be trusted", [], notes)] if notes else []
+    blocks += [Section(title, part.blocks) for title, part in parts.items()]
+    footnotes = [note for note in remarks if note not in notes]
+    blocks.append(Section("In detail", [*(detail if trace.windows else ()), *queries, *footnotes]))
+    return Document(parts["What to fix first"].data, [Section(trace.name, blocks)], notes)
 
 
 # ==== Nsight Compute ==================================================================================================
@@ -6535,12 +7262,14 @@ class Screen(NamedTuple):
 
     def spell(self, text: str) -> str:
         """Text as this screen will show it, so that it can be measured."""
-        return text if self.unicode else text.encode("ascii", "backslashreplace").decode()
+        plain = str.maketrans(f"{SPARKS}│├└", "_.-~=+*#||`")
+        return text if self.unicode else text.translate(plain).encode("ascii", "backslashreplace").decode()
 
     def wrap(self, text: str, indent: int = 0) -> list[str]:
         return [" " * indent + line for line in wrapped(self.spell(text), self.width and max(self.width - indent, 20))]
 
 
+SPLIT_NAMES = ("kernel on any GPU", *(key.removesuffix("_ns") for key in SPLIT[1:]))
 SPLIT_STYLES = ("green", "cyan", "magenta", "magenta", "blue", "yellow", "dim")
 VERDICT_STYLES = {"slower": "bold red", "failed": "bold red", "faster": "bold green", "unclear": "yellow"}
 GAP = 2
@@ -6576,7 +7305,7 @@ class Line(NamedTuple):
     row: Row
     style: str = ""
     margin: str = ""  # what stands before the first cell
-    hanging: str = ""  # and before its further lines, if that is more than spaces
+    hanging: str = ""  # and before its further lines, if that differs
 
 
 def cell_text(row: Row, cell: Cell, table: Table) -> str:
@@ -6593,7 +7322,9 @@ def is_total(table: Table, row: Row) -> bool:
 def plain_lines(table: Table, cells: Sequence[Cell]) -> tuple[list[Column], list[Line]]:
     def line(row: Row) -> Line:
         style = "bold" if is_total(table, row) else VERDICT_STYLES.get(row.get("verdict") or "", "")
-        return Line([cell_text(row, cell, table) for cell in cells], row, style, " " * table.indent)
+        return Line(
+            [cell_text(row, cell, table) for cell in cells], row, style, *(table.margin(row) if table.margin else ())
+        )
 
     return [cell.column for cell in cells], list(map(line, table.rows.to_dicts()))
 
@@ -6640,15 +7371,21 @@ def measure_name(key: str) -> str:
     return key.partition("_")[0].title()
 
 
+def bar_title(table: Table) -> str:
+    return "Split" if table.bar[1:] else table.column(table.bar[0]).title.replace("%", "") or measure_name(table.bar[0])
+
+
+def capitalised(text: str) -> str:
+    return text[:1].upper() + text[1:]
+
+
 def split_glyphs(screen: Screen) -> str:
     return screen.glyphs("█▓pm▒░·", "#cpmso.")
 
 
 def legend(screen: Screen) -> str:
-    parts = zip(split_glyphs(screen), SPLIT_STYLES, SPLIT, strict=True)
-    return "  ".join(
-        f"{screen.paint(glyph, style)} {key[:-3].replace('kernel', 'kernel on any GPU')}" for glyph, style, key in parts
-    )
+    parts = zip(split_glyphs(screen), SPLIT_STYLES, SPLIT_NAMES, strict=True)
+    return "  ".join(f"{screen.paint(glyph, style)} {name}" for glyph, style, name in parts)
 
 
 def narrowed(widths: Sequence[int], floors: Sequence[int], panel: Sequence[int], room: int) -> list[int] | None:
@@ -6685,7 +7422,7 @@ def fit_columns(table: Table, columns: Sequence[Column], lines: Sequence[Line], 
                 return {at: found[at] for at in panel}
         return None
 
-    spare = 12 if len(table.bar) > 1 else 0  # a stacked bar says what no column does, so it keeps its place
+    spare = 12 if len(table.bar) > 1 else 8 if table.bar and table.margin else 0  # a split and a plan need their bars
     if whole := fit(everything, room - spare, room, 18):
         return [whole]
     leading = list(itertools.takewhile(lambda at: columns[at].key in table.keys, everything))[:2] or [0]
@@ -6702,9 +7439,10 @@ def row_text(line: Line, columns: Sequence[Column], panel: Panel) -> list[str]:
     """One row, on as many lines as its wrapped cells need."""
     pieces = []
     for at, width in panel.items():
-        margin = line.margin if at == 0 else ""
-        first, *rest = wrapped(line.cells[at], max(width - len(margin), 4))
-        parts = [margin + first, *(line.hanging[: len(margin)].ljust(len(margin)) + part for part in rest)]
+        margin, hanging = (line.margin, line.hanging or line.margin) if at == 0 else ("", "")
+        fits = cell_width(margin + line.cells[at]) <= width
+        first, *rest = wrapped(line.cells[at], None if fits else max(width - len(hanging), 4))
+        parts = [margin + first, *(hanging + part for part in rest)]
         pads = [" " * (width - cell_width(part)) for part in parts]
         left = columns[at].unit in ("text", "bool")
         pieces.append([part + pad if left else pad + part for part, pad in zip(parts, pads, strict=True)])
@@ -6728,9 +7466,9 @@ def panel_text(
     table: Table, columns: Sequence[Column], lines: Sequence[Line], panel: Panel, screen: Screen
 ) -> Iterator[str]:
     header = row_text(Line([column.title for column in columns], {}), columns, panel)
-    bars, heading, keys = bars_for(table, lines, panel, screen), None, table.bar
+    bars, heading = bars_for(table, lines, panel, screen), None
     if bars:
-        title = "Split" if len(keys) > 1 else table.column(keys[0]).title.replace("%", "") or measure_name(keys[0])
+        title = bar_title(table)
         if cell_width(header[0]) + GAP + len(title) <= (screen.width or sys.maxsize):
             header[0] += " " * GAP + title
     yield from (screen.paint(text.rstrip(), "underline") for text in header if text.strip())
@@ -6759,7 +7497,11 @@ def left_out(table: Table) -> list[str]:
 def table_text(table: Table, screen: Screen) -> Iterator[str]:
     columns, lines = tree_lines(table) if table.branches else plain_lines(table, table.cells())
     columns = [column._replace(title=screen.spell(printable(column.title))) for column in columns]
-    lines = lines if screen.unicode else [line._replace(cells=list(map(screen.spell, line.cells))) for line in lines]
+    if not screen.unicode:
+        lines = [
+            Line(list(map(screen.spell, cells)), row, style, *map(screen.spell, rest))
+            for cells, row, style, *rest in lines
+        ]
     *early, last = fit_columns(table, columns, lines, screen.width)
     for panel in early:
         yield from (*panel_text(table._replace(bar=()), columns, lines, panel, screen), "")
@@ -6774,7 +7516,7 @@ def finding_text(finding: Finding, screen: Screen) -> Iterator[str]:
     heading = [title + " " * padding + gain] if padding >= GAP else [*screen.wrap(title), *screen.wrap(gain, 2)]
     yield from (screen.paint(line, "bold") for line in heading)
     for sentence in (f"{finding.evidence}.", finding.advice):
-        yield from screen.wrap(printable(sentence[0].upper() + sentence[1:]), 2)
+        yield from screen.wrap(printable(capitalised(sentence)), 2)
     yield from (screen.paint(f"  {printable(finding.command)}", "cyan"), "")
 
 
@@ -6788,7 +7530,7 @@ def block_text(block: Block, screen: Screen, *, alone: bool) -> Iterable[str]:
             return finding_text(block, screen)
         case Shell():
             return [("" if alone else "  ") + printable(block.line)]
-    return screen.wrap(printable(block))
+    return screen.wrap(printable(str(block)))
 
 
 def render_text(document: Document, screen: Screen) -> str:
@@ -6826,7 +7568,9 @@ def markdown_table(table: Table) -> Iterator[str]:
 def block_markdown(block: Block, document: Document) -> str:
     match block:
         case Table() | Chart():
-            return "\n".join(markdown_table(document.data))
+            return "\n".join(
+                markdown_table(block if isinstance(block, Table) and not document.single else document.data)
+            )
         case Finding():
             title, evidence, advice = (
                 markdown_text(printable(text)) for text in (block.title, block.evidence, block.advice)
@@ -6837,7 +7581,7 @@ def block_markdown(block: Block, document: Document) -> str:
         case Shell():
             fence = "`" * max([3, *(len(run) + 1 for run in re.findall(r"`+", block.line))])
             return f"{fence}sh\n{printable(block.line)}\n{fence}"
-    return markdown_text(printable(block))
+    return markdown_text(printable(str(block)))
 
 
 def render_markdown(document: Document) -> str:
@@ -6846,92 +7590,138 @@ def render_markdown(document: Document) -> str:
 
 # ---- Pictures of a window
 
-LANE_STYLES = ("yellow", "magenta", "blue", "green", "cyan")
-LANE_COLOURS = ("#d98e04", "#9558b2", "#3273c4", "#4c9a2a", "#1a9aa0")
-MOST_LANES = 60
+LANE_STYLES = ("yellow", "magenta", "blue", "green", "cyan", "red", "yellow")  # by `group`, and then for a rank
+LANE_COLOURS = ("#d98e04", "#9558b2", "#3273c4", "#4c9a2a", "#1a9aa0", "#d0679d", "#b5651d")
+MOST_LANES, RANK_LANE = 60, MEMORY_LANE + 1
+SVG_CELLS = 9000  # over all lanes, which bounds the size of a picture
 
 
 class Lane(NamedTuple):
     name: str
     group: int
-    busy: int
-    quarters: list[int]  # how much of each step of the window the lane covers, rounded up
+    spans: pl.DataFrame  # from the start of the window
+
+    def figure(self, length: int) -> str:
+        if self.group == MEMORY_LANE:
+            return human(self.spans["bytes"].max(), "bytes")
+        return human(Coverage(self.spans.select("start", "end")).before(pl.Series([0, length])).diff()[1], "ns")
+
+    def cells(self, length: int, steps: int) -> list[tuple[int, str]]:
+        """For each step of the window, how many quarters of it are covered, rounded up, and what covers most.
+
+        For memory it is the highest level in the step, in quarters of the peak.
+        """
+        edges = pl.Series([length * step // steps for step in range(steps + 1)])
+        bins = pl.DataFrame({"start": edges[:-1], "end": edges[1:]})
+        pairs = overlaps(bins.with_columns(end=pl.max_horizontal("end", pl.col("start") + 1)), self.spans)
+        pairs = pairs.hstack(self.spans.select(pl.col("name").fill_null("unknown"), "bytes")[pairs["right"]])
+        if self.group == MEMORY_LANE:
+            peak, levels = self.spans.select(pl.max("bytes")).item(), pairs.group_by("left").agg(pl.max("bytes"))
+            found = {step: (-(-4 * level // peak), human(level, "bytes")) for step, level in levels.rows()}
+        else:
+            times = grouped(pairs, ["left", "name"], took=(pl.col("end") - pl.col("start")).sum())
+            covered, widths = Coverage(self.spans.select("start", "end")).within(bins), bins["end"] - bins["start"]
+            quarters = (4 * covered / widths).fill_nan(4).ceil().cast(pl.Int64).to_list()
+            leading = ranked(times, "took").unique("left", keep="first").select("left", "name")
+            found = {step: (quarters[step], name) for step, name in leading.rows()}
+        return [found.get(step, (0, "")) for step in range(steps)]
 
 
-def lanes_of(chart: Chart, steps: int) -> tuple[list[Lane], list[str]]:
-    """The lanes of a chart, the host's in order of appearance and then each GPU's; and lines on what is left out."""
-    _, start, end, spans = chart
-    step, keys, since = max(end - start, 1) / steps, ["group", "lane"], pl.col("start_ns") - start
-    edges = pl.int_range(steps + 1, eager=True) * step
-    rows = spans.with_columns(start=since, end=since + pl.col("duration_ns"))
-    found = grouped(rows, keys, size=pl.sum("duration_ns"), first=pl.min("start"), device=pl.first("device"))
+def lanes_of(chart: Chart) -> tuple[list[Lane], list[str]]:
+    """The host's lanes in order of appearance, then each rank's and each GPU's; and a line on what is left out."""
+    keys, since = ["group", "lane"], pl.col("start_ns") - chart.start
+    rows = chart.spans.with_columns(start=since, end=since + pl.col("duration_ns"))
+    if (operators := rows.filter(group=0))["process"].n_unique() > 1:
+        ranks = operators.with_columns(pl.col("group") + RANK_LANE, lane=pl.format("process {}", "process"))
+        rows = pl.concat([rows, ranks])
+    first = pl.when(pl.first("group") == RANK_LANE).then(pl.first("process")).otherwise(pl.min("start"))
+    found = grouped(rows, keys, size=pl.sum("duration_ns"), first=first, device=pl.first("device"))
     kept = found.sort(pl.col("group") == 0, -pl.col("size"), maintain_order=True).head(MOST_LANES)
-    own, lanes = rows.join(kept, on=keys, how="semi").partition_by(keys, as_dict=True), []
-    for group, name in kept.sort("device", "group", "first", "lane").select(keys).rows():
-        covered = Coverage(own[group, name].select("start", "end")).before(edges).diff().slice(1)
-        quarters = (4 * covered / step).round(5).ceil().clip(0, 4).cast(pl.Int64).to_list()
-        lanes.append(Lane(printable(name), group, round(covered.sum()), quarters))
+    own = rows.join(kept, on=keys, how="semi").partition_by(keys, as_dict=True)
+    order = kept.sort("device", "group", "first", "lane").select(keys).rows()
     omitted = counted(len(found) - len(kept), "shorter lane is", "shorter lanes are")
-    return lanes, [f"{omitted} left out; --format perfetto has all."] if len(found) > len(kept) else []
+    remarks = [f"{omitted} left out; --format perfetto has all."] if len(found) > len(kept) else []
+    return [Lane(printable(name), group, own[group, name]) for group, name in order], remarks
 
 
 def chart_text(chart: Chart, screen: Screen) -> list[str]:
-    title, start, end, spans = chart
-    longest = max((cell_width(screen.spell(printable(name))) for name in spans["lane"].unique()), default=0)
+    title, start, end, _ = chart
+    lanes, omitted = lanes_of(chart)
+    longest = max((cell_width(screen.spell(lane.name)) for lane in lanes), default=0)
     label_width = min(longest, 24) if screen.width else longest
     steps = max(screen.width - label_width - 12, 10) if screen.width else 60
     shades, edge = screen.glyphs(" ░▒▓█", " .:+#"), screen.glyphs("│", "|")
-    lanes, omitted = lanes_of(chart, steps)
     text = [screen.paint(screen.spell(f"{printable(title)}: {human(end - start, 'ns')}"), "bold")]
     for lane in lanes:
-        strip = "".join(shades[part] for part in lane.quarters)
+        strip = "".join(shades[part] for part, _ in lane.cells(end - start, steps))
         first, *rest = wrapped(screen.spell(lane.name), label_width)
         label = first + " " * (label_width - cell_width(first))
         text += [
-            f"{label} {edge}{screen.paint(strip, LANE_STYLES[lane.group])}{edge}{human(lane.busy, 'ns'):>9}",
+            f"{label} {edge}{screen.paint(strip, LANE_STYLES[lane.group])}{edge}{lane.figure(end - start):>9}",
             *rest,
         ]
     middle, last = human((end - start) // 2, "ns"), human(end - start, "ns")
     text.append(" " * (label_width + 1) + "0" + middle.center(steps).rstrip().ljust(steps + 1 - len(last)) + last)
-    remarks = ["A darker cell is busy for more of its time. The figures are wall time.", *omitted]
+    remarks = ["A darker cell is busy for more of its time. Figures are wall time, or a peak.", *omitted]
     return [*text, "", *(line for remark in remarks for line in screen.wrap(remark))]
 
 
-def svg_text(x: float, y: float, text: str, anchor: str = "start", more: str = "") -> str:
-    escaped = "".join(c if c.isascii() and c not in "<>&\"'" else f"&#{ord(c)};" for c in text)
-    return f'<text x="{x:g}" y="{y:g}" text-anchor="{anchor}"{more}>{escaped}</text>'
+def markup_text(text: str) -> str:
+    """Text for HTML or SVG, which get passed on: so no URL keeps its query string. It is ASCII, for any terminal."""
+    return html.escape(without_credentials(printable(text))).encode("ascii", "xmlcharrefreplace").decode()
+
+
+def svg_ticks(length: int, bottom: int) -> Iterator[str]:
+    """A few round times, and `fine` ones between them for a page that has zoomed in."""
+    step = next(size for power in itertools.count() for unit in (5, 10, 25) if 5 * (size := unit * 10**power) >= length)
+    for tick in range(0, length, step // 5):
+        x, fine = f"{100 * tick / length:.3f}%", ' class="fine" display="none"' * bool(tick % step)
+        line = f'<line x1="{x}" x2="{x}" y1="24" y2="{bottom + 16}" stroke="#888" opacity=".3"/>'
+        label = re.sub(r"\.0+ |(\.\d)0 ", r"\1 ", human(tick, "ns")) if tick else "0"
+        yield f'<g{fine}>{line}<text x="{x}" dx="3" y="{bottom + 14}" opacity=".7">{label}</text></g>'
+
+
+def svg_lane(lane: Lane, length: int, steps: int, top: int) -> str:
+    """One path for each shade and name, which is also its tooltip."""
+    strokes: dict[tuple[int, str], list[str]] = defaultdict(list)
+    x = 0
+    for (shade, name), run in itertools.groupby(lane.cells(length, steps)):
+        size = len(list(run))
+        strokes[shade, name].append(f"M{x} 0h{size}")
+        x += size
+    paths = [
+        f'<path d="{"".join(parts)}" opacity="{0.2 + shade / 5:g}"><title>{markup_text(name)}</title></path>'
+        for (shade, name), parts in strokes.items()
+        if shade
+    ]
+    box = f'y="{top}" height="14" viewBox="0 -1 {steps} 2" preserveAspectRatio="none"'
+    return f'<svg {box} stroke="{LANE_COLOURS[lane.group]}" stroke-width="2">{"".join(paths)}</svg>'
+
+
+def chart_svg(chart: Chart) -> str:
+    """Every horizontal place is a share of the width, so a page can stretch the picture and leave its text alone."""
+    (lanes, omitted), length, pitch = lanes_of(chart), max(chart.end - chart.start, 1), 34
+    steps, tops = min(SVG_CELLS // max(len(lanes), 1), 1920), range(44, 44 + pitch * len(lanes) + 1, pitch)
+    bottom = tops[-1] - 14
+    labels = [f'<text x="4" y="16" font-weight="bold">{markup_text(chart.title)}: {human(length, "ns")}</text>']
+    for top, lane in zip(tops, lanes, strict=False):
+        figure = f'<tspan dx="8" opacity=".7">{lane.figure(length)}</tspan>'
+        labels.append(f'<text x="4" y="{top - 4}">{markup_text(lane.name)}{figure}</text>')
+    labels += [f'<text x="4" y="{bottom + 32}">{remark}</text>' for remark in omitted]
+    style = 'font-family="sans-serif" font-size="12" color="#222" fill="currentColor" role="img"'
+    return "\n".join(
+        [
+            f'<svg xmlns="http://www.w3.org/2000/svg" width="900" height="{bottom + 22 + 16 * len(omitted)}" {style}>',
+            '<rect class="paper" width="100%" height="100%" fill="white"/>',
+            *svg_ticks(length, bottom),
+            *(svg_lane(lane, length, steps, top) for top, lane in zip(tops, lanes, strict=False)),
+            f'<g class="labels">{"".join(labels)}</g></svg>',
+        ]
+    )
 
 
 def chart_of(document: Document) -> Chart:
     return next(block for block in document.blocks if isinstance(block, Chart))
-
-
-def render_svg(document: Document) -> str:
-    (title, start, end, _), steps, pitch, top = chart_of(document), 720, 22, 44
-    lanes, omitted = lanes_of(chart_of(document), steps)
-    left = 24 + 7 * max((cell_width(lane.name) for lane in lanes), default=0)
-    width, bottom = left + steps + 84, top + pitch * len(lanes)
-    shapes = [f'<rect width="{width}" height="{bottom + 48}" fill="white"/>']
-    shapes.append(svg_text(12, 26, f"{title}: {human(end - start, 'ns')}", more=' font-weight="bold" font-size="15"'))
-    for tick in range(5):
-        x = left + steps * tick // 4
-        shapes.append(f'<path d="M{x} {top - 4}V{bottom}" stroke="#ddd"/>')
-        shapes.append(svg_text(x, bottom + 16, human((end - start) * tick // 4, "ns"), "middle"))
-    for y, lane in zip(itertools.count(top, pitch), lanes):
-        shapes += [
-            svg_text(left - 10, y + 13, lane.name, "end"),
-            svg_text(width - 12, y + 13, human(lane.busy, "ns"), "end"),
-        ]
-        x = left
-        for shade, run in itertools.groupby(lane.quarters):
-            length, fill = len(list(run)), f'fill="{LANE_COLOURS[lane.group]}" opacity="{shade / 4:g}"'
-            if shade:
-                shapes.append(f'<rect x="{x}" y="{y}" width="{length}" height="{pitch - 5}" {fill}/>')
-            x += length
-    shapes += [svg_text(12, bottom + 38, " ".join(omitted))]
-    size = f'width="{width}" height="{bottom + 48}" viewBox="0 0 {width} {bottom + 48}"'
-    opening = f'<svg xmlns="http://www.w3.org/2000/svg" {size} font-family="sans-serif" font-size="12" fill="#222">'
-    return "\n".join([opening, *shapes, "</svg>"])
 
 
 def on_tracks(rows: pl.DataFrame) -> pl.DataFrame:
@@ -6953,7 +7743,9 @@ def render_perfetto(document: Document) -> str:
         return rows.unique(ids).sort(ids).select(*ids, ph=pl.lit("M"), name=pl.lit(what), args=pl.struct(name=name))
 
     times = {"ts": (pl.col("start_ns") - pl.min("start_ns")) / 1000, "dur": pl.col("duration_ns") / 1000}
-    rows = on_tracks(chart_of(document).spans).with_columns(pl.col("name").fill_null("unknown"), **times, cat="lane")
+    spans = chart_of(document).spans.with_columns(**times)
+    levels, spans = spans.filter(group=MEMORY_LANE), spans.filter(pl.col("group") != MEMORY_LANE)
+    rows = on_tracks(spans).with_columns(pl.col("name").fill_null("unknown"), cat="lane")
     common, loose = ("name", "cat", "pid", "tid"), rows.filter(~pl.col("nests")).with_row_index("id")
     events = [
         naming(["pid"], "process_name", pl.format("process {}", "process")),
@@ -6961,9 +7753,212 @@ def render_perfetto(document: Document) -> str:
         rows.filter("nests").select(*common, "ts", "dur", ph=pl.lit("X")),
         loose.select(*common, "id", "ts", ph=pl.lit("b")),
         loose.select(*common, "id", ts=pl.col("ts") + pl.col("dur"), ph=pl.lit("e")),
+        levels.select("ts", name="lane", ph=pl.lit("C"), pid=0, args=pl.struct("bytes")),
     ]
     lines = itertools.chain.from_iterable(map(json_lines, events))
     return json_list(lines, '{"displayTimeUnit": "ns", "traceEvents": ', "}")
+
+
+# ---- The page
+
+PAGE_STYLE = """
+:root { color-scheme: light dark; --ink: #1c2128; --soft: #59636e; --paper: #fff; --card: #f6f8fa; --line: #d8dee4;
+  --accent: #0a62c9; --warn: #9a6700; --bad: #c4222f; --good: #1a7f37; }
+@media (prefers-color-scheme: dark) { :root { --ink: #e6edf3; --soft: #9aa4af; --paper: #0f1318; --card: #181e26;
+  --line: #303843; --accent: #62a8ff; --warn: #e3b341; --bad: #ff7b72; --good: #56d364; } }
+body { max-width: 62rem; margin: 0 auto; padding: 1rem 1rem 4rem; font: 15px/1.5 system-ui, sans-serif;
+  color: var(--ink); background: var(--paper); overflow-wrap: anywhere; }
+h1 { margin: .5rem 0 0; font-size: 1.6rem; } h2 { margin: 2rem 0 .5rem; font-size: 1.2rem; }
+h3, h4 { display: inline; font-size: 1rem; } h4 { display: block; margin: 1.5rem 0 .4rem; }
+a { color: var(--accent); } p { margin: .35rem 0; } section > p, td small { color: var(--soft); }
+h2 + p { color: inherit; } code, pre, .guide { font: .85rem ui-monospace, monospace; }
+pre { margin: .4rem 0 0; white-space: pre-wrap; color: var(--soft); } .guide { white-space: pre; line-height: 1; }
+.notes { margin: .5rem 0; padding: .4rem .8rem .4rem 1.8rem; border-left: 3px solid var(--warn);
+  background: var(--card); }
+article { margin: .6rem 0; padding: .7rem .9rem; border-radius: 8px; background: var(--card); }
+article header { display: flex; flex-wrap: wrap; gap: 0 1rem; justify-content: space-between; font-weight: 600; }
+.bar { display: flex; height: .65rem; min-width: 5rem; } .bar i { background: var(--accent); }
+article .bar { margin: .4rem 0; height: .4rem; background: var(--line); } article .bar i + i { opacity: .35; }
+.scroll { overflow-x: auto; } table { width: 100%; border-collapse: collapse; font-variant-numeric: tabular-nums; }
+th, td { padding: .2rem .5rem; text-align: right; white-space: nowrap; } tbody { border-top: 1px solid var(--line); }
+.text { text-align: left; white-space: normal; min-width: 5.5rem; overflow-wrap: break-word; }
+td.wide { min-width: 14rem; }
+td:has(.bar) { width: 18%; } th { color: var(--soft); font-size: .85rem; } .total { font-weight: 600; }
+th button { all: unset; cursor: pointer; } :focus-visible { outline: 2px solid var(--accent) !important; }
+[aria-sort=ascending] button::after { content: " ▲"; } [aria-sort=descending] button::after { content: " ▼"; }
+.slower, .failed { color: var(--bad); font-weight: 600; } .faster { color: var(--good); }
+.unclear { color: var(--warn); }
+.legend { font-size: .85rem; } .legend i { display: inline-block; width: .7em; height: .7em; margin: 0 .3em 0 .8em; }
+details { border-top: 1px solid var(--line); } details[open] { padding-bottom: 1.5rem; }
+summary { padding: .5rem 0; cursor: pointer; } summary span { margin-left: .6rem; color: var(--soft); }
+figure { margin: 0; } figure .scroll > svg { display: block; width: 100%; color: inherit; } .paper { display: none; }
+.zoomed .fine { display: inline; } figcaption { display: flex; gap: .4rem; align-items: center; min-height: 2rem; }
+figcaption button { min-width: 2rem; height: 1.8rem; } output { color: var(--soft); font-size: .85rem; }
+"""
+PAGE_SCRIPT = """
+function sortBy(header) {
+  const table = header.closest("table"), order = header.getAttribute("aria-sort");
+  const rising = order ? order === "descending" : header.classList.contains("text");
+  const key = body => body.rows[0].cells[header.cellIndex];
+  const compare = (a, b) => header.classList.contains("text")
+    ? a.textContent.localeCompare(b.textContent, "en", {numeric: true})
+    : (a.dataset.value ?? -1e300) - (b.dataset.value ?? -1e300);
+  const bodies = [...table.tBodies].filter(body => !body.classList.contains("total"));
+  bodies.sort((a, b) => compare(key(a), key(b)) * (rising ? 1 : -1));
+  table.tHead.after(...bodies);
+  for (const other of header.parentNode.cells) other.removeAttribute("aria-sort");
+  header.setAttribute("aria-sort", rising ? "ascending" : "descending");
+}
+for (const header of document.querySelectorAll("table.sorts th[scope]")) {
+  const button = document.createElement("button");
+  button.append(...header.childNodes);
+  button.onclick = () => sortBy(header);
+  header.append(button);
+}
+for (const figure of document.querySelectorAll("figure")) {
+  const view = figure.querySelector(".scroll"), chart = view.firstElementChild, said = figure.querySelector("output");
+  let scale = 1;
+  for (const button of figure.querySelectorAll("button")) button.onclick = () => {
+    const middle = (view.scrollLeft + view.clientWidth / 2) / view.scrollWidth;
+    scale = Math.min(Math.max(scale * button.value, 1), 16);
+    chart.style.width = `${100 * scale}%`;
+    chart.classList.toggle("zoomed", scale * view.clientWidth >= 2400);
+    view.scrollLeft = middle * view.scrollWidth - view.clientWidth / 2;
+  };
+  view.onscroll = () => chart.querySelector(".labels").setAttribute("transform", `translate(${view.scrollLeft})`);
+  view.onpointermove = view.onpointerdown = event => {
+    said.value = event.target.matches("path") ? event.target.textContent : "";
+  };
+  figure.querySelector("figcaption").style.display = "";
+}
+function reveal() {
+  const target = document.getElementById(location.hash.slice(1));
+  if (target) { target.open = true; target.scrollIntoView(); }
+}
+addEventListener("hashchange", reveal);
+addEventListener("click", event => event.target.hash && event.target.hash === location.hash && reveal());
+reveal();
+"""
+SPLIT_COLOURS = ("#4c9a2a", "#1a9aa0", "#9558b2", "#d0679d", "#3273c4", "#d98e04", "#8c959f")
+
+
+def html_sentence(text: str) -> str:
+    return re.sub(r"`([^`]+)`", r"<code>\1</code>", markup_text(text))
+
+
+def anchor(query: object) -> str:
+    return "query-" + re.sub(r"[^A-Za-z0-9]", lambda odd: f"_{ord(odd[0]):x}", str(query))
+
+
+def html_bar(parts: Iterable[tuple[float, str]], whole: float) -> str:
+    """Each part is its size, and any more style."""
+    shares = "".join(f'<i style="width:{100 * size / whole:.1f}%{style}"></i>' for size, style in parts if whole)
+    return f'<div class="bar">{shares}</div>'
+
+
+def html_cell(table: Table, row: Row, cell: Cell, first: bool, queries: set[str]) -> str:
+    value, text = cell.value(row), markup_text(cell_text(row, cell, table))
+    if cell.column.key == "query" and anchor(value) in queries and value is not None:
+        text = f'<a href="#{anchor(value)}">{text}</a>'
+    if first and table.margin:
+        text = f'<span class="guide">{table.margin(row)[0]}</span>{text}'
+    if cell.column.unit == "text":
+        verdict = f" {value}" if cell.column.key == "verdict" and value in VERDICT_STYLES else ""
+        return f'<td class="text{verdict}{" wide" * (len(str(value)) > 30)}">{text}</td>'
+    number = query_order(value)[0] if isinstance(value, str) else value
+    return f"<td>{text}</td>" if number in (None, math.inf) else f'<td data-value="{number}">{text}</td>'
+
+
+def html_table(table: Table, queries: set[str]) -> Iterator[str]:
+    """Each row is a body of its own, so that its details move with it when the table is sorted."""
+    cells, rows, stacked = table.cells(), table.rows.to_dicts(), len(table.bar) > 1
+    titles = [
+        f'<th scope="col" class="{"text" * (c.column.unit == "text")}">{markup_text(c.column.title)}</th>'
+        for c in cells
+    ]
+    yield f'<div class="scroll" tabindex="0"><table class="{"" if table.margin else "sorts"}">'
+    yield f"<thead><tr>{''.join(titles)}{f'<th class=text>{bar_title(table)}</th>' if table.bar else ''}</tr></thead>"
+    longest = max((sum(row[key] or 0 for key in table.bar) for row in rows if not is_total(table, row)), default=0)
+    styles = [f";background:{colour}" for colour in SPLIT_COLOURS] if stacked else [""]
+    for row in rows:
+        own = [html_cell(table, row, cell, not at, queries) for at, cell in enumerate(cells)]
+        if table.bar and not is_total(table, row):
+            own.append(f"<td>{html_bar(zip((row[key] or 0 for key in table.bar), styles, strict=True), longest)}</td>")
+        details = "<br>".join(map(markup_text, table.details(row) if table.details else ()))
+        under = f'<tr><td></td><td class="text" colspan="{len(cells)}"><small>{details}</small></td></tr>' * bool(
+            details
+        )
+        yield f'<tbody class="{"total" * is_total(table, row)}"><tr>{"".join(own)}</tr>{under}</tbody>'
+    yield "</table></div>"
+    if stacked:
+        keys = (
+            f'<i style="background:{colour}"></i>{name}'
+            for colour, name in zip(SPLIT_COLOURS, SPLIT_NAMES, strict=True)
+        )
+        yield f'<p class="legend">{" ".join(keys)}</p>'
+    yield from (f"<p>{remark.partition(';')[0]}.</p>" for remark in left_out(table))
+
+
+def html_finding(finding: Finding, queries: set[str]) -> Iterator[str]:
+    title = markup_text(finding.title)
+    if finding.query is not None and anchor(finding.query) in queries:
+        title = f'<a href="#{anchor(finding.query)}">{title}</a>'
+    yield f"<article><header><span>{title}</span><span>saves {finding.gain}</span></header>"
+    yield html_bar([(finding.least, ""), (finding.most - finding.least, "")], finding.whole)
+    yield f"<p>{markup_text(capitalised(finding.evidence))}. {html_sentence(finding.advice)}</p>"
+    yield f"<pre>{markup_text(finding.command)}</pre></article>"
+
+
+def html_section(section: Section, queries: set[str], level: int) -> Iterator[str]:
+    heading = f"<h{level}>{markup_text(section.title)}</h{level}>"
+    if section.summary:
+        yield f'<details id="{anchor(section.about)}"{" open" * (len(queries) == 1)}>'
+        yield f"<summary>{heading}<span>{markup_text(section.summary)}</span></summary>"
+    else:
+        yield f"<section>{heading}"
+    if notes := "".join(f"<li>{html_sentence(note)}</li>" for note in dict.fromkeys(section.notes)):
+        yield f'<ul class="notes">{notes}</ul>'
+    for block in section.blocks:
+        yield from block_html(block, set() if section.summary else queries, level + 1)
+    yield "</details>" if section.summary else "</section>"
+
+
+def block_html(block: Block, queries: set[str], level: int) -> Iterable[str]:
+    """`queries` has the anchors that may be linked to."""
+    match block:
+        case Section():
+            return html_section(block, queries, level)
+        case Table():
+            return html_table(block, queries)
+        case Finding():
+            return html_finding(block, queries)
+        case Chart():
+            zoom = (
+                '<button value="2" aria-label="Zoom in">+</button><button value="0.5" aria-label="Zoom out">-</button>'
+            )
+            caption = f'<figcaption style="display:none">{zoom}<output></output></figcaption>'  # the script shows it
+            return [f'<figure>{caption}<div class="scroll" tabindex="0">{chart_svg(block)}</div></figure>']
+        case Shell():
+            return [f"<pre>{markup_text(block.line)}</pre>"]
+    return [f"<p>{html_sentence(block)}</p>"] if block else []
+
+
+def folded_sections(blocks: Sequence[Block]) -> Iterator[Section]:
+    for section in (block for block in blocks if isinstance(block, Section)):
+        yield from [section] if section.summary else folded_sections(section.blocks)
+
+
+def render_html(document: Document, title: str) -> str:
+    queries = {anchor(section.about) for section in folded_sections(document.blocks)}
+    policy = "default-src 'none'; style-src 'unsafe-inline'; script-src 'unsafe-inline'; img-src data:"
+    head = [
+        f'<!doctype html><html lang="en"><meta charset="utf-8">{PAGE_MARK}',
+        f'<meta http-equiv="Content-Security-Policy" content="{policy}"><link rel="icon" href="data:,">',
+        '<meta name="viewport" content="width=device-width, initial-scale=1">',
+        f"<title>cpr: {markup_text(title)}</title><style>{PAGE_STYLE}</style><main>",
+    ]
+    body = (line for block in document.blocks for line in block_html(block, queries, 1))
+    return "\n".join([*head, *body, f"</main><script>{PAGE_SCRIPT}</script></html>\n"])
 
 
 RENDERERS: dict[str, Callable[[Document], str]] = {
@@ -6971,7 +7966,7 @@ RENDERERS: dict[str, Callable[[Document], str]] = {
     "csv": render_csv,
     "markdown": render_markdown,
     "folded": render_folded,
-    "svg": render_svg,
+    "svg": lambda document: chart_svg(chart_of(document)),
     "perfetto": render_perfetto,
 }
 
@@ -7080,6 +8075,9 @@ FLAGS = {
     "--gate": flag("exit 3 if a query is slower, or else 4 if one failed, cannot be judged or is missing from NEW"),
     "--threshold": flag("smallest change that counts (default: 5%%)", "PCT", percentage),
     "--drift": flag("variation between runs that their iterations cannot reveal (default: 1%%)", "PCT", percentage),
+    "--results": flag("the benchmark runner's results file of this run, with its traces", "FILE"),
+    "--base": flag("an earlier report, folder or results file to compare with", "BASE"),
+    "--output": flag("where to write the page (default: beside the report)", "FILE"),
     "--launch": flag("the launch numbered N, from 0", "N", whole_number),
     "--new-launch": flag("the launch of NEW to pair with --launch", "N", whole_number),
     "--counter": flag("metrics that match; separate several with commas", "GLOB"),
@@ -7097,6 +8095,7 @@ FLAGS = {
     "--use-cache": flag("read the cache when it is fresh (default: yes)", action=argparse.BooleanOptionalAction),
     "--ignore-memory-limit": flag("try a report that seems too large for this machine"),
 }
+SHORT_FLAGS = {"--output": ["-o"]}
 LABELS = "--window --domain --kvikio-domain --exclude"
 SELECT = f"--query --iteration --warm --warmup {LABELS}"
 LAUNCHES = "--launch --kernel --nvtx-range --grid --block --domain"
@@ -7122,7 +8121,8 @@ class Request:
         return kind(**{name: value for name, value in self.options.items() if name in kind._fields})
 
     def storage(self) -> Storage:
-        named = (Path(os.path.expanduser(name)).resolve() for name in self.options.get("reports", ()))
+        names = [*self.options.get("reports", ()), *filter(None, [self.options.get("base")])]
+        named = (Path(os.path.expanduser(name)).resolve() for name in names)
         self.options |= {"tell": self.notes.append, "spared": frozenset(named)}
         return self.build(Storage)
 
@@ -7155,11 +8155,37 @@ def one_run(request: Request, *, explained: bool = False) -> Trace:
     return trace
 
 
+def runs_named(request: Request, name: str, title: str) -> list[Run]:
+    """The one run of a report or a folder, or every run of a results file."""
+    if name and is_results(path := Path(os.path.expanduser(name))):
+        request.reports.append(path)
+        return list(runs_in(path, title))
+    trace = request.trace([name])
+    trace.check(Selection())
+    return [run_of(trace)._replace(name=title)]
+
+
 def two_runs(request: Request) -> list[Run]:
-    traces = [request.trace([name]) for name in request.options["reports"]]
-    for trace in traces:
-        trace.check(Selection())
-    return [run_of(trace)._replace(name=name) for trace, name in zip(traces, request.options["reports"], strict=True)]
+    return [runs_named(request, name, name)[-1] for name in request.options["reports"]]
+
+
+def many_runs_of(request: Request) -> Iterator[Run]:
+    """One after another, so that only one report is in memory. A run goes by its file's name, if no other has that."""
+    paths = [Path(os.path.expanduser(name)) for name in request.options["reports"]]
+    paths = without_own_exports([path for path in paths if not is_cache(path)])
+    if not paths:
+        raise UsageError("`trend` needs runs; name a results file, or a report for each run")
+    names = Counter(path.name for path in paths)
+    for path in paths:
+        title = decoded(os.fsencode(path.name if path.name and names[path.name] == 1 else path))
+        for run in runs_named(request, str(path), title):
+            notes = run_notes(run.trace) if run.trace else ()
+            request.notes += [f"{title}: {note}" for note in notes]
+            yield run
+
+
+def plans_of(request: Request, trace: Trace) -> Plans:
+    return Plans(trace, Path(os.path.expanduser(request.options["results"])))
 
 
 def one_profile(request: Request) -> Profile:
@@ -7209,6 +8235,23 @@ def cleaned(request: Request) -> list[tuple[str, int]]:
     return removed
 
 
+def write_page(request: Request, ask: Selection, show: Display) -> Document:
+    """The view of `html`. Where the page goes is checked before any work is done."""
+    output = Path(os.path.expanduser(request.options.get("output", ""))) if request.options.get("output") else None
+    default = beside(find_reports(request.options["reports"], lambda _: None)[0], ".html")
+    target = output / default.name if output and output.is_dir() else output or default
+    check_page_target(target.resolve())
+    trace = one_run(request, explained=True)
+    base = (
+        runs_named(request, request.options["base"], request.options["base"])[-1] if "base" in request.options else None
+    )
+    plans = plans_of(request, trace) if "results" in request.options else None
+    page = page_view(trace, base, plans, ask, request.build(Display))
+    save_page(target.resolve(), render_html(page, trace.name))
+    written = frame_of([(decoded(os.fsencode(target)), target.stat().st_size)], ("path", "bytes"))
+    return Document(arranged(Table(written, ["path"]), show), [Shell(written["path"].item())], page.notes)
+
+
 class Inputs(NamedTuple):
     """What a command reads: how that is opened, its positional arguments, and the flags on how it is stored."""
 
@@ -7227,9 +8270,10 @@ ONE_RUN = Inputs(
     f"--sqlite {EXPORTING}",
 )
 EXPLAINED_RUN = ONE_RUN._replace(open=partial(one_run, explained=True))
+MANY_RUNS = Inputs(many_runs_of, {"RUN ...": "reports, folders that are each one run, or results files"}, EXPORTING)
 TWO_RUNS = Inputs(
     two_runs,
-    {"BASE": "the earlier report, or a folder with the reports of that run", "NEW": "the later one"},
+    {"BASE": "the earlier report, its folder, or a results file, whose last run is taken", "NEW": "the later one"},
     EXPORTING,
 )
 ONE_PROFILE = Inputs(one_profile, {ANY_REPORTS: "an .ncu-rep (default: the only one here)"}, CACHING, LaunchSelection)
@@ -7373,6 +8417,36 @@ COMMANDS = [
         ["base.nsys-rep new.nsys-rep --by kernel --query 3", "base/ new/ --gate --format markdown"],
         by=("operator", "kernel", "cause"),
         inputs=TWO_RUNS,
+    ),
+    Command(
+        "trend",
+        "Since which run has a query been slower?",
+        trend_view,
+        (*STEP_KEYS, "median_ns"),
+        f"--threshold --warmup --query {LABELS}",
+        ["pdsh_results.jsonl", "nights/*.nsys-rep --query 9", "pdsh_results.jsonl --by run --format csv"],
+        by=["run"],
+        inputs=MANY_RUNS,
+    ),
+    Command(
+        "plan",
+        "Which node of the query plan took the time?",
+        plan_view,
+        PLAN_KEYS,
+        f"--results {SELECT}",
+        ["report.nsys-rep --results pdsh_results.jsonl --query 5"],
+        inputs=ONE_RUN._replace(open=lambda request: plans_of(request, one_run(request))),
+        custom=MEAN_COUNT,
+        required="--results",
+    ),
+    Command(
+        "html",
+        "One page to send, with the diagnosis and every query in detail.",
+        write_page,
+        ("path", "bytes"),
+        f"--output --base --results --threshold --drift {SELECT}",
+        ["report.nsys-rep", "new.nsys-rep --base base.nsys-rep --results pdsh_results.jsonl -o nightly.html"],
+        inputs=ONE_RUN._replace(open=lambda request: request),
     ),
     Command(
         "sql",
@@ -7539,12 +8613,13 @@ def glossary(command: Command) -> str:
 
 def add_arguments(parser: argparse.ArgumentParser, command: Command) -> None:
     for name, text in command.inputs.arguments.items():
-        how: Row = {"nargs": "*", "default": [], "metavar": "REPORT"} if name == ANY_REPORTS else {"metavar": name}
+        several = {"nargs": "*", "default": []} if "..." in name else {}
+        how: Row = {"metavar": name.strip("[. ]"), **several}
         parser.add_argument(POSITIONALS.get(name, "reports"), help=text, **how)
     if command.by:
         parser.add_argument("--by", **flag(f"group by: {', '.join(command.by)}", "KEYS", dimensions))
     for name in command.flags.split():
-        parser.add_argument(name, **FLAGS[name], required=name in command.required.split())
+        parser.add_argument(*SHORT_FLAGS.get(name, ()), name, **FLAGS[name], required=name in command.required.split())
     output, formats = parser.add_argument_group("output"), (*FORMATS, *command.formats)
     output.add_argument("--format", **flag(", ".join(formats), "FORMAT", choice, choices=formats))
     for name in ("--sort", "--limit"):

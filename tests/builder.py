@@ -105,6 +105,34 @@ class Run:
     def memset(self, launch, took, **more):
         return self.work(MEMSET, "cudaMemsetAsync_v3020", launch, took, bytes=64, memKind=2, **more)
 
+    def migration(self, start, took, size, cause, *, kind=11, **where):
+        columns = {"copyKind": kind, "srcKind": 7, "dstKind": 7, "migrationCause": cause, "correlationId": 0}
+        return self.work(MEMCPY, None, None, took, start=start, bytes=size, **columns, **where)
+
+    def loading(self, start, end, *, name="Runtime Triggered Module Loading", kind=0, process=1, thread=1):
+        ids = {"globalTid": global_id(process, thread), "nameId": self.string(name)}
+        return self.add("CUPTI_ACTIVITY_KIND_OVERHEAD", start=start, end=end, overheadType=kind, **ids)
+
+    def allocate(self, at, address, size, *, took=1, kind=2, freed=False, process=1, thread=1):
+        """The memory changes hands as the call begins."""
+        name = "cudaFreeAsync_v11020" if freed else "cudaMallocFromPoolAsync_v11020"
+        self.call(name, at, at + took, process=process, thread=thread)
+        ids = {"globalPid": global_id(process), "deviceId": 0, "correlationId": self.correlations[process]}
+        event = {"address": address, "bytes": size, "memKind": kind, "memoryOperationType": int(freed)}
+        return self.add("CUDA_GPU_MEMORY_USAGE_EVENTS", start=at, **ids, **event)
+
+    def free(self, at, address, **more):
+        return self.allocate(at, address, 0, freed=True, **more)
+
+    def spill(self, start, end, size=None, **where):
+        """With a size it is the shuffler's, which leaves a mark."""
+        self.range("rapidsmpf::SpillManager::spill", start, end, domain="rapidsmpf", **where)
+        mark = {"domain": "rapidsmpf", "kind": "mark", "uint64Value": size}
+        return self.range("rapidsmpf::Shuffler::spill::total_spilled", end - 1, None, **mark, **where) if size else self
+
+    def printed(self, text):
+        return self.add("ProcessStreams", contentId=self.string(text))
+
     def gpu(self, number, name, process=1, uuid=""):
         """The process sees this physical GPU as its device 0."""
         self.add("TARGET_INFO_CUDA_DEVICE", gpuId=number, cudaId=0, pid=process)

@@ -1,7 +1,10 @@
 """Simulated runs, for the demo fixtures and for tests that plant a cause. No GPU made any of them."""
 
+import itertools
+import json
 import random
 from collections import defaultdict
+from datetime import UTC, datetime, timedelta
 
 from builder import Run
 
@@ -122,3 +125,78 @@ def rule_runner():
                 now += took + 20 * US
         run.range("join_pipeline", start, now, domain="default")
     return run
+
+
+def host_bound():
+    """Two queries in which the host is what takes the time, recorded with allocation events.
+
+    In query 1, two threads contend in the allocator. Query 2 spills, blocks in a small copy, and faults on managed
+    memory. Kernels are loaded in the cold iterations.
+    """
+    run, now, mib = Run().gpu(0, "Simulated GPU").add("PROCESSES", pid=1, name="python"), MS, 1 << 20
+
+    def operator(name, start, host, size, took, cold, thread=2):
+        """It allocates for `host` ns, runs a kernel and waits for it. The answer is when it ends."""
+        function, kernels = OPERATORS[name]
+        launch, loading, where = start + host + 100 * US, 9 * MS * cold, {"thread": thread}
+        run.allocate(start + 50 * US, thread << 40 | start, size * mib, took=host, **where)
+        run.call("cudaLaunchKernel_v7000", launch, launch + loading + 8 * US, **where)
+        run.kernel(max(kernels, key=kernels.get), "again", took, start=launch + loading + 10 * US, **where)
+        if cold:
+            run.loading(launch + US, launch + loading, **where)
+        end = launch + loading + took + 20 * US
+        run.sync(launch + loading + 9 * US, end, **where).range(name, start, end + 200 * US, **where)
+        run.range(function, start + 20 * US, end + US, domain="libcudf", **where)
+        live.append(thread << 40 | start)
+        return end + 300 * US
+
+    for query, iteration in itertools.product((1, 2), range(3)):
+        start, cold, live = now, iteration == 0, []
+        now = operator("Scan", now, 300 * US, 1500, 6 * MS, cold)
+        run.read(start + 10 * US, 400 * mib, thread=2)
+        if query == 1:
+            operator("Join", now + 2 * MS, 29 * MS, 2600, 4 * MS, cold, thread=3)
+            now = operator("Join", now, 24 * MS, 2600, 7 * MS, cold) + 4 * MS
+        else:
+            now = operator("GroupBy", now, 500 * US, 900, 12 * MS, cold)
+            run.migration(now - 9 * MS, 3 * MS, 64 * mib, cause=2).spill(now, now + 14 * MS, 1200 * mib, thread=4)
+            run.free(now + 13 * MS, live.pop(0), thread=4).range("Filter", now + 14 * MS, now + 20 * MS, thread=2)
+            run.call("cudaMemcpyAsync_v3020", now + 14_100 * US, now + 19_900 * US, thread=2)
+            run.copy("again", 2 * US, 4, start=now + 19_800 * US, kinds=(2, 2, 0), thread=2)
+            now += 20 * MS
+        now = operator("Sort", now, 200 * US, 300, 2 * MS, cold)
+        for at, address in enumerate(live):
+            run.free(now + at * US, address)
+        run.window(query, iteration, start, now + 100 * US)
+        now += MS
+    return run
+
+
+def results_text(*runs, **about):
+    """A results file with a line for each night. A run maps queries to each iteration's ms, or None for a failure."""
+
+    def record(query, iteration, took):
+        outcome = {"status": "error"} if took is None else {"duration": round(took / 1000, 6), "status": "success"}
+        return {"query": query, "iteration": iteration, **outcome}
+
+    lines = []
+    for night, run in enumerate(runs):
+        records = {query: [record(query, *pair) for pair in enumerate(times)] for query, times in run.items()}
+        stamp = (datetime(2026, 1, 1, 2, tzinfo=UTC) + timedelta(days=night)).isoformat()
+        lines.append(
+            json.dumps({"timestamp": stamp, "query_set": "pdsh", "scale_factor": 100, "records": records} | about)
+        )
+    return "".join(f"{line}\n" for line in lines)
+
+
+def nights():
+    """A month of four queries. Query 2 is 15% slower from night 19, query 4 faster from night 8; 3 has a bad night."""
+    rng = random.Random(3)
+
+    def night(number, query, usual):
+        factors = {2: 1.15 if number >= 19 else 1, 3: 1.6 if number == 12 else 1, 4: 0.8 if number >= 8 else 1}
+        level = usual * factors.get(query, 1) * rng.lognormvariate(0, 0.015)
+        return [level * rng.lognormvariate(0, 0.01) * (1.7 if iteration == 0 else 1) for iteration in range(4)]
+
+    usual = {1: 140, 2: 79, 3: 30, 4: 50}
+    return results_text(*({query: night(n, query, ms) for query, ms in usual.items()} for n in range(1, 31)))
