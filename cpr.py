@@ -5570,6 +5570,8 @@ def summary_view(trace: Trace, ask: Selection, show: Display) -> Document:
     if ask.detail:
         times = keys_of("host_time_ns self_time_ns api_time_ns sync_time_ns device_time_ns")
         table = table._replace(shown=("operator", "count", *times, "kernel_count", "copy_time_ns"))
+    elif show.format == "html" and not trace.has_cuda:  # the original's 0 for an unknown device time is not passed on
+        table = table._replace(shown=SUMMARY_KEYS[2:-2], bar=["wall_pct"])
     elif ask.total and asked == ["process"] and show.format == "table":
         table = rank_table(table)
     else:
@@ -5614,18 +5616,14 @@ def spread(row: Row) -> float | None:
 def spill_line(row: Row) -> list[str]:
     size = "an unknown amount" if row["spilled_bytes"] is None else human(row["spilled_bytes"], "bytes")
     spilled = row["spill_ns"] or row["spilled_bytes"]
-    return [f"spills {size} in {human(row['spill_ns'], 'ns')} of each iteration"] if spilled else []
+    return [f"spills {size} in {human(row['spill_ns'], 'ns')}"] if spilled else []
 
 
 def iterations_view(trace: Trace, windows: pl.DataFrame, show: Display, notes: list[Note]) -> Document:
     if SHUFFLE_DOMAIN not in trace.domains:
         notes.append(f"Spilled bytes are unknown: the NVTX domain '{SHUFFLE_DOMAIN}' was not recorded.")
-    shown = [
-        "iteration",
-        "duration_ns",
-        *(key for key in (*SPLIT, "bytes_read", "spill_ns", "spilled_bytes", "failed") if windows[key].sum()),
-    ]
-    table = Table(windows.select(ITERATION_KEYS), WINDOW, shown=shown, bar=SPLIT)
+    shown = ["iteration", "duration_ns", *(key for key in (*SPLIT, "bytes_read", "failed") if windows[key].sum())]
+    table = Table(windows.select(ITERATION_KEYS), WINDOW, shown=shown, bar=SPLIT, details=spill_line)
     return listing(table._replace(heading=lambda row: query_name(row["query"])), show, notes)
 
 
@@ -6440,66 +6438,76 @@ def plan_view(plans: Plans, ask: Selection, show: Display) -> Document:
 # ---- html: the other views, one after another
 
 
+def query_documents(
+    trace: Trace, plans: Plans | None, ask: Selection, show: Display, window: Row
+) -> Iterator[tuple[str, Document]]:
+    """The views of one query. A page's size must not follow the events, so its tables are of one iteration."""
+    own = ask._replace(query=(str(window["query"]),)) if trace.windows else ask
+    one = own._replace(iteration=(str(window["iteration"]),)) if trace.windows else ask
+    if trace.select(ask)["query"].n_unique() > 1 and window["sound"]:
+        yield "Findings", diagnose_view(trace, own, show._replace(limit=3))
+    if plans and not plans.lack and window["sound"]:
+        yield "Plan", plan_view(plans, own, show)
+    yield "Timeline", timeline_view(trace, one, show)
+    if not domain_trouble(trace):
+        yield "Operators", summary_view(trace, one, show._replace(sort="host"))
+    yield "Kernels", kernels_view(trace, one._replace(by=("operator", "functor")), show)
+    yield "CUDA calls", api_view(trace, one._replace(by=("operator", *CALL_KEYS)), show)
+    yield "I/O", io_view(trace, one._replace(by=("file",)), show)
+    if trace.recorded(ALLOCATIONS):
+        yield "Memory", memory_view(trace, one._replace(by=("operator",)), show)
+
+
 def query_section(trace: Trace, plans: Plans | None, ask: Selection, show: Display, windows: pl.DataFrame) -> Section:
-    """All about one query. Its size must not follow the events, so the tables are of its median warm iteration."""
     usable = (windows.filter("sample") if windows["sample"].any() else windows).sort("duration_ns")
-    query, iteration, duration, sound = usable.select(*WINDOW, "duration_ns", "sound").row((len(usable) - 1) // 2)
-    own = ask._replace(query=(str(query),)) if trace.windows else ask
-    one = own._replace(iteration=(str(iteration),)) if trace.windows else ask
-    views: dict[str, Callable[[], Document] | None] = {
-        "Findings": partial(diagnose_view, trace, own, show._replace(limit=3)) if trace.windows and sound else None,
-        "Plan": partial(plan_view, plans, own, show) if plans and not plans.lack and sound else None,
-        "Timeline": partial(timeline_view, trace, one, show),
-        "Operators": None if domain_trouble(trace) else partial(summary_view, trace, one, show._replace(sort="host")),
-        "Kernels": partial(kernels_view, trace, one._replace(by=("operator", "functor")), show),
-        "CUDA calls": partial(api_view, trace, one._replace(by=("operator", *CALL_KEYS)), show),
-        "I/O": partial(io_view, trace, one._replace(by=("file",)), show),
-        "Memory": partial(memory_view, trace, one._replace(by=("operator",)), show)
-        if trace.recorded(ALLOCATIONS)
-        else None,
-    }
-    documents = {title: view() for title, view in views.items() if view}
-    blocks = [Section(title, found.blocks) for title, found in documents.items() if len(found.data.rows)]
-    notes = [note for found in documents.values() if len(found.data.rows) for note in found.notes]
-    leading = [
-        block.title
-        for block in (documents["Findings"].blocks if "Findings" in documents else ())
-        if isinstance(block, Finding)
-    ]
-    summary = " · ".join([human(duration, "ns") if sound else "failed or cut short", *leading[:1]])
-    return Section(query_name(query), blocks, notes, as_query(query), summary)
+    median = usable.row((len(usable) - 1) // 2, named=True)
+    found = [(title, part) for title, part in query_documents(trace, plans, ask, show, median) if len(part.data.rows)]
+    blocks = [Section(title, [block for block in part.blocks if block is not ASSUMPTIONS]) for title, part in found]
+    leading = [block.title for _, part in found for block in part.blocks if isinstance(block, Finding)]
+    time = human(usable["duration_ns"].median(), "ns") if median["sound"] else "failed or cut short"
+    notes = [note for _, part in found for note in part.notes]
+    return Section(
+        query_name(median["query"]), blocks, notes, as_query(median["query"]), " · ".join([time, *leading[:1]])
+    )
+
+
+def fresh_notes(notes: Iterable[Note], said: Iterable[Note] = ()) -> list[Note]:
+    """Each note once. Views word the effect of one fact differently, so a note goes by what stands before `, so`."""
+
+    def fact(note: Note) -> str:
+        return note.removeprefix("NEW: ").partition(", so ")[0]
+
+    firsts = {fact(note): note for note in reversed(list(notes))}
+    return [note for key, note in reversed(firsts.items()) if key not in set(map(fact, said))]
+
+
+def run_line(trace: Trace) -> str:
+    about = [f"{count} x {name or 'GPU'}" for name, count in Counter(trace.gpus.values()).items()]
+    about.append(counted(len(trace.processes), "process", "processes"))
+    about.append(f"{human(trace.bounds[1] - trace.bounds[0], 'ns')} recorded")
+    about += [f"operators from the NVTX domain {trace.rules.domain}"] if trace.domains[trace.rules.domain] else []
+    return " · ".join(about)
 
 
 def page_view(trace: Trace, base: Run | None, plans: Plans | None, ask: Selection, show: Display) -> Document:
     show = show._replace(format="html", sort=None, limit=None, program="cpr")
-    parts = {"What to fix first": diagnose_view(trace, ask, show)}
+    diagnosed = diagnose_view(trace, ask, show)
+    parts = {"What to fix first": diagnosed}
     if base:
         parts["What changed"] = compare_view((base, run_of(trace)), ask._replace(iteration=()), show)
     parts["Queries" if trace.windows else "Where the time went"] = queries_view(trace, ask, show)
-    notes = [*run_notes(trace), *(note for part in parts.values() for note in part.notes)]
+    notes = fresh_notes([*run_notes(trace), *(note for part in parts.values() for note in part.notes)])
     notes += [f"There are no plans: {plans.lack}."] if plans and plans.lack else []
-    notes = [
-        note for note in dict.fromkeys(notes) if note.removeprefix("NEW: ") not in notes or not note.startswith("NEW")
-    ]
     trace.hold(RANGES, KERNELS, CUDA_CALLS, ALLOCATIONS)
     queries = [query_section(trace, plans, ask, show, own) for own in trace.select(ask).partition_by("query")]
-    common = {note for note, count in Counter(n for query in queries for n in set(query.notes)).items() if count > 1}
-    remarks = [note for note in dict.fromkeys(n for query in queries for n in query.notes) if note in common]
-    queries = [query._replace(notes=[n for n in query.notes if n not in (*notes, *common)]) for query in queries]
-    gpus = [f"{count} x {name or 'GPU'}" for name, count in Counter(trace.gpus.values()).items()]
-    about = [
-        *gpus,
-        counted(len(trace.processes), "process", "processes"),
-        f"{human(trace.bounds[1] - trace.bounds[0], 'ns')} recorded",
-    ]
-    about += [f"operators from the NVTX domain {trace.rules.domain}"] if trace.domains[trace.rules.domain] else []
-    detail = ["Findings and plans are means over a query's warm iterations. The rest is of its median one."]
-    blocks: list[Block] = [" · ".join(about)]
-    blocks += [Section("What cannot be trusted", [], notes)] if notes else []
+    tally = Counter(note for query in queries for note in dict.fromkeys(query.notes))
+    common = fresh_notes((note for note, count in tally.items() if count > 1), notes)
+    queries = [query._replace(notes=fresh_notes(query.notes, notes + common)) for query in queries]
+    scope = ["Findings and plans are means over a query's warm iterations. The rest is of its median one."]
+    blocks: list[Block] = [run_line(trace), *([Section("What cannot be trusted", [], notes)] if notes else [])]
     blocks += [Section(title, part.blocks) for title, part in parts.items()]
-    footnotes = [note for note in remarks if note not in notes]
-    blocks.append(Section("In detail", [*(detail if trace.windows else ()), *queries, *footnotes]))
-    return Document(parts["What to fix first"].data, [Section(trace.name, blocks)], notes)
+    blocks.append(Section("In detail", [*(scope if trace.windows else ()), *queries, *common]))
+    return Document(diagnosed.data, [Section(trace.name, blocks)], notes)
 
 
 # ==== Nsight Compute ==================================================================================================
@@ -7695,7 +7703,8 @@ def svg_lane(lane: Lane, length: int, steps: int, top: int) -> str:
         if shade
     ]
     box = f'y="{top}" height="14" viewBox="0 -1 {steps} 2" preserveAspectRatio="none"'
-    return f'<svg {box} stroke="{LANE_COLOURS[lane.group]}" stroke-width="2">{"".join(paths)}</svg>'
+    track = f'<rect y="{top}" width="100%" height="14" fill="#888" opacity=".1"/>'
+    return f'{track}<svg {box} stroke="{LANE_COLOURS[lane.group]}" stroke-width="2">{"".join(paths)}</svg>'
 
 
 def chart_svg(chart: Chart) -> str:
@@ -7772,7 +7781,8 @@ h1 { margin: .5rem 0 0; font-size: 1.6rem; } h2 { margin: 2rem 0 .5rem; font-siz
 h3, h4 { display: inline; font-size: 1rem; } h4 { display: block; margin: 1.5rem 0 .4rem; }
 a { color: var(--accent); } p { margin: .35rem 0; } section > p, td small { color: var(--soft); }
 h2 + p { color: inherit; } code, pre, .guide { font: .85rem ui-monospace, monospace; }
-pre { margin: .4rem 0 0; white-space: pre-wrap; color: var(--soft); } .guide { white-space: pre; line-height: 1; }
+pre { margin: .4rem 0 0; white-space: pre-wrap; color: var(--soft); }
+.guide { white-space: pre; font-size: 1.3rem; line-height: 1; color: var(--soft); }
 .notes { margin: .5rem 0; padding: .4rem .8rem .4rem 1.8rem; border-left: 3px solid var(--warn);
   background: var(--card); }
 article { margin: .6rem 0; padding: .7rem .9rem; border-radius: 8px; background: var(--card); }
@@ -7788,12 +7798,16 @@ th button { all: unset; cursor: pointer; } :focus-visible { outline: 2px solid v
 [aria-sort=ascending] button::after { content: " ▲"; } [aria-sort=descending] button::after { content: " ▼"; }
 .slower, .failed { color: var(--bad); font-weight: 600; } .faster { color: var(--good); }
 .unclear { color: var(--warn); }
-.legend { font-size: .85rem; } .legend i { display: inline-block; width: .7em; height: .7em; margin: 0 .3em 0 .8em; }
+.legend span { display: inline-block; font-size: .85rem; }
+.legend i { display: inline-block; width: .7em; height: .7em; margin: 0 .3em 0 .8em; }
 details { border-top: 1px solid var(--line); } details[open] { padding-bottom: 1.5rem; }
 summary { padding: .5rem 0; cursor: pointer; } summary span { margin-left: .6rem; color: var(--soft); }
 figure { margin: 0; } figure .scroll > svg { display: block; width: 100%; color: inherit; } .paper { display: none; }
 .zoomed .fine { display: inline; } figcaption { display: flex; gap: .4rem; align-items: center; min-height: 2rem; }
 figcaption button { min-width: 2rem; height: 1.8rem; } output { color: var(--soft); font-size: .85rem; }
+@media (max-width: 40rem) { table, th { font-size: .75rem; } th, td { padding: .2rem .3rem; }
+  .guide { font-size: .7rem; }
+  td.text, td.wide { min-width: 4.5rem; overflow-wrap: anywhere; } td.wide { min-width: 8rem; } }
 """
 PAGE_SCRIPT = """
 function sortBy(header) {
@@ -7892,7 +7906,7 @@ def html_table(table: Table, queries: set[str]) -> Iterator[str]:
     yield "</table></div>"
     if stacked:
         keys = (
-            f'<i style="background:{colour}"></i>{name}'
+            f'<span><i style="background:{colour}"></i>{name}</span>'
             for colour, name in zip(SPLIT_COLOURS, SPLIT_NAMES, strict=True)
         )
         yield f'<p class="legend">{" ".join(keys)}</p>'
@@ -7905,7 +7919,7 @@ def html_finding(finding: Finding, queries: set[str]) -> Iterator[str]:
         title = f'<a href="#{anchor(finding.query)}">{title}</a>'
     yield f"<article><header><span>{title}</span><span>saves {finding.gain}</span></header>"
     yield html_bar([(finding.least, ""), (finding.most - finding.least, "")], finding.whole)
-    yield f"<p>{markup_text(capitalised(finding.evidence))}. {html_sentence(finding.advice)}</p>"
+    yield f"<p>{markup_text(capitalised(finding.evidence))}.</p><p>{html_sentence(finding.advice)}</p>"
     yield f"<pre>{markup_text(finding.command)}</pre></article>"
 
 

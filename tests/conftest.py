@@ -82,6 +82,12 @@ def fixture(tmp_path):
 
 
 @pytest.fixture
+def runner(fixture):
+    """A file that the real benchmark runner wrote, or a report of it."""
+    return lambda name: fixture(f"runner/{name}")
+
+
+@pytest.fixture
 def no_nsys(monkeypatch):
     monkeypatch.setenv("PATH", "/nonexistent")
 

@@ -174,6 +174,7 @@ def test_sql_and_load_see_the_same_documented_tables(cpr, fixture):
     demo = fixture("demo.sqlite")
     tables = product.load(demo)
     assert list(tables) == ["windows", "ranges", "kernels", "copies", "reads"]
+    assert len(tables.api) and "api" in tables and tables["allocations"].is_empty() and tables.pop("allocations").width
     for name, frame in tables.items():
         assert frame.columns == product.KINDS[name].public.split()
         assert cpr.json("sql", f"select * from {name}", demo) == getattr(tables, name).to_dicts() != []

@@ -179,12 +179,10 @@ def test_a_folder_of_reports_is_exported_and_read_as_one_run(cpr, record, tmp_pa
 def test_the_recorded_environment_reaches_no_output_and_no_cache(cpr, record, tmp_path):
 
     report = record(3)
-    commands = [[c.name] for c in product.COMMANDS if c.inputs.open in (product.one_run, product.run_or_profile)]
-    commands = [words for words in commands if words != ["sql"]] + [
-        ["compare", report],
-        ["sql", "select * from ranges"],
-    ]
+    commands = [[c.name] for c in product.COMMANDS if c.name not in ("sql", "compare", "clean") and " " not in c.name]
+    commands += [["compare", report], ["sql", "select * from ranges"]]
     said = "".join(str(cpr(*words, report, "--format", "envelope")) for words in commands)
+    said += (tmp_path / "report.html").read_text()
     stored = [str(pl.read_parquet(path).rows()) for path in (tmp_path / "report.parquet").glob("*.parquet")]
     assert b"planted-secret" in report.with_suffix(".sqlite").read_bytes()
     assert "Scan" in said and "Scan" in "".join(stored)

@@ -29,10 +29,12 @@ VARIANTS = [
         "compare --by operator",
         "compare --by kernel",
     ),
-    "sql",
+    *("sql", "api", "api --by process,operator,call", "memory", "memory --by operator", "summary --total --warm"),
+    *("diagnose", "diagnose --by query,cause", "compare --by cause", "trend", "trend --by run", "html"),
+    *("copies --by call,source,target,reason", "kernels --by functor,kernel --full-names"),
 ]
 RUNS = {
-    "ordinary": lambda: Simulation(processes=2).suite(2, 3),
+    "ordinary": lambda: Simulation(processes=2).suite(2, 3).window("2b", 0, -9, -1).allocate(-5, 1, 1),
     "empty": Run,
     "no CUDA": lambda: Run().window(0, 0, 0, 9).range("Scan", 1, 5),
     "no NVTX": lambda: Run().kernel("k", 0, 5).copy(1, 2, 3),
@@ -49,7 +51,8 @@ def check_formats(cpr, name, words):
     assert data["rows"] == rows
     header, *lines = csv.reader(io.StringIO(cpr.text(*words, "--format", "csv")))
     assert len(lines) == len(rows) and all(list(row) == header for row in rows)
-    assert len(cpr.text(*words, "--format", "markdown").splitlines()) >= len(rows) + 2
+    shown = len(cpr.text(*words, "--format", "markdown").splitlines())
+    assert shown >= (1 if name in ("diagnose", "html") else len(rows) + 2)
     assert "None" not in cpr.text(*words)
 
 
@@ -61,17 +64,23 @@ def test_every_command_in_every_format(cpr, tmp_path, monkeypatch, variant, kind
     if kind in ("empty", "no NVTX") and (name == "summary" or variant == "io"):
         assert "no NVTX" in cpr.refuses(*words)
         return
+    if name == "memory" and kind != "ordinary":
+        assert "--cuda-memory-usage=true" in cpr.refuses(*words)
+        return
     check_formats(cpr, name, words)
     for form, parse in {"svg": ElementTree.fromstring, "perfetto": json.loads}.items() if name == "timeline" else ():
         assert len(parse(cpr.text(*words, "--format", form)))
     if name == "kernels":
         assert len(cpr.text(*words, "--format", "folded").splitlines()) >= len(cpr.json(*words))
     monkeypatch.setenv("COLUMNS", "80")
-    assert [line for line in cpr.text(*words).splitlines() if len(line) > 80 and not line.startswith("  cpr")] == []
+    assert [
+        line for line in cpr.text(*words).splitlines() if len(line) > 80 and not line.startswith(("  cpr", "/"))
+    ] == []
 
 
 def test_the_variants_cover_the_commands():
-    assert {variant.split()[0] for variant in VARIANTS} == {c.name for c in product.COMMANDS if " " not in c.name}
+    covered = {variant.split()[0] for variant in VARIANTS} | {"plan"}  # which test_plan.py gives a results file
+    assert covered == {c.name for c in product.COMMANDS if " " not in c.name}
 
 
 LABELS = ["read [/x]", "a:smile:b", "=1+1", "-x", "\x1b[31mred\x9b", "a|b <i>*_c_*", 'q"u,o\nte', "日本語\u202e\u2028x"]
@@ -90,7 +99,7 @@ def test_json_is_exact_and_ascii(cpr, labelled):
     assert cpr.text("summary", labelled, "--format", "json").isascii()
 
 
-@pytest.mark.parametrize("command", ["summary", "kernels", "timeline", "queries", "idle --gaps"])
+@pytest.mark.parametrize("command", ["summary", "kernels", "timeline", "queries", "idle --gaps", "diagnose"])
 @pytest.mark.parametrize("form", ["table", "csv", "markdown"])
 def test_no_label_drives_the_terminal(cpr, labelled, command, form):
     assert not re.search("[\x1b\x9b\u202e]", cpr.text(*command.split(), labelled, "--format", form))

@@ -166,8 +166,11 @@ def test_each_gap_is_described(cpr, seed):
             kernel = min((work for work in later if work in world.kernels), key=lambda k: k.start, default=None)
             owner = world.owner(min(later, key=lambda work: work.start)) if end < window.end else None
             shared = [(min(s.end, end) - max(s.start, start), s.label) for s in world.ranges if s.process % 2 == device]
-            labels = dict.fromkeys(label for _, label in sorted((-time, label) for time, label in shared if time > 0))
-            told = ", ".join(list(labels)[:4]) or None, kernel and kernel.label, owner and owner.label
+            sums = {name: sum(time for time, label in shared if label == name and time > 0) for _, name in shared}
+            labels = [
+                name for name in sorted(sums, key=lambda name: (-sums[name], name)) if 10 * sums[name] >= end - start
+            ]
+            told = ", ".join(labels[:4]) or None, kernel and kernel.label, owner and owner.label
             expected.append((*window.label, device, start, end - start, *told))
-    found = cpr.rows(" ".join(product.GAP_KEYS), "idle", world.run, "--gaps")
+    found = cpr.rows(" ".join(product.GAP_KEYS[:-1]), "idle", world.run, "--gaps")
     assert sorted(found) == sorted(expected)

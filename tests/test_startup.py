@@ -37,7 +37,7 @@ def test_the_program_reads_a_parquet_export(cpr, script, record):
     assert run(*script, *words).stdout == cpr.text(*words)
 
 
-@pytest.mark.parametrize("command", ["summary", "io", "queries", "idle", "timeline"])
+@pytest.mark.parametrize("command", ["summary", "io", "queries", "idle", "timeline", "api", "diagnose"])
 def test_a_cached_run_imports_only_what_it_needs(cpr, fixture, command):
     cpr.text(command, export := fixture("demo.sqlite"))
     done = run(sys.executable, "-X", "importtime", ROOT / "cpr.py", command, export)

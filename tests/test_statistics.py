@@ -87,13 +87,34 @@ def test_one_query_alone():
     assert rate(3, 3, 1.2, queries=1) > 0.95
 
 
-def test_spikes_cost_power_but_raise_no_false_alarms():
-    assert rate(5, 5, spikes=0.02) < 0.01
-    assert rate(5, 5, 1.2, spikes=0.02) > 0.6
+def test_spikes_cost_little_power_and_raise_no_false_alarms():
+    assert rate(3, 3, spikes=0.05) < 0.01
+    assert rate(3, 3, 1.2, spikes=0.05) > 0.75
+
+
+@pytest.mark.parametrize(
+    ("durations", "sigma", "kept"),
+    [
+        ([100, 121, 100], 0, [100, 100]),
+        ([100, 119, 100], 0, [100, 100, 119]),
+        ([100, 160, 100], 0.1, [100, 100, 160]),
+        ([100, 170, 100], 0.1, [100, 100]),
+        ([100, 900], 0, [100, 900]),
+        ([100, 100, 100, 300, 200], 0, [100, 100, 100, 200]),
+        ([100, 1, 100], 0, [1, 100, 100]),
+    ],
+)
+def test_which_samples_are_spikes(durations, sigma, kept):
+    assert cpr.without_spikes(durations, sigma) == kept
+
+
+def test_one_wild_query_spoils_no_other():
+    steady = {query: [99, 100, 101] for query in range(22)}
+    assert cpr.judge(steady, steady | {0: [119, 120, 121], 1: [1, 100, 101]}, 0.05, 0.01)[0].verdict == "slower"
 
 
 if __name__ == "__main__":
-    for case in [{}, {"spikes": 0.02}, {"queries": 1}]:
+    for case in [{}, {"spikes": 0.05}, {"queries": 1}]:
         for n in (2, 3, 5, 10):
             rates = [rate(n, n, slowdown, runs=10_000, **case) for slowdown in (1.0, 1.2)]
             print(f"{case or ''} {n} warm iterations: false alarms {rates[0]:.1%}, caught {rates[1]:.1%}")

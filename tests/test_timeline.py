@@ -29,10 +29,29 @@ def test_the_chart_of_the_slowest_warm_window(cpr, run):
     assert cpr.rows("lane", "timeline", run, "--iteration", 0) == [("Sort",)]
 
 
-def test_svg_is_well_formed_and_to_scale(cpr, run):
+def test_svg_is_to_scale_with_tooltips_and_round_ticks(cpr, run):
     picture = ElementTree.fromstring(cpr.text("timeline", run, "--format", "svg"))
-    assert "<Join> & é" in [text.text for text in picture.findall(".//{*}text")]
-    assert [int(box.get("width")) for box in picture.findall(".//{*}rect")[1:]] == [360, 480, 108, 300]
+    strokes = {
+        path.find("{*}title").text: path.get("d")
+        for path in picture.findall(".//{*}path")
+        if path.get("opacity") == "1"
+    }
+    assert (strokes["Scan"], strokes["<Join> & é"]) == ("M0 0h960", "M640 0h1280")  # of 1,920 steps
+    ticks = [tick.find("{*}text").text for tick in picture.findall("{*}g") if not tick.get("class")]
+    assert ticks == ["0", "2.5 us", "5 us"]
+
+
+def test_each_rank_and_the_memory_get_a_lane(cpr):
+    run = Run().window(0, 0, 0, 600).range("Scan", 0, 100).range("Scan", 0, 300, process=2)
+    run.allocate(0, 1, 1024).allocate(300, 2, 3072).free(400, 2)
+    lines = [line.split("│") for line in cpr.text("timeline", run).splitlines() if "│" in line]
+    assert [(name.strip(), strip, figure.strip()) for name, strip, figure in lines[1:]] == [
+        ("process 1", "█" * 10 + " " * 50, "100 ns"),
+        ("process 2", "█" * 30 + " " * 30, "300 ns"),
+        ("GPU 0 memory", "░" * 30 + "█" * 10 + "░" * 20, "4.00 KiB"),
+    ]
+    events = json.loads(cpr.text("timeline", run, "--format", "perfetto"))["traceEvents"]
+    assert [event["args"]["bytes"] for event in events if event["ph"] == "C"] == [1024, 4096, 1024]
 
 
 def test_perfetto_events_follow_the_trace_event_format(cpr, run):
