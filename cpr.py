@@ -11,26 +11,26 @@
 # SPDX-License-Identifier: Apache-2.0
 """Say which operator of a cudf-polars run took the time, why, and what changed.
 
-    uv run cpr.py queries report.nsys-rep          what each query costs
+    uv run cpr.py diagnose report.nsys-rep         what to fix first, and what that would gain
     uv run cpr.py summary report.nsys-rep          time per operator
     uv run cpr.py io --query 0 --iteration 1       scan throughput
     uv run cpr.py compare base.nsys-rep new.nsys-rep --gate
 
-In a notebook, `cpr.load(path)` gives the tables behind the commands. `load`, `Tables`, `CprError` and `main` are the
-public names.
+In a notebook, `cpr.frame(command, path)` gives a command's rows, and `cpr.load(path)` the tables behind them. These,
+`Tables`, `CprError` and `main` are the public names.
 
 The file is in sections. Each uses only those above it.
 
     Vocabulary      errors, what labels mean, output columns, questions and documents
-    Model           each kind of event and each measure, declared once
+    Model           each kind of event, cause and measure, declared once
     Intervals       union, overlap and nesting, by sorting and searching
-    Statistics      the rule that `compare` judges by
-    Readers         nsys, SQLite, parquet and the cache; the only code that opens a recording
+    Statistics      the rules that `compare` and `trend` judge by
+    Readers         nsys, SQLite, parquet, results files and the cache
     Attribution     launch to operator to window; `Trace` and `load`
     Analyses        pure functions from a `Trace` and a `Selection` to a frame
     Views           each analysis arranged as a `Document`, with its notes
     Nsight Compute  the reader and the views of `cpr ncu`
-    Rendering       one renderer per format, for any `Document`
+    Rendering       one renderer per format, the page among them, for any `Document`
     Command line    the table of commands, the parser and `main`
 """
 
@@ -72,7 +72,7 @@ from functools import cache, cached_property, partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, NamedTuple, NoReturn, TypeVar
 
-__version__ = "0.1.0"
+__version__ = "0.2.0"
 __all__ = ["CprError", "Tables", "frame", "load", "main"]
 
 
@@ -165,7 +165,7 @@ CALL_KINDS = {  # of a CUDA function, the first that matches; the rest are `othe
 GENERIC_KERNEL = r"_kernel_agent|(transform|static|dynamic|for_each\w*)_kernel\w*"  # Thrust's and CUB's
 # The line that the benchmark runner prints for each iteration, and for a query that it could not run at all.
 RUNNER_LINE = (
-    r"(?i)\bquery[= ](?P<query>\d{1,9}[a-z]?) (?:(?:- Iteration |iteration=)(?P<iteration>\d{1,9}) )?"
+    r"(?i)\bquery[= ](?P<query>\d{1,9}[a-z]{0,3}) (?:(?:- Iteration |iteration=)(?P<iteration>\d{1,9}) )?"
     r"(?P<outcome>finished in|failed!|failed validation!|failed \(setup or execution\)!)"
 )
 
@@ -549,14 +549,21 @@ def chosen_keys(by: Sequence[str], valid: Sequence[str], default: Sequence[str] 
     return list(dict.fromkeys(spellings[key.lower()] for key in by)) or list(default)
 
 
-def picks(term: str, name: object) -> bool:
-    """Whether one term of `--query` or `--iteration` means this query or iteration."""
-    term, text = term.lower(), str(name).lower()
-    plain = re.sub(r"(?<!\w)(?:query|q|iteration|iter|it|i)?[ _-]??0*(?=\d)", "", term)
-    if span := re.fullmatch(r"(\d+)\s*(?:-|\.\.)\s*(\d+)", plain):
-        low, high = sorted(map(int, span.groups()))
-        return low <= query_order(text)[0] <= high
-    return name is not None and text in (term, plain, term.removeprefix("query "))
+def picked(terms: Sequence[str], names: Iterable[T]) -> list[T]:
+    """The queries or iterations that the terms of a flag mean, or all without any. A very name means only itself."""
+
+    def means(term: str, name: str) -> bool:
+        plain = re.sub(r"(?<!\w)(?:query|q|iteration|iter|it|i)?[ _-]??0*(?=\d)", "", term)
+        if span := re.fullmatch(r"(\d+)\s*(?:-|\.\.)\s*(\d+)", plain):
+            low, high = sorted(map(int, span.groups()))
+            return low <= query_order(name)[0] <= high
+        return name in (term, plain, term.removeprefix("query "))
+
+    texts = {name: str(name) for name in names}
+    loose = [term.lower() for term in set(terms) - set(texts.values())]
+    return [
+        name for name, text in texts.items() if not terms or text in terms or any(means(t, text.lower()) for t in loose)
+    ]
 
 
 def matching(names: Iterable[str | None], globs: str) -> list[str]:
@@ -1175,6 +1182,10 @@ def unknown_rows(count: int) -> pl.Series:
 FOREVER = 2**62
 
 
+def by_start(frame: pl.DataFrame) -> pl.DataFrame:
+    return frame if frame["start"].is_sorted() else frame.sort("start", maintain_order=True)
+
+
 class Coverage:
     """The union of some intervals, held as its `gaps`, in order. The first and the last of them are endless.
 
@@ -1183,8 +1194,7 @@ class Coverage:
     """
 
     def __init__(self, spans: pl.DataFrame) -> None:
-        spans = spans if spans["start"].is_sorted() else spans.sort("start", maintain_order=True)
-        closed = pl.concat([spans, spans.clear(1).with_columns(start=pl.lit(FOREVER, pl.Int64))]).lazy()
+        closed = pl.concat([by_start(spans), spans.clear(1).with_columns(start=pl.lit(FOREVER, pl.Int64))]).lazy()
         between = closed.with_columns(start=pl.col("end").cum_max().shift(fill_value=-FOREVER), end="start")
         self.gaps = between.filter((pl.col("start") < pl.col("end")) | (pl.col("end") == FOREVER)).collect().rechunk()
 
@@ -1308,12 +1318,12 @@ class ThreadAxis:
 def outermost_rows(spans: pl.DataFrame) -> Array:
     """The rows of the spans that are not inside another of their thread, in order of start."""
     axis = ThreadAxis(spans)
-    start, end, order = axis.start, axis.end, np.argsort(axis.start, kind="stable")
-    if (np.diff(start[order]) == 0).any():
-        order = np.lexsort((-end, start))
-    start, end = start[order], end[order]
-    reach = np.maximum.accumulate(end)[:-1]
-    rows = order[np.append(True, (end[1:] > reach) | (start[1:] >= reach))[: len(order)]]
+    rows = np.argsort(axis.start, kind="stable")
+    if (np.diff(axis.start[rows]) == 0).any():
+        rows = np.lexsort((-axis.end, axis.start))
+    reach = np.maximum.accumulate(axis.end[rows[:-1]])
+    rows = rows[np.append(True, (axis.end[rows[1:]] > reach) | (axis.start[rows[1:]] >= reach))[: len(rows)]]
+    del axis, reach
     return np.asarray(rows[np.argsort(spans["start"].to_numpy()[rows], kind="stable")])
 
 
@@ -1667,8 +1677,16 @@ def remains_of_export(path: Path) -> bool:
     return blank or any(re.search(rb"CREATE TABLE \W?" + table.encode(), head) for table in (*EXPORT_TABLES, "ENUM_"))
 
 
-def is_cache(path: Path) -> bool:
-    return path.suffix == ".parquet" and path.is_dir() and any(path.glob("cpr-*"))
+PAGE_MARK = '<meta name="generator" content="cpr">'
+
+
+def is_page(path: Path) -> bool:
+    return path.is_file() and PAGE_MARK.encode() in read_at(path, 0, 200)
+
+
+def is_ours(path: Path) -> bool:
+    """Whether a path is cpr's cache or page, which `report.*` names too."""
+    return any(path.glob("cpr-*")) if path.suffix == ".parquet" else path.suffix == ".html" and is_page(path)
 
 
 def reports_in(folder: Path, *, ncu: bool) -> list[Path]:
@@ -1708,7 +1726,7 @@ def find_reports(names: Sequence[str | os.PathLike[str]], tell: Tell, *, ncu: bo
     if "" in names:
         raise CprError("a report's path is empty; give the path of a report")
     given, paths = [Path(os.path.expanduser(name)) for name in names or ["."]], []
-    for path in [path for path in given if not is_cache(path)] or given:  # `report.*` names the cache too
+    for path in [path for path in given if not is_ours(path)] or given:
         if path.is_dir() and not sniff(path):
             inside = reports_in(path, ncu=ncu)
             for note in left_out_of(path, inside) if not ncu and (names or not inside) else ():
@@ -2440,12 +2458,15 @@ def spills_among(events: pl.DataFrame, ranges: pl.DataFrame) -> pl.DataFrame:
 def read_failures(export: Export) -> list[tuple[str, int | None]]:
     """What the benchmark runner printed as failed. Only numbers leave here, since output can hold secrets.
 
-    A failed validation does not give its iteration, but every iteration prints one line.
+    It is sought among the strings, as a partial export can lack the table that says which of them are output. A failed
+    validation does not give its iteration, but every iteration prints one line.
     """
     failures: dict[tuple[str, int | None], None] = {}
-    for (stream,) in export.small("ProcessStreams", "contentId"):
-        output, latest = export.strings([stream]).get(stream) if isinstance(stream, int) else None, dict[str, int]()
-        for line in re.finditer(RUNNER_LINE, output) if output and "failed" in output else ():
+    for output in export.strings(
+        export.string_ids(("uery", " failed")) if "StringIds" in export.schema else []
+    ).values():
+        latest: dict[str, int] = {}
+        for line in re.finditer(RUNNER_LINE, output):
             query, outcome = str(as_query(line["query"])), line["outcome"]
             latest[query] = int(line["iteration"] or latest.get(query, -1) + 1)
             if outcome != "finished in":
@@ -2554,7 +2575,9 @@ def call_kind(function: str) -> str:
 
 def read_calls(export: Export) -> pl.DataFrame:
     calls = read_spans(export, API, {"name": Wanted(("nameId",), dtype="int32")})
-    calls = calls[outermost_rows(calls)]
+    rows = outermost_rows(calls)
+    # A column at a time, and with NumPy, which gives the old one's memory back at once.
+    calls = pl.DataFrame({key: calls.drop_in_place(key).to_numpy()[rows] for key in calls.columns})
     ids = calls["name"].unique().sort()
     texts = export.strings(ids.to_list())
     functions = [re.sub(r"_(v\d+|ptsz|ptds)(?=_|$)", "", texts.get(number) or "unknown") for number in ids]
@@ -2647,8 +2670,8 @@ def records_of(run: Row) -> Iterator[tuple[Record, Row]]:
                 record.get("status") == "error" or (record.get("validation_result") or {}).get("status") == "Failed"
             )
             duration = None if failed else round(record["duration"] * 1e9)
-            if duration is not None and duration < 0:
-                raise ValueError("a negative duration")
+            if not (0 <= (duration or 0) < FOREVER and query.isprintable()):
+                raise ValueError("not a query's duration")
             yield Record(as_query(query), int(record.get("iteration", position)), duration), record
 
 
@@ -2831,11 +2854,8 @@ def workspace(folder: Path) -> Iterator[Path]:
         shutil.rmtree(path, ignore_errors=True)
 
 
-PAGE_MARK = '<meta name="generator" content="cpr">'
-
-
 def check_page_target(target: Path) -> None:
-    if os.path.lexists(target) and not (target.is_file() and PAGE_MARK.encode() in read_at(target, 0, 200)):
+    if os.path.lexists(target) and not is_page(target):
         raise CprError(f"{target} is not a page of cpr's, and cpr will not write over it; give -o another path")
 
 
@@ -3094,16 +3114,27 @@ class Cache:
             return pl.scan_parquet(data) if zlib.crc32(data) == manifest["tables"][name] else None
         return None
 
-    def store(self, tables: Frames, facts: Row, origin: Mapping[str, str]) -> None:
-        """Write the cache where it can be written. Failing to is no error."""
+    def store(self, tables: Frames, facts: Row, origin: Mapping[str, str]) -> dict[str, pl.LazyFrame]:
+        """Write the cache, and give the tables back. As parquet they take a third of the memory."""
         if not self.storage.parquet_cache:
-            return
+            return {name: frame.lazy() for name, frame in tables.items()}
         progress(f"Writing the cache of {self.source.name}")
+        files = {}
+        for name, frame in tables.items():
+            check_stop()
+            frame.write_parquet(buffer := io.BytesIO(), compression="lz4", statistics=False)
+            files[name] = buffer.getvalue()
+        checksums = {name: zlib.crc32(data) for name, data in files.items()}
+        self.write_somewhere(files, {"version": self.version, "origin": origin, "facts": facts, "tables": checksums})
+        return {name: pl.scan_parquet(data) for name, data in files.items()}
+
+    def write_somewhere(self, files: Mapping[str, bytes], manifest: Row) -> None:
+        """Failing to write a cache is no error."""
         cause = "it holds other data"
         for folder in self.folders():
             try:
                 if not self.is_dataset(folder):
-                    self.write(folder, tables, {"version": self.version, "origin": origin, "facts": facts})
+                    self.write(folder, files, manifest)
                     return
             except OSError as error:
                 cause = error.strerror or str(error)
@@ -3116,18 +3147,11 @@ class Cache:
         ours = any(re.match(r"cpr-|\w+-\w+-nvtx_events\.parquet", name) for name in names)  # or the original script's
         return not ours and any(name.endswith(".parquet") or "=" in name for name in names)
 
-    def write(self, folder: Path, tables: Frames, manifest: Row) -> None:
+    def write(self, folder: Path, files: Mapping[str, bytes], manifest: Row) -> None:
         folder.mkdir(parents=True, exist_ok=True)
         with workspace(folder) as temporary:
-            checksums = {}
-            for name, frame in tables.items():
-                check_stop()
-                path = temporary / f"cpr-{name}.parquet"
-                buffer = io.BytesIO()
-                frame.write_parquet(buffer, compression="lz4", statistics=False)
-                path.write_bytes(buffer.getbuffer())
-                checksums[name] = zlib.crc32(buffer.getbuffer())
-            manifest = manifest | {"tables": checksums}
+            for name, data in files.items():
+                (temporary / f"cpr-{name}.parquet").write_bytes(data)
             sealed = {"checksum": zlib.crc32(json.dumps(manifest).encode()), "manifest": manifest}
             (temporary / self.manifest).write_text(json.dumps(sealed))
             for file in sorted(temporary.iterdir(), key=lambda file: file.suffix == ".json"):
@@ -3171,8 +3195,7 @@ class CachedTables:
         raise NotImplementedError
 
     def hold(self, tables: Frames, facts: Row, origin: Mapping[str, str]) -> None:
-        self.found, self.tables = None, {name: frame.lazy() for name, frame in tables.items()}
-        self.cache.store(tables, facts, origin)
+        self.found, self.tables = None, self.cache.store(tables, facts, origin)
 
     def table(self, name: str) -> pl.LazyFrame:
         if name not in self.tables:
@@ -3245,10 +3268,7 @@ class Capture(CachedTables):
         store, origin = Cache(self.source, self.storage, kind.name), {"export": self.origin, "depends": depends}
         if (found := store.find(**origin)) and (table := store.table(*found, kind.name)) is not None:
             return table
-        made = kind.conform(make())
-        store.store({kind.name: made}, {}, origin)
-        found = store.find(**origin)  # as parquet it takes a third of the memory
-        return table if found and (table := store.table(*found, kind.name)) is not None else made.lazy()
+        return store.store({kind.name: kind.conform(make())}, {}, origin)[kind.name]
 
     def read_on_demand(self, kind: Kind) -> pl.DataFrame:
         def read(located: Located) -> pl.DataFrame:
@@ -3273,8 +3293,9 @@ def window_labels(labels: Iterable[str], rules: Rules) -> pl.DataFrame:
     pattern = re.compile(rules.window or WINDOW_LABEL)
     found = {label: match.groupdict() for label in labels if (match := pattern.search(label))}
     names = {label: (groups.get("query") or "").strip() or "0" for label, groups in found.items()}
-    around = {re.sub(r"[0-9]+", "#", name, count=1) for name in names.values()}
-    numbered = rules.window and len(around) == 1 and re.fullmatch(r"\D*#(?![A-Za-z]$)\D*", around.pop())
+    shapes = {re.sub(r"[0-9]+", "#", name, count=1) for name in names.values()}
+    prefix = r"\D*" if len(set(names.values())) > 1 else r"(?i:q|query)?[\W_]*"
+    numbered = rules.window and len(shapes) == 1 and re.fullmatch(rf"{prefix}#(?![A-Za-z]$)\D*", shapes.pop())
     rows = []
     for label, groups in found.items():
         text = groups.get("iteration")
@@ -3450,11 +3471,22 @@ def with_sums(ranges: pl.DataFrame, tables: Frames, owners: Owners, stretches: A
     )
 
 
+def cut_at_windows(ranges: pl.DataFrame) -> pl.DataFrame:
+    """An operator that was left open in a window ends where its process's next window starts, as a window does."""
+    ends, starts = ranges["end"].clone(), ranges.filter(role="window").select("process", "start").sort("start")
+    for (process,), own in ranges.filter("unclosed", role="operator").group_by("process"):
+        edges = starts.filter(process=process)["start"]
+        following = edges.search_sorted(own["start"], side="right")
+        between = (following > 0) & (following < len(edges))
+        ends.scatter(own["row"].filter(between), edges.gather(following.filter(between)))
+    return ranges.with_columns(ends)
+
+
 def attribute(recorded: Frames, facts: Facts, rules: Rules) -> Frames:
     """Link one report's events to its ranges, and make the kinds that are derived from them."""
     ranges = recorded["ranges"].drop("row", strict=False).with_row_index("row")
     role = pl.when(pl.col("query").is_null()).then(role_of(rules)).otherwise(pl.lit("window"))
-    ranges = with_windows(ranges, rules).with_columns(role=role)
+    ranges = cut_at_windows(with_windows(ranges, rules).with_columns(role=role))
     owners, count = Owners(ranges, rules), len(ranges)
     stretches = {kind.name: owners.stretches(recorded[kind.name], kind.anchor) for kind in FIRST_READ if kind.anchor}
     tables = recorded | {name: owners.link(recorded[name], found) for name, found in stretches.items()}
@@ -3740,6 +3772,9 @@ class Trace:
             self.derived_tables[kind] = self.members[0].capture.remembered(kind, depends, make).collect()
         return self.derived_tables[kind]
 
+    def add_failures(self, failures: Iterable[tuple[Query, int | None]]) -> None:
+        self.failures, self.selections = list(dict.fromkeys([*self.failures, *failures])), {}
+
     def recorded(self, kind: Kind) -> bool:
         return any(facts.source_rows[kind.name] for facts in self.facts)
 
@@ -3774,12 +3809,16 @@ class Trace:
 
     @cached_property
     def domain_ranges(self) -> pl.DataFrame:
-        found = self.table(DOMAIN_RANGES).collect()
-        return found.sort("start", maintain_order=True) if len(self.members) > 1 else found
+        return by_start(self.table(DOMAIN_RANGES).collect())
 
     @cached_property
     def operators(self) -> pl.DataFrame:
         return operators_among(self.domain_ranges, self.windows)
+
+    @cached_property
+    def working(self) -> pl.DataFrame:
+        """The operators that only a rank runs, and only for the GPU: a client plans and reads metadata too."""
+        return self.operators.filter(~pl.col("label").is_in([*METADATA_LABELS, *DEFAULT_EXCLUDE]))
 
     @cached_property
     def totals(self) -> pl.DataFrame:
@@ -3842,13 +3881,22 @@ class Trace:
         frame = self.keep(frame, ask) if ask else frame
         return frame.select(self.derived(key).alias(key) for key in columns)
 
+    def batches(self, kind: Kind, columns: Iterable[str], ask: Selection | None = None) -> Iterator[pl.DataFrame]:
+        """The `events` a part at a time, for work that keeps only some of their columns. A selection is one part."""
+        events, size = self.events(kind, columns, ask), 4 * SLICE_ROWS
+        if ask and ask.filtered:
+            return iter([events.collect()])
+        count = self.table(kind).select(pl.len()).collect().item()
+        return (events.slice(at, size).collect() for at in range(0, count or 1, size))
+
     def derived(self, key: str) -> pl.Expr:
         if key in ("operator", "call", "file"):
             return self.pointed_to(key)
         if key in ("kernel", "full_name"):
             return pl.lit(self.names[key]).gather(pl.col("name_row"))
+        if key in WINDOW:
+            return self.windows.names()[WINDOW.index(key)]
         return {
-            **dict(zip(WINDOW, self.windows.names(), strict=True)),
             "start_ns": pl.col("start"),
             "end_ns": pl.col("end"),
             "duration_ns": pl.col("end") - pl.col("start"),
@@ -3876,8 +3924,7 @@ class Trace:
         found = found.filter(sample) if ask.warm else found
         for key, terms in zip(WINDOW, (ask.query, ask.iteration), strict=True):
             if terms:
-                wanted = [name for name in found[key].unique() if any(picks(term, name) for term in terms)]
-                found = found.filter(pl.col(key).is_in(wanted))
+                found = found.filter(pl.col(key).is_in(picked(terms, self.windows.distinct[key].drop_nulls())))
         return found.with_columns(sample=sample)
 
     def keep(self, frame: Frame, ask: Selection) -> Frame:
@@ -3898,7 +3945,10 @@ class Trace:
         if ask.filtered and not len(self.select(ask)):
             asked = [f"{key} {','.join(getattr(ask, key))}" for key in WINDOW if getattr(ask, key)]
             of_query = self.select(ask._replace(iteration=()))
-            key, rows = ("iteration", of_query) if len(of_query) else ("query", self.windows.distinct)
+            others = self.select(ask._replace(query=(), iteration=()))
+            key, rows = ("iteration", of_query) if len(of_query) else ("query", others)
+            if not len(rows):
+                raise CprError(f"every window of {self.name} failed or was cut short; drop --warm")
             lacking = " ".join([*(["warm"] if ask.warm else []), *(asked or ["window"])])
             raise CprError(f"{self.name} has no {lacking}; choose --{key} from {listed(rows[key].unique().sort(), 30)}")
 
@@ -3907,14 +3957,14 @@ class Trace:
         """Each `window` and `process` whose GPU work may be missing, so that its GPU is unknown there and not idle.
 
         That is a process with launches and no kernels, and one that runs operators without CUDA records: none at all
-        while others have some, or none from some window on. A client reads metadata without CUDA, so that is no sign.
+        while others have some, or none from some window on.
         """
         windows, keys = self.windows.distinct, ["window", "process"]
         last = {process: self.cuda[process].last if process in self.cuda else -FOREVER for process in self.processes}
         lost = pl.DataFrame({"process": [use.process for use in self.cuda.values() if use.lost_kernels]})
         found = windows.select("window").join(lost.cast(pl.Int64), how="cross")
         if self.cuda and min(last.values(), default=FOREVER) < windows["start"].top_k(1).item():
-            working = self.operators.filter(~pl.col("label").is_in(METADATA_LABELS)).drop_nulls("window")
+            working = self.working.drop_nulls("window")
             stopped = pl.col("process").replace_strict(last, return_dtype=pl.Int64)
             in_later_window = (pl.lit(windows["start"]).gather(pl.col("window")) > stopped).alias("later")
             working = working.with_columns(in_later_window, after=pl.col("start") > stopped)
@@ -3926,9 +3976,11 @@ class Trace:
     def on_cpu(self) -> pl.Series:
         """The windows in which Polars ran the query itself: it was translated, and never executed on the GPU."""
         phases = self.landmarks.filter(pl.col("label").is_in(DEFAULT_EXCLUDE), domain=OPERATOR_DOMAIN)
+        if phases.is_empty():
+            return unknown_rows(0).alias("window")
         phases = self.windows.locate(phases).drop_nulls("window")
         executed = phases.filter(label=EXECUTION_LABEL)["window"]
-        others = executed if len(executed) else self.totals.drop_nulls("window")["window"]
+        others = executed if len(executed) else self.working["window"].drop_nulls()
         sound = self.select(Selection()).filter("sound", ~pl.col("window").is_in(others.to_list()))
         return sound.filter(pl.col("window").is_in(phases["window"].to_list()))["window"]
 
@@ -4324,10 +4376,11 @@ def with_spills(trace: Trace, windows: pl.DataFrame) -> pl.DataFrame:
     axis = ThreadAxis(spills)
     marks, outer = np.sort(axis.place(sizes, "start")), Coverage(axis.spans(spans)).pieces()
     silent = outer.filter(np.searchsorted(marks, outer["start"]) == np.searchsorted(marks, outer["end"], side="right"))
-    unsized = pl.col("window").is_in(spans.filter(Coverage(silent).within(axis.spans(spans)) > 0)["window"].to_list())
+    silent = spans.filter(Coverage(silent).within(axis.spans(spans)) > 0)
+    times = [Coverage(own.select("start", "end")).within(windows) for own in (spans, silent)]
     rows = attach(windows, grouped(sizes, ["window"], spilled_bytes=pl.sum("bytes")), ["window"])
-    rows = rows.with_columns(spill_ns=Coverage(spans.select("start", "end")).within(windows))
-    return rows.with_columns(pl.col("spilled_bytes").fill_null(pl.when(~unsized).then(0)), unsized=unsized)
+    rows = rows.with_columns(pl.col("spilled_bytes").fill_null(pl.when(times[0] == 0).then(0)), spill_ns=times[0])
+    return rows.with_columns(unsized=(times[1] > 0) | pl.col("spilled_bytes").is_null())
 
 
 def iteration_costs(trace: Trace, ask: Selection) -> pl.DataFrame:
@@ -4364,8 +4417,7 @@ def failures_in(trace: Trace, ask: Selection) -> list[tuple[Query, int | None]]:
     return [
         (query, iteration)
         for query, iteration in trace.failures
-        if not ask.query or any(picks(term, query) for term in ask.query)
-        if not ask.iteration or iteration is None or any(picks(term, iteration) for term in ask.iteration)
+        if picked(ask.query, [query]) and (iteration is None or picked(ask.iteration, [iteration]))
     ]
 
 
@@ -4443,7 +4495,7 @@ CALL_DIMENSIONS, CALL_KEYS = (*WINDOW, "process", "operator", "call", "kind", "f
 
 
 def call_pieces(trace: Trace, calls: pl.DataFrame, *, by_kind: bool = True) -> pl.DataFrame:
-    """CUDA calls by start, with the parts that loading overlaps cut out as pieces of the kind `load`.
+    """CUDA calls, with the parts that loading overlaps cut out as pieces of the kind `load`.
 
     Each call is `counted` in one piece, of its own kind. `call_ns` is how long it was of a piece's kind.
     """
@@ -4465,7 +4517,7 @@ def call_pieces(trace: Trace, calls: pl.DataFrame, *, by_kind: bool = True) -> p
             piece.with_columns(pl.col("start", "end") + pl.col("offset")).select(calls.columns) for piece in pieces
         ]
         calls = pl.concat([calls.filter(~mixed), *pieces])
-    return calls if calls["start"].is_sorted() else calls.sort("start")
+    return calls
 
 
 def slice_call_times(
@@ -4492,8 +4544,10 @@ def call_times(trace: Trace, ask: Selection, by: Sequence[str]) -> pl.DataFrame:
     users: dict[Coverage, list[int]] = defaultdict(list)
     for process in trace.cuda or [0]:
         users[trace.busy(trace.devices_of(process))].append(process)
-    columns = [*by, *(["window"] if len(trace.blind) else []), "process", "thread", "start", "end", "kind", "load_ns"]
-    calls = call_pieces(trace, trace.events(CUDA_CALLS, columns, ask).collect(), by_kind="kind" in by)
+    keys = list(dict.fromkeys([*by, *(["window"] if len(trace.blind) else []), "process", "start", "end"]))
+    batches = trace.batches(CUDA_CALLS, [*keys, "thread", "kind", "load_ns"], ask)
+    pieces = (call_pieces(trace, batch, by_kind="kind" in by).select(*keys, "counted", "call_ns") for batch in batches)
+    calls = by_start(pl.concat(pieces, rechunk=False))
     parts = in_parallel(partial(slice_call_times, users, by), time_slices(calls))
     rows = added_up(pl.concat(parts), by, CALL_MEASURES, apart=True)
     if len(trace.blind):
@@ -4632,6 +4686,8 @@ def fillers(trace: Trace, gaps: pl.DataFrame, spans: pl.DataFrame, most: int) ->
     for (device,), own in gaps.with_row_index("gap").group_by("device"):
         others = [process for process in trace.cuda if device not in trace.devices_of(process)]
         near = reaching(spans.lazy(), own).filter(~pl.col("process").is_in(others)).collect()
+        reach = pl.max_horizontal("start", pl.col("end").cum_max().shift().over("label"))
+        near = near.sort("start").with_columns(start=reach)  # so that threads in the same thing count once
         pairs = overlaps(own, near)
         pairs = pairs.select("left", label=near["label"].gather(pairs["right"]), took=pl.col("end") - pl.col("start"))
         labels = pairs.group_by("left", "label").agg(pl.sum("took")).cast({"label": pl.String})
@@ -4744,23 +4800,21 @@ class CauseEvents:
             )
         return events.with_columns(self.number_at("operator_row"), cause=cause)
 
-    def calls(self, *more: str) -> pl.DataFrame:
-        columns = ["process", "thread", "start", "end", "operator_row", "kind", "load_ns", *more]
-        pieces = call_pieces(self.trace, self.trace.events(CUDA_CALLS, columns).collect()).drop("call_ns", "load_ns")
-        codes = {kind: CODES[kind] for kind in CALL_KINDS}
-        cause = pl.coalesce(*(pl.when(kind=kind).then(code_of(kind)) for kind in codes), code_of("cuda"))
-        return self.with_cause(pieces, "start", cause).drop("operator_row", "kind")
+    def calls(self, *more: str) -> Iterator[pl.DataFrame]:
+        cause = pl.coalesce(*(pl.when(kind=kind).then(code_of(kind)) for kind in CALL_KINDS), code_of("cuda"))
+        columns = ["process", "thread", "start", "end", *more]
+        for calls in self.trace.batches(CUDA_CALLS, [*columns, "operator_row", "kind", "load_ns"]):
+            yield self.with_cause(call_pieces(self.trace, calls), "start", cause).select(
+                *columns, "cause", "operator", "counted"
+            )
 
-    def work(self, kind: Kind, *more: str) -> pl.DataFrame:
-        columns = ["process", "thread", "launch", "device", "start", "end", "operator_row", *more]
-        if kind == KERNELS:
-            found = self.with_cause(self.trace.events(kind, columns).collect(), "launch", code_of("kernel"))
-        else:
-            cause = pl.when(pl.col("direction").str.starts_with("unified")).then(code_of("migration"))
-            found = self.trace.events(kind, [*columns, "direction"]).collect()
-            found = self.with_cause(found, "launch", cause.otherwise(code_of("copy")))
-        found = found.drop("thread", "launch", "operator_row")
-        return found if found["start"].is_sorted() else found.sort("start")
+    def work(self, kind: Kind, *more: str) -> Iterator[pl.DataFrame]:
+        migrates = pl.col("direction").str.starts_with("unified")
+        copying = pl.when(migrates).then(code_of("migration")).otherwise(code_of("copy"))
+        cause, needed = (code_of("kernel"), []) if kind == KERNELS else (copying, ["direction"])
+        columns = ["process", "device", "start", "end", *more]
+        for work in self.trace.batches(kind, [*columns, "thread", "launch", "operator_row", *needed]):
+            yield self.with_cause(work, "launch", cause).select(*columns, "cause", "operator")
 
 
 def slice_activity(windows: pl.DataFrame, ranks: int, part: tuple[int, int, list[pl.DataFrame]]) -> pl.DataFrame | None:
@@ -4785,18 +4839,22 @@ def slice_activity(windows: pl.DataFrame, ranks: int, part: tuple[int, int, list
     return pl.concat(active_times(own, windows, key).with_columns(of=pl.lit(of)) for of, (own, key) in groups.items())
 
 
-def imbalances(activity: pl.DataFrame, ranks: pl.Series) -> pl.DataFrame:
-    """By how much the slowest rank of each window works longer than the mean."""
-    working = activity.filter(pl.col("group").is_in(ranks.to_list()), of="process")
-    excess = whole(pl.max("active") - pl.sum("active") / len(ranks))
-    return working.group_by("window").agg(cause=pl.lit("imbalance"), at_least_ns=pl.lit(0, pl.Int64), at_most_ns=excess)
+def imbalances(activity: pl.DataFrame, windows: pl.DataFrame, ranks: pl.DataFrame) -> pl.DataFrame:
+    """By how much the slowest rank of each window works longer than the mean. A rank lasts as its operators do."""
+    pairs = overlaps(windows, ranks)
+    present = pairs.select(windows["window"].gather(pairs["left"]), group=ranks["process"].gather(pairs["right"]))
+    working = attach(present, activity.filter(of="process"), ["window", "group"]).with_columns(
+        pl.col("active").fill_null(0)
+    )
+    excess = {"at_least_ns": pl.lit(0, pl.Int64), "at_most_ns": whole(pl.max("active") - pl.mean("active"))}
+    return working.filter(pl.len().over("window") > 1).group_by("window").agg(cause=pl.lit("imbalance"), **excess)
 
 
 def find_brackets(trace: Trace) -> pl.DataFrame:
     events, windows = CauseEvents(trace), trace.windows.distinct
-    ranks = trace.operators.filter(~pl.col("label").is_in(METADATA_LABELS))["process"].unique()
-    frames = events.ranges, events.calls(), events.work(KERNELS), events.work(COPIES).drop("direction")
-    slices = time_slices(*frames, cuts=windows["start"].sort().gather_every(256)[1:])
+    ranks = trace.working.group_by("process").agg(pl.min("start"), pl.max("end"))
+    frames = [by_start(pl.concat(parts)) for parts in (events.calls(), events.work(KERNELS), events.work(COPIES))]
+    slices = time_slices(events.ranges, *frames, cuts=windows["start"].sort().gather_every(256)[1:])
     parts = [part for part in in_parallel(partial(slice_activity, windows, len(ranks)), slices) if part is not None]
     if not parts:
         return BRACKETS.empty()
@@ -4810,7 +4868,7 @@ def find_brackets(trace: Trace) -> pl.DataFrame:
     rows = rows.with_columns(
         events.operator_name(), cause=cause, active_ns="active", at_least_ns="alone", at_most_ns=most
     )
-    uneven = [imbalances(activity, ranks).with_columns(by_operator=split) for split in (False, True)]
+    uneven = [imbalances(activity, windows, ranks).with_columns(by_operator=split) for split in (False, True)]
     return pl.concat([rows, *uneven], how="diagonal")
 
 
@@ -4825,16 +4883,17 @@ def evidence_parts(events: CauseEvents) -> Iterator[pl.LazyFrame]:
         noun=pl.when(pl.col("file_row").is_null()).then(pl.lit("range")).otherwise(pl.lit("scan")),
         name=pl.coalesce(trace.pointed_to("file").cast(pl.String), short_label()),
     )
-    calls = events.calls("window", "function").lazy().filter(cause > CODES["spill"])
     loading = (cause == CODES["load"]) & (pl.col("counted") == 0)
-    yield calls.filter(loading).with_columns(noun=pl.lit("loading"), name="function")
-    yield calls.filter(~loading).with_columns(noun=pl.lit("call"), name="function")
+    for calls in events.calls("window", "function"):
+        for noun, own in (("loading", loading), ("call", ~loading & (cause > CODES["spill"]))):
+            yield calls.lazy().filter(own).with_columns(noun=pl.lit(noun), name="function")
     functors = pl.Series(map(functor_of, trace.names["kernel"], trace.names["full_name"]), dtype=pl.Categorical)
-    kernels = events.work(KERNELS, "window", "name_row").lazy().filter(cause == CODES["kernel"])
-    yield kernels.with_columns(noun=pl.lit("kernel"), name=pl.lit(functors).gather(pl.col("name_row")))
-    copies = events.work(COPIES, "window", "memory", "reason", "bytes").lazy().filter(cause != CODES["spill"])
-    name = pl.concat_str("direction", pl.coalesce("reason", "memory"), separator=", ", ignore_nulls=True)
-    yield copies.with_columns(noun=pl.lit("copy"), name=name)
+    for kernels in events.work(KERNELS, "window", "name_row"):
+        name = pl.lit(functors).gather(pl.col("name_row"))
+        yield kernels.lazy().filter(cause != CODES["spill"]).with_columns(noun=pl.lit("kernel"), name=name)
+    for copies in events.work(COPIES, "window", "direction", "memory", "reason", "bytes"):
+        name = pl.concat_str("direction", pl.coalesce("reason", "memory"), separator=", ", ignore_nulls=True)
+        yield copies.lazy().filter(cause != CODES["spill"]).with_columns(noun=pl.lit("copy"), name=name)
 
 
 def find_evidence(trace: Trace) -> pl.DataFrame:
@@ -4977,6 +5036,7 @@ def sql_rows(trace: Trace, ask: Selection) -> pl.DataFrame:
 
 def computed_names(statement: str) -> set[str]:
     """The names that may stand for a computed column: Polars calls `count(duration_ns)` after its argument."""
+    statement = re.sub(r"(?is)(\((?:(?!select)[^()])*?)\bfrom\b", r"\1", statement)  # as in extract(year from x)
     lists = re.findall(r"(?is)\bselect\s+(?:distinct\s+)?(.*?)(?=\bfrom\b|\bselect\b|$)", statement)
     items = [item.strip() for text in lists for item in text.split(",")]
     computed = [
@@ -4995,7 +5055,7 @@ class Run(NamedTuple):
     """A run as `compare` and `trend` see it, from a report or from a line of a results file."""
 
     name: str
-    iterations: dict[Query, list[int | None]]  # each one's duration in order, or None if it failed or was cut short
+    iterations: dict[Query, list[int | None]]  # each one's duration in order, or None if it is no sample
     failed: set[Query]
     gpus: list[str]
     trace: Trace | None = None
@@ -5005,16 +5065,12 @@ class Run(NamedTuple):
     def warm(self, warmup: int) -> dict[Query, list[int]]:
         return {query: list(filter(None, times[warmup:])) for query, times in self.iterations.items()}
 
-    def on_cpu(self) -> set[Query]:
-        return (
-            set(map(as_query, among(self.trace.windows.distinct, self.trace.on_cpu)["query"])) if self.trace else set()
-        )
-
 
 def run_of(trace: Trace) -> Run:
     failed = {query for query, _ in trace.failures}
     iterations: dict[Query, list[int | None]] = {query: [] for query in failed}
-    for query, duration, sound in trace.select(Selection()).select("query", "duration_ns", "sound").rows():
+    counts = pl.col("sound") & ~pl.col("window").is_in(trace.on_cpu.to_list())
+    for query, duration, sound in trace.select(Selection()).select("query", "duration_ns", counts).rows():
         iterations.setdefault(as_query(query), []).append(duration if sound else None)
     started = min((facts.utc_ns for facts in trace.facts if facts.utc_ns is not None), default=None)
     return Run(trace.name, iterations, failed, [name or "unnamed" for name in trace.gpus.values()], trace, started)
@@ -5032,12 +5088,10 @@ def runs_in(path: Path, name: str) -> Iterator[Run]:
 def judge_runs(base: Run, new: Run, ask: Selection) -> dict[Query, Judgement]:
     """The selected queries' verdicts. The whole suite is judged first, so `--query` changes none of them."""
     verdicts = judge(base.warm(ask.warmup), new.warm(ask.warmup), ask.threshold, ask.drift)
-    for query in base.on_cpu() ^ new.on_cpu():  # the runs did different things, so neither can vouch for the other
-        if verdicts[query].verdict in ("~", "unclear", "faster"):
-            verdicts[query] = verdicts[query]._replace(verdict="unknown")
     verdicts |= {query: Judgement("failed") for query in new.failed}
-    chosen = [query for query in verdicts if not ask.query or any(picks(term, query) for term in ask.query)]
-    if not chosen:
+    if not verdicts:
+        raise CprError(f"{base.name} and {new.name} hold no query; give runs that finished")
+    if not (chosen := picked(ask.query, verdicts)):
         choices = listed(sorted(verdicts, key=query_order), 30)
         raise CprError(f"neither run has query {','.join(ask.query)}; choose --query from {choices}, or see --window")
     return {query: verdicts[query] for query in sorted(chosen, key=query_order)}
@@ -5045,7 +5099,7 @@ def judge_runs(base: Run, new: Run, ask: Selection) -> dict[Query, Judgement]:
 
 def samples_of(trace: Trace, ask: Selection, *, on_gpu: bool = False) -> pl.DataFrame:
     """The windows that a query's means are taken over. With `on_gpu`, only those whose GPU work is all known."""
-    windows = trace.select(ask).filter("sample", pl.col("duration_ns") > 0)
+    windows = trace.select(ask).filter("sound" if ask.iteration else "sample", pl.col("duration_ns") > 0)
     return windows.join(trace.blind, on="window", how="anti") if on_gpu else windows
 
 
@@ -5145,8 +5199,7 @@ def night_of(run: Run, ask: Selection) -> Night:
 def histories(nights: Sequence[Night], ask: Selection) -> dict[Query, list[Night]]:
     """For each selected query, the runs that have a warm iteration of it."""
     queries = sorted({query for night in nights for query in night.warm}, key=query_order)
-    chosen = [query for query in queries if not ask.query or any(picks(term, query) for term in ask.query)]
-    return {query: [night for night in nights if query in night.warm] for query in chosen}
+    return {query: [night for night in nights if query in night.warm] for query in picked(ask.query, queries)}
 
 
 def moved_most(query: Query, before: Sequence[Night], after: Sequence[Night], change: float) -> str | None:
@@ -5231,13 +5284,17 @@ class Plans:
     """A run's plans, from the line of a results file that is that run, and the node of each operator range."""
 
     def __init__(self, trace: Trace, path: Path) -> None:
-        errors = {line.number: error for line in read_results(path) if (error := same_run(trace, line)) is not None}
+        lines = read_results(path)
+        errors = {at: error for at, line in enumerate(lines) if (error := same_run(trace, line)) is not None}
         if not errors:
             raise CprError(
                 f"no run in {path} has the durations of {trace.name}; give the results file of that very run"
             )
         self.trace, self.path = trace, path
-        self.traces = read_traces(path, min(errors, key=errors.__getitem__))
+        line = lines[min(errors, key=errors.__getitem__)]
+        self.traces = read_traces(path, line.number)
+        failed = (record for record in line.records if record.duration_ns is None)
+        trace.add_failures((query, None if iteration < 0 else iteration) for query, iteration, _ in failed)
 
     @property
     def lack(self) -> str | None:
@@ -5459,9 +5516,12 @@ def cuda_notes(trace: Trace, ask: Selection, effect: str) -> list[Note]:
     if not any(facts.counts["kernels"] for facts in trace.facts):
         return ["The recording holds no kernels."]
     last = max(use.last for use in trace.cuda.values())
-    if trace.windows or (later := trace.operators.filter(pl.col("start") > last)).is_empty():
+    windows = trace.select(ask).filter(pl.col("end") > last)
+    if windows.filter(GOOD_PART * (pl.col("end") - last) > pl.col("duration_ns")).is_empty():
         return []
-    doubtful = 10 * later.select(union_length()).item() > trace.bounds[1] - trace.bounds[0]
+    later = among(trace.working.filter(pl.col("start") > last), windows)
+    lasting = GOOD_PART * later.select(union_length()).item() > windows["duration_ns"].sum()
+    doubtful = lasting and len(later) >= (3 if trace.windows else 1)  # a query may well end on the host
     return [
         f"CUDA records stop at {human(last, 'ns')}, and operators go on: the GPU may not have been idle."
     ] * doubtful
@@ -5477,7 +5537,9 @@ def doubts(trace: Trace, ask: Selection) -> list[Note]:
         notes.append(f"The runner reported failures in query {names}. A failed iteration is never a warm sample.")
     if len(on_cpu := among(chosen, trace.on_cpu)):
         names = windows_named(trace, on_cpu["window"])
-        notes.append(f"{names} fell back to the CPU: ConvertIR ran, and ExecuteIR did not.")
+        notes.append(
+            f"{names} fell back to the CPU: ConvertIR ran without ExecuteIR. No verdict or finding rests on that."
+        )
     if len(clashing := among(chosen, trace.windows.overlapping)):
         notes.append(
             f"Windows overlap ({windows_named(trace, clashing['window'])}). A range on a window's own thread is that "
@@ -5487,7 +5549,7 @@ def doubts(trace: Trace, ask: Selection) -> list[Note]:
 
 
 def unmatched_notes(key: str, terms: Sequence[str], names: Sequence[object]) -> list[Note]:
-    lacking = [term for term in terms if not any(picks(term, name) for name in names)]
+    lacking = [term for term in terms if not picked([term], names)]
     return [f"--{key} '{term}' matches nothing{nearest(term, names)}." for term in lacking]
 
 
@@ -5495,7 +5557,10 @@ def window_notes(trace: Trace) -> list[Note]:
     """What bears on times that are clipped to the windows."""
     own = trace.windows.occurrences
     if not trace.windows:
-        return ["There are no `Query N - Iteration M` ranges, so the whole capture is one window; see --window."]
+        where = f" in '{trace.rules.domain}'" if trace.rules.domain != OPERATOR_DOMAIN in trace.domains else ""
+        return [
+            f"There are no `Query N - Iteration M` ranges{where}, so the whole capture is one window; see --window."
+        ]
     if own.select("window", "process").is_duplicated().any():
         return ["A process repeats a window. Its longest occurrence gives the duration; sums cover them all."]
     longest = trace.windows.distinct.select("window", length="duration_ns", first="start", last="end")
@@ -5722,7 +5787,7 @@ def kernels_view(trace: Trace, ask: Selection, show: Display) -> Document:
 def copies_view(trace: Trace, ask: Selection, show: Display) -> Document:
     by = chosen_keys(ask.by, COPY_DIMENSIONS, ("direction", "memory"))
     notes = blind_notes(trace, ask) if trace.has_cuda else cuda_notes(trace, ask, "there are no copies")
-    notes += doubts(trace, ask) + (domain_notes(trace) if "operator" in by else [])
+    notes += doubts(trace, ask) + (domain_notes(trace) if {"operator", *WINDOW} & set(by) else [])
     table = Table(copy_times(trace, ask, by), by, COPY_COLUMNS, bar=["bytes"])
     return listing(table, show, notes, scope_footer(trace, ask, by), 40)
 
@@ -5735,7 +5800,9 @@ POOL_SHARE = 0.9  # of a peak, in one block
 def api_view(trace: Trace, ask: Selection, show: Display) -> Document:
     by = chosen_keys(ask.by, CALL_DIMENSIONS, CALL_KEYS)
     rows = call_totals(trace, ask, by)
-    notes = doubts(trace, ask) + blind_notes(trace, ask) + (domain_notes(trace) if "operator" in by else [])
+    notes = (
+        doubts(trace, ask) + blind_notes(trace, ask) + (domain_notes(trace) if {"operator", *WINDOW} & set(by) else [])
+    )
     if not trace.recorded(CUDA_CALLS):
         notes.append("No CUDA calls were recorded. That needs a GPU, and `cuda` in nsys's --trace.")
     footer = [*scope_footer(trace, ask, by), "Idle is the wall time in which the caller's GPUs had no work."]
@@ -5799,7 +5866,7 @@ def evidence_text(trace: Trace, ask: Selection, row: Row) -> str:
         said = [f"process {lag['process']} is in operators {lag['lag']:.1f} times as long as the others" for lag in own]
         return "; ".join([f"the slowest rank works {human(row['at_most_ns'], 'ns')} longer than the mean", *said])
     if row["noun"] is None:
-        idle = "with no range, CUDA call or GPU work to explain it" if row["cause"] == "untraced" else "in all"
+        idle = "in which no recorded thread or GPU was at work" if row["cause"] == "untraced" else "in all"
         return f"{human(row['at_most_ns'], 'ns')} {idle}"
     one, several, sentence = SENTENCES["host" if row["cause"] == "host" else row["noun"]]
     count, name = max(round(row["count"]), 1), (row["name"] or "unnamed").split(", ")
@@ -5808,32 +5875,30 @@ def evidence_text(trace: Trace, ask: Selection, row: Row) -> str:
     return sentence.format(count=counted(count, one, several), name=listed(name, 2), **figures)
 
 
+def deeper_command(trace: Trace, ask: Selection, show: Display, row: Row) -> str:
+    command, operator = CAUSES[row["cause"]].command, row.get("operator")
+    if row["cause"] == row["noun"] == "copy":
+        command = "copies --by operator,direction,memory"
+    name, *flags = ("timeline" if command.startswith("idle") and not trace.gpus else command).split()
+    if row["cause"] == "kernel" and operator and not re.search("^-|://", operator):
+        flags = ["--operator", operator, "--by", "functor"]
+    warm = ["--warm"] if len(trace.windows.distinct) > 1 and not ask.iteration else []
+    return show.suggest(name, *flags, *selection_flags(ask), *warm)
+
+
 def finding_for(trace: Trace, ask: Selection, show: Display, whole: int, row: Row) -> Finding:
     cause, query, operator = CAUSES[row["cause"]], row["top_query"], row.get("operator")
-    settings = f" (see {cause.settings})" if cause.settings and OPERATOR_DOMAIN in trace.domains else ""
-    on_gpu = row["cause"] == "copy" and row["noun"] == "copy"
-    command, *flags = ("copies --by operator,direction,memory" if on_gpu else cause.command).split()
-    flags = ["--operator", operator, "--by", "functor"] if row["cause"] == "kernel" and operator else flags
-    focused = query is not None and len(trace.windows.distinct["query"].unique()) > 1 and row["focus"] > 0.5
-    flags += selection_flags(ask._replace(query=(str(query),)) if focused else ask)
-    flags += ["--warm"] if len(trace.windows.distinct) > 1 and not ask.iteration else []
-    title = cause.title + (
-        f" in {operator}" if operator and operator not in SCAN_LABELS[: row["cause"] == "scan"] else ""
-    )
-    title += (
-        f", query {query}"
-        if "query" in row and focused
-        else f", mostly query {query}"
-        if focused and not ask.query
-        else ""
-    )
-    lone = row["noun"] == "call" and row["count"] > 1 and not trace.windows and row["max_ns"] > 0.9 * row["time_ns"]
-    advice = "One call is nearly all of it, as when CUDA starts up: try timing a second run in the same process"
-    texts = (
-        evidence_text(trace, ask, row),
-        f"{advice if lone else cause.advice + settings}.",
-        show.suggest(command, *flags),
-    )
+    title, advice = cause.title + (f" in {operator}" if operator else ""), cause.advice
+    if row["cause"] == "scan" and not operator and "operator" in row:
+        title += ", on all threads" if row.get("whole") else " outside operators"
+    focused = trace.select(ask)["query"].n_unique() > 1 and row["focus"] > 0.5
+    title += f", {'' if 'query' in row else 'mostly '}query {query}" if focused else ""
+    if row["noun"] == "call" and row["count"] > 1 and not trace.windows and row["max_ns"] > 0.9 * row["time_ns"]:
+        advice = "One call is nearly all of it, as when CUDA starts up: try timing a second run in the same process"
+    elif cause.settings and OPERATOR_DOMAIN in trace.domains:
+        advice += f" (see {cause.settings})"
+    own = ask._replace(query=(str(query),)) if focused and re.fullmatch(r"\w+", str(query)) else ask
+    texts = evidence_text(trace, ask, row), f"{advice}.", deeper_command(trace, own, show, row)
     return Finding(title, row["at_least_ns"], row["at_most_ns"], whole, *texts, as_query(query))
 
 
@@ -5844,6 +5909,8 @@ def diagnosis_notes(trace: Trace, ask: Selection, rows: pl.DataFrame) -> Iterato
     yield from [] if ask.iteration else cold_notes(trace, windows)
     if len(unused := samples.join(windows, on="window", how="anti")):
         yield f"Left out of the findings, for the reasons above: {windows_named(trace, unused['window'])}."
+    if len(among(windows, trace.windows.overlapping)):
+        yield "While windows overlap, the findings of each take in all that runs, whichever query it is for."
     if len(windows) and not seen:
         yield "Without the GPU's work no saving is certain, so every lower bound is 0."
     if (untraced := rows.filter(cause="untraced")["at_most_pct"].sum()) > 50:
@@ -5862,7 +5929,10 @@ def with_scans_whole(trace: Trace, ask: Selection, rows: pl.DataFrame) -> pl.Dat
     """A scan waits for kvikio's pool, which has no operator. As two rows neither is ever alone, so people get one."""
     if len(rows.filter(cause="scan")) < 2:
         return rows
-    parts = [rows.filter(pl.col("cause") != "scan"), findings(trace, ask, ["cause"]).filter(cause="scan")]
+    parts = [
+        rows.filter(pl.col("cause") != "scan"),
+        findings(trace, ask, ["cause"]).filter(cause="scan").with_columns(whole=True),
+    ]
     return pl.concat(parts, how="diagonal").sort(-pl.col("at_least_ns") - pl.col("at_most_ns"), maintain_order=True)
 
 
@@ -5964,7 +6034,8 @@ def timeline_view(trace: Trace, ask: Selection, show: Display) -> Document:
     notes = window_notes(trace) + doubts(trace, one) + domain_notes(trace)
     notes += cuda_notes(trace, one, "there are no GPU lanes")
     if len(windows) > 1:
-        notes.append(f"{title} is the slowest warm one of {len(windows)} windows; choose with --query and --iteration.")
+        which = f"the slowest {'warm ' if chosen['warm'].item() else ''}one of {len(windows)} windows"
+        notes.append(f"{title} is {which}; choose with --query and --iteration.")
     drawing = [Column(key, key, "text", "") for key in ("group", "nests")]
     table = arranged(Table(window_spans(trace, chosen), ("lane", "process", "start_ns"), drawing), show)
     return Document(
@@ -6081,12 +6152,13 @@ class Comparison:
 
     def obstacles(self, by: Sequence[str]) -> Iterator[Note]:
         """What one run did not record has neither appeared nor vanished, so then no change is given."""
-        for name, run in self.runs.items():
-            if run.trace and "kernel" in by and not run.trace.has_cuda:
-                yield f"{name} has no CUDA activity, so kernels cannot be compared."
-            elif run.trace and "cause" in by and not run.trace.has_cuda and any(t.has_cuda for t in self.traces or ()):
-                yield f"{name} has no CUDA activity, so causes cannot be compared."
-            elif run.trace and not {"kernel", "cause"} & set(by) and (problem := domain_trouble(run.trace)):
+        traces = self.traces or ()
+        for name, trace, other in zip(self.runs, traces, traces[::-1], strict=False):
+            if not trace.has_cuda and ("kernel" in by or ("cause" in by and other.has_cuda)):
+                yield f"{name} has no CUDA activity, so {'kernels' if 'kernel' in by else 'causes'} cannot be compared."
+            elif "cause" in by and other.domains[GIL_DOMAIN] and not trace.domains[GIL_DOMAIN]:
+                yield f"Only {name} was recorded without --trace=python-gil, so causes cannot be compared."
+            elif not {"kernel", "cause"} & set(by) and (problem := domain_trouble(trace)):
                 yield f"Operators cannot be compared: {problem}."
 
     def changes(self, by: Sequence[str]) -> pl.DataFrame:
@@ -6156,7 +6228,8 @@ class Comparison:
             return GATE_SLOWER
         new = self.runs["NEW"].iterations
         unsure = any(f.verdict in ("unknown", "failed") or query not in new for query, f in self.verdicts.items())
-        return GATE_UNKNOWN if unsure or self.unmatched else 0
+        judged = any(found.margin is not None for found in self.verdicts.values())
+        return GATE_UNKNOWN if unsure or self.unmatched or not judged else 0
 
 
 def from_to(before: object, after: object, unit: str) -> str:
@@ -6194,6 +6267,10 @@ def difference_notes(found: Comparison, by: Sequence[str]) -> Iterator[Note]:
             own = run_notes(trace) + window_notes(trace) + blind_notes(trace, found.ask)
             own += [note for note in doubts(trace, found.ask) if not note.startswith("--")]
             yield from (f"{name}: {note}" for note in own)
+    if "cause" in by and found.traces and not any(trace.has_cuda for trace in found.traces):
+        yield from cuda_notes(found.traces[0], found.ask, "waiting for the GPU cannot be told from host work")
+    if base.trace is None and new.trace is None and base.iterations == new.iterations:
+        yield "BASE and NEW are the same recording."
     yield from (*found.unmatched, *found.obstacles(by))
 
 
@@ -6287,8 +6364,9 @@ def sparkline(levels: Sequence[float | None]) -> str:
     size = -(-len(levels) // SPARK_WIDTH)
     bins = [[level for level in levels[at : at + size] if level is not None] for at in range(0, len(levels), size)]
     middles = [statistics.median(some) if some else None for some in bins]
-    low, high = (extreme(level for level in middles if level is not None) for extreme in (min, max))
-    height = min(max(high - low, 0.2), max(3 * (statistics.median(filter(None, middles)) - low), 0.7))
+    present = [level for level in middles if level is not None]
+    low, high = min(present), max(present)
+    height = min(max(high - low, 0.2), max(3 * (statistics.median(present) - low), 0.7))
     return "".join(" " if level is None else SPARKS[min(round(7 * (level - low) / height), 7)] for level in middles)
 
 
@@ -6307,7 +6385,7 @@ def one_history(nights: Sequence[Night]) -> tuple[list[Night], list[Note]]:
 def trend_notes(nights: Sequence[Night], found: Mapping[Query, Sequence[Night]], ask: Selection) -> Iterator[Note]:
     queries = sorted({query for night in nights for query in night.run.iterations}, key=query_order)
     yield from unmatched_notes("query", ask.query, queries)
-    queries = [query for query in queries if not ask.query or any(picks(term, query) for term in ask.query)]
+    queries = picked(ask.query, queries)
     if len(nights) < 2 * SHORTEST_LEVEL:
         yield f"A step needs {2 * SHORTEST_LEVEL} runs to show, and there are {len(nights)}; use `compare` instead."
     elif short := [query for query in queries if len(found.get(query, ())) < 2 * SHORTEST_LEVEL]:
@@ -6326,41 +6404,43 @@ def step_line(row: Row) -> str:
     )
 
 
+def history_table(nights: Sequence[Night], found: Mapping[Query, Sequence[Night]], steps: Table) -> Table:
+    """A sparkline for each query, over its steps. If the steps were sorted, the queries follow them."""
+    own = {as_query(query): rows for query, rows in steps.rows.rows_by_key("query", named=True).items()}
+    rows = []
+    for query in dict.fromkeys([*(own if steps.shown else ()), *found]):
+        levels = [night.level(query) if query in night.warm else None for night in nights]
+        rows.append((query, round(math.exp(found[query][-1].level(query))), sparkline(levels)))
+    titles = [
+        Column("median_ns", "Latest", "ns", ""),
+        Column("history", f"{counted(len(nights), 'run')}, oldest first", "text", ""),
+    ]
+    table = Table(frame_of(rows, ("query", "median_ns", "history")), ["query"], titles)
+    return table._replace(details=lambda row: list(map(step_line, own.get(as_query(row["query"]), ()))))
+
+
 def trend_view(runs: Iterable[Run], ask: Selection, show: Display) -> Document:
     nights, notes = one_history([night_of(run, ask) for run in runs])
     found = histories(nights, ask)
     notes += trend_notes(nights, found, ask)
     if "run" in chosen_keys(ask.by, ("query", "run")):
-        rows = [
-            (query, night.run.name, round(math.exp(night.level(query)))) for query in found for night in found[query]
-        ]
+        rows = [(query, own.run.name, round(math.exp(own.level(query)))) for query in found for own in found[query]]
         table = Table(frame_of(rows, ("query", "run", "median_ns")), ("query", "run"), bar=["median_ns"])
         return listing(table, show, notes)
     steps = frame_of([step for query in found for step in steps_of(query, found[query], ask.threshold)], STEP_KEYS)
-    data = arranged(Table(steps, STEP_KEYS[:2]), show)
-    own = {as_query(query): rows for query, rows in data.rows.rows_by_key("query", named=True).items()}
-    lines = [
-        (
-            query,
-            round(math.exp(some[-1].level(query))),
-            sparkline([n.level(query) if query in n.warm else None for n in nights]),
-        )
-        for query, some in found.items()
-    ]
-    titles = [
-        Column("median_ns", "Latest", "ns", ""),
-        Column("history", f"{len(nights):,} runs, oldest first", "text", ""),
-    ]
-    table = Table(frame_of(lines, ("query", "median_ns", "history")), ["query"], titles)
-    table = table._replace(details=lambda row: list(map(step_line, own.get(as_query(row["query"]), ()))))
-    footer = []
+    data, footer = arranged(Table(steps, STEP_KEYS[:2]), show), []
     if found and len(nights) >= 2 * SHORTEST_LEVEL:
-        drift = f"{100 * measured_drift(found):.1f}%"
+        drift, shown = (
+            f"{100 * measured_drift(found):.1f}%",
+            f"Showing {len(data.rows)} of " * (len(data.rows) < len(steps)),
+        )
+        footer.append(f"{shown}{counted(len(steps), 'step')} of over {100 * ask.threshold:g}%.")
+        footer.append(f"A new level is a step once {SHORTEST_LEVEL} runs have it.")
         footer = [
-            f"{counted(len(steps), 'step')} of over {100 * ask.threshold:g}%; one shows after {SHORTEST_LEVEL} runs."
+            " ".join(footer),
+            f"Runs drift by {drift} beyond their own noise: pass `--drift {drift}` to `compare`.",
         ]
-        footer.append(f"Runs drift by {drift} beyond their own noise: pass `--drift {drift}` to `compare`.")
-    return Document(data, [table, *footer], notes)
+    return Document(data, [history_table(nights, found, data), *footer], notes)
 
 
 # ---- plan
@@ -7490,7 +7570,10 @@ def panel_text(
         yield screen.paint(first, line.style) + " " * GAP + bar if bar else screen.paint(first.rstrip(), line.style)
         yield from (screen.paint(text.rstrip(), line.style) for text in rest)
         for detail in table.details(line.row) if table.details and len(columns) - 1 in panel else ():
-            yield from (screen.paint(text, "dim") for text in screen.wrap(printable(detail), 7))
+            margin = line.hanging or " " * 7
+            yield from (
+                margin + screen.paint(text.lstrip(), "dim") for text in screen.wrap(printable(detail), len(margin))
+            )
     yield from ["", legend(screen)] if bars and len(table.bar) > 1 else ()
 
 
@@ -7861,7 +7944,7 @@ def html_sentence(text: str) -> str:
 
 
 def anchor(query: object) -> str:
-    return "query-" + re.sub(r"[^A-Za-z0-9]", lambda odd: f"_{ord(odd[0]):x}", str(query))
+    return "query-" + re.sub(r"[^A-Za-z0-9]", lambda odd: f"_{ord(odd[0]):x}", without_credentials(str(query)))
 
 
 def html_bar(parts: Iterable[tuple[float, str]], whole: float) -> str:
@@ -8186,14 +8269,17 @@ def two_runs(request: Request) -> list[Run]:
 def many_runs_of(request: Request) -> Iterator[Run]:
     """One after another, so that only one report is in memory. A run goes by its file's name, if no other has that."""
     paths = [Path(os.path.expanduser(name)) for name in request.options["reports"]]
-    paths = without_own_exports([path for path in paths if not is_cache(path)])
+    paths = [path for path in paths if not is_ours(path)]
+    reports = {stem_of(path): path for path in paths if sniff(path) == "report"}
+    older = [p for p in paths if stem_of(p) in reports and export_state(p, reports[stem_of(p)]) == ExportState.STALE]
+    paths = list(dict.fromkeys([*older, *without_own_exports(paths)]))
     if not paths:
         raise UsageError("`trend` needs runs; name a results file, or a report for each run")
     names = Counter(path.name for path in paths)
     for path in paths:
         title = decoded(os.fsencode(path.name if path.name and names[path.name] == 1 else path))
         for run in runs_named(request, str(path), title):
-            notes = run_notes(run.trace) if run.trace else ()
+            notes = run_notes(run.trace) + doubts(run.trace, Selection()) if run.trace else ()
             request.notes += [f"{title}: {note}" for note in notes]
             yield run
 
@@ -8234,7 +8320,7 @@ def info_or_ncu_summary(source: Trace | Profile, ask: Selection, show: Display) 
 def cleaned(request: Request) -> list[tuple[str, int]]:
     """Remove the caches of reports, also of ones that are gone."""
     names = request.options["reports"]
-    for name in [name for name in names if not is_cache(Path(name))] or names or [None]:
+    for name in [name for name in names if not is_ours(Path(name))] or names or [None]:
         path = Path(os.path.expanduser(name or "."))
         if not path.exists() and beside(path, ".parquet").is_dir():
             request.reports.append(path)
@@ -8251,9 +8337,9 @@ def cleaned(request: Request) -> list[tuple[str, int]]:
 
 def write_page(request: Request, ask: Selection, show: Display) -> Document:
     """The view of `html`. Where the page goes is checked before any work is done."""
-    output = Path(os.path.expanduser(request.options.get("output", ""))) if request.options.get("output") else None
     default = beside(find_reports(request.options["reports"], lambda _: None)[0], ".html")
-    target = output / default.name if output and output.is_dir() else output or default
+    output = os.path.expanduser(request.options.get("output") or default)
+    target = Path(output, default.name) if output.endswith(os.sep) or os.path.isdir(output) else Path(output)
     check_page_target(target.resolve())
     trace = one_run(request, explained=True)
     base = (
@@ -8388,7 +8474,7 @@ COMMANDS = [
     ),
     Command(
         "api",
-        "What did the host spend in CUDA calls, and was the GPU idle meanwhile?",
+        "What did the host spend in CUDA calls, with the GPU idle or not?",
         api_view,
         (*CALL_DIMENSIONS, *measure_keys(*CALL_MEASURES)),
         SELECT,
@@ -8459,7 +8545,7 @@ COMMANDS = [
         write_page,
         ("path", "bytes"),
         f"--output --base --results --threshold --drift {SELECT}",
-        ["report.nsys-rep", "new.nsys-rep --base base.nsys-rep --results pdsh_results.jsonl -o nightly.html"],
+        ["report.nsys-rep", "new.nsys-rep --base old.nsys-rep --results run.jsonl -o run.html"],
         inputs=ONE_RUN._replace(open=lambda request: request),
     ),
     Command(
@@ -8576,6 +8662,17 @@ COMMANDS = [
     ),
 ]
 
+QUESTIONS = {  # how `cpr --help` groups the commands
+    "what should I fix?": "diagnose html",
+    "where did the time go?": "queries summary plan timeline",
+    "what was the GPU, or the host, doing?": "kernels copies idle api memory io",
+    "what changed?": "compare trend",
+    "anything else": "ncu sql info schema clean",
+}
+OTHER_COMMANDS = {
+    "ncu": "Why is this kernel slow? Reads Nsight Compute reports.",
+    "schema": "Print the JSON Schema of a command's rows.",
+}
 MANUAL = """\
 times:
   host    the sum of an operator's NVTX ranges, on all threads
@@ -8583,7 +8680,7 @@ times:
   device  the time of the kernels launched while it was the innermost operator
 
 examples:
-  cpr queries report.nsys-rep
+  cpr diagnose report.nsys-rep
   cpr summary report.nsys-rep --query 3
   cpr io --query 0 --iteration 1 --format json | jq .total_bytes
   cpr compare base.nsys-rep new.nsys-rep --gate
@@ -8645,16 +8742,18 @@ def add_arguments(parser: argparse.ArgumentParser, command: Command) -> None:
 
 def build_parser(words: Sequence[str]) -> Parser:
     """The parser. It holds only the command that the words name, if they name one, which keeps start-up short."""
-    about = "Say which operator of a cudf-polars run took the time, why, and what changed."
-    parser = Parser(prog="cpr", description=about, epilog=MANUAL)
+    answers = {command.name: command.question for command in COMMANDS} | OTHER_COMMANDS
+    about = ["Say which operator of a cudf-polars run took the time, why, and what changed."]
+    for question, names in QUESTIONS.items():
+        about += ["", question, *(f"    {name:<10}{answers[name]}" for name in names.split())]
+    parser = Parser(prog="cpr", usage="cpr COMMAND [REPORT ...] [options]", description="\n".join(about), epilog=MANUAL)
     parser.add_argument("--version", action="version", version=f"cpr {__version__}")
-    levels = {"": parser.add_subparsers(title="commands", metavar="COMMAND", required=True)}
+    levels = {"": parser.add_subparsers(prog="cpr", metavar="COMMAND", required=True, help=argparse.SUPPRESS)}
     asked = [command for command in COMMANDS if command.name in (" ".join(words[:1]), " ".join(words[:2]))]
     for command in asked or COMMANDS:
         group, _, name = command.name.rpartition(" ")
         if group not in levels:
-            about = "Why is this kernel slow? Reads Nsight Compute reports."
-            verbs = levels[""].add_parser(group, help=about, description=about)
+            verbs = levels[""].add_parser(group, description=answers[group])
             levels[group] = verbs.add_subparsers(title="verbs", metavar="VERB", required=True)
         usage = f"cpr {command.name} {' '.join(command.inputs.arguments)} [options]"
         own = levels[group].add_parser(
@@ -8664,7 +8763,7 @@ def build_parser(words: Sequence[str]) -> Parser:
         if asked:
             own.epilog = glossary(command) if any(word.startswith(("-h", "--h")) for word in words) else None
             add_arguments(own, command)
-    schema = levels[""].add_parser("schema", help="Print the JSON Schema of a command's rows.")
+    schema = levels[""].add_parser("schema", description=answers["schema"])
     schema.add_argument("described", metavar="COMMAND", nargs="+", help="such as `summary` or `ncu launches`")
     return parser
 

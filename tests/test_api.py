@@ -115,6 +115,8 @@ def test_a_gap_names_what_filled_it(cpr):
         Run().window(0, 0, 0, 1010).range("Select", 0, 12).kernel("k", 0, 8).call("cudaMemPoolDestroy_v11020", 20, 900)
     )
     run.call("cudaFree", 15, 1000, process=2).kernel("k", 1010, 1, process=2, device=1)
+    for thread in range(2, 12):
+        run.call("cudaMalloc", 20, 115, thread=thread).range("Short", 20, 40, thread=thread)
     rows = cpr.rows("device duration_ns open_ranges function", "idle", run, "--gaps")
     assert rows[:2] == [(1, 1010, None, "cudaFree"), (0, 1000, None, "cudaMemPoolDestroy")]
 
@@ -162,17 +164,20 @@ def test_no_calls_says_how_to_record_them(cpr):
     [
         (
             "_kernel_agent",
-            "void thrust::core::_kernel_agent<thrust::Agent<thrust::wrapped<a::sum_functor<(a::Kind)0>::operator()<long>(a::view const&)::{lambda(auto:1)#1}>>, int>(int)",
+            "void thrust::core::_kernel_agent<thrust::Agent<thrust::wrapped<a::sum_functor<(a::Kind)0>"
+            "::operator()<long>(a::view const&)::{lambda(auto:1)#1}>>, int>(int)",
             "sum_functor",
         ),
         (
             "transform_kernel",
-            "void cub::transform_kernel<cub::hub<cuda::std::tuple<const a::row *, a::pair>>::policy, int, a::<unnamed>::cast<double>, double *>(T2)",
+            "void cub::transform_kernel<cub::hub<cuda::std::tuple<const a::row *, a::pair>>::policy, int, "
+            "a::<unnamed>::cast<double>, double *>(T2)",
             "cast",
         ),
         (
             "static_kernel",
-            "void cub::static_kernel<cub::policy, long, a::fill(const a::column_view &)::[lambda(T1) (instance 1)]>(T2)",
+            "void cub::static_kernel<cub::policy, long, "
+            "a::fill(const a::column_view &)::[lambda(T1) (instance 1)]>(T2)",
             "fill",
         ),
         ("_kernel_agent", "void thrust::core::_kernel_agent<thrust::scan::ScanAgent<int *>, int>(int)", "ScanAgent"),

@@ -52,7 +52,9 @@ def test_launches_without_any_kernel(cpr):
     assert cpr.rows("idle_ns", "api", run.kernel("k", 60, 1)) == [(51,)] and cpr.notes == ""
 
 
-def test_without_windows_a_long_silence_is_noted(cpr):
+def test_a_long_silence_at_the_end_is_noted(cpr):
+    run = Run().window(0, 0, 0, 100).kernel("k", 0, 5).range("Join", 10, 30).range("Join", 30, 60)
+    assert cpr("idle", run).err == "" and "CUDA records stop" in cpr("idle", run.range("Join", 60, 90)).err
     assert "CUDA records stop" in cpr("idle", Run().kernel("k", 0, 5).range("Join", 50, 100)).err
 
 
@@ -79,6 +81,11 @@ def test_spills_of_unknown_size(cpr):
         and "too low" in cpr.notes
     )
     assert "spills 35 B in 10 ns" in cpr.text("queries", run)
+
+
+def test_a_spill_across_two_windows_is_unknown_in_both(cpr):
+    run = Run().window(0, 0, 0, 100).window(1, 0, 100, 200).spill(80, 190)
+    assert cpr.rows("spill_ns spilled_bytes", "queries", run) == [(20, None), (90, None)]
 
 
 def test_bytes_without_a_scan_have_no_rate(cpr):

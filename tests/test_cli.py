@@ -81,7 +81,7 @@ def test_a_table_says_what_it_left_out_and_other_formats_leave_nothing(cpr):
         (["summary", "--window", "("], "not a regular expression"),
         (["summary", "--nope"], "does not take --nope"),
         (["idle", "--gaps", "--by", "operator"], "one of the two"),
-        (["schema"], "choose from queries"),
+        (["schema"], "choose from diagnose, queries"),
         (["sumary"], "try `cpr summary`"),
         (["ncu", "."], "try `cpr ncu summary .`"),
     ],
@@ -109,3 +109,8 @@ def test_the_envelope_of_a_failure(cpr):
     found = json.loads(out)
     assert (status, list(found)) == (1, ["schema", "command", "reports", "error", "notes"])
     assert err == f"error: {found['error']['message']}\n"
+
+
+def test_the_help_lists_every_command_once(cpr):
+    listed = [line.split()[0] for line in cpr.text("--help").splitlines() if line.startswith("    ")]
+    assert sorted(listed) == sorted({command.name.split()[0] for command in product.COMMANDS} | {"schema"})

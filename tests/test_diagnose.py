@@ -67,6 +67,22 @@ def test_a_slow_rank_is_one_finding_and_a_client_is_no_rank(cpr):
     assert (row["at_least_ns"], row["at_most_ns"]) == (0, 9) and "process 4" in row["evidence"]
 
 
+def test_processes_that_take_turns_are_no_ranks(cpr):
+    run = Run().window(1, 0, 0, 9).range("A", 0, 9).window(2, 0, 10, 19).range("A", 10, 19, process=2)
+    assert ("imbalance",) not in cpr.rows("cause", "diagnose", run.sync(20, 21).sync(20, 21, process=2))
+
+
+def test_a_scan_and_the_pool_that_it_waits_for_are_one_finding_for_people(cpr):
+    run = planted(lambda r, a, b: r.range("Scan", a, b).range("task", a, b, domain="libkvikio", thread=2))
+    assert cpr.rows("operator at_least_ns", "diagnose", run)[:2] == [("Scan", 0), (None, 0)]
+    assert re.search(r"Reading data, on all threads +60 ns \(67%\)", cpr.text("diagnose", run))
+
+
+def test_a_cause_that_only_one_run_recorded_is_not_compared(cpr):
+    runs = planted(PLANTS["scan", "Scan"]), planted(PLANTS["gil", "HStack"])
+    assert cpr.json("compare", *runs, "--by", "cause") == [] and "python-gil" in cpr.notes
+
+
 def test_figures_are_warm_means_summed_over_queries(cpr):
     run = Run()
     for at, (query, took) in enumerate([(1, 900), (1, 10), (1, 20), (2, 900), (2, 40)]):
@@ -74,6 +90,7 @@ def test_figures_are_warm_means_summed_over_queries(cpr):
     keys = "at_least_ns at_most_pct top_query evidence"
     assert cpr.rows(keys, "diagnose", run) == [(55, 100, 2, "2 calls of cudaMalloc: 55 ns, the longest 40 ns")]
     assert cpr.rows("at_least_ns", "diagnose", run, "--iteration", 0) == [(900,)]
+    assert cpr.rows("at_least_ns", "diagnose", run, "--iteration", "0,1") == [(455,)]
 
 
 def test_the_table_ends_with_what_makes_a_cold_iteration_slower(cpr):
@@ -108,7 +125,7 @@ def test_a_change_is_explained_by_its_cause(cpr):
 @pytest.mark.parametrize(
     ("cause", "title", "deeper"),
     [
-        ({"slow_reads": 3}, "Reading data, mostly query 3", r"\A.*\ns3://tpch/lineitem"),
+        ({"slow_reads": 3}, "Reading data, on all threads, mostly query 3", r"\A.*\ns3://tpch/lineitem"),
         ({"launch_bound": (3, "Select")}, "Host code in Select", r"Select +\d+"),
         ({"lagging": (3, 2), "processes": 4}, "Uneven ranks", r"process 7200 works \d"),
     ],
@@ -174,10 +191,12 @@ def random_activity(rng, run):
 @pytest.mark.parametrize("seed", range(10))
 def test_against_a_naive_reading(cpr, seed, tmp_path, monkeypatch):
     monkeypatch.setattr(product, "SLICE_ROWS", 1)
-    run, windows = Run(), [range(0, 90), range(60, 130), range(150, 250)]
+    run, windows = Run(), [range(90), range(60, 130), range(150, 250)]
     active, kernels = random_activity(random.Random(seed), run)
     for query, window in enumerate(windows):
-        run.window(query, 0, window.start, window.stop, process=3)
+        run.window(query, 0, window.start, window.stop, process=3).range(
+            "ExecuteIR", window.start, window.stop, process=3
+        )
     export = run.save(tmp_path / "r.sqlite")
     for keys, depth in (("cause", 1), ("cause operator", 2)):
         expected = set()

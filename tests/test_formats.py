@@ -30,7 +30,7 @@ VARIANTS = [
         "compare --by kernel",
     ),
     *("sql", "api", "api --by process,operator,call", "memory", "memory --by operator", "summary --total --warm"),
-    *("diagnose", "diagnose --by query,cause", "compare --by cause", "trend", "trend --by run", "html"),
+    *("diagnose", "diagnose --by query,cause", "compare --by cause", "trend", "trend --by run"),
     *("copies --by call,source,target,reason", "kernels --by functor,kernel --full-names"),
 ]
 RUNS = {
@@ -52,7 +52,7 @@ def check_formats(cpr, name, words):
     header, *lines = csv.reader(io.StringIO(cpr.text(*words, "--format", "csv")))
     assert len(lines) == len(rows) and all(list(row) == header for row in rows)
     shown = len(cpr.text(*words, "--format", "markdown").splitlines())
-    assert shown >= (1 if name in ("diagnose", "html") else len(rows) + 2)
+    assert shown >= (1 if name == "diagnose" else len(rows) + 2)
     assert "None" not in cpr.text(*words)
 
 
@@ -79,7 +79,7 @@ def test_every_command_in_every_format(cpr, tmp_path, monkeypatch, variant, kind
 
 
 def test_the_variants_cover_the_commands():
-    covered = {variant.split()[0] for variant in VARIANTS} | {"plan"}  # which test_plan.py gives a results file
+    covered = {variant.split()[0] for variant in VARIANTS} | {"plan", "html"}  # which have tests of their own
     assert covered == {c.name for c in product.COMMANDS if " " not in c.name}
 
 

@@ -112,7 +112,12 @@ def test_a_fallback_to_the_cpu_is_no_pass(cpr):
 
     assert cpr.rows("verdict", "compare", run(8), run(4)) == [("~",), ("unknown",)]
     assert "NEW: Query 1 fell back to the CPU" in cpr.notes
-    assert gate(cpr, run(4), run(4)) == 0
+    assert [gate(cpr, run(8), run(0), *flags) for flags in ([], ["--exclude", "Scan,Join"])] == [0, 4]
+
+
+def test_a_gate_that_judged_nothing_does_not_pass(cpr, tmp_path):
+    (tmp_path / "empty.jsonl").write_text('{"records": {}}')
+    assert gate(cpr, "empty.jsonl", suite(STEADY)) == 4
 
 
 def test_markdown_leads_with_the_verdict_and_names_the_runs(cpr, tmp_path):

@@ -28,7 +28,7 @@ def test_kinds_of_memory_and_gpus_are_apart_and_a_pool_is_named(cpr):
         .allocate(2, 2, 20, kind=1)
         .allocate(3, 3, 30, kind=4)
     )
-    run.allocate(4, 1, 40, process=2).allocate(5, 5, 9, kind=5).call("cudaFree", 8, 9)
+    run.allocate(4, 1, 40, process=2).allocate(5, 5, 9, kind=5).range("main", 0, 9)
     expected = [(3, "device", 19), (3, "managed", 30), (3, "pinned", 20), (5, "device", 40)]
     assert cpr.rows("device memory peak_bytes", "memory", run) == expected
     assert "One block of 30 B" in cpr.notes and "pool" in cpr.notes

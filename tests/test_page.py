@@ -8,8 +8,10 @@ import pytest
 from builder import Run
 from conftest import require
 from playwright.sync_api import sync_playwright
+from test_formats import RUNS
 
-QUIET = "--disable-gpu --disable-quic --no-first-run --disable-background-networking --disable-component-update --disable-sync"
+QUIET = "--disable-gpu --disable-quic --no-first-run "
+QUIET += "--disable-background-networking --disable-component-update --disable-sync"
 
 
 @pytest.fixture(scope="module")
@@ -74,10 +76,9 @@ def test_its_figures_are_the_commands(cpr, visit, fixture):
     ]:
         expected = [(row[0] or "(no operator)", *row[1:]) for row in cpr.rows(keys, *words, *one)]
         assert [row[: len(keys.split())] for row in figures(table_under(page, title, "#query-2"))] == expected
-    assert (
-        cpr.json("diagnose", new, "--by", "cause,operator")[2]["evidence"]
-        in page.locator("article").nth(1).inner_text()
-    )
+    kernel = next(row for row in cpr.json("diagnose", new) if row["cause"] == "kernel")
+    card = page.locator("article").nth(1).inner_text()
+    assert kernel["evidence"] in card and f"saves {kernel['at_least_ns'] / 1e6:.1f} ms" in card
 
 
 def test_sorting_links_and_zoom(visit, fixture):
@@ -128,9 +129,17 @@ def test_long_lists_are_cut_with_a_row_for_the_rest(visit):
 def test_it_goes_beside_the_report_and_replaces_only_its_own_pages(cpr, fixture):
     export = fixture("host.sqlite")
     assert cpr.text("html", "host.sqlite") == cpr.text("html") == "host.html\n"
+    assert cpr.text("summary", *Path().glob("host.*")) and cpr.text("html", "-o", "new/") == "new/host.html\n"
     assert "Memory" in Path("host.html").read_text()
     Path("mine.html").write_text("<html>mine</html>")
     os.symlink(export, "link.html")
     before = {path: path.read_bytes() for path in (Path("mine.html"), export, Path("link.html"))}
     assert all("will not write over" in cpr.refuses("html", export, "-o", path) for path in before)
     assert {path: path.read_bytes() for path in before} == before
+
+
+@pytest.mark.parametrize("kind", RUNS)
+def test_any_run_has_a_page(cpr, kind):
+    (written,) = cpr.json("html", RUNS[kind]())
+    text = Path(written["path"]).read_text()
+    assert len(text.encode()) == written["bytes"] and "What to fix first" in text and ">None<" not in text

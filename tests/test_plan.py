@@ -97,7 +97,7 @@ def test_a_plan_twenty_joins_deep_fits_80_columns(cpr, monkeypatch):
     monkeypatch.setenv("COLUMNS", "80")
     lines = cpr.text(*Logged(**joins, **scans).evaluate("j19", "Join", 1, 9, 5).words()).splitlines()
     assert max(map(len, lines)) <= 80 and sum("Device" in line for line in lines) == 1
-    assert [line for line in lines if "█" in line][0].startswith("│" * 18 + "├Join")
+    assert next(line for line in lines if "█" in line).startswith("│" * 18 + "├Join")
 
 
 @pytest.mark.parametrize("iteration", [0, 2])
@@ -122,3 +122,11 @@ def test_the_run_is_the_line_whose_durations_match(cpr, runner):
     assert "--collect-traces" in cpr.refuses("plan", runner("base.sqlite"), "--results", "both")
     assert "no run in traces.jsonl" in cpr.refuses("plan", "base.sqlite", "--results", "traces.jsonl")
     assert "no plan" in cpr.refuses("plan", runner("in-memory.sqlite"), "--results", runner("in-memory.jsonl"))
+
+
+def test_an_iteration_that_the_file_calls_failed_is_no_sample(cpr, runner):
+    run = json.loads(runner("traces.jsonl").read_text())
+    run["records"]["3"][1]["validation_result"] = {"status": "Failed"}
+    Path("failed").write_text(json.dumps(run))
+    words = "plan", runner("traces.sqlite"), "--query", 3, "--results"
+    assert cpr.json(*words, "traces.jsonl", "--iteration", 2) == cpr.json(*words, "failed") and "failures" in cpr.notes

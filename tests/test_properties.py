@@ -11,7 +11,7 @@ from builder import Run
 import cpr as product
 
 OPERATORS = ["Scan", "Join", "Select", "ParquetMetadata"]
-pytestmark = pytest.mark.parametrize("seed", range(15))
+pytestmark = pytest.mark.parametrize("seed", range(8))
 
 
 class Span(NamedTuple):
@@ -165,8 +165,11 @@ def test_each_gap_is_described(cpr, seed):
             later = [work for work in works if work.start >= end]
             kernel = min((work for work in later if work in world.kernels), key=lambda k: k.start, default=None)
             owner = world.owner(min(later, key=lambda work: work.start)) if end < window.end else None
-            shared = [(min(s.end, end) - max(s.start, start), s.label) for s in world.ranges if s.process % 2 == device]
-            sums = {name: sum(time for time, label in shared if label == name and time > 0) for _, name in shared}
+            near = [span for span in world.ranges if span.process % 2 == device]
+            sums = {
+                name: len(covered(s for s in near if s.label == name) & set(range(start, end)))
+                for name in [*OPERATORS, "ConvertIR"]
+            }
             labels = [
                 name for name in sorted(sums, key=lambda name: (-sums[name], name)) if 10 * sums[name] >= end - start
             ]

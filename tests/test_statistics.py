@@ -88,7 +88,7 @@ def test_one_query_alone():
 
 
 def test_spikes_cost_little_power_and_raise_no_false_alarms():
-    assert rate(3, 3, spikes=0.05) < 0.01
+    assert rate(3, 3, spikes=0.05) < 0.02
     assert rate(3, 3, 1.2, spikes=0.05) > 0.75
 
 

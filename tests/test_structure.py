@@ -4,6 +4,7 @@ import ast
 import re
 import symtable
 import tomllib
+from collections import Counter
 
 from conftest import ROOT
 
@@ -49,7 +50,8 @@ def test_each_outside_thing_is_touched_by_one_section():
 def test_nothing_is_defined_twice_or_never_used():
     names = [node.name for node in ast.parse(SOURCE).body if isinstance(node, ast.FunctionDef | ast.ClassDef)]
     assert len(names) == len(set(names))
-    assert [name for name in defined("".join(SECTIONS.values())) if len(re.findall(rf"\b{name}\b", SOURCE)) < 2] == []
+    words = Counter(re.findall(r"\w+", SOURCE))
+    assert [name for name in defined("".join(SECTIONS.values())) if words[name] < 2] == []
 
 
 def test_the_script_and_the_package_declare_the_same():

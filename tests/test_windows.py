@@ -57,7 +57,8 @@ def test_a_window_pattern_names_steps(cpr):
         ("load", 10),
     ]
     assert cpr.rows("query", "queries", run, "--window", "(?P<query>.*2)") == [("export2",), ("load2",)]
-    assert cpr.rows("query", "queries", run, "--window", "(?P<query>load2)") == [(2,)]
+    assert cpr.rows("query", "queries", run, "--window", "(?P<query>load2)") == [("load2",)]
+    assert cpr.rows("query", "queries", Run().range("q7", 0, 1), "--window", "(?P<query>q.)") == [(7,)]
     assert "(?P<query>...)" in cpr("queries", run, "--window", "load|export").err
 
 
@@ -96,6 +97,15 @@ def test_a_window_left_open_ends_at_the_next(cpr):
     run = Run().window(1, 0, 0, None, kind="start").range("Scan", 2, 9).window(2, 0, 20, 40).range("Join", 21, 39)
     assert cpr.rows("query operator", "summary", run)[::2] == [(1, "Scan"), (2, "Join")]
     assert cpr.rows("duration_ns", "queries", run.window(3, 0, 5, 7, process=2), "--by", "iteration")[0] == (20,)
+
+
+def test_so_does_an_operator_left_open_in_it(cpr):
+    run = Run().window(1, 0, 0, None).range("Join", 2, None).window(2, 0, 20, 90).kernel("k", 30, 5)
+    assert cpr.rows("query host_time_ns device_time_ns", "summary", run)[::2] == [(1, 18, 0)]
+
+
+def test_a_very_name_picks_only_itself(cpr):
+    assert cpr.rows("query", "queries", named(1, "q1"), "--query", "q1") == [("q1",)]
 
 
 def test_concurrent_queries_keep_the_work_of_their_threads(cpr):
