@@ -17,6 +17,7 @@ ENVIRONMENT = {key: value for key, value in os.environ.items() if key != "PYTHON
 COMMANDS = [
     *("summary", "io", "io --by file,size", "queries", "kernels", "kernels --format folded", "copies", "idle"),
     *("idle --gaps", "idle --by operator", "timeline", "timeline --format perfetto", "info"),
+    *("api", "api --by operator,kind", "summary --detail", "diagnose"),
 ]
 SQL = "select kernel, sum(duration_ns) from kernels group by kernel"
 # The least that any reader must do: have SQLite visit, on one core, the columns that cpr needs of the two big tables.
@@ -54,9 +55,10 @@ def generate(call, export):
 
 
 def peers(export, kernels, baseline):
-    stats = ["nsys", "stats", "-q", "-r", "nvtx_kern_sum", "-f", "csv", export]
     reason = "nsys is not on PATH" if not shutil.which("nsys") else kernels > 5_000_000 and "too slow at this size"
-    show("nsys stats -r nvtx_kern_sum", f"left out: {reason}" if reason else measure(stats))
+    for report in ("nvtx_kern_sum", "cuda_api_sum"):
+        stats = ["nsys", "stats", "-q", "-r", report, "-f", "csv", export]
+        show(f"nsys stats -r {report}", f"left out: {reason}" if reason else measure(stats))
     if baseline and kernels > 500_000:
         show("baseline", "left out: its time and memory grow quadratically")
     elif baseline:
@@ -74,12 +76,20 @@ def by_size(export, kernels, baseline):
     print(f"{kernels:,} kernels, {export.stat().st_size / 2**20:,.0f} MiB of SQLite")
     show("bare imports", measure([sys.executable, "-c", "import polars, rich.table"], 5))
     show("bare SQLite scan", measure([sys.executable, "-c", BARE_SCAN, export]))
-    show("cpr summary, first read", measure([*CPR, "summary", export, "--no-use-cache"], 3))
+    runs = 3 if kernels < 5_000_000 else 1
+    for command in ("api", "diagnose"):  # each after a first `summary`, and without what the other would have cached
+        measure([*CPR, "clean", export])
+        show("cpr summary, first read", measure([*CPR, "summary", export, "--no-use-cache"], runs))
+        show(f"cpr {command}, first run", measure([*CPR, command, export]))
+    measure([*CPR, "api", export])
     for command in COMMANDS:
-        show(f"cpr {command}", measure([*CPR, *command.split(), export], 5))
-    show("cpr idle --gaps --format json", measure([*CPR, "idle", "--gaps", "--format", "json", export]))
-    show("cpr sql", measure([*CPR, "sql", SQL, export], 5))
-    show("cpr compare", measure([*CPR, "compare", export, export], 5))
+        show(f"cpr {command}", measure([*CPR, *command.split(), export], runs))
+    page = export.with_suffix(".html")
+    show("cpr html", f"{measure([*CPR, 'html', export, '-o', page])}, a page of {page.stat().st_size / 2**20:.1f} MiB")
+    if runs > 1:
+        show("cpr idle --gaps --format json", measure([*CPR, "idle", "--gaps", "--format", "json", export]))
+    show("cpr sql", measure([*CPR, "sql", SQL, export], runs))
+    show("cpr compare", measure([*CPR, "compare", export, export], runs))
     peers(export, kernels, baseline)
 
 
@@ -89,6 +99,7 @@ def by_shape(export):
         for part in (size // 10, size):
             generate(f"SHAPES[{name!r}][0](export, {part})", export)
             first = measure([*CPR, "summary", export, "--no-use-cache"])
+            measure([*CPR, "diagnose", export])
             cached = max((measure([*CPR, *command.split(), export]), command) for command in COMMANDS)
             show(f"{part:,} {name}", f"{first} {cached[0]} ({cached[1]})")
 
@@ -103,6 +114,9 @@ def main():
         export = Path(folder, "run.sqlite")
         for kernels in options.kernels:
             by_size(export, kernels, options.baseline)
+        generate("year_of_nights(export)", results := Path(folder, "results.jsonl"))
+        print("365 runs of 22 queries")
+        show("cpr trend", measure([*CPR, "trend", results], 3))
         if options.shapes:
             by_shape(export)
 

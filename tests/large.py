@@ -5,7 +5,7 @@ import sqlite3
 from contextlib import closing
 
 from builder import API, KERNEL, MEMCPY, NVTX, Run
-from synthetic import OPERATORS, US
+from synthetic import OPERATORS, US, results_text
 
 
 def repeat(path, run, table, times, steps, where="1"):
@@ -60,6 +60,12 @@ def big_run(path, kernels):
         repeat(path, run, table, 66, steps)
 
 
+def year_of_nights(path):
+    noise = random.Random(0).lognormvariate
+    runs = ({query: [100 * noise(0, 0.02) for _ in range(4)] for query in range(22)} for _ in range(365))
+    path.write_text(results_text(*runs))
+
+
 def scan(run, start, **where):
     run.range("Scan", start + 1, start + 90, **where).read(start + 2, 1000, **where)
     return run.kernel("decode", start + 10, 50, **where)
@@ -76,6 +82,14 @@ def scan_labels(path, count):
     run = Run()
     for at in range(count):
         scan(run, 100 * at).range(f"SplitScan: /data/part.{at}.parquet [1/2]", 100 * at, 100 * at + 95)
+    run.save(path)
+
+
+def fused_files(path, count):
+    run = Run().range("FusedScan: " + ", ".join(f"/data/part.{at}.parquet" for at in range(count)), 0, 10**6)
+    run.range("Scan", 1, 10**6 - 1)
+    for at in range(20_000):
+        run.read(2 + 10 * at, 1000)
     run.save(path)
 
 
@@ -119,6 +133,7 @@ def under_one_range(path, count):
 SHAPES = {
     "kvikio callbacks": (callbacks, 10_000_000),
     "scan labels": (scan_labels, 100_000),
+    "files in one scan": (fused_files, 500),
     "windows": (windows, 10_000),
     "processes": (processes, 64),
     "levels of nesting": (depth, 1000),

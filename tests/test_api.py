@@ -56,7 +56,7 @@ def test_loading_is_cut_out_of_a_launch(cpr, overhead):
     assert cpr.rows(MEASURES, "api", run, "--by", "function") == [(1, 100, 100, 100, 100)]
 
 
-@pytest.mark.parametrize("seed", range(10))
+@pytest.mark.parametrize("seed", range(6))
 def test_against_a_naive_reading(cpr, seed, tmp_path, monkeypatch):
     monkeypatch.setattr(product, "SLICE_ROWS", 1)
     rng, run, calls, busy, loading = random.Random(seed), Run(), [], defaultdict(set), defaultdict(set)

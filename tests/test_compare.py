@@ -51,8 +51,11 @@ def test_every_key(cpr):
     ],
 )
 def test_the_gate(cpr, base, new, flags, status):
-    assert cpr("compare", suite(*base), suite(*new), "--gate", *flags).status == status
-    assert cpr("compare", suite(*base), suite(*new), *flags).status == 0
+    assert cpr("compare", suite(*base), suite(*new), "--gate", "--format", "json", *flags).status == status
+
+
+def test_without_the_gate_a_slow_down_is_no_failure(cpr):
+    assert cpr("compare", suite(STEADY), suite(SLOW)).status == 0
 
 
 def test_top_operator_moves_with_the_change(cpr):

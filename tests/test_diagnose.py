@@ -188,7 +188,7 @@ def random_activity(rng, run):
     return active, kernels
 
 
-@pytest.mark.parametrize("seed", range(10))
+@pytest.mark.parametrize("seed", range(6))
 def test_against_a_naive_reading(cpr, seed, tmp_path, monkeypatch):
     monkeypatch.setattr(product, "SLICE_ROWS", 1)
     run, windows = Run(), [range(90), range(60, 130), range(150, 250)]

@@ -67,15 +67,17 @@ def test_every_command_in_every_format(cpr, tmp_path, monkeypatch, variant, kind
     if name == "memory" and kind != "ordinary":
         assert "--cuda-memory-usage=true" in cpr.refuses(*words)
         return
-    check_formats(cpr, name, words)
+    if kind == "ordinary":
+        check_formats(cpr, name, words)
+    else:  # the other formats are drawn from the same rows
+        jsonschema.validate(cpr.json(*words), json.loads(cpr.text("schema", name)))
     for form, parse in {"svg": ElementTree.fromstring, "perfetto": json.loads}.items() if name == "timeline" else ():
         assert len(parse(cpr.text(*words, "--format", form)))
     if name == "kernels":
         assert len(cpr.text(*words, "--format", "folded").splitlines()) >= len(cpr.json(*words))
     monkeypatch.setenv("COLUMNS", "80")
-    assert [
-        line for line in cpr.text(*words).splitlines() if len(line) > 80 and not line.startswith(("  cpr", "/"))
-    ] == []
+    assert "None" not in (text := cpr.text(*words))
+    assert [line for line in text.splitlines() if len(line) > 80 and not line.startswith(("  cpr", "/"))] == []
 
 
 def test_the_variants_cover_the_commands():

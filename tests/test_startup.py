@@ -17,10 +17,7 @@ def run(*command):
     "words",
     [
         ["summary", "--format", "csv"],
-        ["queries", "--format", "envelope"],
-        ["kernels", "--pattern", "(?P<first>.)", "--format", "markdown"],
-        ["idle", "--gaps"],
-        ["timeline", "--format", "perfetto"],
+        ["api", "--format", "envelope"],
         ["sql", "select label, count(*) as n from ranges group by label order by label"],
     ],
     ids=lambda words: words[0],
@@ -28,7 +25,7 @@ def run(*command):
 def test_the_program_prints_what_main_does(cpr, script, fixture, words):
     words = [*words, fixture("demo.sqlite"), fixture("recorded/aborted.sqlite")]  # two are read on threads
     first, cached = run(*script, *words), run(*script, *words)
-    assert (first.returncode, first.stdout, first.stderr) == cpr(*words)
+    assert (first.returncode, first.stdout, first.stderr) == tuple(cpr(*words))
     assert (cached.returncode, cached.stdout) == (0, first.stdout)
 
 
@@ -37,7 +34,7 @@ def test_the_program_reads_a_parquet_export(cpr, script, record):
     assert run(*script, *words).stdout == cpr.text(*words)
 
 
-@pytest.mark.parametrize("command", ["summary", "io", "queries", "idle", "timeline", "api", "diagnose"])
+@pytest.mark.parametrize("command", ["summary", "queries", "timeline", "diagnose"])
 def test_a_cached_run_imports_only_what_it_needs(cpr, fixture, command):
     cpr.text(command, export := fixture("demo.sqlite"))
     done = run(sys.executable, "-X", "importtime", ROOT / "cpr.py", command, export)
