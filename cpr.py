@@ -4712,8 +4712,9 @@ def described_gaps(trace: Trace, rows: pl.DataFrame) -> pl.DataFrame:
     texts = unlike.select(*key, open_ranges=fillers(trace, unlike, spans, 4))
     rows = rows.with_columns(attach(gaps.select(key), texts, key)["open_ranges"], function=pl.lit(None, pl.String))
     if not trace.obstacle(CUDA_CALLS):
-        calls = reaching(trace.table(CUDA_CALLS), gaps).select("process", "start", "end", label="function")
-        rows = rows.with_columns(function=fillers(trace, gaps, calls.collect(), 1))
+        idle, batches = Coverage(gaps), trace.batches(CUDA_CALLS, ["process", "start", "end", "function"])
+        calls = pl.concat(batch.filter(idle.within(batch) > 0) for batch in batches).rename({"function": "label"})
+        rows = rows.with_columns(function=fillers(trace, gaps, calls, 1))
     return rows.select(GAP_KEYS)
 
 
@@ -5747,15 +5748,12 @@ def kernel_notes(trace: Trace, ask: Selection, by: Sequence[str], parts: pl.Data
         yield "No kernel passes the filters, which match whole names; use * for any text."
         if ask.operator and len(trace.operators):
             yield f"The operators are {listed(trace.operators['operator'].unique().sort(), 30)}."
-    short = "kernel" in by and "functor" not in by and not ask.full_names and len(parts)
-    if (
-        short
-        and re.fullmatch(GENERIC_KERNEL, lead := kernel_times(parts, ["kernel"])["kernel"][0] or "")
-        and (parts.filter(pl.col("functor") != lead, kernel=lead).height)
-    ):
-        yield f"The top kernel, {lead}, is a generic one of Thrust or CUB; `--by operator,functor` says what it ran."
-    elif short and parts["name_row"].n_unique() > 2 * parts["kernel"].n_unique():
-        yield "Many kernels share a short name here; --full-names tells them apart."
+    if "kernel" in by and "functor" not in by and not ask.full_names and len(parts):
+        lead = kernel_times(parts, ["kernel"])["kernel"][0]
+        if lead and len(parts.filter(pl.col("functor") != lead, kernel=lead)):
+            yield f"The top kernel, {lead}, is a generic one of Thrust or CUB; `--by functor` says what it ran."
+        elif parts["name_row"].n_unique() > 2 * parts["kernel"].n_unique():
+            yield "Many kernels share a short name here; --full-names tells them apart."
     if ask.pattern and len(parts) and not any(parts[key].count() for key in pattern_groups(ask.pattern)):
         yield "--pattern matches no kernel; `kernels --full-names` shows the names that it is tried on."
 
@@ -5983,9 +5981,8 @@ def gaps_view(trace: Trace, ask: Selection, show: Display, notes: list[Note]) ->
     table = table._replace(shown=(*place, "duration_ns", "open_ranges", "function", "next_kernel"))
     notes += call_notes(trace, "The function that fills each gap is unknown")
     rows = longest_gaps(trace, gaps, len(gaps) if show.sort else row_limit(show, 15))
-    if show.sort and (key := sort_cell(table, show.sort)[0].column.key) in rows:
-        descending = sort_cell(table, show.sort)[1]
-        rows = rows.sort(key, descending=descending, nulls_last=True, maintain_order=True).head(row_limit(show, 15))
+    if show.sort and sort_cell(table, show.sort)[0].column.key in rows:
+        rows = arranged(Table(rows, keys), show, 15).rows
     return listing(table._replace(rows=described_gaps(trace, rows)), show, notes, limit=15)
 
 
@@ -6294,11 +6291,7 @@ def sample_notes(found: Comparison, rows: Sequence[Row]) -> Iterator[Note]:
 
 
 def compare_footer(found: Comparison, rows: Sequence[Row]) -> list[str]:
-    changes = [
-        math.log1p(row["change_pct"] / 100)
-        for row in rows
-        if (row["change_pct"] or 0) > -100 and row["change_pct"] is not None
-    ]
+    changes = [math.log(row["new_ns"] / row["base_ns"]) for row in rows if row["change_pct"] is not None]
     tally = Counter(row["verdict"] for row in rows)
     said = ", ".join(f"{count} {word.replace('~', 'under the threshold (~)')}" for word, count in tally.most_common())
     mean = human(100 * math.expm1(math.fsum(changes) / max(len(changes), 1)), "change")
@@ -8412,6 +8405,21 @@ def ncu_verb(
 
 RULE_PATTERN = r"'JitRunner_(?P<rule>\w+)::kernel_(?P<phase>\w+)'"
 PLACE_KEYS = keys_of("offset sass file line source")
+COMPARE_RULE = {
+    "samples": "each query's warm durations, as logs. An iteration that failed, was cut short or fell back to the CPU "
+    "is none, and cold ones never stand in",
+    "spikes": "samples over 20% and five sigmas above their side's median are set aside, up to a third of a side",
+    "interval": "Student's t, with the query's variance shrunk towards the suite's, plus --drift, and widened for the "
+    "number of queries. --query picks from the whole suite's verdicts",
+    "verdict": "slower or faster beyond both the interval and --threshold; unclear beyond only the threshold; failed "
+    "if an iteration of NEW did; unknown with under 2 samples on a side",
+}
+TREND_RULE = {
+    "runs": "each gives its median warm duration. They go by their recorded start if all have one, and else as given",
+    "steps": "levels of 3 runs or more are fitted by their medians. No run counts for over 4 sigmas, so a bad night "
+    "is no step, and each step must earn 2 ln N",
+    "drift": "how much neighbouring runs differ, less what the noise of their iterations explains",
+}
 COMMANDS = [
     Command(
         "diagnose",
@@ -8516,6 +8524,7 @@ COMMANDS = [
         f"--gate --threshold --drift --warmup --full-names --query {LABELS}",
         ["base.nsys-rep new.nsys-rep --by kernel --query 3", "base/ new/ --gate --format markdown"],
         by=("operator", "kernel", "cause"),
+        topics={"the rule": COMPARE_RULE},
         inputs=TWO_RUNS,
     ),
     Command(
@@ -8527,6 +8536,7 @@ COMMANDS = [
         ["pdsh_results.jsonl", "nights/*.nsys-rep --query 9", "pdsh_results.jsonl --by run --format csv"],
         by=["run"],
         inputs=MANY_RUNS,
+        topics={"the rule": TREND_RULE},
     ),
     Command(
         "plan",
