@@ -3871,23 +3871,29 @@ class Trace:
         rows = self.by_range(self.operators, pl.col("window")).gather(owners)
         return rows.scatter(owners.is_null().arg_true(), self.windows.of(instants)).alias("window")
 
-    def events(self, kind: Kind, columns: Iterable[str], ask: Selection | None = None) -> pl.LazyFrame:
-        """Some columns of the selected events of a kind: its own fields, or the output keys that follow from them."""
-        frame, columns = self.table(kind), list(dict.fromkeys(columns))
+    def selected_rows(self, kind: Kind, columns: Sequence[str], ask: Selection | None) -> pl.LazyFrame:
+        frame = self.table(kind)
         if (ask and ask.filtered) or {"window", *WINDOW} & set(columns):
             if kind not in self.event_windows:
                 self.event_windows[kind] = self.windows_of(kind)
             frame = pl.concat([frame, self.event_windows[kind].to_frame().lazy()], how="horizontal")
-        frame = self.keep(frame, ask) if ask else frame
-        return frame.select(self.derived(key).alias(key) for key in columns)
+        return self.keep(frame, ask) if ask else frame
 
-    def batches(self, kind: Kind, columns: Iterable[str], ask: Selection | None = None) -> Iterator[pl.DataFrame]:
+    def events(self, kind: Kind, columns: Sequence[str], ask: Selection | None = None) -> pl.LazyFrame:
+        """Some columns of the selected events of a kind: its own fields, or the output keys that follow from them."""
+        return self.selected_rows(kind, columns, ask).select(
+            self.derived(key).alias(key) for key in dict.fromkeys(columns)
+        )
+
+    def batches(self, kind: Kind, columns: Sequence[str], ask: Selection | None = None) -> Iterator[pl.DataFrame]:
         """The `events` a part at a time, for work that keeps only some of their columns. A selection is one part."""
-        events, size = self.events(kind, columns, ask), 4 * SLICE_ROWS
-        if ask and ask.filtered:
-            return iter([events.collect()])
-        count = self.table(kind).select(pl.len()).collect().item()
-        return (events.slice(at, size).collect() for at in range(0, count or 1, size))
+        rows, wanted = (
+            self.selected_rows(kind, columns, ask),
+            [self.derived(key).alias(key) for key in dict.fromkeys(columns)],
+        )
+        count = self.table(kind).select(pl.len()).collect().item() or 1
+        size = count if ask and ask.filtered else 4 * SLICE_ROWS
+        return (rows.slice(at, size).select(wanted).collect() for at in range(0, count, size))
 
     def derived(self, key: str) -> pl.Expr:
         if key in ("operator", "call", "file"):

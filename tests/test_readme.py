@@ -10,7 +10,8 @@ import tempfile
 
 import pytest
 from conftest import ROOT
-from make_fixtures import PICTURE, RUNS
+from make_fixtures import RUNS
+from synthetic import nights
 
 import cpr as product
 
@@ -39,16 +40,16 @@ def test_examples_print_what_is_shown(checkout, command, shown):
 def test_the_other_commands_run(cpr, checkout):
     shutil.copytree("fixtures/real", ".", dirs_exist_ok=True)
     lines = re.findall(r"(?m)^(?:  run: )?uv run (?:--with \S+ )?cpr\.py (.*?)(?: \| .*| >> .*)?$", README)
-    assert len(lines) == 7
+    assert len(lines) == 10
     for words in map(shlex.split, lines):
         assert product.parse(words)["command"]
-        assert words[0] == "ncu" or cpr(*words).status == (3 if "--gate" in words else 0)
+        assert words[0] == "ncu" or cpr(*words).status == (4 if "--gate" in words else 0)
 
 
 def test_the_table_of_questions(cpr, checkout):
     table = README[README.index("| Question") :].split("\n\n")[0]
-    commands = re.findall(r"`((?!compare|ncu|sql|cpr)[a-z].*?)`", table)
-    assert len(commands) > 15 and all(cpr.text(*command.split(), "fixtures/demo.sqlite") for command in commands)
+    commands = re.findall(r"`((?!compare|trend|plan|ncu|sql)[a-z].*?)`", table)
+    assert len(commands) > 15 and all(cpr.text(*command.split(), "fixtures/host.sqlite") for command in commands)
 
 
 def test_the_notebook_example(checkout):
@@ -59,7 +60,7 @@ def test_the_notebook_example(checkout):
 
 
 def test_the_synthetic_fixtures_are_what_their_generator_makes(cpr, checkout):
-    assert cpr.text(*PICTURE, "fixtures/demo.sqlite") == (ROOT / "fixtures/timeline.svg").read_text()
+    assert nights() == (ROOT / "fixtures/nights.jsonl").read_text()
     for name, make in RUNS.items():
         assert cpr.json("kernels", make()) == cpr.json("kernels", f"fixtures/{name}.sqlite")
 
