@@ -650,10 +650,8 @@ class Finding(NamedTuple):
     @property
     def gain(self) -> str:
         times = " to ".join(dict.fromkeys(human(time, "ns") for time in (self.least, self.most)))
-        shares = " to ".join(
-            dict.fromkeys(f"{100 * time / max(self.whole, 1):.0f}" for time in (self.least, self.most))
-        )
-        return f"{times} ({shares}%)"
+        shares = dict.fromkeys(f"{100 * time / max(self.whole, 1):.0f}" for time in (self.least, self.most))
+        return f"{times} ({' to '.join(shares)}%)"
 
 
 class Shell(NamedTuple):
@@ -1272,7 +1270,7 @@ class ThreadAxis:
     """The ranges of many threads, laid thread after thread on one axis, so that one search serves them all.
 
     The rows must be sorted by process, thread, start and falling end. Of the ranges open at a point, the innermost is
-    then the last and the outermost the first, even where ranges do not axis.
+    then the last and the outermost the first, even where ranges do not nest.
     """
 
     def __init__(self, ranges: pl.DataFrame) -> None:
@@ -1597,6 +1595,7 @@ def all_at_once(function: Callable[[T], U], items: Sequence[T]) -> list[U]:
 REPORT_MAGIC, REPORT_END = b"NVIDIA Tegra Profiler Report", b"U3w[END]"
 SQLITE_MAGIC, NCU_MAGIC, ZSTD_MAGIC = b"SQLite format 3\0", b"NVR\0", b"\x28\xb5\x2f\xfd"
 NSYS_SUFFIXES, NCU_SUFFIXES = (".nsys-rep", ".qdrep"), (".ncu-rep", ".ncu-repz")
+CONVERT_RAW = "Convert a raw recording with Nsight Systems' QdstrmImporter."
 METADATA_TABLES = ("META_DATA_EXPORT", "EXPORT_META_DATA")
 EXPORT_TABLES = (NVTX, API, KERNEL, GRAPH, MEMCPY, MEMSET, "StringIds", "ANALYSIS_DETAILS", *METADATA_TABLES)
 
@@ -1604,6 +1603,11 @@ EXPORT_TABLES = (NVTX, API, KERNEL, GRAPH, MEMCPY, MEMSET, "StringIds", "ANALYSI
 class DamagedExportError(CprError):
     def __init__(self, path: Path, cause: object) -> None:
         super().__init__(f"{path} is damaged or truncated ({cause}); export it again, or give cpr the .nsys-rep")
+
+
+def typed_path(name: str | os.PathLike[str]) -> Path:
+    """A path as the user gave it. A shell leaves the ~ of `--flag=~/file` alone."""
+    return Path(os.path.expanduser(name))
 
 
 def read_at(path: Path, offset: int, length: int) -> bytes:
@@ -1714,7 +1718,7 @@ def left_out_of(folder: Path, read: Sequence[Path]) -> Iterator[Note]:
     """Notes on the recordings in a folder that are not read with it."""
     stems = {stem_of(path) for path in read}
     if raw := [path.name for path in sorted(folder.glob("*.qdstrm")) if path.with_suffix("") not in stems]:
-        yield f"Left out: {listed(raw, 3)} in {folder}. Convert a raw recording with Nsight Systems' QdstrmImporter."
+        yield f"Left out: {listed(raw, 3)} in {folder}. {CONVERT_RAW}"
     deeper = (path for suffix in (*NSYS_SUFFIXES, ".sqlite", "_pqtdir") for path in folder.glob(f"[!.]*/*{suffix}"))
     if inner := sorted({path.parent for path in deeper}):
         yield f"Left out: the reports in {listed(inner, 3)}. Subfolders are read only when they are named."
@@ -1725,7 +1729,7 @@ def find_reports(names: Sequence[str | os.PathLike[str]], tell: Tell, *, ncu: bo
     kind = ".ncu-rep" if ncu else ".nsys-rep or export"
     if "" in names:
         raise CprError("a report's path is empty; give the path of a report")
-    given, paths = [Path(os.path.expanduser(name)) for name in names or ["."]], []
+    given, paths = [typed_path(name) for name in names or ["."]], []
     for path in [path for path in given if not is_ours(path)] or given:
         if path.is_dir() and not sniff(path):
             inside = reports_in(path, ncu=ncu)
@@ -1735,7 +1739,7 @@ def find_reports(names: Sequence[str | os.PathLike[str]], tell: Tell, *, ncu: bo
                 raise CprError(f"the {f'folder {path}' if names else 'current folder'} has no {kind}; name a report")
             paths += inside
         elif path.suffix == ".qdstrm" and path.is_file() and len(given) > 1:
-            tell(f"Left out: {path}. Convert a raw recording with Nsight Systems' QdstrmImporter.")
+            tell(f"Left out: {path}. {CONVERT_RAW}")
         else:
             paths += [path] if path.is_file() or identify(path) else []
     if not names and len(paths) > 1:
@@ -1890,7 +1894,7 @@ class Export:
         self, table: str, wanted: Mapping[str, Wanted], match: Match | None = None, *, sample: bool = False
     ) -> Iterator[Arrays]:
         """A big table in pieces, read on all cores."""
-        ids = self.string_ids(match.words) if match and "StringIds" in self.schema else []
+        ids = self.string_ids(match.words) if match else []
         if table not in self.schema or (match and match.keep and not (ids and self.has(table, match.column))):
             return
         pieces = self.pieces(table, sample=sample)
@@ -2003,6 +2007,8 @@ class SqliteExport(Export):
         return " AND ".join(f"instr({column}, '{word}')" for word in words)
 
     def string_ids(self, words: Sequence[str]) -> list[int]:
+        if "StringIds" not in self.schema:
+            return []
         return [number for (number,) in self.query(f"SELECT id FROM StringIds WHERE {self.holding('value', words)}")]
 
     def length(self, table: str) -> int:
@@ -2092,6 +2098,8 @@ class ParquetExport(Export):
         return {number: decoded(value) for number, value in rows}
 
     def string_ids(self, words: Sequence[str]) -> list[int]:
+        if "StringIds" not in self.schema:
+            return []
         holding = [pl.col("value").bin.contains(word.encode()) for word in words]
         return self.frame("StringIds", ["id", "value"]).filter(holding)["id"].to_list()
 
@@ -2206,11 +2214,11 @@ def clean_label(label: str) -> str:
 def label_column(export: Export, inline: Array, registered: Array) -> pl.Series:
     """Each event's trimmed label. Python sees each distinct label once."""
     codes = pl.Series(np.where((inline == export.no_text) & (registered >= 0), registered, -1 - inline))
-    distinct = codes.unique().sort()
-    texts = export.strings([code for code in distinct if code >= 0])
+    used = codes.unique().sort()
+    texts = export.strings([code for code in used if code >= 0])
     texts |= {-1 - code: decoded(bytes.fromhex(text.decode())) for text, code in export.inline.items()}
-    labels = [clean_label(texts.get(code) or "") for code in distinct]
-    return pl.Series(labels, dtype=pl.String).gather(distinct.search_sorted(codes))
+    labels = [clean_label(texts.get(code) or "") for code in used]
+    return pl.Series(labels, dtype=pl.String).gather(used.search_sorted(codes))
 
 
 def packed_payloads(export: Export) -> Array:
@@ -2370,13 +2378,17 @@ def name_copies(copies: pl.DataFrame) -> pl.DataFrame:
     )
 
 
+def callers(export: Export, match: Match | None = None) -> set[int]:
+    """The processes that made CUDA calls."""
+    pieces = export.scan(API, {"thread": Wanted(("globalTid",), 0)}, match)
+    return {int(process) for piece in pieces for process in np.unique(process_of(piece["thread"]))}
+
+
 def adopt_orphans(export: Export, works: Sequence[Arrays]) -> None:
     """Work that names no process belongs to the one process that called CUDA, if there is only one."""
-    if any((work["process"] == 0).any() for work in works):
-        pieces = export.scan(API, {"thread": Wanted(("globalTid",), 0)})
-        callers = {int(process) for piece in pieces for process in np.unique(process_of(piece["thread"]))}
-        for work in works if len(callers) == 1 else ():
-            work["process"][work["process"] == 0] = min(callers)
+    if any((work["process"] == 0).any() for work in works) and len(found := callers(export)) == 1:
+        for work in works:
+            work["process"][work["process"] == 0] = min(found)
 
 
 def find_launches(export: Export, works: Sequence[Arrays]) -> dict[int, int]:
@@ -2462,9 +2474,7 @@ def read_failures(export: Export) -> list[tuple[str, int | None]]:
     validation does not give its iteration, but every iteration prints one line.
     """
     failures: dict[tuple[str, int | None], None] = {}
-    for output in export.strings(
-        export.string_ids(("uery", " failed")) if "StringIds" in export.schema else []
-    ).values():
+    for output in export.strings(export.string_ids(("uery", " failed"))).values():
         latest: dict[str, int] = {}
         for line in re.finditer(RUNNER_LINE, output):
             query, outcome = str(as_query(line["query"])), line["outcome"]
@@ -2477,10 +2487,7 @@ def read_failures(export: Export) -> list[tuple[str, int | None]]:
 def cuda_use(export: Export, tables: Frames, last_calls: Mapping[int, int]) -> list[CudaUse]:
     work = pl.concat(tables[name].group_by("process", "device").agg(pl.max("end")) for name in ("kernels", "copies"))
     own, without_kernels = work.rows_by_key("process"), set(last_calls) - set(tables["kernels"]["process"].unique())
-    launches = export.scan(API, {"thread": Wanted(("globalTid",), 0)}, Match("nameId", ("Launch",), keep=True))
-    launching = {
-        int(p) for piece in (launches if without_kernels else ()) for p in np.unique(process_of(piece["thread"]))
-    }
+    launching = callers(export, Match("nameId", ("Launch",), keep=True)) if without_kernels else set()
     return [
         CudaUse(
             process,
@@ -2526,7 +2533,7 @@ def read_facts(export: Export, tables: Frames, created: Iterable[str], last_call
         *bounds(export, tables),
         has_nvtx=NVTX in export.schema,
         has_cuda=any(table.startswith("CUPTI_ACTIVITY") for table in export.schema),
-        has_callbacks="StringIds" in export.schema and bool(export.string_ids(CALLBACK_WORDS)),
+        has_callbacks=bool(export.string_ids(CALLBACK_WORDS)),
         partial=export.partial,
         incomplete=export.incomplete,
         domains=dict.fromkeys(sorted(created), 0) | dict(sorted(tables["ranges"]["domain"].value_counts().rows())),
@@ -2666,9 +2673,8 @@ def records_of(run: Row) -> Iterator[tuple[Record, Row]]:
     """Old runners give no iteration and no status."""
     for query, records in run["records"].items():
         for position, record in enumerate(records):
-            failed = (
-                record.get("status") == "error" or (record.get("validation_result") or {}).get("status") == "Failed"
-            )
+            validation = record.get("validation_result") or {}
+            failed = record.get("status") == "error" or validation.get("status") == "Failed"
             duration = None if failed else round(record["duration"] * 1e9)
             if not (0 <= (duration or 0) < FOREVER and query.isprintable()):
                 raise ValueError("not a query's duration")
@@ -2733,9 +2739,8 @@ def read_traces(path: Path, number: int) -> Traces:
                     evaluations.append((*place, SCAN_LABELS[1], int(entry["admitted"]), int(entry["stop"])))
                 elif scope == "actor":
                     rows, decision = entry.get("row_count", entry.get("rows")), entry.get("decision")
-                    actors.append(
-                        (*place, rows and int(rows), bool(entry.get("duplicated")), decision and str(decision))
-                    )
+                    duplicated = bool(entry.get("duplicated"))
+                    actors.append((*place, rows and int(rows), duplicated, decision and str(decision)))
     where = {"query": pl.String, "iteration": pl.Int64, "pid": pl.Int64, "node": pl.String}
     return Traces(
         dict(plans),
@@ -3036,7 +3041,7 @@ def own_export(report: Path, storage: Storage) -> Located:
 
 def locate_export(source: Path, storage: Storage) -> Located:
     """The export to read for what the user named."""
-    named = Path(os.path.expanduser(storage.sqlite)).resolve() if storage.sqlite else None
+    named = typed_path(storage.sqlite).resolve() if storage.sqlite else None
     try:
         kind = identify(source)
     except CprError as error:
@@ -3158,10 +3163,9 @@ class Cache:
                 file.replace(folder / file.name)
 
 
-def remove_cache(source: Path, storage: Storage, tables: Iterable[str]) -> list[tuple[str, int]]:
+def remove_cache(source: Path, storage: Storage, tables: Iterable[str], *, ncu: bool) -> list[tuple[str, int]]:
     """Remove what cpr stored for a report, and give each path and size. An export beside the report is the user's."""
     folders, tables = list(Cache(source, storage).folders()), list(tables)
-    ncu = source.suffix in NCU_SUFFIXES or sniff(source) == "ncu"
     names = [f"cpr-{name}.parquet" for name in tables]
     names += [Cache(source, storage, group).manifest for group in (["ncu"] if ncu else ["", *tables])]
     doomed = [path for folder in folders for name in names if os.path.lexists(path := folder / name)]
@@ -3511,6 +3515,15 @@ def attribute(recorded: Frames, facts: Facts, rules: Rules) -> Frames:
 # ---- Windows, and what the operators in them add up to
 
 
+def in_windows(windows: pl.DataFrame | pl.Series) -> pl.Expr:
+    """Whether a row's `window` is one of these."""
+    return pl.col("window").is_in(pl.DataFrame(windows)["window"].to_list())
+
+
+def among(frame: Frame, windows: pl.DataFrame | pl.Series) -> Frame:
+    return frame.filter(in_windows(windows))
+
+
 class Windows:
     """A run's windows. Without any, the whole capture is the one window, with no query and no iteration.
 
@@ -3555,9 +3568,9 @@ class Windows:
         for process, group in groups if len(own) > 1 else [((None,), spans)]:
             windows = own.get(process, self.occurrences)
             found.scatter(group["index"], windows["window"].gather(most_overlapped(group, windows)))
-        for (process, thread), windows in (
-            self.occurrences.group_by("process", "thread") if len(self.overlapping) else ()
-        ):
+        if self.overlapping.is_empty():
+            return found
+        for (process, thread), windows in self.occurrences.group_by("process", "thread"):
             group = spans.filter(process=process, thread=thread)
             best = windows.select(pl.col("window", "start", "end").gather(most_overlapped(group, windows)))
             inside = (best["start"] <= group["start"]) & (group["end"] <= best["end"])
@@ -3881,19 +3894,17 @@ class Trace:
 
     def events(self, kind: Kind, columns: Sequence[str], ask: Selection | None = None) -> pl.LazyFrame:
         """Some columns of the selected events of a kind: its own fields, or the output keys that follow from them."""
-        return self.selected_rows(kind, columns, ask).select(
-            self.derived(key).alias(key) for key in dict.fromkeys(columns)
-        )
+        return self.selected_rows(kind, columns, ask).select(self.columns(columns))
 
     def batches(self, kind: Kind, columns: Sequence[str], ask: Selection | None = None) -> Iterator[pl.DataFrame]:
         """The `events` a part at a time, for work that keeps only some of their columns. A selection is one part."""
-        rows, wanted = (
-            self.selected_rows(kind, columns, ask),
-            [self.derived(key).alias(key) for key in dict.fromkeys(columns)],
-        )
+        rows, wanted = self.selected_rows(kind, columns, ask), self.columns(columns)
         count = self.table(kind).select(pl.len()).collect().item() or 1
         size = count if ask and ask.filtered else 4 * SLICE_ROWS
         return (rows.slice(at, size).select(wanted).collect() for at in range(0, count, size))
+
+    def columns(self, keys: Iterable[str]) -> list[pl.Expr]:
+        return [self.derived(key).alias(key) for key in dict.fromkeys(keys)]
 
     def derived(self, key: str) -> pl.Expr:
         if key in ("operator", "call", "file"):
@@ -3935,7 +3946,7 @@ class Trace:
 
     def keep(self, frame: Frame, ask: Selection) -> Frame:
         """The rows in the selected windows."""
-        return frame.filter(pl.col("window").is_in(self.select(ask)["window"].to_list())) if ask.filtered else frame
+        return among(frame, self.select(ask)) if ask.filtered else frame
 
     def sizes_known(self, *, write: bool = False) -> bool:
         """Whether no bytes means that none moved. Otherwise kvikio was not recorded, or gave no sizes."""
@@ -3987,8 +3998,8 @@ class Trace:
         phases = self.windows.locate(phases).drop_nulls("window")
         executed = phases.filter(label=EXECUTION_LABEL)["window"]
         others = executed if len(executed) else self.working["window"].drop_nulls()
-        sound = self.select(Selection()).filter("sound", ~pl.col("window").is_in(others.to_list()))
-        return sound.filter(pl.col("window").is_in(phases["window"].to_list()))["window"]
+        sound = self.select(Selection()).filter("sound")
+        return sound.filter(in_windows(phases), ~in_windows(others))["window"]
 
 
 def likeliest_domain(captures: Sequence[Capture]) -> str:
@@ -4020,6 +4031,14 @@ def many_runs(trace: Trace) -> bool:
     return len(own) > 1 and max(marking) >= PID_STRIDE  # with no clock to tell, they have even the same pids
 
 
+def unmatched_exclusions(trace: Trace) -> list[Note]:
+    if not trace.rules.exclude:
+        return []
+    labels = trace.domain_ranges.filter(pl.col("role") != "window")["label"].unique()
+    unmatched = [name for name in trace.rules.exclude if name not in (*labels, *DEFAULT_EXCLUDE)]
+    return [f"--exclude '{name}' matches no label{nearest(name, labels)}." for name in unmatched]
+
+
 def run_notes(trace: Trace) -> list[Note]:
     """What the reader of any result should know."""
     notes, rules, left_open = list(trace.notes), trace.rules, trace.landmarks.filter("unclosed").sort("start")
@@ -4043,11 +4062,7 @@ def run_notes(trace: Trace) -> list[Note]:
         ranges = counted(len(left_open), "range was", "ranges were")
         labels = left_open["label"].unique(maintain_order=True)
         notes.append(f"{ranges} never closed ({listed(labels, 3)}), and cut at the next window or the last event.")
-    labels = (
-        trace.domain_ranges.filter(pl.col("role") != "window")["label"].unique() if rules.exclude else pl.Series([])
-    )
-    unmatched = [name for name in rules.exclude or () if name not in (*labels, *DEFAULT_EXCLUDE)]
-    return notes + [f"--exclude '{name}' matches no label{nearest(name, labels)}." for name in unmatched]
+    return notes + unmatched_exclusions(trace)
 
 
 # ---- The tables of `sql` and `load`
@@ -4072,7 +4087,7 @@ def public_table(trace: Trace, kind: Kind, ask: Selection) -> pl.LazyFrame:
     columns = kind.public.split()
     if kind in (WINDOWS, RANGES):
         frame = trace.keep(public_ranges(trace) if kind == RANGES else trace.windows.occurrences.lazy(), ask)
-        frame = frame.select(trace.derived(key).alias(key) for key in columns)
+        frame = frame.select(trace.columns(columns))
     else:
         frame = trace.events(kind, columns, ask)
     frame = only_copies(frame) if kind == COPIES else frame.drop_nulls("bytes") if kind == ALLOCATIONS else frame
@@ -4136,7 +4151,7 @@ def load(
     """
     excluded = comma_separated(exclude) if isinstance(exclude, str) else None if exclude is None else tuple(exclude)
     notes: list[Note] = []
-    storage = Storage(notes.append, frozenset(Path(os.path.expanduser(name)).resolve() for name in reports))
+    storage = Storage(notes.append, frozenset(typed_path(name).resolve() for name in reports))
     with as_library():
         trace = open_trace(find_reports(reports, notes.append), Rules(domain, kvikio_domain, window, excluded), storage)
         trace.check(Selection())
@@ -4169,7 +4184,7 @@ def percent(part: str | pl.Expr, whole: pl.Expr) -> pl.Expr:
     return pl.when(whole > 0).then((pl.col(part) if isinstance(part, str) else part) / whole * 100.0).otherwise(0.0)
 
 
-def whole(value: pl.Expr) -> pl.Expr:
+def rounded(value: pl.Expr) -> pl.Expr:
     return value.round().cast(pl.Int64)
 
 
@@ -4178,14 +4193,9 @@ def named(frame: pl.DataFrame, globs: str, *keys: str) -> pl.DataFrame:
     return frame.filter(pl.any_horizontal(pl.col(key).is_in(matching(frame[key].unique(), globs)) for key in keys))
 
 
-def among(frame: Frame, windows: pl.DataFrame | pl.Series) -> Frame:
-    """The rows in some windows."""
-    return frame.filter(pl.col("window").is_in(pl.DataFrame(windows)["window"].to_list()))
-
-
 RATIOS: dict[str, Callable[..., pl.Expr]] = {
     "share": lambda part: percent(part, pl.sum(part)),
-    "mean": lambda total, count: whole(pl.col(total) / pl.col(count)),
+    "mean": lambda total, count: rounded(pl.col(total) / pl.col(count)),
     "rate": lambda amount, time: pl.when(pl.col(time) > 0).then(pl.col(amount) / pl.col(time) * 1e9),
 }
 AGGREGATES: dict[str, Callable[..., pl.Expr]] = {
@@ -4216,11 +4226,8 @@ def added_up(
     """Rows that `summed` gave, summed again. A union is then unknown, unless the rows are `apart` in time."""
     rules = {"count": "sum", "union": "sum"}
     again = [m if m.rule in RATIOS else Measure(m.key, rules.get(m.rule, m.rule), (m.key,)) for m in measures]
-    return summed(
-        rows.with_columns(pl.lit(None, pl.Int64).alias(m.key) for m in measures if m.rule == "union" and not apart),
-        by,
-        again,
-    )
+    unknown = [pl.lit(None, pl.Int64).alias(m.key) for m in measures if m.rule == "union" and not apart]
+    return summed(rows.with_columns(unknown), by, again)
 
 
 def reaching(frame: pl.LazyFrame, windows: pl.DataFrame) -> pl.LazyFrame:
@@ -4320,9 +4327,8 @@ def scanless_reads(trace: Trace, ask: Selection) -> pl.DataFrame:
 def bytes_read(trace: Trace, windows: pl.DataFrame) -> pl.Series:
     sums = summed(trace.transfers.filter(write=False), ["window"], READ_MEASURES)
     quiet = pl.col("read_count").is_null() & trace.sizes_known()
-    return (
-        attach(windows, sums, ["window"]).select(bytes_read=pl.when(quiet).then(0).otherwise("bytes_read")).to_series()
-    )
+    rows = attach(windows, sums, ["window"])
+    return rows.select(bytes_read=pl.when(quiet).then(0).otherwise("bytes_read")).to_series()
 
 
 def io_totals(trace: Trace, ask: Selection) -> pl.DataFrame:
@@ -4396,7 +4402,7 @@ def iteration_costs(trace: Trace, ask: Selection) -> pl.DataFrame:
     host = [trace.labelled(labels) for labels in ([PLANNING_LABEL], METADATA_LABELS, SCAN_LABELS)]
     host.append(trace.domain_ranges.filter(role="operator"))
     rows = windows.with_columns(map(pl.Series.alias, split_by_priority(windows, work + host), SPLIT))
-    unseen = pl.col("window").is_in(trace.blind["window"].to_list()) | (not trace.has_cuda)
+    unseen = in_windows(trace.blind) | (not trace.has_cuda)
     rows = rows.with_columns(pl.when(~unseen | (pl.col(key) > 0)).then(key) for key in SPLIT[:2])
     return with_spills(trace, rows.with_columns(bytes_read(trace, rows), pl.col("failed").cast(pl.Int64)))
 
@@ -4409,7 +4415,7 @@ def query_costs(trace: Trace, ask: Selection, windows: pl.DataFrame) -> pl.DataF
     totals |= {"median_ns": took.median(), "min_ns": took.min(), "max_ns": took.max()}
     totals |= {"iterations": pl.len().cast(pl.Int64), "failed": pl.sum("failed")}
     totals |= {"cold_ns": pl.col("duration_ns").filter("sound", turn=0).first()}
-    rows = grouped(windows, ["query"], **totals).with_columns(whole(pl.col(pl.Float64)))
+    rows = grouped(windows, ["query"], **totals).with_columns(rounded(pl.col(pl.Float64)))
     operators = among(trace.totals.filter(pl.col("operator") != TOTAL), windows.filter("sample"))
     hosts = ranked(grouped(operators, ["query", "operator"], host=pl.sum("host_time_ns")), "host")
     rows = attach(rows, hosts.unique("query", keep="first").select("query", top_operator="operator"), ["query"])
@@ -4478,10 +4484,8 @@ def kernel_names(trace: Trace, ask: Selection) -> pl.DataFrame:
 def kernels_by_name(trace: Trace, ask: Selection, by: Sequence[str]) -> pl.DataFrame:
     """Kernel totals by some keys and by every name. Names are joined last, when millions of rows have become few."""
     names = kernel_names(trace, ask)
-    keys = [
-        *dict.fromkeys(key for key in (*by, *(["operator"] if ask.operator else [])) if key not in names),
-        "name_row",
-    ]
+    wanted = [*by, "operator"] if ask.operator else by
+    keys = [*dict.fromkeys(key for key in wanted if key not in names), "name_row"]
     parts = summed(trace.events(KERNELS, [*keys, "duration_ns"], ask), keys, KERNEL_MEASURES)
     return (named(parts, ask.operator, "operator") if ask.operator else parts).join(names, on="name_row")
 
@@ -4505,9 +4509,9 @@ def call_pieces(trace: Trace, calls: pl.DataFrame, *, by_kind: bool = True) -> p
 
     Each call is `counted` in one piece, of its own kind. `call_ns` is how long it was of a piece's kind.
     """
-    took, mixed = pl.col("end") - pl.col("start"), (pl.col("load_ns") > 0) & (pl.col("kind") != "load")
+    took, loaded = pl.col("end") - pl.col("start"), (pl.col("load_ns") > 0) & (pl.col("kind") != "load")
     calls = calls.with_columns(counted=pl.lit(1, pl.Int8), call_ns=took)
-    if by_kind and len(cut := calls.filter(mixed)):
+    if by_kind and len(cut := calls.filter(loaded)):
         loads = trace.table(LOADS).collect()
         axis = ThreadAxis(pl.concat([frame.select(loads.columns) for frame in (cut, loads)]))
         cut, loading = cut.with_columns(*axis.spans(cut), offset="start"), Coverage(axis.spans(loads))
@@ -4522,7 +4526,7 @@ def call_pieces(trace: Trace, calls: pl.DataFrame, *, by_kind: bool = True) -> p
         pieces = [
             piece.with_columns(pl.col("start", "end") + pl.col("offset")).select(calls.columns) for piece in pieces
         ]
-        calls = pl.concat([calls.filter(~mixed), *pieces])
+        calls = pl.concat([calls.filter(~loaded), *pieces])
     return calls
 
 
@@ -4577,9 +4581,7 @@ HOLDER_KEYS = keys_of("query iteration device memory operator held_bytes allocat
 def allocations_of(trace: Trace, windows: pl.DataFrame) -> pl.DataFrame:
     """The allocations that are live in some windows, or that belong to them."""
     first, last = windows.select(pl.min("start"), pl.max("end")).row(0)
-    wanted = ((pl.col("end") >= first) & (pl.col("start") <= last)) | pl.col("window").is_in(
-        windows["window"].to_list()
-    )
+    wanted = ((pl.col("end") >= first) & (pl.col("start") <= last)) | in_windows(windows)
     found = trace.events(ALLOCATIONS, [*POOL, "operator", "start", "end", "bytes"]).drop_nulls(["bytes", "memory"])
     found = found.with_columns(pl.col("end").fill_null(FOREVER)).filter(wanted)
     return found.cast({pl.Categorical: pl.String}).collect()
@@ -4785,11 +4787,9 @@ class CauseEvents:
         self.trace, self.operators = trace, trace.operators["operator"].unique().sort()
         numbers = pl.lit(self.operators.search_sorted(trace.operators["operator"]) + 1).cast(pl.Int32)
         self.numbers = trace.by_range(trace.operators, numbers)
-        ranges = (
-            trace.table(RANGES).filter(~pl.col("crossed")).with_columns(range_cause(trace.rules)).drop_nulls("cause")
-        )
+        ranges = trace.table(RANGES).filter(~pl.col("crossed")).with_columns(range_cause(trace.rules))
         own = ("row", "process", "thread", "start", "end", "cause", "label", "file_row")
-        self.ranges = ranges.select(*own, self.number_at("row")).collect().sort("start")
+        self.ranges = ranges.drop_nulls("cause").select(*own, self.number_at("row")).collect().sort("start")
 
     def number_at(self, row: str) -> pl.Expr:
         return pl.lit(self.numbers).gather(pl.col(row)).fill_null(0).alias("operator")
@@ -4802,18 +4802,16 @@ class CauseEvents:
         if len(spills := self.ranges.filter(cause=CODES["spill"]).sort("process", "thread", "row")):
             axis = ThreadAxis(spills)
             inside = axis.innermost(np.ones(len(spills), bool), axis.place(events, anchor)) >= 0
-            cause = (
-                pl.when(pl.lit(pl.Series(inside)) & (cause != CODES["sync"])).then(code_of("spill")).otherwise(cause)
-            )
+            spilling = pl.lit(pl.Series(inside)) & (cause != CODES["sync"])
+            cause = pl.when(spilling).then(code_of("spill")).otherwise(cause)
         return events.with_columns(self.number_at("operator_row"), cause=cause)
 
     def calls(self, *more: str) -> Iterator[pl.DataFrame]:
         cause = pl.coalesce(*(pl.when(kind=kind).then(code_of(kind)) for kind in CALL_KINDS), code_of("cuda"))
         columns = ["process", "thread", "start", "end", *more]
         for calls in self.trace.batches(CUDA_CALLS, [*columns, "operator_row", "kind", "load_ns"]):
-            yield self.with_cause(call_pieces(self.trace, calls), "start", cause).select(
-                *columns, "cause", "operator", "counted"
-            )
+            pieces = self.with_cause(call_pieces(self.trace, calls), "start", cause)
+            yield pieces.select(*columns, "cause", "operator", "counted")
 
     def work(self, kind: Kind, *more: str) -> Iterator[pl.DataFrame]:
         migrates = pl.col("direction").str.starts_with("unified")
@@ -4850,10 +4848,9 @@ def imbalances(activity: pl.DataFrame, windows: pl.DataFrame, ranks: pl.DataFram
     """By how much the slowest rank of each window works longer than the mean. A rank lasts as its operators do."""
     pairs = overlaps(windows, ranks)
     present = pairs.select(windows["window"].gather(pairs["left"]), group=ranks["process"].gather(pairs["right"]))
-    working = attach(present, activity.filter(of="process"), ["window", "group"]).with_columns(
-        pl.col("active").fill_null(0)
-    )
-    excess = {"at_least_ns": pl.lit(0, pl.Int64), "at_most_ns": whole(pl.max("active") - pl.mean("active"))}
+    working = attach(present, activity.filter(of="process"), ["window", "group"])
+    working = working.with_columns(pl.col("active").fill_null(0))
+    excess = {"at_least_ns": pl.lit(0, pl.Int64), "at_most_ns": rounded(pl.max("active") - pl.mean("active"))}
     return working.filter(pl.len().over("window") > 1).group_by("window").agg(cause=pl.lit("imbalance"), **excess)
 
 
@@ -4907,9 +4904,9 @@ def find_evidence(trace: Trace) -> pl.DataFrame:
     events, keys, found = CauseEvents(trace), ["window", "cause", "operator", "name"], []
     for part in evidence_parts(events):
         own = part.collect_schema()
-        counted = Measure("count", "sum", ("counted",)) if "counted" in own else COUNT
+        count = CALL_MEASURES[0] if "counted" in own else COUNT
         part = part.with_columns(duration_ns=pl.col("end") - pl.col("start"), bytes="bytes" if "bytes" in own else 0)
-        found.append(summed(part, [*keys, "noun"], [counted, *EVIDENCE_MEASURES[1:]]))
+        found.append(summed(part, [*keys, "noun"], [count, *EVIDENCE_MEASURES[1:]]))
     cause = pl.lit(pl.Series(list(CODES))).gather(pl.col("cause")).alias("cause")
     return pl.concat(found, how="vertical_relaxed").with_columns(cause, events.operator_name())
 
@@ -4921,7 +4918,7 @@ def brackets_of(trace: Trace, by: Sequence[str]) -> pl.DataFrame:
 
 def diagnosed_windows(trace: Trace, ask: Selection) -> tuple[pl.DataFrame, bool]:
     """The windows that findings rest on, and whether their GPU work is known. Others are used only if none's is."""
-    windows = samples_of(trace, ask).filter(~pl.col("window").is_in(trace.on_cpu.to_list()))
+    windows = samples_of(trace, ask).filter(~in_windows(trace.on_cpu))
     seen = windows.join(trace.blind, on="window", how="anti")
     return (seen, True) if len(seen) and trace.has_cuda else (windows, False)
 
@@ -4938,7 +4935,7 @@ def findings(trace: Trace, ask: Selection, by: Sequence[str]) -> pl.DataFrame:
         rows = rows.filter(pl.col("cause") != "imbalance").with_columns(at_least_ns=0)
     gain = pl.col("at_least_ns") + pl.col("at_most_ns")
     means = ranked(per_iteration(rows, windows, keys, BRACKET_KEYS[:2]).with_columns(gain=gain), "gain")
-    sums = {key: whole(pl.sum(key)) for key in BRACKET_KEYS[:2]}
+    sums = {key: rounded(pl.sum(key)) for key in BRACKET_KEYS[:2]}
     rows = grouped(means, by, **sums, top_query=pl.first("query"), focus=pl.first("gain") / pl.sum("gain"))
     total = pl.lit(one_pass(windows))
     rows = rows.with_columns(percent(key, total).alias(key.replace("_ns", "_pct")) for key in sums)
@@ -4988,11 +4985,8 @@ def window_spans(trace: Trace, window: pl.DataFrame) -> pl.DataFrame:
         host.select("process", "thread", "start", "end", lane=lane, name=short_label(), group=group, nests="stacked")
     ]
     for kind, name in ((KERNELS, "kernel"), (COPIES, "direction")):
-        work = (
-            trace.table(kind)
-            .filter(inside)
-            .select("process", "device", "stream", "start", "end", name=trace.derived(name))
-        )
+        work = trace.table(kind).filter(inside)
+        work = work.select("process", "device", "stream", "start", "end", name=trace.derived(name))
         lane = pl.format(f"GPU {{}} {kind.name}", "device")
         parts.append(work.with_columns(lane=lane, group=3 + (kind == COPIES), nests=True))
     seen = trace.recorded(ALLOCATIONS) and not trace.obstacle(ALLOCATIONS)
@@ -5076,7 +5070,7 @@ class Run(NamedTuple):
 def run_of(trace: Trace) -> Run:
     failed = {query for query, _ in trace.failures}
     iterations: dict[Query, list[int | None]] = {query: [] for query in failed}
-    counts = pl.col("sound") & ~pl.col("window").is_in(trace.on_cpu.to_list())
+    counts = pl.col("sound") & ~in_windows(trace.on_cpu)
     for query, duration, sound in trace.select(Selection()).select("query", "duration_ns", counts).rows():
         iterations.setdefault(as_query(query), []).append(duration if sound else None)
     started = min((facts.utc_ns for facts in trace.facts if facts.utc_ns is not None), default=None)
@@ -5120,19 +5114,16 @@ def per_iteration(rows: pl.DataFrame, windows: pl.DataFrame, by: Sequence[str], 
 def warm_costs(trace: Trace, ask: Selection, by: Sequence[str]) -> tuple[pl.DataFrame, pl.DataFrame]:
     """The `ns`, `count` and `wall_ns` of each row of `by` in a warm iteration; and the queries that have one."""
     windows = samples_of(trace, ask, on_gpu=bool({"kernel", "cause"} & set(by)))
+    unknown = pl.lit(None, pl.Int64)
     if "cause" in by:
-        unknown = pl.lit(None, pl.Int64)
-        rows = (
-            brackets_of(trace, by).drop_nulls("active_ns").with_columns(ns="active_ns", count=unknown, wall_ns=unknown)
-        )
+        rows = brackets_of(trace, by).drop_nulls("active_ns")
+        rows = rows.with_columns(ns="active_ns", count=unknown, wall_ns=unknown)
     elif "kernel" in by:
         rows = kernels_by_name(trace, ask._replace(query=()), ["window", "query", *by])
-        rows = rows.with_columns(ns="device_time_ns", wall_ns=pl.lit(None, pl.Int64))
+        rows = rows.with_columns(ns="device_time_ns", wall_ns=unknown)
     else:
-        rows = trace.totals.filter(pl.col("operator") != TOTAL).rename(
-            {"host_time_ns": "ns", "wall_time_ns": "wall_ns"}
-        )
-    means = per_iteration(rows, windows, by, ["ns", "count", "wall_ns"]).with_columns(whole(pl.col("ns", "wall_ns")))
+        rows = trace.totals.filter(pl.col("operator") != TOTAL).with_columns(ns="host_time_ns", wall_ns="wall_time_ns")
+    means = per_iteration(rows, windows, by, ["ns", "count", "wall_ns"]).with_columns(rounded(pl.col("ns", "wall_ns")))
     return means.cast({"query": pl.String}), windows.select(pl.col("query").cast(pl.String))
 
 
@@ -5165,7 +5156,7 @@ def operator_verdicts(base: Trace, new: Trace, ask: Selection) -> dict[tuple[Que
     sides = []
     for trace in (base, new):
         rows = trace.totals.filter(pl.col("operator") != TOTAL)
-        warm = pl.col("window").is_in(trace.select(ask._replace(query=())).filter("warm")["window"].to_list())
+        warm = in_windows(trace.select(ask._replace(query=())).filter("warm"))
         walls = rows.group_by("query", "operator").agg(pl.col("wall_time_ns").filter(warm)).rows()
         sides.append({(as_query(query), operator): times for query, operator, times in walls})
     return judge(sides[0], sides[1], ask.threshold, ask.drift)
@@ -5281,9 +5272,8 @@ def enclosed(records: pl.DataFrame, ranges: pl.DataFrame) -> pl.DataFrame:
     found = [pairs.clear()]
     while len(pairs):  # one range for each record, the nearest pairs first
         found.append(pairs.filter(pl.col("left").is_first_distinct(), pl.col("right").is_first_distinct()))
-        pairs = (
-            pairs.join(found[-1], on="left", how="anti").join(found[-1], on="right", how="anti").sort("distance", "row")
-        )
+        pairs = pairs.join(found[-1], on="left", how="anti").join(found[-1], on="right", how="anti")
+        pairs = pairs.sort("distance", "row")
     return pl.concat(found).select("row", "node")
 
 
@@ -5311,16 +5301,16 @@ class Plans:
             return f"{self.path} has traces but no plan; only the streaming engine logs one, so run with that"
         return f"{self.path} has no traces; run the benchmark with CUDF_POLARS_LOG_TRACES=1 and --collect-traces"
 
-    def in_windows(self, logged: pl.DataFrame) -> pl.DataFrame:
+    def with_windows(self, logged: pl.DataFrame) -> pl.DataFrame:
         windows = self.trace.windows.distinct.with_columns(pl.col("query").cast(pl.String))
-        slack = whole(SLACK_NS + SLACK_SHARE * pl.col("duration_ns"))
+        slack = rounded(SLACK_NS + SLACK_SHARE * pl.col("duration_ns"))
         return logged.join(windows.select("window", *WINDOW, slack=slack), on=WINDOW).drop(WINDOW)
 
     @cached_property
     def operators(self) -> pl.DataFrame:
         """The operator ranges, each with its `node`. The offsets are checked: most records must find their range."""
         ranges = self.trace.operators.drop_nulls("window").with_columns(pid=pl.col("process") % PID_STRIDE)
-        records = self.in_windows(self.traces.evaluations).join(ranges, on="label", how="semi")
+        records = self.with_windows(self.traces.evaluations).join(ranges, on="label", how="semi")
         exact = records.filter(pl.col("label") != SCAN_LABELS[1])
         offsets = clock_offsets(exact, ranges)
         shifted = records.join(offsets, on=["window", "pid"]).with_columns(pl.col("start", "end") - pl.col("offset"))
@@ -5351,9 +5341,20 @@ def query_plans(plans: Plans, windows: pl.DataFrame) -> tuple[dict[Query, dict[s
     """Each query's plan, which is that of its last iteration, and the windows that ran that very plan."""
     logged = [(as_query(q), plans.traces.plans.get((str(q), i), {})) for q, i in windows.select(WINDOW).rows()]
     latest = dict(logged) | {query: nodes for query, nodes in logged if nodes}
-    return latest, windows.filter(
-        pl.Series([nodes.keys() == latest[query].keys() for query, nodes in logged], dtype=pl.Boolean)
-    )
+    same = [nodes.keys() == latest[query].keys() for query, nodes in logged]
+    return latest, windows.filter(pl.Series(same, dtype=pl.Boolean))
+
+
+def node_outputs(plans: Plans, windows: pl.DataFrame) -> pl.DataFrame:
+    """Each node's `rows` in a mean iteration, and its `decision`. The ranks' rows add up, unless each has them all."""
+    place, logged = ["query", "node"], {key: pl.max(key) for key in ("rows", "duplicated", "decision")}
+    actors = among(plans.with_windows(plans.traces.actors), windows).with_columns(plans.trace.windows.names())
+    actors = grouped(actors, ["window", *place, "pid"], **logged)
+    adds_up = ~pl.col("duplicated").any() & (pl.count("rows") > 0)
+    produced = pl.when(adds_up).then(pl.sum("rows")).otherwise(pl.max("rows"))
+    actors = grouped(actors, ["window", *place], rows=produced, decision=pl.max("decision"))
+    decisions = pl.col("decision").drop_nulls().unique().sort().str.join(", ").replace("", None)
+    return grouped(actors, place, rows=rounded(pl.mean("rows")), decision=decisions)
 
 
 def node_times(plans: Plans, ask: Selection) -> pl.DataFrame:
@@ -5371,19 +5372,9 @@ def node_times(plans: Plans, ask: Selection) -> pl.DataFrame:
     ranges = ranges.with_columns(pl.when(attach(ranges, tree, place)["type"].is_not_null()).then("node"))
     times = summed(ranges, ["window", *place], NODE_MEASURES)
     times = per_iteration(times, windows, ["node"], measure_keys(*NODE_MEASURES))
-    actors = among(plans.in_windows(plans.traces.actors), windows).with_columns(trace.windows.names())
-    actors = grouped(
-        actors, ["window", *place, "pid"], **{key: pl.max(key) for key in ("rows", "duplicated", "decision")}
-    )
-    produced = (
-        pl.when(pl.col("duplicated").any() | (pl.count("rows") == 0)).then(pl.max("rows")).otherwise(pl.sum("rows"))
-    )
-    actors = grouped(actors, ["window", *place], rows=produced, decision=pl.max("decision"))
-    decisions = pl.col("decision").drop_nulls().unique().sort().str.join(", ").replace("", None)
-    actors = grouped(actors, place, rows=whole(pl.mean("rows")), decision=decisions)
     rows = pl.concat([tree, times.filter(pl.col("node").is_null()).select(place)], how="diagonal")
-    rows = attach(attach(rows.sort("query", maintain_order=True), times, place), actors, place)
-    rows = rows.with_columns(pl.col("count").fill_null(0), whole(pl.col(PLAN_KEYS[-3:]).fill_null(0)))
+    rows = attach(attach(rows.sort("query", maintain_order=True), times, place), node_outputs(plans, windows), place)
+    rows = rows.with_columns(pl.col("count").fill_null(0), rounded(pl.col(PLAN_KEYS[-3:]).fill_null(0)))
     unseen = among(windows, trace.blind) if trace.has_cuda else windows
     return unknown_where(rows, unseen.select("query"), ["device_time_ns"]).select(PLAN_KEYS)
 
@@ -5492,24 +5483,31 @@ def domain_notes(trace: Trace) -> list[str]:
     return [f"No operators are known: {problem}."] if problem else []
 
 
+def dimension_notes(trace: Trace, by: Sequence[str]) -> list[Note]:
+    return domain_notes(trace) if {"operator", *WINDOW} & set(by) else []
+
+
 def windows_named(trace: Trace, windows: pl.Series) -> str:
     """Some windows, by the name of their query where they are all of its iterations."""
-    found = trace.windows.distinct.with_columns(chosen=pl.col("window").is_in(windows.to_list()))
+    found = trace.windows.distinct.with_columns(chosen=in_windows(windows))
     found = found.select("query", pl.when(~pl.col("chosen").all().over("query")).then("iteration"), "chosen")
-    return listed(
-        itertools.starmap(window_name, found.filter("chosen").unique(maintain_order=True).drop("chosen").rows()), 3
-    )
+    names = found.filter("chosen").unique(maintain_order=True).select(WINDOW).rows()
+    return listed(itertools.starmap(window_name, names), 3)
+
+
+def why_blind(trace: Trace, process: int) -> str:
+    if (use := trace.cuda.get(process)) is None:
+        return "no CUDA records"
+    if use.lost_kernels:
+        return "CUDA launches and no kernels"
+    return f"CUDA records that stop at {human(use.last, 'ns')} of {human(trace.bounds[1], 'ns')}"
 
 
 def blind_notes(trace: Trace, ask: Selection) -> list[Note]:
     reasons: dict[str, list[int]] = defaultdict(list)
     blind = trace.keep(trace.blind, ask)
     for process in blind["process"].unique().sort():
-        use = trace.cuda.get(process)
-        stopped = f"CUDA records that stop at {human(use.last, 'ns')} of {human(trace.bounds[1], 'ns')}" if use else ""
-        reasons["CUDA launches and no kernels" if use and use.lost_kernels else stopped or "no CUDA records"] += [
-            process
-        ]
+        reasons[why_blind(trace, process)].append(process)
     said = listed((f"process {listed(processes, 4)} has {reason}" for reason, processes in reasons.items()), 3)
     where = f" in {windows_named(trace, blind['window'])}" if trace.windows else ""
     return [f"The GPU is unknown{where}, not idle, and its figures are null or too low: {said}."] if reasons else []
@@ -5529,16 +5527,13 @@ def cuda_notes(trace: Trace, ask: Selection, effect: str) -> list[Note]:
     later = among(trace.working.filter(pl.col("start") > last), windows)
     lasting = GOOD_PART * later.select(union_length()).item() > windows["duration_ns"].sum()
     doubtful = lasting and len(later) >= (3 if trace.windows else 1)  # a query may well end on the host
-    return [
-        f"CUDA records stop at {human(last, 'ns')}, and operators go on: the GPU may not have been idle."
-    ] * doubtful
+    note = f"CUDA records stop at {human(last, 'ns')}, and operators go on: the GPU may not have been idle."
+    return [note] if doubtful else []
 
 
-def doubts(trace: Trace, ask: Selection) -> list[Note]:
+def window_doubts(trace: Trace, ask: Selection) -> list[Note]:
     """Notes on the selected windows that are not what they seem."""
     notes, chosen = [], trace.select(ask)
-    for key, terms in zip(WINDOW, (ask.query, ask.iteration), strict=True):
-        notes += unmatched_notes(key, terms, trace.windows.distinct[key].unique().to_list())
     if failed := failures_in(trace, ask):
         names = listed(dict.fromkeys(query for query, _ in failed))
         notes.append(f"The runner reported failures in query {names}. A failed iteration is never a warm sample.")
@@ -5558,6 +5553,14 @@ def doubts(trace: Trace, ask: Selection) -> list[Note]:
 def unmatched_notes(key: str, terms: Sequence[str], names: Sequence[object]) -> list[Note]:
     lacking = [term for term in terms if not picked([term], names)]
     return [f"--{key} '{term}' matches nothing{nearest(term, names)}." for term in lacking]
+
+
+def doubts(trace: Trace, ask: Selection) -> list[Note]:
+    """What any view should say of a selection: the terms that match nothing, and the `window_doubts`."""
+    notes = []
+    for key, terms in zip(WINDOW, (ask.query, ask.iteration), strict=True):
+        notes += unmatched_notes(key, terms, trace.windows.distinct[key].unique().to_list())
+    return notes + window_doubts(trace, ask)
 
 
 def window_notes(trace: Trace) -> list[Note]:
@@ -5791,7 +5794,7 @@ def kernels_view(trace: Trace, ask: Selection, show: Display) -> Document:
 def copies_view(trace: Trace, ask: Selection, show: Display) -> Document:
     by = chosen_keys(ask.by, COPY_DIMENSIONS, ("direction", "memory"))
     notes = blind_notes(trace, ask) if trace.has_cuda else cuda_notes(trace, ask, "there are no copies")
-    notes += doubts(trace, ask) + (domain_notes(trace) if {"operator", *WINDOW} & set(by) else [])
+    notes += doubts(trace, ask) + dimension_notes(trace, by)
     table = Table(copy_times(trace, ask, by), by, COPY_COLUMNS, bar=["bytes"])
     return listing(table, show, notes, scope_footer(trace, ask, by), 40)
 
@@ -5804,23 +5807,18 @@ POOL_SHARE = 0.9  # of a peak, in one block
 def api_view(trace: Trace, ask: Selection, show: Display) -> Document:
     by = chosen_keys(ask.by, CALL_DIMENSIONS, CALL_KEYS)
     rows = call_totals(trace, ask, by)
-    notes = (
-        doubts(trace, ask) + blind_notes(trace, ask) + (domain_notes(trace) if {"operator", *WINDOW} & set(by) else [])
-    )
+    notes = doubts(trace, ask) + blind_notes(trace, ask) + dimension_notes(trace, by)
     if not trace.recorded(CUDA_CALLS):
         notes.append("No CUDA calls were recorded. That needs a GPU, and `cuda` in nsys's --trace.")
     footer = [*scope_footer(trace, ask, by), "Idle is the wall time in which the caller's GPUs had no work."]
     if (rows["count"] == 0).any():
         footer.append("A row with no count is loading inside calls that count under their own kind.")
-    return listing(
-        Table(rows, by, bar=["host_time_ns"], measures=CALL_MEASURES), show, notes, footer if len(rows) else (), 30
-    )
+    table = Table(rows, by, bar=["host_time_ns"], measures=CALL_MEASURES)
+    return listing(table, show, notes, footer if len(rows) else (), 30)
 
 
 def memory_notes(trace: Trace, peaks: pl.DataFrame) -> Iterator[Note]:
-    if silent := [
-        member.name for member in trace.members if member.facts.cuda and not member.facts.source_rows["allocations"]
-    ]:
+    if silent := [m.name for m in trace.members if m.facts.cuda and not m.facts.source_rows[ALLOCATIONS.name]]:
         yield f"Peaks may be too low: {listed(silent, 3)} has no allocation events."
     if strays := trace.table(ALLOCATIONS).select(pl.col("bytes").null_count()).collect().item():
         yield f"Ignored: {counted(strays, 'free')} with no recorded allocation, so peaks may be too low."
@@ -5950,9 +5948,8 @@ def diagnosis(trace: Trace, ask: Selection, show: Display, rows: pl.DataFrame) -
     queries, heat = windows["query"].n_unique(), "warm " if windows["warm"].all() else ""
     what = f"One {heat}pass of {queries} queries" if queries > 1 else f"One {heat}iteration"
     lead = f"{what if trace.windows else 'The capture'} takes {human(one_pass(windows), 'ns')}."
-    rest = f"Showing {len(first)} of {len(rows):,} findings" + (
-        "." if show.format == "html" else "; --limit sets how many."
-    )
+    more = "" if show.format == "html" else "; --limit sets how many"
+    rest = f"Showing {len(first)} of {len(rows):,} findings{more}."
     return [
         f"{lead} What removing each cause would save:",
         "",
@@ -6041,9 +6038,8 @@ def timeline_view(trace: Trace, ask: Selection, show: Display) -> Document:
         notes.append(f"{title} is {which}; choose with --query and --iteration.")
     drawing = [Column(key, key, "text", "") for key in ("group", "nests")]
     table = arranged(Table(window_spans(trace, chosen), ("lane", "process", "start_ns"), drawing), show)
-    return Document(
-        table._replace(rows=table.rows.select(TIMELINE_KEYS), shown=()), [Chart(title, start, end, table.rows)], notes
-    )
+    data = table._replace(rows=table.rows.select(TIMELINE_KEYS), shown=())
+    return Document(data, [Chart(title, start, end, table.rows)], notes)
 
 
 def sql_column(key: str, dtype: pl.DataType, computed: set[str]) -> Column:
@@ -6243,6 +6239,27 @@ def calls_text(row: Row) -> str:
     return " -> ".join(dict.fromkeys(human(row[key], "number") for key in ("base_count", "new_count")))
 
 
+def same_recording(base: Run, new: Run) -> bool:
+    if base.trace and new.trace:
+        before, after = ({facts.session for facts in trace.facts} - {None} for trace in (base.trace, new.trace))
+        return bool(before) and before == after
+    return not (base.trace or new.trace) and base.iterations == new.iterations
+
+
+def side_notes(found: Comparison, name: str, run: Run) -> Iterator[Note]:
+    """What one of the two runs lacks, or cannot show."""
+    if absent := [query for query in found.verdicts if query not in run.iterations and query is not None]:
+        yield f"Missing from {name}: query {listed(absent)}."
+    if (trace := run.trace) is None:
+        if failed := [query for query in found.verdicts if query in run.failed]:
+            yield f"{name}: query {listed(failed)} has failed iterations, which are no samples."
+        return
+    if len(cut := trace.select(found.ask).filter("unclosed")):
+        yield f"{name} was cut short in {windows_named(trace, cut['window'])}, which is no sample."
+    own = run_notes(trace) + window_notes(trace) + blind_notes(trace, found.ask) + window_doubts(trace, found.ask)
+    yield from (f"{name}: {note}" for note in own)
+
+
 def difference_notes(found: Comparison, by: Sequence[str]) -> Iterator[Note]:
     """What else differs between the runs, and could explain a change."""
     base, new = found.runs.values()
@@ -6254,26 +6271,14 @@ def difference_notes(found: Comparison, by: Sequence[str]) -> Iterator[Note]:
     if gpus[0] != gpus[1] if alike else all(gpus) and set(gpus[0]) != set(gpus[1]):
         said = [listed(f"{count} x {name}" for name, count in names.items()) or "none" for names in gpus]
         yield f"The GPUs differ: {said[0]} in BASE, {said[1]} in NEW."
-    if found.traces:
-        before, after = (len(trace.processes) for trace in found.traces)
-        yield from [f"The number of processes differs: {before} in BASE, {after} in NEW."] * (before != after)
-        sessions = [{facts.session for facts in trace.facts} - {None} for trace in found.traces]
-        yield from ["BASE and NEW are the same recording."] * bool(sessions[0] and sessions[0] == sessions[1])
+    if base.trace and new.trace and (before := len(base.trace.processes)) != (after := len(new.trace.processes)):
+        yield f"The number of processes differs: {before} in BASE, {after} in NEW."
+    if same_recording(base, new):
+        yield "BASE and NEW are the same recording."
     for name, run in found.runs.items():
-        if absent := [query for query in found.verdicts if query not in run.iterations and query is not None]:
-            yield f"Missing from {name}: query {listed(absent)}."
-        if run.trace is None and (failed := [query for query in found.verdicts if query in run.failed]):
-            yield f"{name}: query {listed(failed)} has failed iterations, which are no samples."
-        if (trace := run.trace) is not None:
-            if len(cut := trace.select(found.ask).filter("unclosed")):
-                yield f"{name} was cut short in {windows_named(trace, cut['window'])}, which is no sample."
-            own = run_notes(trace) + window_notes(trace) + blind_notes(trace, found.ask)
-            own += [note for note in doubts(trace, found.ask) if not note.startswith("--")]
-            yield from (f"{name}: {note}" for note in own)
+        yield from side_notes(found, name, run)
     if "cause" in by and found.traces and not any(trace.has_cuda for trace in found.traces):
         yield from cuda_notes(found.traces[0], found.ask, "waiting for the GPU cannot be told from host work")
-    if base.trace is None and new.trace is None and base.iterations == new.iterations:
-        yield "BASE and NEW are the same recording."
     yield from (*found.unmatched, *found.obstacles(by))
 
 
@@ -6342,7 +6347,7 @@ def compare_view(runs: tuple[Run, Run], ask: Selection, show: Display) -> Docume
         table, remark = changes_table(found, by)
         long = ask.full_names and "kernel" in by and show.format == "table"
         table = with_long_names(table, found.traces or ()) if long else table
-        footer = [remark, *footer[-1:] * ask.gate]
+        footer = [remark, footer[-1]] if ask.gate else [remark]
     else:
         shown: list[str | Cell] = [*COMPARE_KEYS[:6], cell("n", "{base_n}/{new_n}".format_map, "id"), "verdict"]
         frame = frame_of([map(row.get, COMPARE_KEYS) for row in rows], COMPARE_KEYS)
@@ -6398,9 +6403,8 @@ def trend_notes(nights: Sequence[Night], found: Mapping[Query, Sequence[Night]],
 
 def step_line(row: Row) -> str:
     change = f"{human(row['change_pct'], 'change')} ({from_to(row['before_ns'], row['after_ns'], 'ns')})"
-    return f"{row['verdict']} since {row['run']}: {change}" + (
-        f", most in {row['top_operator']}" if row["top_operator"] else ""
-    )
+    where = f", most in {row['top_operator']}" if row["top_operator"] else ""
+    return f"{row['verdict']} since {row['run']}: {change}{where}"
 
 
 def history_table(nights: Sequence[Night], found: Mapping[Query, Sequence[Night]], steps: Table) -> Table:
@@ -6429,16 +6433,11 @@ def trend_view(runs: Iterable[Run], ask: Selection, show: Display) -> Document:
     steps = frame_of([step for query in found for step in steps_of(query, found[query], ask.threshold)], STEP_KEYS)
     data, footer = arranged(Table(steps, STEP_KEYS[:2]), show), []
     if found and len(nights) >= 2 * SHORTEST_LEVEL:
-        drift, shown = (
-            f"{100 * measured_drift(found):.1f}%",
-            f"Showing {len(data.rows)} of " * (len(data.rows) < len(steps)),
-        )
-        footer.append(f"{shown}{counted(len(steps), 'step')} of over {100 * ask.threshold:g}%.")
-        footer.append(f"A new level is a step once {SHORTEST_LEVEL} runs have it.")
-        footer = [
-            " ".join(footer),
-            f"Runs drift by {drift} beyond their own noise: pass `--drift {drift}` to `compare`.",
-        ]
+        shown = f"Showing {len(data.rows)} of " if len(data.rows) < len(steps) else ""
+        count = f"{shown}{counted(len(steps), 'step')} of over {100 * ask.threshold:g}%"
+        drift = f"{100 * measured_drift(found):.1f}%"
+        footer.append(f"{count}. A new level is a step once {SHORTEST_LEVEL} runs have it.")
+        footer.append(f"Runs drift by {drift} beyond their own noise: pass `--drift {drift}` to `compare`.")
     return Document(data, [history_table(nights, found, data), *footer], notes)
 
 
@@ -6545,9 +6544,8 @@ def query_section(trace: Trace, plans: Plans | None, ask: Selection, show: Displ
     leading = [block.title for _, part in found for block in part.blocks if isinstance(block, Finding)]
     time = human(usable["duration_ns"].median(), "ns") if median["sound"] else "failed or cut short"
     notes = [note for _, part in found for note in part.notes]
-    return Section(
-        query_name(median["query"]), blocks, notes, as_query(median["query"]), " · ".join([time, *leading[:1]])
-    )
+    query = as_query(median["query"])
+    return Section(query_name(query), blocks, notes, query, " · ".join([time, *leading[:1]]))
 
 
 def fresh_notes(notes: Iterable[Note], said: Iterable[Note] = ()) -> list[Note]:
@@ -7646,9 +7644,8 @@ def markdown_table(table: Table) -> Iterator[str]:
         strong = "**" if line.style.startswith("bold") else ""
         yield f"| {' | '.join(strong + markdown_text(cell) + strong for cell in line.cells)} |"
     for line in lines:
-        if found := [
-            text for text in (table.details(line.row) if table.details else ()) if text not in line.row.values()
-        ]:
+        details = table.details(line.row) if table.details else ()
+        if found := [text for text in details if text not in line.row.values()]:
             yield from ("", f"**{markdown_text(branch_label(keys[0], line.row[keys[0]]))}**", "")
             yield from (f"- {markdown_text(printable(detail))}" for detail in found)
     for remark in left_out(table):
@@ -7658,16 +7655,12 @@ def markdown_table(table: Table) -> Iterator[str]:
 def block_markdown(block: Block, document: Document) -> str:
     match block:
         case Table() | Chart():
-            return "\n".join(
-                markdown_table(block if isinstance(block, Table) and not document.single else document.data)
-            )
+            table = block if isinstance(block, Table) and not document.single else document.data
+            return "\n".join(markdown_table(table))
         case Finding():
-            title, evidence, advice = (
-                markdown_text(printable(text)) for text in (block.title, block.evidence, block.advice)
-            )
-            return (
-                f"**{title}: {block.gain}**\n\n{evidence}. {advice}\n\n{block_markdown(Shell(block.command), document)}"
-            )
+            parts: list[Block] = [block.title, f"{block.evidence}. {block.advice}", Shell(block.command)]
+            title, sentences, command = (block_markdown(part, document) for part in parts)
+            return f"**{title}: {block.gain}**\n\n{sentences}\n\n{command}"
         case Shell():
             fence = "`" * max([3, *(len(run) + 1 for run in re.findall(r"`+", block.line))])
             return f"{fence}sh\n{printable(block.line)}\n{fence}"
@@ -7935,6 +7928,7 @@ addEventListener("hashchange", reveal);
 addEventListener("click", event => event.target.hash && event.target.hash === location.hash && reveal());
 reveal();
 """
+ZOOM = '<button value="2" aria-label="Zoom in">+</button><button value="0.5" aria-label="Zoom out">-</button>'
 SPLIT_COLOURS = ("#4c9a2a", "#1a9aa0", "#9558b2", "#d0679d", "#3273c4", "#d98e04", "#8c959f")
 
 
@@ -7981,9 +7975,7 @@ def html_table(table: Table, queries: set[str]) -> Iterator[str]:
         if table.bar and not is_total(table, row):
             own.append(f"<td>{html_bar(zip((row[key] or 0 for key in table.bar), styles, strict=True), longest)}</td>")
         details = "<br>".join(map(markup_text, table.details(row) if table.details else ()))
-        under = f'<tr><td></td><td class="text" colspan="{len(cells)}"><small>{details}</small></td></tr>' * bool(
-            details
-        )
+        under = details and f'<tr><td></td><td class="text" colspan="{len(cells)}"><small>{details}</small></td></tr>'
         yield f'<tbody class="{"total" * is_total(table, row)}"><tr>{"".join(own)}</tr>{under}</tbody>'
     yield "</table></div>"
     if stacked:
@@ -8029,10 +8021,7 @@ def block_html(block: Block, queries: set[str], level: int) -> Iterable[str]:
         case Finding():
             return html_finding(block, queries)
         case Chart():
-            zoom = (
-                '<button value="2" aria-label="Zoom in">+</button><button value="0.5" aria-label="Zoom out">-</button>'
-            )
-            caption = f'<figcaption style="display:none">{zoom}<output></output></figcaption>'  # the script shows it
+            caption = f'<figcaption style="display:none">{ZOOM}<output></output></figcaption>'  # the script shows it
             return [f'<figure>{caption}<div class="scroll" tabindex="0">{chart_svg(block)}</div></figure>']
         case Shell():
             return [f"<pre>{markup_text(block.line)}</pre>"]
@@ -8218,7 +8207,7 @@ class Request:
 
     def storage(self) -> Storage:
         names = [*self.options.get("reports", ()), *filter(None, [self.options.get("base")])]
-        named = (Path(os.path.expanduser(name)).resolve() for name in names)
+        named = (typed_path(name).resolve() for name in names)
         self.options |= {"tell": self.notes.append, "spared": frozenset(named)}
         return self.build(Storage)
 
@@ -8253,7 +8242,7 @@ def one_run(request: Request, *, explained: bool = False) -> Trace:
 
 def runs_named(request: Request, name: str, title: str) -> list[Run]:
     """The one run of a report or a folder, or every run of a results file."""
-    if name and is_results(path := Path(os.path.expanduser(name))):
+    if name and is_results(path := typed_path(name)):
         request.reports.append(path)
         return list(runs_in(path, title))
     trace = request.trace([name])
@@ -8261,13 +8250,17 @@ def runs_named(request: Request, name: str, title: str) -> list[Run]:
     return [run_of(trace)._replace(name=title)]
 
 
+def last_run(request: Request, name: str) -> Run:
+    return runs_named(request, name, name)[-1]
+
+
 def two_runs(request: Request) -> list[Run]:
-    return [runs_named(request, name, name)[-1] for name in request.options["reports"]]
+    return [last_run(request, name) for name in request.options["reports"]]
 
 
 def many_runs_of(request: Request) -> Iterator[Run]:
     """One after another, so that only one report is in memory. A run goes by its file's name, if no other has that."""
-    paths = [Path(os.path.expanduser(name)) for name in request.options["reports"]]
+    paths = [typed_path(name) for name in request.options["reports"]]
     paths = [path for path in paths if not is_ours(path)]
     reports = {stem_of(path): path for path in paths if sniff(path) == "report"}
     older = [p for p in paths if stem_of(p) in reports and export_state(p, reports[stem_of(p)]) == ExportState.STALE]
@@ -8284,7 +8277,7 @@ def many_runs_of(request: Request) -> Iterator[Run]:
 
 
 def plans_of(request: Request, trace: Trace) -> Plans:
-    return Plans(trace, Path(os.path.expanduser(request.options["results"])))
+    return Plans(trace, typed_path(request.options["results"]))
 
 
 def one_profile(request: Request) -> Profile:
@@ -8297,7 +8290,7 @@ def two_profiles(request: Request) -> list[Profile]:
 
 def only_profiles(names: Sequence[str]) -> bool:
     """Whether the user means Nsight Compute reports, to a command that takes either kind."""
-    paths = [Path(os.path.expanduser(name)) for name in names or ["."]]
+    paths = [typed_path(name) for name in names or ["."]]
     return all(
         not reports_in(path, ncu=False) and reports_in(path, ncu=True)
         if path.is_dir()
@@ -8311,16 +8304,16 @@ def run_or_profile(request: Request) -> Trace | Profile:
 
 
 def info_or_ncu_summary(source: Trace | Profile, ask: Selection, show: Display) -> Document:
-    return (
-        info_view(source, ask, show) if isinstance(source, Trace) else ncu_summary_view(source, LaunchSelection(), show)
-    )
+    if isinstance(source, Trace):
+        return info_view(source, ask, show)
+    return ncu_summary_view(source, LaunchSelection(), show)
 
 
 def cleaned(request: Request) -> list[tuple[str, int]]:
     """Remove the caches of reports, also of ones that are gone."""
     names = request.options["reports"]
     for name in [name for name in names if not is_ours(Path(name))] or names or [None]:
-        path = Path(os.path.expanduser(name or "."))
+        path = typed_path(name or ".")
         if not path.exists() and beside(path, ".parquet").is_dir():
             request.reports.append(path)
         elif name and path.is_dir() and not sniff(path):
@@ -8330,7 +8323,7 @@ def cleaned(request: Request) -> list[tuple[str, int]]:
     removed = []
     for path in dict.fromkeys(path.resolve() for path in request.reports):
         ncu = path.suffix in NCU_SUFFIXES or sniff(path) == "ncu"
-        removed += remove_cache(path, request.storage(), NCU_TABLES if ncu else (*KINDS, *RETIRED_TABLES))
+        removed += remove_cache(path, request.storage(), NCU_TABLES if ncu else (*KINDS, *RETIRED_TABLES), ncu=ncu)
     return removed
 
 
@@ -8341,9 +8334,7 @@ def write_page(request: Request, ask: Selection, show: Display) -> Document:
     target = Path(output, default.name) if output.endswith(os.sep) or os.path.isdir(output) else Path(output)
     check_page_target(target.resolve())
     trace = one_run(request, explained=True)
-    base = (
-        runs_named(request, request.options["base"], request.options["base"])[-1] if "base" in request.options else None
-    )
+    base = last_run(request, request.options["base"]) if "base" in request.options else None
     plans = plans_of(request, trace) if "results" in request.options else None
     page = page_view(trace, base, plans, ask, request.build(Display))
     save_page(target.resolve(), render_html(page, trace.name))

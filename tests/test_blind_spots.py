@@ -29,6 +29,12 @@ def test_the_window_in_which_they_stop_is_doubted_too(cpr):
     assert cpr.rows("busy_ns", "idle", stops_early().range("Sort", 96, 99, thread=2)) == [(None,), (None,)]
 
 
+def test_a_rank_that_only_ends_on_the_host_is_not_doubted_with_it(cpr):
+    run = stops_early().range("Join", 101, 150, process=2).kernel("k", 102, 9, process=2)
+    found = cpr.rows("process device_time_ns", "summary", run.range("Sort", 160, 190, process=2), "--by", "process")
+    assert found[-5:] == [(1, None), (1, None), (2, 9), (2, 0), (2, 9)]
+
+
 def test_a_later_call_shows_that_the_gpu_was_idle(cpr):
     assert cpr.rows("busy_ns", "idle", stops_early().call("cudaFree", 150, 151)) == [(90,), (0,)]
 

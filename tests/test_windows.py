@@ -104,6 +104,11 @@ def test_so_does_an_operator_left_open_in_it(cpr):
     assert cpr.rows("query host_time_ns device_time_ns", "summary", run)[::2] == [(1, 18, 0)]
 
 
+def test_but_not_one_that_began_before_every_window(cpr):
+    run = Run().range("main", 0, None).window(1, 0, 20, 90).kernel("k", 30, 5)
+    assert cpr.rows("query operator host_time_ns device_time_ns", "summary", run)[0] == (1, "main", 90, 5)
+
+
 def test_a_very_name_picks_only_itself(cpr):
     assert cpr.rows("query", "queries", named(1, "q1"), "--query", "q1") == [("q1",)]
 
