@@ -3615,6 +3615,7 @@ def tables_to_cache(recorded: Frames, facts: Facts) -> Frames:
 # ---- Across reports: one clock, one numbering of processes and GPUs, and the windows
 
 PID_STRIDE = 100_000_000  # above every pid
+GOOD_PART = 10  # what lasts less than a tenth of a window or a gap says nothing about it
 
 
 class Member:
@@ -3761,7 +3762,6 @@ class Trace:
         }
         self.has_cuda = any(facts.has_cuda for facts in self.facts)
         self.kernel_ns = sum(facts.kernel_ns for facts in self.facts)
-        self.failures = list(dict.fromkeys((as_query(q), i) for facts in self.facts for q, i in facts.failures))
         self.domains: Counter[str] = Counter()
         for facts in self.facts:
             self.domains.update(facts.domains)
@@ -3784,6 +3784,24 @@ class Trace:
             depends = json.dumps([self.rules, [member.capture.origin for member in self.members]])
             self.derived_tables[kind] = self.members[0].capture.remembered(kind, depends, make).collect()
         return self.derived_tables[kind]
+
+    @cached_property
+    def failures(self) -> list[tuple[Query, int | None]]:
+        """Each query and iteration that the runner said failed, with None for all iterations.
+
+        The runner names its own windows. Those of `--window` fail with any of them that they overlap.
+        """
+        said = list(dict.fromkeys((as_query(q), i) for facts in self.facts for q, i in facts.failures))
+        if not (said and self.rules.window):
+            return said
+        runner = Trace([member.capture for member in self.members], Rules())
+        theirs, own = among(runner.windows.occurrences, runner.select(Selection()).filter("failed")), self.windows
+        pairs = overlaps(theirs, own.occurrences)
+        matched, failed = (
+            [(as_query(query), iteration) for query, iteration in windows[rows].select(WINDOW).rows()]
+            for windows, rows in ((theirs, pairs["left"]), (own.occurrences, pairs["right"]))
+        )
+        return list(dict.fromkeys([*failed, *(name for name in said if name not in matched)]))
 
     def add_failures(self, failures: Iterable[tuple[Query, int | None]]) -> None:
         self.failures, self.selections = list(dict.fromkeys([*self.failures, *failures])), {}
@@ -3970,16 +3988,41 @@ class Trace:
             raise CprError(f"{self.name} has no {lacking}; choose --{key} from {listed(rows[key].unique().sort(), 30)}")
 
     @cached_property
+    def unrecorded(self) -> pl.DataFrame:
+        """Each `window` and `process` whose GPU no report was recording for a good part of that window.
+
+        That is a worker or a rank whose report began late or ended early. A report that never overlaps the one with
+        the window is a recording of its own, as when each query has one.
+        """
+        windows = self.windows.occurrences.select("window", "process", "start", "end", "duration_ns")
+        found = [windows.select("window", "process").clear()]
+        if not self.windows or not all(facts.session and not facts.partial for facts in self.facts):
+            return found[0]  # without a clock, a report's bounds are only those of its events
+        spans = {process: member.bounds for member in self.members for process in member.numbers["process"].values()}
+        first, last = windows.select(pl.min("start"), pl.max("end")).row(0)
+        for process, device in ((use.process, device) for use in self.cuda.values() for device in use.devices):
+            start, end = spans[process]
+            if first < start or end < last:
+                users = [spans[use.process] for use in self.cuda.values() if device in use.devices]
+                recordings = pl.DataFrame(users, ["start", "end"], orient="row")
+                missed = windows["duration_ns"] - Coverage(recordings).within(windows)
+                together = [other for other, (began, ended) in spans.items() if began < end and start < ended]
+                lost = windows.filter(GOOD_PART * missed > pl.col("duration_ns"), pl.col("process").is_in(together))
+                lost = lost.filter(~in_windows(windows.filter(process=process)))
+                found.append(lost.select("window", process=pl.lit(process, pl.Int64)))
+        return pl.concat(found).unique().sort("window", "process")
+
+    @cached_property
     def blind(self) -> pl.DataFrame:
         """Each `window` and `process` whose GPU work may be missing, so that its GPU is unknown there and not idle.
 
-        That is a process with launches and no kernels, and one that runs operators without CUDA records: none at all
-        while others have some, or none from some window on.
+        That is one that went `unrecorded`, one with launches and no kernels, and one that runs operators without CUDA
+        records: none at all while others have some, or none from some window on.
         """
         windows, keys = self.windows.distinct, ["window", "process"]
         last = {process: self.cuda[process].last if process in self.cuda else -FOREVER for process in self.processes}
         lost = pl.DataFrame({"process": [use.process for use in self.cuda.values() if use.lost_kernels]})
-        found = windows.select("window").join(lost.cast(pl.Int64), how="cross")
+        found = pl.concat([self.unrecorded, windows.select("window").join(lost.cast(pl.Int64), how="cross")])
         if self.cuda and min(last.values(), default=FOREVER) < windows["start"].top_k(1).item():
             working = self.working.drop_nulls("window")
             stopped = pl.col("process").replace_strict(last, return_dtype=pl.Int64)
@@ -4241,6 +4284,27 @@ def unknown_where(rows: pl.DataFrame, unknown: pl.DataFrame, keys: Iterable[str]
         return rows
     doubted = attach(rows.select(unknown.columns), unknown.unique().with_columns(doubt=True), unknown.columns)["doubt"]
     return rows.with_columns(pl.when(doubted.is_null()).then(key).alias(key) for key in keys)
+
+
+# ---- Means over iterations
+
+
+def samples_of(trace: Trace, ask: Selection) -> pl.DataFrame:
+    """The windows that stand for a query: its warm ones, or those that `--iteration` picks."""
+    return trace.select(ask).filter("sound" if ask.iteration else "sample", pl.col("duration_ns") > 0)
+
+
+def whole_samples(trace: Trace, ask: Selection, *, on_gpu: bool = False) -> pl.DataFrame:
+    """The samples whose operators were all recorded. With `on_gpu`, all their GPU work was too."""
+    missing = trace.blind if on_gpu else trace.unrecorded
+    return samples_of(trace, ask).filter(~in_windows(trace.on_cpu), ~in_windows(missing))
+
+
+def per_iteration(rows: pl.DataFrame, windows: pl.DataFrame, by: Sequence[str], keys: Sequence[str]) -> pl.DataFrame:
+    """The mean of some columns over each query's windows, for each of some groups."""
+    sums = grouped(among(rows, windows), ["query", *by], **{key: whole_sum(key) for key in keys})
+    sums = attach(sums, grouped(windows, ["query"], n=pl.len()), ["query"])
+    return sums.with_columns(pl.col(keys) / pl.col("n")).drop("n")
 
 
 # ---- Operators
@@ -4628,7 +4692,6 @@ def memory_use(trace: Trace, ask: Selection) -> tuple[pl.DataFrame, pl.DataFrame
 # ---- Idle time
 
 GAP_KEYS = (*WINDOW, "device", "start_ns", "duration_ns", "open_ranges", "next_kernel", "operator", "function")
-GOOD_PART = 10  # what is open for less than a tenth of a gap is not blamed for it
 
 
 def by_device(trace: Trace, windows: pl.DataFrame, *tables: pl.LazyFrame) -> Iterator[tuple[int, list[pl.DataFrame]]]:
@@ -4745,8 +4808,9 @@ def range_cause(rules: Rules) -> pl.Expr:
         "metadata": ours & label.is_in(METADATA_LABELS),
         "scan": is_scan(rules) | (domain == rules.kvikio_domain),
         "planning": ours & (label == PLANNING_LABEL),
-        "host": pl.col("role") == "operator",
+        "host": (pl.col("role") == "operator") & (label != EXECUTION_LABEL),
         "shuffle": domain == SHUFFLE_DOMAIN,
+        "none": pl.col("role") == "operator",  # ExecuteIR only waits, also where --exclude makes it an operator
     }
     return pl.coalesce(pl.when(test).then(code_of(cause)) for cause, test in tests.items()).alias("cause")
 
@@ -4918,9 +4982,8 @@ def brackets_of(trace: Trace, by: Sequence[str]) -> pl.DataFrame:
 
 def diagnosed_windows(trace: Trace, ask: Selection) -> tuple[pl.DataFrame, bool]:
     """The windows that findings rest on, and whether their GPU work is known. Others are used only if none's is."""
-    windows = samples_of(trace, ask).filter(~in_windows(trace.on_cpu))
-    seen = windows.join(trace.blind, on="window", how="anti")
-    return (seen, True) if len(seen) and trace.has_cuda else (windows, False)
+    seen = whole_samples(trace, ask, on_gpu=True)
+    return (seen, True) if len(seen) and trace.has_cuda else (whole_samples(trace, ask), False)
 
 
 def one_pass(windows: pl.DataFrame) -> int:
@@ -5093,27 +5156,15 @@ def judge_runs(base: Run, new: Run, ask: Selection) -> dict[Query, Judgement]:
     if not verdicts:
         raise CprError(f"{base.name} and {new.name} hold no query; give runs that finished")
     if not (chosen := picked(ask.query, verdicts)):
-        choices = listed(sorted(verdicts, key=query_order), 30)
-        raise CprError(f"neither run has query {','.join(ask.query)}; choose --query from {choices}, or see --window")
+        choices = listed(sorted(verdicts.keys() - {None}, key=query_order), 30)
+        remedy = f"choose --query from {choices}, or see --window" if choices else "drop --query, or see --window"
+        raise CprError(f"neither run has query {','.join(ask.query)}; {remedy}")
     return {query: verdicts[query] for query in sorted(chosen, key=query_order)}
-
-
-def samples_of(trace: Trace, ask: Selection, *, on_gpu: bool = False) -> pl.DataFrame:
-    """The windows that a query's means are taken over. With `on_gpu`, only those whose GPU work is all known."""
-    windows = trace.select(ask).filter("sound" if ask.iteration else "sample", pl.col("duration_ns") > 0)
-    return windows.join(trace.blind, on="window", how="anti") if on_gpu else windows
-
-
-def per_iteration(rows: pl.DataFrame, windows: pl.DataFrame, by: Sequence[str], keys: Sequence[str]) -> pl.DataFrame:
-    """The mean of some columns over each query's windows, for each of some groups."""
-    sums = grouped(among(rows, windows), ["query", *by], **{key: whole_sum(key) for key in keys})
-    sums = attach(sums, grouped(windows, ["query"], n=pl.len()), ["query"])
-    return sums.with_columns(pl.col(keys) / pl.col("n")).drop("n")
 
 
 def warm_costs(trace: Trace, ask: Selection, by: Sequence[str]) -> tuple[pl.DataFrame, pl.DataFrame]:
     """The `ns`, `count` and `wall_ns` of each row of `by` in a warm iteration; and the queries that have one."""
-    windows = samples_of(trace, ask, on_gpu=bool({"kernel", "cause"} & set(by)))
+    windows = whole_samples(trace, ask, on_gpu=bool({"kernel", "cause"} & set(by)))
     unknown = pl.lit(None, pl.Int64)
     if "cause" in by:
         rows = brackets_of(trace, by).drop_nulls("active_ns")
@@ -5156,7 +5207,7 @@ def operator_verdicts(base: Trace, new: Trace, ask: Selection) -> dict[tuple[Que
     sides = []
     for trace in (base, new):
         rows = trace.totals.filter(pl.col("operator") != TOTAL)
-        warm = in_windows(trace.select(ask._replace(query=())).filter("warm"))
+        warm = in_windows(whole_samples(trace, ask._replace(query=())).filter("warm"))
         walls = rows.group_by("query", "operator").agg(pl.col("wall_time_ns").filter(warm)).rows()
         sides.append({(as_query(query), operator): times for query, operator, times in walls})
     return judge(sides[0], sides[1], ask.threshold, ask.drift)
@@ -5164,15 +5215,16 @@ def operator_verdicts(base: Trace, new: Trace, ask: Selection) -> dict[tuple[Que
 
 def surroundings(trace: Trace, ask: Selection) -> dict[Query, tuple[float | None, float | None]]:
     """For each query, the bytes that a warm iteration reads, and the idle time of an average GPU."""
-    windows = samples_of(trace, ask)
+    windows = whole_samples(trace, ask)
     reads = grouped(windows.with_columns(bytes_read(trace, windows)), ["query"], read=pl.mean("bytes_read"))
-    idle = grouped(busy_times(trace, samples_of(trace, ask, on_gpu=True)), ["query"], idle=pl.mean("idle_ns"))
+    idle = grouped(busy_times(trace, whole_samples(trace, ask, on_gpu=True)), ["query"], idle=pl.mean("idle_ns"))
     return {as_query(query): (read, idle) for query, read, idle in attach(reads, idle, ["query"]).rows()}
 
 
 # ---- Many runs
 
 STEP_KEYS = keys_of("query run before_ns after_ns change_pct verdict top_operator")
+SLACK_NS, SLACK_SHARE = 500_000, 0.0001  # by which two clocks may disagree: at once, and of the time that passes
 
 
 class Night(NamedTuple):
@@ -5181,6 +5233,7 @@ class Night(NamedTuple):
     run: Run
     warm: dict[Query, list[int]]
     hosts: dict[Query, dict[str, int]]  # each operator's host time in a warm iteration
+    profiled: bool = False
 
     def level(self, query: Query) -> float:
         return statistics.median(map(math.log, self.warm[query]))
@@ -5191,7 +5244,28 @@ def night_of(run: Run, ask: Selection) -> Night:
     for row in warm_costs(run.trace, ask, ["operator"])[0].to_dicts() if run.trace else ():
         hosts[as_query(row["query"])][row["operator"]] = row["ns"]
     warm = {query: times for query, times in run.warm(ask.warmup).items() if times}
-    return Night(run._replace(trace=None), warm, dict(hosts))
+    return Night(run._replace(trace=None), warm, dict(hosts), run.trace is not None)
+
+
+def clocks_agree(logged: int, recorded: int) -> bool:
+    return abs(logged - recorded) <= SLACK_NS + SLACK_SHARE * logged
+
+
+def is_report_of(report: Run, line: Run) -> bool:
+    own, logged = report.warm(0), line.warm(0)
+    alike = {query: len(times) for query, times in own.items()} == {q: len(times) for q, times in logged.items()}
+    return alike and all(all(map(clocks_agree, logged[query], own[query])) for query in own)
+
+
+def repeated_lines(nights: Sequence[Night]) -> list[Night]:
+    """The lines of results files whose run is there already: in another copy of the file, or as a report."""
+    reports, seen, repeats = [night.run for night in nights if night.profiled], set(), []
+    for night in (night for night in nights if not night.profiled):
+        identity = night.run.started, str(night.run.iterations)
+        if (night.run.started and identity in seen) or any(is_report_of(report, night.run) for report in reports):
+            repeats.append(night)
+        seen.add(identity)
+    return repeats
 
 
 def histories(nights: Sequence[Night], ask: Selection) -> dict[Query, list[Night]]:
@@ -5230,7 +5304,6 @@ def measured_drift(found: Mapping[Query, Sequence[Night]]) -> float:
 
 PLAN_KEYS = keys_of("query node parent type detail decision count rows host_time_ns wall_time_ns device_time_ns")
 NODE_MEASURES = (COUNT, CALL_MEASURES[1], CALL_MEASURES[2], Measure("device_time_ns", "sum", ("device_time_ns",)))
-SLACK_NS, SLACK_SHARE = 500_000, 0.0001  # by which two clocks may disagree: at once, and of the time that passes
 
 
 def same_run(trace: Trace, line: ResultsLine) -> float | None:
@@ -5241,7 +5314,7 @@ def same_run(trace: Trace, line: ResultsLine) -> float | None:
     errors = [
         (min(abs(time - duration) for duration in durations), time) for time, durations in logged if time is not None
     ]
-    close = [error for error, time in errors if time and error <= SLACK_NS + SLACK_SHARE * time]
+    close = [error for error, time in errors if time and clocks_agree(time, time + error)]
     return statistics.median(close) if close and len(close) >= 0.75 * len(errors) else None
 
 
@@ -5284,9 +5357,8 @@ class Plans:
         lines = read_results(path)
         errors = {at: error for at, line in enumerate(lines) if (error := same_run(trace, line)) is not None}
         if not errors:
-            raise CprError(
-                f"no run in {path} has the durations of {trace.name}; give the results file of that very run"
-            )
+            remedy = "drop --window" if trace.rules.window else "give the results file of that very run"
+            raise CprError(f"no run in {path} has the durations of the windows of {trace.name}; {remedy}")
         self.trace, self.path = trace, path
         line = lines[min(errors, key=errors.__getitem__)]
         self.traces = read_traces(path, line.number)
@@ -5505,7 +5577,7 @@ def why_blind(trace: Trace, process: int) -> str:
 
 def blind_notes(trace: Trace, ask: Selection) -> list[Note]:
     reasons: dict[str, list[int]] = defaultdict(list)
-    blind = trace.keep(trace.blind, ask)
+    blind = trace.keep(trace.blind.join(trace.unrecorded, on=trace.blind.columns, how="anti"), ask)
     for process in blind["process"].unique().sort():
         reasons[why_blind(trace, process)].append(process)
     said = listed((f"process {listed(processes, 4)} has {reason}" for reason, processes in reasons.items()), 3)
@@ -5541,6 +5613,14 @@ def window_doubts(trace: Trace, ask: Selection) -> list[Note]:
         names = windows_named(trace, on_cpu["window"])
         notes.append(
             f"{names} fell back to the CPU: ConvertIR ran without ExecuteIR. No verdict or finding rests on that."
+        )
+    if len(missed := among(trace.unrecorded, chosen)):
+        reports = listed(
+            (m.name for m in trace.members if set(missed["process"]) & {*m.numbers["process"].values()}), 3
+        )
+        notes.append(
+            f"{windows_named(trace, missed['window'])} ran outside the recording of {reports}, whose GPU is unknown "
+            "there, not idle. Its figures are null or too low."
         )
     if len(clashing := among(chosen, trace.windows.overlapping)):
         notes.append(
@@ -5871,10 +5951,13 @@ def evidence_text(trace: Trace, ask: Selection, row: Row) -> str:
         idle = "in which no recorded thread or GPU was at work" if row["cause"] == "untraced" else "in all"
         return f"{human(row['at_most_ns'], 'ns')} {idle}"
     one, several, sentence = SENTENCES["host" if row["cause"] == "host" else row["noun"]]
-    count, name = max(round(row["count"]), 1), (row["name"] or "unnamed").split(", ")
+    count, name = row["count"], (row["name"] or "unnamed").split(", ")
+    rare = count < 10 and abs(count - round(count)) > 1e-6  # in some iterations only, which rounding would hide
+    how_many = f"on average {count:.2g} {several}" if rare else counted(round(count), one, several)
     figures = {"time": human(round(row["time_ns"]), "ns"), "bytes": human(row["bytes"], "bytes")}
-    figures["longest"] = f", the longest {human(row['max_ns'], 'ns')}" if count > 1 else ""
-    return sentence.format(count=counted(count, one, several), name=listed(name, 2), **figures)
+    uneven = rare or count > 1.5 or row["max_ns"] > 1.5 * row["time_ns"]
+    figures["longest"] = f", the longest {human(row['max_ns'], 'ns')}" if uneven else ""
+    return sentence.format(count=how_many, name=listed(name, 2), **figures)
 
 
 def deeper_command(trace: Trace, ask: Selection, show: Display, row: Row) -> str:
@@ -5899,7 +5982,11 @@ def finding_for(trace: Trace, ask: Selection, show: Display, whole: int, row: Ro
         advice = "One call is nearly all of it, as when CUDA starts up: try timing a second run in the same process"
     elif cause.settings and OPERATOR_DOMAIN in trace.domains:
         advice += f" (see {cause.settings})"
-    own = ask._replace(query=(str(query),)) if focused and re.fullmatch(r"\w+", str(query)) else ask
+    own = (
+        ask._replace(query=(str(query),))
+        if focused and re.fullmatch(r"\w[\w.-]*( [^\W\d][\w.-]*)*", str(query))
+        else ask
+    )
     texts = evidence_text(trace, ask, row), f"{advice}.", deeper_command(trace, own, show, row)
     return Finding(title, row["at_least_ns"], row["at_most_ns"], whole, *texts, as_query(query))
 
@@ -6038,6 +6125,8 @@ def timeline_view(trace: Trace, ask: Selection, show: Display) -> Document:
         notes.append(f"{title} is {which}; choose with --query and --iteration.")
     drawing = [Column(key, key, "text", "") for key in ("group", "nests")]
     table = arranged(Table(window_spans(trace, chosen), ("lane", "process", "start_ns"), drawing), show)
+    if len(table.rows) != table.matched and show.format in ("table", "svg", "perfetto"):
+        notes.append(f"--limit keeps {len(table.rows):,} of {table.matched:,} spans, so the lanes show too little.")
     data = table._replace(rows=table.rows.select(TIMELINE_KEYS), shown=())
     return Document(data, [Chart(title, start, end, table.rows)], notes)
 
@@ -6338,7 +6427,7 @@ def compare_view(runs: tuple[Run, Run], ask: Selection, show: Display) -> Docume
     by = [key for key in chosen_keys(ask.by, ("query", "operator", "kernel", "cause")) if key != "query"]
     if {"kernel", "cause"} <= set(by):
         raise UsageError("--by takes kernel or cause, and not both")
-    found = Comparison(*runs, ask)
+    found = Comparison(*runs, ask._replace(warm=False))  # it takes the warm ones anyway, and must see the others
     if by and found.traces is None:
         raise CprError("a results file has only durations; drop --by, or give two reports")
     rows = [found.figures(query) for query in found.verdicts]
@@ -6350,6 +6439,8 @@ def compare_view(runs: tuple[Run, Run], ask: Selection, show: Display) -> Docume
         footer = [remark, footer[-1]] if ask.gate else [remark]
     else:
         shown: list[str | Cell] = [*COMPARE_KEYS[:6], cell("n", "{base_n}/{new_n}".format_map, "id"), "verdict"]
+        if show.format == "html":  # a phone shows only the first columns
+            shown.insert(4, shown.pop())
         frame = frame_of([map(row.get, COMPARE_KEYS) for row in rows], COMPARE_KEYS)
         table = Table(frame, ["query"], shown=shown, details=found.explanation)
     table, notes = arranged(table, show, 30 if by else None), [*difference_notes(found, by), *sample_notes(found, rows)]
@@ -6375,7 +6466,10 @@ def sparkline(levels: Sequence[float | None]) -> str:
 
 
 def one_history(nights: Sequence[Night]) -> tuple[list[Night], list[Note]]:
-    """The runs in order, less those of another query set or scale factor than the last."""
+    """Each run once and in order, less those of another query set or scale factor than the last."""
+    repeats = {id(night): night.run.name for night in repeated_lines(nights)}
+    nights = [night for night in nights if id(night) not in repeats]
+    notes = [f"Left out: {listed(repeats.values(), 3)}, as a run that is given twice counts once."] if repeats else []
     if all(night.run.started is not None for night in nights):
         nights = sorted(nights, key=lambda night: night.run.started or 0)
     last = [next((night.run.suite[at] for night in reversed(nights) if night.run.suite[at]), None) for at in range(2)]
@@ -6383,13 +6477,16 @@ def one_history(nights: Sequence[Night]) -> tuple[list[Night], list[Note]]:
     others = [night.run.name for night, same in zip(nights, alike, strict=True) if not same]
     suite = f"{last[0] or 'a query set'} at scale factor {human(last[1], 'number')}"
     note = f"Left out: {listed(others, 3)}, as another query set or scale factor is not one history with {suite}."
-    return list(itertools.compress(nights, alike)), [note] if others else []
+    return list(itertools.compress(nights, alike)), [*notes, note] if others else notes
 
 
 def trend_notes(nights: Sequence[Night], found: Mapping[Query, Sequence[Night]], ask: Selection) -> Iterator[Note]:
     queries = sorted({query for night in nights for query in night.run.iterations}, key=query_order)
     yield from unmatched_notes("query", ask.query, queries)
-    queries = picked(ask.query, queries)
+    if None in queries:
+        bare = listed((night.run.name for night in nights if None in night.run.iterations), 3)
+        yield f"Left out: {bare}, with no `Query N - Iteration M` ranges; see --window."
+    queries = picked(ask.query, [query for query in queries if query is not None])
     if len(nights) < 2 * SHORTEST_LEVEL:
         yield f"A step needs {2 * SHORTEST_LEVEL} runs to show, and there are {len(nights)}; use `compare` instead."
     elif short := [query for query in queries if len(found.get(query, ())) < 2 * SHORTEST_LEVEL]:
@@ -6522,7 +6619,7 @@ def query_documents(
     """The views of one query. A page's size must not follow the events, so its tables are of one iteration."""
     own = ask._replace(query=(str(window["query"]),)) if trace.windows else ask
     one = own._replace(iteration=(str(window["iteration"]),)) if trace.windows else ask
-    if trace.select(ask)["query"].n_unique() > 1 and window["sound"]:
+    if trace.select(ask)["query"].n_unique() > 1 and len(among(diagnosed_windows(trace, ask)[0], trace.select(own))):
         yield "Findings", diagnose_view(trace, own, show._replace(limit=3))
     if plans and not plans.lack and window["sound"]:
         yield "Plan", plan_view(plans, own, show)
@@ -7856,7 +7953,7 @@ h1 { margin: .5rem 0 0; font-size: 1.6rem; } h2 { margin: 2rem 0 .5rem; font-siz
 h3, h4 { display: inline; font-size: 1rem; } h4 { display: block; margin: 1.5rem 0 .4rem; }
 a { color: var(--accent); } p { margin: .35rem 0; } section > p, td small { color: var(--soft); }
 h2 + p { color: inherit; } code, pre, .guide { font: .85rem ui-monospace, monospace; }
-pre { margin: .4rem 0 0; white-space: pre-wrap; color: var(--soft); }
+pre { margin: .4rem 0 0; overflow-x: auto; color: var(--soft); } code { display: inline-block; }
 .guide { white-space: pre; font-size: 1.3rem; line-height: 1; color: var(--soft); }
 .notes { margin: .5rem 0; padding: .4rem .8rem .4rem 1.8rem; border-left: 3px solid var(--warn);
   background: var(--card); }
@@ -7881,7 +7978,7 @@ figure { margin: 0; } figure .scroll > svg { display: block; width: 100%; color:
 .zoomed .fine { display: inline; } figcaption { display: flex; gap: .4rem; align-items: center; min-height: 2rem; }
 figcaption button { min-width: 2rem; height: 1.8rem; } output { color: var(--soft); font-size: .85rem; }
 @media (max-width: 40rem) { table, th { font-size: .75rem; } th, td { padding: .2rem .3rem; }
-  .guide { font-size: .7rem; }
+  .guide { font-size: .7rem; } td .bar { min-width: 2.5rem; }
   td.text, td.wide { min-width: 4.5rem; overflow-wrap: anywhere; } td.wide { min-width: 8rem; } }
 """
 PAGE_SCRIPT = """
@@ -7933,7 +8030,7 @@ SPLIT_COLOURS = ("#4c9a2a", "#1a9aa0", "#9558b2", "#d0679d", "#3273c4", "#d98e04
 
 
 def html_sentence(text: str) -> str:
-    return re.sub(r"`([^`]+)`", r"<code>\1</code>", markup_text(text))
+    return re.sub(r"`([^`]+)`|(?<= )(--\w[\w=,-]*\w)", r"<code>\1\2</code>", markup_text(text))
 
 
 def anchor(query: object) -> str:
@@ -8216,9 +8313,9 @@ class Request:
         self.reports += found
         return found
 
-    def trace(self, names: Sequence[str], *, explained: bool = False) -> Trace:
-        """A run. One that is to be `explained` takes whatever windows there are, and the likeliest operator domain."""
-        borrow, guess = explained or self.build(Selection).filtered, explained and "domain" not in self.options
+    def trace(self, names: Sequence[str], *, borrow: bool, guess: bool = False) -> Trace:
+        """A run. It may `borrow` the windows of cudf-polars, and `guess` a domain if the user gave none."""
+        guess = guess and "domain" not in self.options
         trace = open_trace(self.find(names), self.build(Rules), self.storage(), borrow=borrow, guess=guess)
         if guess and trace.rules.domain != OPERATOR_DOMAIN:
             self.notes.append(f"The operators are taken from the NVTX domain '{trace.rules.domain}'; see --domain.")
@@ -8234,8 +8331,9 @@ class Request:
 
 
 def one_run(request: Request, *, explained: bool = False) -> Trace:
-    trace = request.trace(request.options["reports"], explained=explained)
-    trace.check(request.build(Selection))
+    ask = request.build(Selection)
+    trace = request.trace(request.options["reports"], borrow=explained or ask.filtered, guess=explained)
+    trace.check(ask)
     request.notes += run_notes(trace)
     return trace
 
@@ -8245,7 +8343,7 @@ def runs_named(request: Request, name: str, title: str) -> list[Run]:
     if name and is_results(path := typed_path(name)):
         request.reports.append(path)
         return list(runs_in(path, title))
-    trace = request.trace([name])
+    trace = request.trace([name], borrow=True)
     trace.check(Selection())
     return [run_of(trace)._replace(name=title)]
 
@@ -8412,7 +8510,8 @@ COMPARE_RULE = {
     "if an iteration of NEW did; unknown with under 2 samples on a side",
 }
 TREND_RULE = {
-    "runs": "each gives its median warm duration. They go by their recorded start if all have one, and else as given",
+    "runs": "each gives its median warm duration. They go by their recorded start if all have one, and else as given. "
+    "A line of a results file is left out if a report or an earlier line is the same run",
     "steps": "levels of 3 runs or more are fitted by their medians. No run counts for over 4 sigmas, so a bad night "
     "is no step, and each step must earn 2 ln N",
     "drift": "how much neighbouring runs differ, less what the noise of their iterations explains",
@@ -8518,7 +8617,7 @@ COMMANDS = [
         "What changed between two runs?",
         compare_view,
         (*COMPARE_KEYS, "operator", "kernel", "cause", *MOVED_KEYS, *WALL_KEYS),
-        f"--gate --threshold --drift --warmup --full-names --query {LABELS}",
+        f"--gate --threshold --drift --warm --warmup --full-names --query {LABELS}",
         ["base.nsys-rep new.nsys-rep --by kernel --query 3", "base/ new/ --gate --format markdown"],
         by=("operator", "kernel", "cause"),
         topics={"the rule": COMPARE_RULE},
@@ -8529,7 +8628,7 @@ COMMANDS = [
         "Since which run has a query been slower?",
         trend_view,
         (*STEP_KEYS, "median_ns"),
-        f"--threshold --warmup --query {LABELS}",
+        f"--threshold --warm --warmup --query {LABELS}",
         ["pdsh_results.jsonl", "nights/*.nsys-rep --query 9", "pdsh_results.jsonl --by run --format csv"],
         by=["run"],
         inputs=MANY_RUNS,
@@ -8960,7 +9059,9 @@ def frame(command: str, *arguments: str | os.PathLike[str], **flags: object) -> 
         document = document_for(request)
     request.notes += document.notes
     say_notes(request)
-    return document.data.rows.cast({pl.Enum: pl.String})
+    rows = document.data.rows  # a query is a number unless these very rows have a name, whichever command gave them
+    queries = [query_column(column, column.name) for column in rows if isinstance(column.dtype, pl.Enum)]
+    return rows.with_columns(queries).cast({pl.Enum: pl.String})
 
 
 def run() -> NoReturn:

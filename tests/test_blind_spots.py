@@ -52,6 +52,53 @@ def test_a_rank_without_records(cpr):
     assert {least for _, least in rows} == {0} and "imbalance" not in dict(rows)
 
 
+def recorded(run, start, end):
+    return run.add("ANALYSIS_DETAILS", startTime=10**9 + start, duration=end - start)
+
+
+def worker(first, past, process=2, windows=False):
+    """A report of these iterations alone. Each lasts 100 ns, with a kernel of 40 in a Join of 50."""
+    run = recorded(Run(utc=100 * first), 100 * first, 100 * past).gpu(0, "H100", process, uuid=f"gpu{process % 2}")
+    for iteration in range(first, past):
+        at = 100 * (iteration - first)
+        run.range("Join", at + 10, at + 60, process=process).kernel("k", at + 11, 40, process=process)
+        if windows:
+            run.window(1, iteration, at, at + 100, process=process)
+    return run
+
+
+def client():
+    run = recorded(Run(utc=0), 0, 500)
+    for iteration in range(5):
+        run.window(1, iteration, 100 * iteration, 100 * iteration + 100)
+    return run
+
+
+@pytest.mark.parametrize(("first", "past"), [(0, 3), (2, 5)])
+def test_time_outside_a_workers_report_is_unknown(cpr, tmp_path, first, past):
+    for name, own in (("whole", worker(0, 5)), ("part", worker(first, past))):
+        (tmp_path / name).mkdir()
+        client().save(tmp_path / name / "client.sqlite")
+        own.save(tmp_path / name / "worker.sqlite")
+    assert cpr.rows("busy_ns", "idle", "part") == [(40 if first <= at < past else None,) for at in range(5)]
+    assert "outside the recording of worker.sqlite" in cpr.notes and cpr.notes.count("note:") == 1
+    assert cpr.rows("cause at_most_ns", "diagnose", "part")[:2] == [("untraced", 50), ("host", 49)]
+    for key in ("operator", "kernel", "cause"):
+        assert set(cpr.rows("change_ns", "compare", "whole", "part", "--by", key)) == {(0,)}
+
+
+def test_so_is_a_rank_whose_report_ends_early(cpr):
+    ranks = worker(0, 3, windows=True), worker(0, 2, process=3, windows=True)
+    assert cpr.rows("busy_ns", "idle", *ranks, "--iteration", 2) == [(40,), (None,)]
+
+
+def test_reports_that_follow_each_other_leave_nothing_unknown(cpr):
+    restarted = client(), worker(0, 3), worker(3, 5, process=4)
+    one_each = worker(0, 2, windows=True), worker(3, 5, process=3, windows=True)
+    for reports in (restarted, one_each):
+        assert (None,) not in cpr.rows("busy_ns", "idle", *reports) and "unknown" not in cpr.notes
+
+
 def test_launches_without_any_kernel(cpr):
     run = Run().call("cudaLaunchKernel_v7000", 0, 50)
     assert cpr.rows("idle_ns", "api", run) == [(None,)] and "launches and no kernels" in cpr.notes
@@ -71,6 +118,25 @@ def test_a_fallback_to_the_cpu(cpr, others):
         run.window(2, 0, 100, 200).range("ConvertIR", 101, 103).range("ExecuteIR", 104, 199)
     assert "Query 1 fell back to the CPU" in cpr("queries", run).err
     assert (1,) not in cpr.rows("query", "diagnose", run, "--by", "query")
+
+
+def test_an_iteration_on_the_cpu_changes_no_operator(cpr):
+    def run(on_cpu):
+        run = Run()
+        for at in range(0, 400, 100):
+            run.window(1, at // 100, at, at + 90).range("ConvertIR", at, at + 5)
+            if at != on_cpu:
+                run.range("ExecuteIR", at + 5, at + 90).range("Join", at + 10, at + 70)
+        return run
+
+    words = "compare", run(None), run(200), "--by"
+    assert cpr.rows("change_ns new_count verdict", *words, "operator") == [(0, 1, "~")]
+    assert set(cpr.rows("change_ns", *words, "cause")) == {(0,)}
+
+
+def test_a_page_gives_no_findings_for_a_query_that_they_leave_out(cpr, tmp_path):
+    first, second = (tmp_path / cpr.text("html", stops_early()).strip()).read_text().split("<details")[1:]
+    assert "Kernels in Join" in first and "<article>" not in second
 
 
 def test_operators_without_any_executeir_are_no_fallback(cpr):

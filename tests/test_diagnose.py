@@ -59,6 +59,26 @@ def test_overlap_widens_the_bracket_and_a_busy_gpu_caps_it(cpr):
     ]
 
 
+def test_executeir_is_no_cause_whatever_is_excluded(cpr):
+    run = planted(PLANTS["scan", "Scan"]).range("ExecuteIR", 1000, 1090, thread=2)
+    keys = "cause operator at_least_ns at_most_ns"
+    assert cpr.rows(keys, "diagnose", run, "--exclude", "ConvertIR") == cpr.rows(keys, "diagnose", run)
+
+
+def test_a_stall_in_one_iteration_does_not_read_as_one_in_each(cpr):
+    run = planted(PLANTS["scan", "Scan"]).call("cudaMalloc", 1020, 1080)
+    evidence = dict(cpr.rows("cause evidence", "diagnose", run))
+    assert evidence["alloc"] == "on average 0.5 calls of cudaMalloc: 30 ns, the longest 60 ns"
+    assert evidence["scan"] == "1 range of Scan: 60 ns"
+
+
+@pytest.mark.parametrize("name", ["step-3", "load data"])
+def test_a_findings_command_names_its_query(cpr, name):
+    run = Run().window(1, 0, 0, 9).window(name, 0, 10, 99).range("Scan", 10, 99)
+    _, *words = shlex.split(cpr.json("diagnose", run)[0]["command"])
+    assert cpr.rows("query", "queries", words[1], *words[words.index("--query") :]) == [(name,)]
+
+
 def test_a_slow_rank_is_one_finding_and_a_client_is_no_rank(cpr):
     run = Run().window(0, 0, 0, 22, process=9).range("collect_statistics", 0, 1, process=9)
     for process, took in enumerate((10, 10, 10, 22), 1):

@@ -48,6 +48,18 @@ def test_a_run_against_itself_is_noted(cpr, fixture):
     assert "same recording" in cpr("compare", "copy.sqlite", "report.sqlite").err
 
 
+def test_windows_of_another_name_fail_with_the_runners(cpr, runner):
+    words = "queries", runner("query-3-fails.sqlite"), "--window"
+    assert cpr.rows("query iterations failed median_ns", *words, "Query 3 ") == [(0, 5, 5, None)]
+    assert cpr.rows("query iterations failed", *words, "Query 5 ") == [(0, 5, 0), (3, 0, 5)]
+
+
+def test_another_domain_is_compared_in_the_runners_windows(cpr, fixture):
+    base, new = fixture("demo.sqlite"), fixture("demo-slower.sqlite")
+    assert gate(cpr, base, new, "--domain", "libcudf") == gate(cpr, base, new, "--warm") == 3
+    assert len(cpr.json("trend", base, new, "--domain", "libcudf", "--by", "run")) == 12
+
+
 def test_a_query_that_raises_is_failed_and_not_faster(cpr, runner):
     base, new = runner("base.sqlite"), runner("query-3-fails.sqlite")
     assert (3, "failed", None) in cpr.rows("query verdict change_pct", "compare", base, new)

@@ -61,9 +61,8 @@ def test_its_figures_are_the_commands(cpr, visit, fixture):
     assert [row[:4] for row in figures(table_under(page, "What changed"))] == cpr.rows(
         "query base_ns new_ns change_pct", "compare", base, new
     )
-    median = sorted(cpr.rows("duration_ns iteration", "queries", new, "--by", "iteration", "--query", 2, "--warm"))[1][
-        1
-    ]
+    warm = cpr.rows("duration_ns iteration", "queries", new, "--by", "iteration", "--query", 2, "--warm")
+    _, median = sorted(warm)[1]
     one = new, "--query", 2, "--iteration", median
     for title, keys, words in [
         ("Operators", "operator count host_time_ns host_pct", ["summary", "--sort", "host"]),

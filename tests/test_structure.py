@@ -16,7 +16,13 @@ SECTIONS = dict(zip(PIECES[::2], PIECES[1::2], strict=True))
 
 
 def defined(text):
-    return {symbol.get_name() for symbol in symtable.symtable(text, "", "exec").get_symbols() if symbol.is_assigned()}
+    """Not from `symtable`, which since Python 3.12 also lists the variables of comprehensions."""
+    body = ast.parse(text).body
+    targets = [
+        target for node in body for target in getattr(node, "targets", [getattr(node, "target", None)]) if target
+    ]
+    assigned = {node.id for target in targets for node in ast.walk(target) if isinstance(node, ast.Name)}
+    return assigned | {node.name for node in body if isinstance(node, ast.FunctionDef | ast.ClassDef)}
 
 
 def used(text):

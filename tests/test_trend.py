@@ -38,12 +38,25 @@ def test_a_failed_run_is_no_sample(cpr):
     assert len(cpr.json("trend", runs, "--by", "run")) == 6 and "r:9" in cpr.notes
 
 
+def test_a_run_that_is_given_twice_counts_once(cpr, runner):
+    older, newer = results("older", *[{1: STEADY}] * 2), results("newer", *[{1: STEADY}] * 3)
+    assert cpr.rows("run", "trend", older, newer, "--by", "run") == [("older:1",), ("older:2",), ("newer:3",)]
+    assert "Left out: newer:1, newer:2" in cpr.notes
+    runs = map(runner, ("base.jsonl", "base.sqlite", "query-3-fails.jsonl"))
+    assert set(cpr.rows("run", "trend", *runs, "--by", "run")) == {("base.sqlite",), ("query-3-fails.jsonl:1",)}
+
+
+def test_reports_without_windows_are_named(cpr):
+    assert (
+        cpr.json("trend", Run().range("Join", 0, 9)) == [] and "see --window" in cpr.notes and "None" not in cpr.notes
+    )
+
+
 def night(number):
     run, join = Run(number * 10**12), 600 if number >= 4 else 300
     for at in range(0, 3000, 1000):
-        run.window(1, at // 1000, at, at + 200 + join).range("Scan", at, at + 200).range(
-            "Join", at + 200, at + 200 + join
-        )
+        run.window(1, at // 1000, at, at + 200 + join)
+        run.range("Scan", at, at + 200).range("Join", at + 200, at + 200 + join)
     return run
 
 

@@ -50,6 +50,17 @@ def test_named_queries_in_compare_sql_and_load(cpr, tmp_path):
     assert product.load(export).windows["query"].unique().sort().to_list() == ["13", "14a"]
 
 
+@pytest.mark.parametrize("command", ["queries", "summary", "idle"])
+def test_a_frames_queries_are_numbers_unless_one_has_a_name(tmp_path, command):
+    export = named(13, "14a").save(tmp_path / "r.sqlite")
+    assert set(product.frame(command, export, query=13)["query"]) == {13}
+    assert set(product.frame(command, export)["query"]) == {"13", "14a"}
+
+
+def test_a_chart_says_what_a_limit_took(cpr):
+    assert "keeps 1 of 2 spans" in cpr("timeline", named(1), "--limit", 1).err
+
+
 def test_a_window_pattern_names_steps(cpr):
     run = Run().range("load", 0, 10).range("export", 10, 40).range("load2", 50, 55).range("export2", 60, 65)
     assert cpr.rows("query cold_ns", "queries", run, "--window", "^(?P<query>load|export)$") == [
