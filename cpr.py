@@ -4390,7 +4390,7 @@ def scanless_reads(trace: Trace, ask: Selection) -> pl.DataFrame:
 
 def bytes_read(trace: Trace, windows: pl.DataFrame) -> pl.Series:
     sums = summed(trace.transfers.filter(write=False), ["window"], READ_MEASURES)
-    quiet = pl.col("read_count").is_null() & trace.sizes_known()
+    quiet = pl.col("read_count").is_null() & ~in_windows(trace.unrecorded) & trace.sizes_known()
     rows = attach(windows, sums, ["window"])
     return rows.select(bytes_read=pl.when(quiet).then(0).otherwise("bytes_read")).to_series()
 
@@ -7954,7 +7954,7 @@ h3, h4 { display: inline; font-size: 1rem; } h4 { display: block; margin: 1.5rem
 a { color: var(--accent); } p { margin: .35rem 0; } section > p, td small { color: var(--soft); }
 h2 + p { color: inherit; } code, pre, .guide { font: .85rem ui-monospace, monospace; }
 pre { margin: .4rem 0 0; overflow-x: auto; color: var(--soft); } code { display: inline-block; }
-.guide { white-space: pre; font-size: 1.3rem; line-height: 1; color: var(--soft); }
+.guide { white-space: pre; font-size: 1.3rem; line-height: 1; color: var(--soft); } td:has(.guide) { display: flex; }
 .notes { margin: .5rem 0; padding: .4rem .8rem .4rem 1.8rem; border-left: 3px solid var(--warn);
   background: var(--card); }
 article { margin: .6rem 0; padding: .7rem .9rem; border-radius: 8px; background: var(--card); }
@@ -7978,7 +7978,7 @@ figure { margin: 0; } figure .scroll > svg { display: block; width: 100%; color:
 .zoomed .fine { display: inline; } figcaption { display: flex; gap: .4rem; align-items: center; min-height: 2rem; }
 figcaption button { min-width: 2rem; height: 1.8rem; } output { color: var(--soft); font-size: .85rem; }
 @media (max-width: 40rem) { table, th { font-size: .75rem; } th, td { padding: .2rem .3rem; }
-  .guide { font-size: .7rem; } td .bar { min-width: 2.5rem; }
+  .guide { font-size: .7rem; letter-spacing: -.25em; padding-right: .25em; } td .bar, th.text { min-width: 2.5rem; }
   td.text, td.wide { min-width: 4.5rem; overflow-wrap: anywhere; } td.wide { min-width: 8rem; } }
 """
 PAGE_SCRIPT = """

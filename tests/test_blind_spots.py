@@ -57,11 +57,12 @@ def recorded(run, start, end):
 
 
 def worker(first, past, process=2, windows=False):
-    """A report of these iterations alone. Each lasts 100 ns, with a kernel of 40 in a Join of 50."""
+    """A report of these iterations alone. Each lasts 100 ns, with a read and a kernel of 40 in a Join of 50."""
     run = recorded(Run(utc=100 * first), 100 * first, 100 * past).gpu(0, "H100", process, uuid=f"gpu{process % 2}")
     for iteration in range(first, past):
         at = 100 * (iteration - first)
         run.range("Join", at + 10, at + 60, process=process).kernel("k", at + 11, 40, process=process)
+        run.read(at + 10, 7, process=process)
         if windows:
             run.window(1, iteration, at, at + 100, process=process)
     return run
@@ -82,7 +83,8 @@ def test_time_outside_a_workers_report_is_unknown(cpr, tmp_path, first, past):
         own.save(tmp_path / name / "worker.sqlite")
     assert cpr.rows("busy_ns", "idle", "part") == [(40 if first <= at < past else None,) for at in range(5)]
     assert "outside the recording of worker.sqlite" in cpr.notes and cpr.notes.count("note:") == 1
-    assert cpr.rows("cause at_most_ns", "diagnose", "part")[:2] == [("untraced", 50), ("host", 49)]
+    assert set(cpr.rows("bytes_read", "queries", "part", "--by", "iteration")) == {(7,), (None,)}
+    assert cpr.rows("cause at_most_ns", "diagnose", "part")[:2] == [("untraced", 50), ("host", 48)]
     for key in ("operator", "kernel", "cause"):
         assert set(cpr.rows("change_ns", "compare", "whole", "part", "--by", key)) == {(0,)}
 
