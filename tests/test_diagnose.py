@@ -59,6 +59,17 @@ def test_overlap_widens_the_bracket_and_a_busy_gpu_caps_it(cpr):
     ]
 
 
+def test_a_migration_stalls_the_kernel_that_covers_it_and_is_not_capped(cpr):
+    run = Run().window(0, 0, 0, 100).kernel("k", None, 95, start=0).migration(10, 50, 9, cause=2)
+    assert ("migration", 0, 50) in cpr.rows("cause at_least_ns at_most_ns", "diagnose", run)
+
+
+def test_findings_that_were_cached_under_other_rules_are_not_used(cpr, tmp_path):
+    export = planted(PLANTS["host", "MapFunction"]).save(tmp_path / "r.sqlite")
+    for flags, cause in (((), "host"), (("--exclude", "MapFunction"), "shuffle"), ((), "host")):
+        assert cpr.rows("cause at_most_ns", "diagnose", export, *flags)[0] == (cause, 60)
+
+
 def test_executeir_is_no_cause_whatever_is_excluded(cpr):
     run = planted(PLANTS["scan", "Scan"]).range("ExecuteIR", 1000, 1090, thread=2)
     keys = "cause operator at_least_ns at_most_ns"

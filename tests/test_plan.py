@@ -52,9 +52,8 @@ def test_nested_records_on_two_clocks_find_their_own_ranges(cpr):
     logged = two_joins().evaluate("a", "Join", 10, 50, 7).evaluate("b", "Join", 20, 30, 1, thread=2)
     logged.evaluate("b", "Join", 25, 45, 2, process=2).run.range("collect_statistics", 0, 5)
     for process in (1, 1, 2):
-        logged.log("actor", "b", process, row_count=10, decision="shuffle").log(
-            "actor", "a", process, rows=3, duplicated=True
-        )
+        logged.log("actor", "b", process, row_count=10, decision="shuffle")
+        logged.log("actor", "a", process, rows=3, duplicated=True)
     assert cpr.rows("node parent detail decision count rows wall_time_ns device_time_ns", *logged.words()) == [
         ("a", None, "left x = y", None, 1, 3, 40 * MS - 1800, 7),
         ("b", "a", "", "shuffle", 2, 20, 25 * MS - 1800, 3),
@@ -86,6 +85,12 @@ def test_traces_that_do_not_fit_are_refused(cpr, process):
         logged.log("evaluate_ir_node", "a", process, type="Join", start=at * at, stop=at * at + 1)
         logged.run.range("Join", 15 * at * MS, (15 * at + 9) * MS)
     assert "do not fit" in cpr.refuses(*logged.words())
+
+
+def test_a_run_with_one_duration_in_common_is_another_run(cpr):
+    logged = two_joins().evaluate("a", "Join", 10, 50)
+    logged.run.window(1, 1, 100 * MS, 200 * MS).window(1, 2, 200 * MS, 300 * MS)
+    assert "that very run" in cpr.refuses(*logged.words())
 
 
 def test_a_plan_twenty_joins_deep_fits_80_columns(cpr, monkeypatch):
