@@ -1504,18 +1504,23 @@ def level_costs(levels: Array, sigma: float) -> Array:
     about them are averaged, which is the cost about their mean unless a run lies just at the cap.
     """
     count, order = len(levels), np.argsort(levels, kind="stable")
-    costs, at_most = np.zeros((2, count + 1, count))  # by runs so far, and by rank
+    costs, at_most = np.zeros((count + 1, count)), np.zeros((count + 1, count), np.int32)  # by runs so far, and by rank
     costs[1:] = np.cumsum(np.minimum(np.abs(levels[:, None] - levels[order]) / sigma, BAD_NIGHT), axis=0)
     at_most[1:] = np.cumsum(np.argsort(order)[:, None] <= np.arange(count), axis=0)
     first, past = np.triu_indices(count + 1, SHORTEST_LEVEL)
-    found = np.full((count + 1, count + 1), np.inf)
-    found[first, past] = 0
-    for middle in ((past - first + 1) // 2, (past - first) // 2 + 1):
+    first_row, past_row = first * count, past * count
+
+    def in_stretches(table: Array, rank: Array) -> Array:
+        return table.take(past_row + rank) - table.take(first_row + rank)  # faster than indexing by row and column
+
+    def costs_about(middle: Array) -> Array:
         rank = np.zeros(len(first), np.int64)
         for step in (1 << power for power in reversed(range(count.bit_length()))):
-            trial = np.minimum(rank + step, count) - 1
-            rank += step * (at_most[past, trial] - at_most[first, trial] < middle)
-        found[first, past] += (costs[past, rank] - costs[first, rank]) / 2
+            rank += step * (in_stretches(at_most, np.minimum(rank + step, count) - 1) < middle)
+        return in_stretches(costs, rank)
+
+    found = np.full((count + 1, count + 1), np.inf)
+    found[first, past] = (costs_about((past - first + 1) // 2) + costs_about((past - first) // 2 + 1)) / 2
     return found
 
 
@@ -7780,11 +7785,12 @@ class Lane(NamedTuple):
     name: str
     group: int
     spans: pl.DataFrame  # from the start of the window
+    covered: Coverage
 
     def figure(self, length: int) -> str:
         if self.group == MEMORY_LANE:
             return human(self.spans["bytes"].max(), "bytes")
-        return human(Coverage(self.spans.select("start", "end")).before(pl.Series([0, length])).diff()[1], "ns")
+        return human(self.covered.before(pl.Series([0, length])).diff()[1], "ns")
 
     def cells(self, length: int, steps: int) -> list[tuple[int, str]]:
         """For each step of the window, how many quarters of it are covered, rounded up, and what covers most.
@@ -7800,7 +7806,7 @@ class Lane(NamedTuple):
             found = {step: (-(-4 * level // peak), human(level, "bytes")) for step, level in levels.rows()}
         else:
             times = grouped(pairs, ["left", "name"], took=(pl.col("end") - pl.col("start")).sum())
-            covered, widths = Coverage(self.spans.select("start", "end")).within(bins), bins["end"] - bins["start"]
+            covered, widths = self.covered.before(edges).diff()[1:], edges.diff()[1:]
             quarters = (4 * covered / widths).fill_nan(4).ceil().cast(pl.Int64).to_list()
             leading = ranked(times, "took").unique("left", keep="first").select("left", "name")
             found = {step: (quarters[step], name) for step, name in leading.rows()}
@@ -7821,7 +7827,8 @@ def lanes_of(chart: Chart) -> tuple[list[Lane], list[str]]:
     order = kept.sort("device", "group", "first", "lane").select(keys).rows()
     omitted = counted(len(found) - len(kept), "shorter lane is", "shorter lanes are")
     remarks = [f"{omitted} left out; --format perfetto has all."] if len(found) > len(kept) else []
-    return [Lane(printable(name), group, own[group, name]) for group, name in order], remarks
+    covered = {key: Coverage(spans.select("start", "end")) for key, spans in own.items()}
+    return [Lane(printable(name), group, own[group, name], covered[group, name]) for group, name in order], remarks
 
 
 def chart_text(chart: Chart, screen: Screen) -> list[str]:
