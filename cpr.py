@@ -3623,7 +3623,7 @@ PID_STRIDE = 100_000_000  # above every pid
 GOOD_PART = 10  # what lasts less than a tenth of a window or a gap says nothing about it
 
 
-class Member:
+class Report:
     """One report of a run: what to add to its times and row numbers, and what its processes and GPUs become."""
 
     def __init__(self, capture: Capture, rules: Rules) -> None:
@@ -3678,40 +3678,40 @@ def renumbered(key: str, numbers: Mapping[int, int]) -> pl.Expr:
     return pl.col(key).replace_strict(numbers, default=pl.col(key), return_dtype=pl.Int64)
 
 
-def number_apart(members: Sequence[Member]) -> list[Note]:
+def number_apart(reports: Sequence[Report]) -> list[Note]:
     """Give each process and each GPU of a run its own number: the recorded one, unless that is taken."""
     notes, pids = [], set()
     gpus: dict[object, int] = {}
-    spare = itertools.count(max((gpu for member in members for gpu, _, _ in member.facts.gpus), default=0) + 1)
-    for member in members:
-        for process in dict.fromkeys([*dict(member.facts.processes), *(use[0] for use in member.facts.cuda)]):
+    spare = itertools.count(max((gpu for report in reports for gpu, _, _ in report.facts.gpus), default=0) + 1)
+    for report in reports:
+        for process in dict.fromkeys([*dict(report.facts.processes), *(use[0] for use in report.facts.cuda)]):
             free = next(number for number in itertools.count(pid_of(process), PID_STRIDE) if number not in pids)
-            pids.add(member.numbers["process"].setdefault(process, free))
-        for gpu, _, uuid in member.facts.gpus:
-            identity = uuid or (member.capture.source, gpu)
+            pids.add(report.numbers["process"].setdefault(process, free))
+        for gpu, _, uuid in report.facts.gpus:
+            identity = uuid or (report.capture.source, gpu)
             if identity not in gpus:
                 gpus[identity] = next(spare) if gpu in gpus.values() else gpu
-            member.numbers["device"][gpu] = gpus[identity]
+            report.numbers["device"][gpu] = gpus[identity]
     if max(pids, default=0) >= PID_STRIDE:
         notes.append(f"Some processes share a pid, so {PID_STRIDE:,} was added to each repeat.")
-    if any(old != new for member in members for old, new in member.numbers["device"].items()):
+    if any(old != new for report in reports for old, new in report.numbers["device"].items()):
         notes.append("GPUs of different reports share a number, so later ones were renumbered; `info` lists them.")
     return notes
 
 
-def align(members: Sequence[Member]) -> list[Note]:
+def align(reports: Sequence[Report]) -> list[Note]:
     """Put the reports on the clock of the earliest, and their rows one after another."""
-    earliest = min((member.facts.utc_ns for member in members if member.facts.utc_ns is not None), default=0)
-    for member in members:
-        member.offsets["time"] = 0 if member.facts.utc_ns is None else member.facts.utc_ns - earliest
-    for before, member in itertools.pairwise(members):
-        member.offsets["ranges row"] = before.offsets["ranges row"] + before.facts.counts["ranges"]
-        member.offsets["names row"] = before.offsets["names row"] + len(before.capture.table("names").collect())
+    earliest = min((report.facts.utc_ns for report in reports if report.facts.utc_ns is not None), default=0)
+    for report in reports:
+        report.offsets["time"] = 0 if report.facts.utc_ns is None else report.facts.utc_ns - earliest
+    for before, report in itertools.pairwise(reports):
+        report.offsets["ranges row"] = before.offsets["ranges row"] + before.facts.counts["ranges"]
+        report.offsets["names row"] = before.offsets["names row"] + len(before.capture.table("names").collect())
     one = "They are read as one run; for two runs, use `compare`."
-    unknown = [member.name for member in members if member.facts.utc_ns is None]
-    if len(members) > 1 and unknown:
+    unknown = [report.name for report in reports if report.facts.utc_ns is None]
+    if len(reports) > 1 and unknown:
         return [f"No UTC start is recorded in {listed(unknown, 3)}, so the reports are taken to start together. {one}"]
-    spans = sorted(member.bounds for member in members)
+    spans = sorted(report.bounds for report in reports)
     if any(start > max(end for _, end in spans[:at]) for at, (start, _) in enumerate(spans) if at):
         return [f"Some of these reports do not overlap in time. {one}"]
     return []
@@ -3750,19 +3750,19 @@ class Trace:
 
     def __init__(self, captures: Sequence[Capture], rules: Rules) -> None:
         captures, self.notes = without_repeats(captures)
-        self.rules, self.members = rules, [Member(capture, rules) for capture in captures]
-        self.facts = [member.facts for member in self.members]
-        self.notes += align(self.members) + number_apart(self.members)
-        self.name = self.members[0].name if len(captures) == 1 else f"this run of {len(captures)} reports"
-        self.bounds = min(m.bounds[0] for m in self.members), max(m.bounds[1] for m in self.members)
-        gpus = {m.numbers["device"][gpu]: name for m in self.members for gpu, name, _ in m.facts.gpus}
+        self.rules, self.reports = rules, [Report(capture, rules) for capture in captures]
+        self.facts = [report.facts for report in self.reports]
+        self.notes += align(self.reports) + number_apart(self.reports)
+        self.name = self.reports[0].name if len(captures) == 1 else f"this run of {len(captures)} reports"
+        self.bounds = min(m.bounds[0] for m in self.reports), max(m.bounds[1] for m in self.reports)
+        gpus = {m.numbers["device"][gpu]: name for m in self.reports for gpu, name, _ in m.facts.gpus}
         self.gpus = dict(sorted(gpus.items()))
-        self.processes = [m.numbers["process"][process] for m in self.members for process, _ in m.facts.processes]
+        self.processes = [m.numbers["process"][process] for m in self.reports for process, _ in m.facts.processes]
         self.cuda = {
             (number := m.numbers["process"][process]): CudaUse(
                 number, last + m.offsets["time"], [m.numbers["device"][gpu] for gpu in devices], lost
             )
-            for m in self.members
+            for m in self.reports
             for process, last, devices, lost in m.facts.cuda
         }
         self.has_cuda = any(facts.has_cuda for facts in self.facts)
@@ -3777,7 +3777,7 @@ class Trace:
         self.busy_times: dict[tuple[int, ...], Coverage] = {}
 
     def table(self, kind: Kind) -> pl.LazyFrame:
-        return self.held[kind] if kind in self.held else pl.concat([member.table(kind) for member in self.members])
+        return self.held[kind] if kind in self.held else pl.concat([report.table(kind) for report in self.reports])
 
     def hold(self, *kinds: Kind) -> None:
         """Keep some tables decoded, for many questions in a row."""
@@ -3786,8 +3786,8 @@ class Trace:
     def remembered(self, kind: Kind, make: Callable[[], pl.DataFrame]) -> pl.DataFrame:
         """A costly table that is derived from the whole run. It is cached with the first report."""
         if kind not in self.derived_tables:
-            depends = json.dumps([self.rules, [member.capture.origin for member in self.members]])
-            self.derived_tables[kind] = self.members[0].capture.remembered(kind, depends, make).collect()
+            depends = json.dumps([self.rules, [report.capture.origin for report in self.reports]])
+            self.derived_tables[kind] = self.reports[0].capture.remembered(kind, depends, make).collect()
         return self.derived_tables[kind]
 
     @cached_property
@@ -3799,7 +3799,7 @@ class Trace:
         said = list(dict.fromkeys((as_query(q), i) for facts in self.facts for q, i in facts.failures))
         if not (said and self.rules.window):
             return said
-        runner = Trace([member.capture for member in self.members], Rules())
+        runner = Trace([report.capture for report in self.reports], Rules())
         theirs, own = among(runner.windows.occurrences, runner.select(Selection()).filter("failed")), self.windows
         pairs = overlaps(theirs, own.occurrences)
         matched, failed = (
@@ -3840,7 +3840,7 @@ class Trace:
 
     @cached_property
     def windows(self) -> Windows:
-        last_event = max(member.facts.last_event + member.offsets["time"] for member in self.members)
+        last_event = max(report.facts.last_event + report.offsets["time"] for report in self.reports)
         return Windows(self.landmarks, self.bounds, last_event)
 
     @cached_property
@@ -3859,7 +3859,7 @@ class Trace:
     @cached_property
     def totals(self) -> pl.DataFrame:
         """The `operator_totals`. One report's windows can hold another's operators, so several are summed anew."""
-        alone = len(self.members) == 1 and self.rules == Rules()
+        alone = len(self.reports) == 1 and self.rules == Rules()
         rows = self.table(TOTALS).collect() if alone else operator_totals(self.operators)
         return rows.with_columns(self.windows.names())
 
@@ -3907,23 +3907,23 @@ class Trace:
         rows = self.by_range(self.operators, pl.col("window")).gather(owners)
         return rows.scatter(owners.is_null().arg_true(), self.windows.of(instants)).alias("window")
 
-    def selected_rows(self, kind: Kind, columns: Sequence[str], ask: Selection | None) -> pl.LazyFrame:
+    def selected_rows(self, kind: Kind, columns: Sequence[str], selection: Selection | None) -> pl.LazyFrame:
         frame = self.table(kind)
-        if (ask and ask.filtered) or {"window", *WINDOW} & set(columns):
+        if (selection and selection.filtered) or {"window", *WINDOW} & set(columns):
             if kind not in self.event_windows:
                 self.event_windows[kind] = self.windows_of(kind)
             frame = pl.concat([frame, self.event_windows[kind].to_frame().lazy()], how="horizontal")
-        return self.keep(frame, ask) if ask else frame
+        return self.keep(frame, selection) if selection else frame
 
-    def events(self, kind: Kind, columns: Sequence[str], ask: Selection | None = None) -> pl.LazyFrame:
+    def events(self, kind: Kind, columns: Sequence[str], selection: Selection | None = None) -> pl.LazyFrame:
         """Some columns of the selected events of a kind: its own fields, or the output keys that follow from them."""
-        return self.selected_rows(kind, columns, ask).select(self.columns(columns))
+        return self.selected_rows(kind, columns, selection).select(self.columns(columns))
 
-    def batches(self, kind: Kind, columns: Sequence[str], ask: Selection | None = None) -> Iterator[pl.DataFrame]:
+    def batches(self, kind: Kind, columns: Sequence[str], selection: Selection | None = None) -> Iterator[pl.DataFrame]:
         """The `events` a part at a time, for work that keeps only some of their columns. A selection is one part."""
-        rows, wanted = self.selected_rows(kind, columns, ask), self.columns(columns)
+        rows, wanted = self.selected_rows(kind, columns, selection), self.columns(columns)
         count = self.table(kind).select(pl.len()).collect().item() or 1
-        size = count if ask and ask.filtered else 4 * SLICE_ROWS
+        size = count if selection and selection.filtered else 4 * SLICE_ROWS
         return (rows.slice(at, size).select(wanted).collect() for at in range(0, count, size))
 
     def columns(self, keys: Iterable[str]) -> list[pl.Expr]:
@@ -3943,53 +3943,53 @@ class Trace:
             "launch_ns": pl.when(pl.col("thread").is_not_null()).then("launch"),
         }.get(key, pl.col(key))
 
-    def select(self, ask: Selection) -> pl.DataFrame:
+    def select(self, selection: Selection) -> pl.DataFrame:
         """The selected windows, and what each is fit for.
 
         One that `failed` or was cut short is not `sound`. A sound one after the warm-up is `warm`. The `sample`s are
         the warm ones, or the sound ones of a query that has no warm one.
         """
-        if (key := (ask.query, ask.iteration, ask.warm, ask.warmup)) not in self.selections:
-            self.selections[key] = self.selected(ask)
+        if (key := (selection.query, selection.iteration, selection.warm, selection.warmup)) not in self.selections:
+            self.selections[key] = self.selected(selection)
         return self.selections[key]
 
-    def selected(self, ask: Selection) -> pl.DataFrame:
+    def selected(self, selection: Selection) -> pl.DataFrame:
         found, failures, sound = self.windows.distinct, set(self.failures), pl.col("sound")
         names = [(as_query(query), iteration) for query, iteration in found.select(WINDOW).rows()]
         failed = pl.Series([name in failures or (name[0], None) in failures for name in names])
         found = found.with_columns(failed=failed, turn=pl.int_range(pl.len()).over("query"))
         found = found.with_columns(sound=~pl.col("unclosed") & ~pl.col("failed"))
-        found = found.with_columns(warm=sound & (pl.col("turn") >= ask.warmup))
+        found = found.with_columns(warm=sound & (pl.col("turn") >= selection.warmup))
         sample = (pl.col("warm") | (sound & ~pl.col("warm").any())).over("query")
-        found = found.filter(sample) if ask.warm else found
-        for key, terms in zip(WINDOW, (ask.query, ask.iteration), strict=True):
+        found = found.filter(sample) if selection.warm else found
+        for key, terms in zip(WINDOW, (selection.query, selection.iteration), strict=True):
             if terms:
                 found = found.filter(pl.col(key).is_in(picked(terms, self.windows.distinct[key].drop_nulls())))
         return found.with_columns(sample=sample)
 
-    def keep(self, frame: Frame, ask: Selection) -> Frame:
+    def keep(self, frame: Frame, selection: Selection) -> Frame:
         """The rows in the selected windows."""
-        return among(frame, self.select(ask)) if ask.filtered else frame
+        return among(frame, self.select(selection)) if selection.filtered else frame
 
     def sizes_known(self, *, write: bool = False) -> bool:
         """Whether no bytes means that none moved. Otherwise kvikio was not recorded, or gave no sizes."""
         sizes = self.transfers.filter(write=write)["bytes"]
         return bool(self.domains.get(self.rules.kvikio_domain)) and (not len(sizes) or sizes.null_count() < len(sizes))
 
-    def check(self, ask: Selection) -> None:
+    def check(self, selection: Selection) -> None:
         """Refuse a selection that matches nothing, and say what there is."""
         if self.rules.window and not self.windows:
             raise CprError(f"no range in {self.name} matches --window '{self.rules.window}'; see its labels with `sql`")
-        if (ask.query or ask.iteration) and not self.windows:
+        if (selection.query or selection.iteration) and not self.windows:
             raise CprError(f"{self.name} has no `Query N - Iteration M` ranges; drop the filter, or use --window")
-        if ask.filtered and not len(self.select(ask)):
-            asked = [f"{key} {','.join(getattr(ask, key))}" for key in WINDOW if getattr(ask, key)]
-            of_query = self.select(ask._replace(iteration=()))
-            others = self.select(ask._replace(query=(), iteration=()))
+        if selection.filtered and not len(self.select(selection)):
+            asked = [f"{key} {','.join(getattr(selection, key))}" for key in WINDOW if getattr(selection, key)]
+            of_query = self.select(selection._replace(iteration=()))
+            others = self.select(selection._replace(query=(), iteration=()))
             key, rows = ("iteration", of_query) if len(of_query) else ("query", others)
             if not len(rows):
                 raise CprError(f"every window of {self.name} failed or was cut short; drop --warm")
-            lacking = " ".join([*(["warm"] if ask.warm else []), *(asked or ["window"])])
+            lacking = " ".join([*(["warm"] if selection.warm else []), *(asked or ["window"])])
             raise CprError(f"{self.name} has no {lacking}; choose --{key} from {listed(rows[key].unique().sort(), 30)}")
 
     @cached_property
@@ -4003,7 +4003,7 @@ class Trace:
         found = [windows.select("window", "process").clear()]
         if not self.windows or not all(facts.session and not facts.partial for facts in self.facts):
             return found[0]  # without a clock, a report's bounds are only those of its events
-        spans = {process: member.bounds for member in self.members for process in member.numbers["process"].values()}
+        spans = {process: report.bounds for report in self.reports for process in report.numbers["process"].values()}
         first, last = windows.select(pl.min("start"), pl.max("end")).row(0)
         for process, device in ((use.process, device) for use in self.cuda.values() for device in use.devices):
             start, end = spans[process]
@@ -4070,11 +4070,11 @@ def open_trace(
 
 def many_runs(trace: Trace) -> bool:
     """Whether the reports are plainly runs of their own: they have the same windows, and were not made together."""
-    if len(trace.members) < 2 or not trace.windows:
+    if len(trace.reports) < 2 or not trace.windows:
         return False
     marking = set(trace.windows.occurrences.filter(pl.len().over("window") > 1)["process"].unique())
-    own = [member for member in trace.members if marking & set(member.numbers["process"].values())]
-    if all(member.facts.utc_ns is not None for member in own):
+    own = [report for report in trace.reports if marking & set(report.numbers["process"].values())]
+    if all(report.facts.utc_ns is not None for report in own):
         return any(later[0] > earlier[1] for earlier, later in itertools.pairwise(sorted(m.bounds for m in own)))
     return len(own) > 1 and max(marking) >= PID_STRIDE  # with no clock to tell, they have even the same pids
 
@@ -4091,9 +4091,9 @@ def run_notes(trace: Trace) -> list[Note]:
     """What the reader of any result should know."""
     notes, rules, left_open = list(trace.notes), trace.rules, trace.landmarks.filter("unclosed").sort("start")
     if many_runs(trace):
-        said = f"These {len(trace.members)} reports look like separate runs, but are added up as one."
+        said = f"These {len(trace.reports)} reports look like separate runs, but are added up as one."
         notes.append(Alert(f"{said} To see how they changed, name each to `trend`, as in `trend FOLDER/*`."))
-    for name, facts in ((member.name, member.facts) for member in trace.members):
+    for name, facts in ((report.name, report.facts) for report in trace.reports):
         if facts.partial:
             notes.append(f"The export of {name} was made with {facts.partial}, so it holds only part of the recording.")
         if facts.incomplete:
@@ -4131,13 +4131,13 @@ def public_ranges(trace: Trace) -> pl.LazyFrame:
     )
 
 
-def public_table(trace: Trace, kind: Kind, ask: Selection) -> pl.LazyFrame:
+def public_table(trace: Trace, kind: Kind, selection: Selection) -> pl.LazyFrame:
     columns = kind.public.split()
     if kind in (WINDOWS, RANGES):
-        frame = trace.keep(public_ranges(trace) if kind == RANGES else trace.windows.occurrences.lazy(), ask)
+        frame = trace.keep(public_ranges(trace) if kind == RANGES else trace.windows.occurrences.lazy(), selection)
         frame = frame.select(trace.columns(columns))
     else:
-        frame = trace.events(kind, columns, ask)
+        frame = trace.events(kind, columns, selection)
     frame = only_copies(frame) if kind == COPIES else frame.drop_nulls("bytes") if kind == ALLOCATIONS else frame
     return frame.with_columns(
         pl.col(key).cast(pl.Int64 if dtype.is_integer() else pl.Boolean if dtype == pl.Boolean else pl.String)
@@ -4203,7 +4203,7 @@ def load(
     with as_library():
         trace = open_trace(find_reports(reports, notes.append), Rules(domain, kvikio_domain, window, excluded), storage)
         trace.check(Selection())
-        read = partial(public_table, trace, ask=Selection())
+        read = partial(public_table, trace, selection=Selection())
         tables = Tables({name: read(kind).collect() for name, kind in PUBLIC_KINDS.items() if not kind.on_demand})
         tables.notes, tables._read = notes + run_notes(trace), read
     return tables
@@ -4294,15 +4294,15 @@ def unknown_where(rows: pl.DataFrame, unknown: pl.DataFrame, keys: Iterable[str]
 # ---- Means over iterations
 
 
-def samples_of(trace: Trace, ask: Selection) -> pl.DataFrame:
+def samples_of(trace: Trace, selection: Selection) -> pl.DataFrame:
     """The windows that stand for a query: its warm ones, or those that `--iteration` picks."""
-    return trace.select(ask).filter("sound" if ask.iteration else "sample", pl.col("duration_ns") > 0)
+    return trace.select(selection).filter("sound" if selection.iteration else "sample", pl.col("duration_ns") > 0)
 
 
-def whole_samples(trace: Trace, ask: Selection, *, on_gpu: bool = False) -> pl.DataFrame:
+def whole_samples(trace: Trace, selection: Selection, *, on_gpu: bool = False) -> pl.DataFrame:
     """The samples whose operators were all recorded. With `on_gpu`, all their GPU work was too."""
     missing = trace.blind if on_gpu else trace.unrecorded
-    return samples_of(trace, ask).filter(~in_windows(trace.on_cpu), ~in_windows(missing))
+    return samples_of(trace, selection).filter(~in_windows(trace.on_cpu), ~in_windows(missing))
 
 
 def per_iteration(rows: pl.DataFrame, windows: pl.DataFrame, by: Sequence[str], keys: Sequence[str]) -> pl.DataFrame:
@@ -4330,15 +4330,15 @@ def with_api_times(trace: Trace, rows: pl.DataFrame, group: Sequence[str]) -> pl
     return attach(rows, pl.concat([times, totals]), keys).with_columns(pl.col("api_time_ns").fill_null(0))
 
 
-def operator_times(trace: Trace, ask: Selection, by: Sequence[str]) -> pl.DataFrame:
+def operator_times(trace: Trace, selection: Selection, by: Sequence[str]) -> pl.DataFrame:
     """The rows of `summary`, with every detail. `by` is `process`, or nothing."""
     group = ["window", *by]
     rows = operator_totals(trace.operators, group).with_columns(trace.windows.names()) if by else trace.totals
-    rows = trace.keep(rows.drop_nulls("window"), ask)
-    rows = with_api_times(trace, rows, group) if ask.detail else rows.with_columns(api_time_ns=0)
+    rows = trace.keep(rows.drop_nulls("window"), selection)
+    rows = with_api_times(trace, rows, group) if selection.detail else rows.with_columns(api_time_ns=0)
     unseen = [*CUDA_SUMS, "api_time_ns", *(["device_time_ns"] if by else [])]
     rows = unknown_where(rows, trace.blind.select(group), unseen)
-    if ask.total:
+    if selection.total:
         sums = {
             key: whole_sum(key) for key in ("count", "host_time_ns", "wall_time_ns", "device_time_ns", *DETAIL_KEYS)
         }
@@ -4364,9 +4364,9 @@ def attributed_ns(trace: Trace) -> int:
     return int(trace.totals.filter(operator=TOTAL)["device_time_ns"].sum())
 
 
-def laggards(trace: Trace, ask: Selection, at_least: float = LAG) -> pl.DataFrame:
+def laggards(trace: Trace, selection: Selection, at_least: float = LAG) -> pl.DataFrame:
     """Each `query` in which one `process` spends much longer in operators than the others do, and its `lag`."""
-    operators = trace.keep(trace.operators.drop_nulls("window"), ask)
+    operators = trace.keep(trace.operators.drop_nulls("window"), selection)
     walls = ranked(grouped(operators, ["query", "process"], wall=union_length()), "wall")
     lag = pl.first("wall") / pl.col("wall").slice(1).median()
     return grouped(walls, ["query"], process=pl.first("process"), lag=lag).filter(pl.col("lag") >= at_least)
@@ -4383,13 +4383,13 @@ IO_BY_KEYS = measure_keys(*READ_MEASURES, *WRITE_MEASURES, SCAN_WALL, READ_RATE)
 def unmeasured(trace: Trace) -> list[str]:
     """The reports that have scans, and no kvikio ranges."""
     scanning = set(trace.scans["process"].unique())
-    silent = [member for member in trace.members if not member.facts.domains.get(trace.rules.kvikio_domain)]
-    return [member.name for member in silent if scanning & set(member.numbers["process"].values())]
+    silent = [report for report in trace.reports if not report.facts.domains.get(trace.rules.kvikio_domain)]
+    return [report.name for report in silent if scanning & set(report.numbers["process"].values())]
 
 
-def scanless_reads(trace: Trace, ask: Selection) -> pl.DataFrame:
+def scanless_reads(trace: Trace, selection: Selection) -> pl.DataFrame:
     """The reads of the windows that have no scan range, as with a native scan. No time goes with their bytes."""
-    reads = trace.keep(trace.transfers.filter(write=False).drop_nulls("window"), ask)
+    reads = trace.keep(trace.transfers.filter(write=False).drop_nulls("window"), selection)
     return reads.join(trace.scans, on="window", how="anti")
 
 
@@ -4400,24 +4400,24 @@ def bytes_read(trace: Trace, windows: pl.DataFrame) -> pl.Series:
     return rows.select(bytes_read=pl.when(quiet).then(0).otherwise("bytes_read")).to_series()
 
 
-def io_totals(trace: Trace, ask: Selection) -> pl.DataFrame:
-    reads = trace.keep(trace.transfers.filter(write=False), ask)
+def io_totals(trace: Trace, selection: Selection) -> pl.DataFrame:
+    reads = trace.keep(trace.transfers.filter(write=False), selection)
     size = summed(reads, [], READ_MEASURES)["bytes_read"].item() if trace.sizes_known() else None
-    scans = trace.keep(trace.scans, ask)
+    scans = trace.keep(trace.scans, selection)
     host = (pl.col("end") - pl.col("start")).sum()
     times = scans.select(host=host, wall=union_length(), gpu=pl.sum("scan_device_ns")).row(0)
-    timed = None if len(scanless_reads(trace, ask)) else size
+    timed = None if len(scanless_reads(trace, selection)) else size
     rates = [timed / time if time and timed is not None else None for time in times]
     rates[-1] = None if len(trace.blind.join(scans, on=trace.blind.columns)) else rates[-1]
     return frame_of([(len(scans), size, *times, *rates)], IO_KEYS)
 
 
-def io_by(trace: Trace, ask: Selection, by: Sequence[str]) -> pl.DataFrame:
+def io_by(trace: Trace, selection: Selection, by: Sequence[str]) -> pl.DataFrame:
     bits = 64 - (pl.col("bytes") - 1).bitwise_leading_zeros().cast(pl.Int64)
     size = pl.when(pl.col("bytes") > 0).then(pl.lit(2, pl.Int64).pow(bits.clip(0, 62))).otherwise("bytes")
     keys = [size.alias("size"), trace.pointed_to("file")]
-    transfers = trace.keep(trace.transfers, ask).with_columns(keys)
-    scans = trace.keep(trace.scans, ask).with_columns(keys[1])
+    transfers = trace.keep(trace.transfers, selection).with_columns(keys)
+    scans = trace.keep(trace.scans, selection).with_columns(keys[1])
     if {"transport", "size"} & set(by):  # a scan has these only through its requests
         links = transfers.select(*by, row="scan_row").unique()
         scans = trace.scans.select("row", "start", "end").join(links, on="row", maintain_order="left")
@@ -4435,7 +4435,7 @@ def io_by(trace: Trace, ask: Selection, by: Sequence[str]) -> pl.DataFrame:
             pl.when(none).then(0).otherwise(count.key).alias(count.key),
             pl.when(none & trace.sizes_known(write=write)).then(0).otherwise(amount.key).alias(amount.key),
         )
-    untimed = scanless_reads(trace, ask).with_columns(keys).select(by).unique().cast({pl.Categorical: pl.String})
+    untimed = scanless_reads(trace, selection).with_columns(keys).select(by).unique().cast({pl.Categorical: pl.String})
     rows = unknown_where(with_ratios(rows, [READ_RATE]), untimed, [READ_RATE.key])
     return ranked(rows, "scan_wall_ns") if "file" in by else rows
 
@@ -4464,9 +4464,9 @@ def with_spills(trace: Trace, windows: pl.DataFrame) -> pl.DataFrame:
     return rows.with_columns(unsized=(times[1] > 0) | pl.col("spilled_bytes").is_null())
 
 
-def iteration_costs(trace: Trace, ask: Selection) -> pl.DataFrame:
+def iteration_costs(trace: Trace, selection: Selection) -> pl.DataFrame:
     """The selected windows, with their bytes, their spills and where their wall time went."""
-    windows = trace.select(ask)
+    windows = trace.select(selection)
     work = [reaching(trace.events(kind, ["start", "end"]), windows).collect() for kind in (KERNELS, COPIES)]
     host = [trace.labelled(labels) for labels in ([PLANNING_LABEL], METADATA_LABELS, SCAN_LABELS)]
     host.append(trace.domain_ranges.filter(role="operator"))
@@ -4476,7 +4476,7 @@ def iteration_costs(trace: Trace, ask: Selection) -> pl.DataFrame:
     return with_spills(trace, rows.with_columns(bytes_read(trace, rows), pl.col("failed").cast(pl.Int64)))
 
 
-def query_costs(trace: Trace, ask: Selection, windows: pl.DataFrame) -> pl.DataFrame:
+def query_costs(trace: Trace, selection: Selection, windows: pl.DataFrame) -> pl.DataFrame:
     """What `iteration_costs` gave, by query. One that failed before its first window has a row too."""
     took = pl.col("duration_ns").filter("sample")
     parts = {key: pl.col(key).filter("sample") for key in (*SPLIT, "bytes_read", "spill_ns", "spilled_bytes")}
@@ -4489,16 +4489,16 @@ def query_costs(trace: Trace, ask: Selection, windows: pl.DataFrame) -> pl.DataF
     hosts = ranked(grouped(operators, ["query", "operator"], host=pl.sum("host_time_ns")), "host")
     rows = attach(rows, hosts.unique("query", keep="first").select("query", top_operator="operator"), ["query"])
     recorded = set(map(as_query, trace.windows.distinct["query"]))
-    unrun = Counter(query for query, _ in failures_in(trace, ask) if query not in recorded)
+    unrun = Counter(query for query, _ in failures_in(trace, selection) if query not in recorded)
     found = rows.to_dicts() + [{"query": query, "iterations": 0, "failed": count} for query, count in unrun.items()]
     return frame_of([map(row.get, QUERY_KEYS) for row in found], QUERY_KEYS).sort("query")
 
 
-def failures_in(trace: Trace, ask: Selection) -> list[tuple[Query, int | None]]:
+def failures_in(trace: Trace, selection: Selection) -> list[tuple[Query, int | None]]:
     return [
         (query, iteration)
         for query, iteration in trace.failures
-        if picked(ask.query, [query]) and (iteration is None or picked(ask.iteration, [iteration]))
+        if picked(selection.query, [query]) and (iteration is None or picked(selection.iteration, [iteration]))
     ]
 
 
@@ -4539,32 +4539,33 @@ def pattern_groups(pattern: str | None) -> list[str]:
     return groups
 
 
-def kernel_names(trace: Trace, ask: Selection) -> pl.DataFrame:
+def kernel_names(trace: Trace, selection: Selection) -> pl.DataFrame:
     """The names that pass `--kernel`, with a column for each group of `--pattern`."""
-    names = named(trace.names, ask.kernel, "kernel", "full_name") if ask.kernel else trace.names
-    matches = [re.search(ask.pattern, name or "") for name in names["full_name"]] if ask.pattern else []
+    names = named(trace.names, selection.kernel, "kernel", "full_name") if selection.kernel else trace.names
+    matches = [re.search(selection.pattern, name or "") for name in names["full_name"]] if selection.pattern else []
     found = [
-        pl.Series(key, [match and match[key] for match in matches], pl.String) for key in pattern_groups(ask.pattern)
+        pl.Series(key, [match and match[key] for match in matches], pl.String)
+        for key in pattern_groups(selection.pattern)
     ]
     found.append(pl.Series("functor", map(functor_of, names["kernel"], names["full_name"]), pl.String))
-    return names.select(*found, "name_row", kernel="full_name" if ask.full_names else "kernel")
+    return names.select(*found, "name_row", kernel="full_name" if selection.full_names else "kernel")
 
 
-def kernels_by_name(trace: Trace, ask: Selection, by: Sequence[str]) -> pl.DataFrame:
+def kernels_by_name(trace: Trace, selection: Selection, by: Sequence[str]) -> pl.DataFrame:
     """Kernel totals by some keys and by every name. Names are joined last, when millions of rows have become few."""
-    names = kernel_names(trace, ask)
-    wanted = [*by, "operator"] if ask.operator else by
+    names = kernel_names(trace, selection)
+    wanted = [*by, "operator"] if selection.operator else by
     keys = [*dict.fromkeys(key for key in wanted if key not in names), "name_row"]
-    parts = summed(trace.events(KERNELS, [*keys, "duration_ns"], ask), keys, KERNEL_MEASURES)
-    return (named(parts, ask.operator, "operator") if ask.operator else parts).join(names, on="name_row")
+    parts = summed(trace.events(KERNELS, [*keys, "duration_ns"], selection), keys, KERNEL_MEASURES)
+    return (named(parts, selection.operator, "operator") if selection.operator else parts).join(names, on="name_row")
 
 
 def kernel_times(parts: pl.DataFrame, by: Sequence[str]) -> pl.DataFrame:
     return ranked(added_up(parts, by, KERNEL_MEASURES), "device_time_ns")
 
 
-def copy_times(trace: Trace, ask: Selection, by: Sequence[str]) -> pl.DataFrame:
-    copies = only_copies(trace.events(COPIES, [*by, "direction", "bytes", "duration_ns"], ask))
+def copy_times(trace: Trace, selection: Selection, by: Sequence[str]) -> pl.DataFrame:
+    copies = only_copies(trace.events(COPIES, [*by, "direction", "bytes", "duration_ns"], selection))
     return ranked(summed(copies, by, COPY_MEASURES), "bytes")
 
 
@@ -4619,12 +4620,12 @@ def slice_call_times(
     return rows.with_columns(attach(rows.select(by), idle, by)["idle_ns"].fill_null(0))
 
 
-def call_times(trace: Trace, ask: Selection, by: Sequence[str]) -> pl.DataFrame:
+def call_times(trace: Trace, selection: Selection, by: Sequence[str]) -> pl.DataFrame:
     users: dict[Coverage, list[int]] = defaultdict(list)
     for process in trace.cuda or [0]:
         users[trace.busy(trace.devices_of(process))].append(process)
     keys = list(dict.fromkeys([*by, *(["window"] if len(trace.blind) else []), "process", "start", "end"]))
-    batches = trace.batches(CUDA_CALLS, [*keys, "thread", "kind", "load_ns"], ask)
+    batches = trace.batches(CUDA_CALLS, [*keys, "thread", "kind", "load_ns"], selection)
     pieces = (call_pieces(trace, batch, by_kind="kind" in by).select(*keys, "counted", "call_ns") for batch in batches)
     calls = by_start(pl.concat(pieces, rechunk=False))
     parts = in_parallel(partial(slice_call_times, users, by), time_slices(calls))
@@ -4635,9 +4636,9 @@ def call_times(trace: Trace, ask: Selection, by: Sequence[str]) -> pl.DataFrame:
     return ranked(rows, "host_time_ns")
 
 
-def call_totals(trace: Trace, ask: Selection, by: Sequence[str]) -> pl.DataFrame:
-    make = partial(call_times, trace, ask, by)
-    return make() if ask.filtered or tuple(by) != CALL_KEYS else trace.remembered(CALL_TOTALS, make)
+def call_totals(trace: Trace, selection: Selection, by: Sequence[str]) -> pl.DataFrame:
+    make = partial(call_times, trace, selection, by)
+    return make() if selection.filtered or tuple(by) != CALL_KEYS else trace.remembered(CALL_TOTALS, make)
 
 
 # ---- Memory
@@ -4678,9 +4679,9 @@ def memory_peaks(allocations: pl.DataFrame, windows: pl.DataFrame) -> tuple[pl.D
     return pl.concat(peaks), pl.concat(live)
 
 
-def memory_use(trace: Trace, ask: Selection) -> tuple[pl.DataFrame, pl.DataFrame]:
+def memory_use(trace: Trace, selection: Selection) -> tuple[pl.DataFrame, pl.DataFrame]:
     """The rows of `memory`, with the `largest` block at each peak; and those of `memory --by operator`."""
-    windows, keys = trace.select(ask), [*POOL, "operator"]
+    windows, keys = trace.select(selection), [*POOL, "operator"]
     allocations = allocations_of(trace, windows)
     (peaks, live), made = memory_peaks(allocations, windows), among(allocations, windows)
     held, allocated = summed(live, keys, [HELD]), summed(made, keys, ALLOCATION_MEASURES)
@@ -4735,8 +4736,8 @@ def gaps_between(windows: pl.DataFrame, kernels: pl.DataFrame, copies: pl.DataFr
     return gaps.select("window", "start", "end", "name_row", trailing=trailing, operator_row=ender)
 
 
-def idle_gaps(trace: Trace, ask: Selection) -> pl.DataFrame:
-    columns, windows = ["start", "end", "device", "operator_row"], trace.select(ask)
+def idle_gaps(trace: Trace, selection: Selection) -> pl.DataFrame:
+    columns, windows = ["start", "end", "device", "operator_row"], trace.select(selection)
     work = trace.events(KERNELS, [*columns, "name_row"]), trace.events(COPIES, columns)
     parts = by_device(trace, windows, *work) if trace.gpus else [(0, [windows.clear(), *pl.collect_all(work)])]
     found = [gaps_between(*own).with_columns(device=pl.lit(device, pl.Int64)).collect() for device, own in parts]
@@ -4985,19 +4986,19 @@ def brackets_of(trace: Trace, by: Sequence[str]) -> pl.DataFrame:
     return rows.with_columns(trace.windows.names())
 
 
-def diagnosed_windows(trace: Trace, ask: Selection) -> tuple[pl.DataFrame, bool]:
+def diagnosed_windows(trace: Trace, selection: Selection) -> tuple[pl.DataFrame, bool]:
     """The windows that findings rest on, and whether their GPU work is known. Others are used only if none's is."""
-    seen = whole_samples(trace, ask, on_gpu=True)
-    return (seen, True) if len(seen) and trace.has_cuda else (whole_samples(trace, ask), False)
+    seen = whole_samples(trace, selection, on_gpu=True)
+    return (seen, True) if len(seen) and trace.has_cuda else (whole_samples(trace, selection), False)
 
 
 def one_pass(windows: pl.DataFrame) -> int:
     return round(grouped(windows, ["query"], ns=pl.mean("duration_ns"))["ns"].sum())
 
 
-def findings(trace: Trace, ask: Selection, by: Sequence[str]) -> pl.DataFrame:
+def findings(trace: Trace, selection: Selection, by: Sequence[str]) -> pl.DataFrame:
     """Each row's bracket for one pass, the `focus` of that on its top query, and the leading row of its evidence."""
-    (windows, seen), keys = diagnosed_windows(trace, ask), [key for key in by if key != "query"]
+    (windows, seen), keys = diagnosed_windows(trace, selection), [key for key in by if key != "query"]
     rows = brackets_of(trace, by)
     if not seen:  # a kernel may have run at any time, so nothing is known to have run alone
         rows = rows.filter(pl.col("cause") != "imbalance").with_columns(at_least_ns=0)
@@ -5022,10 +5023,10 @@ def per_window(windows: pl.DataFrame) -> pl.Expr:
     return pl.col("window").replace_strict(*counts, return_dtype=pl.Int64)
 
 
-def cold_excess(trace: Trace, ask: Selection) -> tuple[int, pl.DataFrame]:
+def cold_excess(trace: Trace, selection: Selection) -> tuple[int, pl.DataFrame]:
     """How much longer than warm ones the first iterations take, and by how much each cause is then active longer."""
-    warm = diagnosed_windows(trace, ask)[0].filter("warm")
-    cold = diagnosed_windows(trace, ask._replace(warm=False, warmup=0))[0].filter(turn=0)
+    warm = diagnosed_windows(trace, selection)[0].filter("warm")
+    cold = diagnosed_windows(trace, selection._replace(warm=False, warmup=0))[0].filter(turn=0)
     cold, warm = (own.join(other, on="query", how="semi") for own, other in ((cold, warm), (warm, cold)))
     rows = brackets_of(trace, ["cause"]).drop_nulls("active_ns")
     first, later = (per_iteration(rows, windows, ["cause"], ["active_ns"]) for windows in (cold, warm))
@@ -5094,10 +5095,10 @@ def sql_kinds(statement: str) -> list[Kind]:
     return [kind for name, kind in PUBLIC_KINDS.items() if name in words or "tables" in words]
 
 
-def sql_rows(trace: Trace, ask: Selection) -> pl.DataFrame:
-    tables = {kind.name: public_table(trace, kind, ask) for kind in sql_kinds(ask.statement)}
+def sql_rows(trace: Trace, selection: Selection) -> pl.DataFrame:
+    tables = {kind.name: public_table(trace, kind, selection) for kind in sql_kinds(selection.statement)}
     try:
-        return pl.DataFrame([flat(column) for column in pl.SQLContext(tables).execute(ask.statement).collect()])
+        return pl.DataFrame([flat(column) for column in pl.SQLContext(tables).execute(selection.statement).collect()])
     except (pl.exceptions.PolarsError, pl.exceptions.PanicException, ValueError, OverflowError) as error:
         cause = str(error).strip().partition("\n")[0].partition("; valid columns")[0]
         raise CprError(f"the SQL failed ({cause}); `cpr sql --help` lists the tables and columns") from None
@@ -5154,28 +5155,28 @@ def runs_in(path: Path, name: str) -> Iterator[Run]:
         yield Run(f"{name}:{line.number}", dict(iterations), failed, line.gpus, None, line.started, line.suite)
 
 
-def judge_runs(base: Run, new: Run, ask: Selection) -> dict[Query, Judgement]:
+def judge_runs(base: Run, new: Run, selection: Selection) -> dict[Query, Judgement]:
     """The selected queries' verdicts. The whole suite is judged first, so `--query` changes none of them."""
-    verdicts = judge(base.warm(ask.warmup), new.warm(ask.warmup), ask.threshold, ask.drift)
+    verdicts = judge(base.warm(selection.warmup), new.warm(selection.warmup), selection.threshold, selection.drift)
     verdicts |= {query: Judgement("failed") for query in new.failed}
     if not verdicts:
         raise CprError(f"{base.name} and {new.name} hold no query; give runs that finished")
-    if not (chosen := picked(ask.query, verdicts)):
+    if not (chosen := picked(selection.query, verdicts)):
         choices = listed(sorted(verdicts.keys() - {None}, key=query_order), 30)
         remedy = f"choose --query from {choices}, or see --window" if choices else "drop --query, or see --window"
-        raise CprError(f"neither run has query {','.join(ask.query)}; {remedy}")
+        raise CprError(f"neither run has query {','.join(selection.query)}; {remedy}")
     return {query: verdicts[query] for query in sorted(chosen, key=query_order)}
 
 
-def warm_costs(trace: Trace, ask: Selection, by: Sequence[str]) -> tuple[pl.DataFrame, pl.DataFrame]:
+def warm_costs(trace: Trace, selection: Selection, by: Sequence[str]) -> tuple[pl.DataFrame, pl.DataFrame]:
     """The `ns`, `count` and `wall_ns` of each row of `by` in a warm iteration; and the queries that have one."""
-    windows = whole_samples(trace, ask, on_gpu=bool({"kernel", "cause"} & set(by)))
+    windows = whole_samples(trace, selection, on_gpu=bool({"kernel", "cause"} & set(by)))
     unknown = pl.lit(None, pl.Int64)
     if "cause" in by:
         rows = brackets_of(trace, by).drop_nulls("active_ns")
         rows = rows.with_columns(ns="active_ns", count=unknown, wall_ns=unknown)
     elif "kernel" in by:
-        rows = kernels_by_name(trace, ask._replace(query=()), ["window", "query", *by])
+        rows = kernels_by_name(trace, selection._replace(query=()), ["window", "query", *by])
         rows = rows.with_columns(ns="device_time_ns", wall_ns=unknown)
     else:
         rows = trace.totals.filter(pl.col("operator") != TOTAL).with_columns(ns="host_time_ns", wall_ns="wall_time_ns")
@@ -5183,9 +5184,9 @@ def warm_costs(trace: Trace, ask: Selection, by: Sequence[str]) -> tuple[pl.Data
     return means.cast({"query": pl.String}), windows.select(pl.col("query").cast(pl.String))
 
 
-def changes(base: Trace, new: Trace, ask: Selection, by: Sequence[str]) -> pl.DataFrame:
+def changes(base: Trace, new: Trace, selection: Selection, by: Sequence[str]) -> pl.DataFrame:
     """How each operator, kernel or cause changed in the queries that both runs sampled, the largest change first."""
-    (before, base_queries), (after, new_queries) = (warm_costs(trace, ask, by) for trace in (base, new))
+    (before, base_queries), (after, new_queries) = (warm_costs(trace, selection, by) for trace in (base, new))
     before, after = (
         costs.rename({key: f"{name}_{key}" for key in ("ns", "count", "wall_ns")})
         for name, costs in (("base", before), ("new", after))
@@ -5207,22 +5208,22 @@ def changes(base: Trace, new: Trace, ask: Selection, by: Sequence[str]) -> pl.Da
     return rows.sort(-moved.abs(), "query", *by, nulls_last=True)
 
 
-def operator_verdicts(base: Trace, new: Trace, ask: Selection) -> dict[tuple[Query, str], Judgement]:
+def operator_verdicts(base: Trace, new: Trace, selection: Selection) -> dict[tuple[Query, str], Judgement]:
     """Each operator's wall time in each query, judged as the queries are."""
     sides = []
     for trace in (base, new):
         rows = trace.totals.filter(pl.col("operator") != TOTAL)
-        warm = in_windows(whole_samples(trace, ask._replace(query=())).filter("warm"))
+        warm = in_windows(whole_samples(trace, selection._replace(query=())).filter("warm"))
         walls = rows.group_by("query", "operator").agg(pl.col("wall_time_ns").filter(warm)).rows()
         sides.append({(as_query(query), operator): times for query, operator, times in walls})
-    return judge(sides[0], sides[1], ask.threshold, ask.drift)
+    return judge(sides[0], sides[1], selection.threshold, selection.drift)
 
 
-def surroundings(trace: Trace, ask: Selection) -> dict[Query, tuple[float | None, float | None]]:
+def surroundings(trace: Trace, selection: Selection) -> dict[Query, tuple[float | None, float | None]]:
     """For each query, the bytes that a warm iteration reads, and the idle time of an average GPU."""
-    windows = whole_samples(trace, ask)
+    windows = whole_samples(trace, selection)
     reads = grouped(windows.with_columns(bytes_read(trace, windows)), ["query"], read=pl.mean("bytes_read"))
-    idle = grouped(busy_times(trace, whole_samples(trace, ask, on_gpu=True)), ["query"], idle=pl.mean("idle_ns"))
+    idle = grouped(busy_times(trace, whole_samples(trace, selection, on_gpu=True)), ["query"], idle=pl.mean("idle_ns"))
     return {as_query(query): (read, idle) for query, read, idle in attach(reads, idle, ["query"]).rows()}
 
 
@@ -5244,11 +5245,11 @@ class Night(NamedTuple):
         return statistics.median(map(math.log, self.warm[query]))
 
 
-def night_of(run: Run, ask: Selection) -> Night:
+def night_of(run: Run, selection: Selection) -> Night:
     hosts: dict[Query, dict[str, int]] = defaultdict(dict)
-    for row in warm_costs(run.trace, ask, ["operator"])[0].to_dicts() if run.trace else ():
+    for row in warm_costs(run.trace, selection, ["operator"])[0].to_dicts() if run.trace else ():
         hosts[as_query(row["query"])][row["operator"]] = row["ns"]
-    warm = {query: times for query, times in run.warm(ask.warmup).items() if times}
+    warm = {query: times for query, times in run.warm(selection.warmup).items() if times}
     return Night(run._replace(trace=None), warm, dict(hosts), run.trace is not None)
 
 
@@ -5273,10 +5274,10 @@ def repeated_lines(nights: Sequence[Night]) -> list[Night]:
     return repeats
 
 
-def histories(nights: Sequence[Night], ask: Selection) -> dict[Query, list[Night]]:
+def histories(nights: Sequence[Night], selection: Selection) -> dict[Query, list[Night]]:
     """For each selected query, the runs that have a warm iteration of it."""
     queries = sorted({query for night in nights for query in night.warm}, key=query_order)
-    return {query: [night for night in nights if query in night.warm] for query in picked(ask.query, queries)}
+    return {query: [night for night in nights if query in night.warm] for query in picked(selection.query, queries)}
 
 
 def moved_most(query: Query, before: Sequence[Night], after: Sequence[Night], change: float) -> str | None:
@@ -5434,9 +5435,9 @@ def node_outputs(plans: Plans, windows: pl.DataFrame) -> pl.DataFrame:
     return grouped(actors, place, rows=rounded(pl.mean("rows")), decision=decisions)
 
 
-def node_times(plans: Plans, ask: Selection) -> pl.DataFrame:
+def node_times(plans: Plans, selection: Selection) -> pl.DataFrame:
     """The rows of `plan`: each query's tree from the top, and then its operator time under no node."""
-    trace, (latest, windows) = plans.trace, query_plans(plans, samples_of(plans.trace, ask))
+    trace, (latest, windows) = plans.trace, query_plans(plans, samples_of(plans.trace, selection))
     tree = frame_of(
         [
             (query, key, parent, nodes[key].type, nodes[key].detail)
@@ -5475,9 +5476,9 @@ def sort_cell(table: Table, text: str) -> tuple[Cell, bool]:
     return found[0]._replace(column=column), direction == "desc" if direction else column.unit not in ("id", "text")
 
 
-def row_limit(show: Display, default: int | None) -> int:
+def row_limit(display: Display, default: int | None) -> int:
     """A table may have a default limit. Other formats give every row."""
-    limit = show.limit if show.limit is not None or show.format not in ("table", "html") else default
+    limit = display.limit if display.limit is not None or display.format not in ("table", "html") else default
     return 2**31 if limit is None else min(limit, 2**31)
 
 
@@ -5494,11 +5495,11 @@ def with_rest(table: Table, most: int = 12) -> Table:
     return table._replace(rows=pl.concat([rows[:most], rest, table.rows.filter(total)], how="diagonal_relaxed"))
 
 
-def arranged(table: Table, show: Display, limit: int | None = None) -> Table:
+def arranged(table: Table, display: Display, limit: int | None = None) -> Table:
     """A table sorted and limited as asked. A sorted table is a plain list: headings and branches would repeat."""
-    rows, table = table.rows, table._replace(heading=None, branches=()) if show.format == "html" else table
-    if show.sort is not None:
-        (column, value_of), descending = sort_cell(table, show.sort)
+    rows, table = table.rows, table._replace(heading=None, branches=()) if display.format == "html" else table
+    if display.sort is not None:
+        (column, value_of), descending = sort_cell(table, display.sort)
         value = pl.col(column.key) if column.key else pl.lit(pl.Series(map(value_of, rows.to_dicts())))
         value = value.cast(pl.Float64, strict=False) if column.unit == "mixed" else value
         value = value.str.pad_start(20) if column is COLUMNS["offset"] else value
@@ -5509,22 +5510,24 @@ def arranged(table: Table, show: Display, limit: int | None = None) -> Table:
         keys = [key for key in table.keys if table.heading and key not in present]
         shown: list[str | Cell] = [*keys, *table.cells(), *([] if column.key in (*present, *keys) else [column.key])]
         table = table._replace(heading=None, margin=None, branches=(), shown=shown)
-    if show.format == "html" and table.measures and rows.schema[table.keys[-1]] == pl.String:
+    if display.format == "html" and table.measures and rows.schema[table.keys[-1]] == pl.String:
         return with_rest(table._replace(rows=rows))
     matched = len(rows) if table.matched is None else table.matched
-    return table._replace(rows=rows.head(row_limit(show, limit)), matched=matched)
+    return table._replace(rows=rows.head(row_limit(display, limit)), matched=matched)
 
 
 def listing(
-    table: Table, show: Display, notes: Iterable[Note] = (), footer: Iterable[Block] = (), limit: int | None = None
+    table: Table, display: Display, notes: Iterable[Note] = (), footer: Iterable[Block] = (), limit: int | None = None
 ) -> Document:
     """The commonest document: one table, and some remarks under it."""
-    table = arranged(table, show, limit)
+    table = arranged(table, display, limit)
     return Document(table, [table, *footer], list(notes))
 
 
-def selection_flags(ask: Selection) -> list[str]:
-    return [word for key in WINDOW if getattr(ask, key) for word in (f"--{key}", ",".join(getattr(ask, key)))]
+def selection_flags(selection: Selection) -> list[str]:
+    return [
+        word for key in WINDOW if getattr(selection, key) for word in (f"--{key}", ",".join(getattr(selection, key)))
+    ]
 
 
 def window_heading(row: Row, whole: str = "Whole capture") -> str:
@@ -5532,9 +5535,9 @@ def window_heading(row: Row, whole: str = "Whole capture") -> str:
     return (whole if row["query"] is None else window_name(row["query"], row["iteration"])) + process
 
 
-def scope_footer(trace: Trace, ask: Selection, by: Sequence[str]) -> list[str]:
+def scope_footer(trace: Trace, selection: Selection, by: Sequence[str]) -> list[str]:
     """`queries` gives figures for one iteration, so a table that adds up several says so."""
-    windows, which = len(trace.select(ask)), "warm iterations" if ask.warm else "iterations, warm or not"
+    windows, which = len(trace.select(selection)), "warm iterations" if selection.warm else "iterations, warm or not"
     return [f"Sums over {windows:,} {which}."] if windows > 1 and "iteration" not in by else []
 
 
@@ -5580,9 +5583,9 @@ def why_blind(trace: Trace, process: int) -> str:
     return f"CUDA records that stop at {human(use.last, 'ns')} of {human(trace.bounds[1], 'ns')}"
 
 
-def blind_notes(trace: Trace, ask: Selection) -> list[Note]:
+def blind_notes(trace: Trace, selection: Selection) -> list[Note]:
     reasons: dict[str, list[int]] = defaultdict(list)
-    blind = trace.keep(trace.blind.join(trace.unrecorded, on=trace.blind.columns, how="anti"), ask)
+    blind = trace.keep(trace.blind.join(trace.unrecorded, on=trace.blind.columns, how="anti"), selection)
     for process in blind["process"].unique().sort():
         reasons[why_blind(trace, process)].append(process)
     said = listed((f"process {listed(processes, 4)} has {reason}" for reason, processes in reasons.items()), 3)
@@ -5590,15 +5593,15 @@ def blind_notes(trace: Trace, ask: Selection) -> list[Note]:
     return [f"The GPU is unknown{where}, not idle, and its figures are null or too low: {said}."] if reasons else []
 
 
-def cuda_notes(trace: Trace, ask: Selection, effect: str) -> list[Note]:
+def cuda_notes(trace: Trace, selection: Selection, effect: str) -> list[Note]:
     if not trace.has_cuda:
         return [f"No CUDA activity was recorded, so {effect}. That needs a GPU, and `cuda` in nsys's --trace."]
-    if notes := blind_notes(trace, ask):
+    if notes := blind_notes(trace, selection):
         return notes
     if not any(facts.counts["kernels"] for facts in trace.facts):
         return ["The recording holds no kernels."]
     last = max(use.last for use in trace.cuda.values())
-    windows = trace.select(ask).filter(pl.col("end") > last)
+    windows = trace.select(selection).filter(pl.col("end") > last)
     if windows.filter(GOOD_PART * (pl.col("end") - last) > pl.col("duration_ns")).is_empty():
         return []
     later = among(trace.working.filter(pl.col("start") > last), windows)
@@ -5608,10 +5611,10 @@ def cuda_notes(trace: Trace, ask: Selection, effect: str) -> list[Note]:
     return [note] if doubtful else []
 
 
-def window_doubts(trace: Trace, ask: Selection) -> list[Note]:
+def window_doubts(trace: Trace, selection: Selection) -> list[Note]:
     """Notes on the selected windows that are not what they seem."""
-    notes, chosen = [], trace.select(ask)
-    if failed := failures_in(trace, ask):
+    notes, chosen = [], trace.select(selection)
+    if failed := failures_in(trace, selection):
         names = listed(dict.fromkeys(query for query, _ in failed))
         notes.append(f"The runner reported failures in query {names}. A failed iteration is never a warm sample.")
     if len(on_cpu := among(chosen, trace.on_cpu)):
@@ -5621,7 +5624,7 @@ def window_doubts(trace: Trace, ask: Selection) -> list[Note]:
         )
     if len(missed := among(trace.unrecorded, chosen)):
         reports = listed(
-            (m.name for m in trace.members if set(missed["process"]) & {*m.numbers["process"].values()}), 3
+            (m.name for m in trace.reports if set(missed["process"]) & {*m.numbers["process"].values()}), 3
         )
         notes.append(
             f"{windows_named(trace, missed['window'])} ran outside the recording of {reports}, whose GPU is unknown "
@@ -5640,12 +5643,12 @@ def unmatched_notes(key: str, terms: Sequence[str], names: Sequence[object]) -> 
     return [f"--{key} '{term}' matches nothing{nearest(term, names)}." for term in lacking]
 
 
-def doubts(trace: Trace, ask: Selection) -> list[Note]:
+def doubts(trace: Trace, selection: Selection) -> list[Note]:
     """What any view should say of a selection: the terms that match nothing, and the `window_doubts`."""
     notes = []
-    for key, terms in zip(WINDOW, (ask.query, ask.iteration), strict=True):
+    for key, terms in zip(WINDOW, (selection.query, selection.iteration), strict=True):
         notes += unmatched_notes(key, terms, trace.windows.distinct[key].unique().to_list())
-    return notes + window_doubts(trace, ask)
+    return notes + window_doubts(trace, selection)
 
 
 def window_notes(trace: Trace) -> list[Note]:
@@ -5667,7 +5670,7 @@ def window_notes(trace: Trace) -> list[Note]:
     return []
 
 
-def byte_notes(trace: Trace, ask: Selection) -> list[Note]:
+def byte_notes(trace: Trace, selection: Selection) -> list[Note]:
     domain = trace.rules.kvikio_domain
     if not trace.domains.get(domain):
         return [f"Bytes are unknown: the NVTX domain '{domain}' has no ranges. Record it, or see --kvikio-domain."]
@@ -5676,7 +5679,7 @@ def byte_notes(trace: Trace, ask: Selection) -> list[Note]:
         notes.append(f"{counted(unsized, 'kvikio request has', 'kvikio requests have')} no size, and no bytes in sums.")
     if names := unmeasured(trace):
         notes.append(f"Bytes are too low: there are scans but no '{domain}' ranges in {listed(names, 3)}.")
-    if len(scanless := scanless_reads(trace, ask)) and trace.rules.domain == OPERATOR_DOMAIN in trace.domains:
+    if len(scanless := scanless_reads(trace, selection)) and trace.rules.domain == OPERATOR_DOMAIN in trace.domains:
         where = windows_named(trace, scanless["window"])
         notes.append(
             f"{where}: bytes were read with no Scan range, as in a native scan, so there is no scan time or rate."
@@ -5684,8 +5687,8 @@ def byte_notes(trace: Trace, ask: Selection) -> list[Note]:
     return notes
 
 
-def attribution_notes(trace: Trace, ask: Selection) -> list[Note]:
-    notes = cuda_notes(trace, ask, "device times are unknown and stand as 0")
+def attribution_notes(trace: Trace, selection: Selection) -> list[Note]:
+    notes = cuda_notes(trace, selection, "device times are unknown and stand as 0")
     if len(strays := stray_totals(trace)):
         ranges, host = counted(strays["count"].item(), "operator range"), human(strays["host_time_ns"].item(), "ns")
         notes.append(f"Left out: {ranges} outside every window, with {host} of host time.")
@@ -5716,45 +5719,47 @@ def rank_table(table: Table) -> Table:
     return Table(table.rows.filter(operator=TOTAL), ["process"], shown=shown, bar=["host_time_ns"])
 
 
-def summary_view(trace: Trace, ask: Selection, show: Display) -> Document:
+def summary_view(trace: Trace, selection: Selection, display: Display) -> Document:
     need_domain(trace)
-    asked = chosen_keys(ask.by, (*WINDOW, "process", "operator"))
+    asked = chosen_keys(selection.by, (*WINDOW, "process", "operator"))
     by = [key for key in asked if key == "process"]
-    rows = operator_times(trace, ask, by).select(*by, *SUMMARY_KEYS, *(DETAIL_KEYS if ask.detail else ()))
-    notes = doubts(trace, ask) + attribution_notes(trace, ask)
+    rows = operator_times(trace, selection, by).select(*by, *SUMMARY_KEYS, *(DETAIL_KEYS if selection.detail else ()))
+    notes = doubts(trace, selection) + attribution_notes(trace, selection)
     notes += [] if rows["count"].sum() else ["There are no operator ranges here."]
-    notes += call_notes(trace, "api_time_ns is unknown") if ask.detail else []
+    notes += call_notes(trace, "api_time_ns is unknown") if selection.detail else []
     heading = partial(window_heading, whole="All selected windows") if trace.windows else window_heading
     table = Table(rows, (*by, *WINDOW, "operator"), shown=SUMMARY_KEYS[2:], heading=heading, has_totals=True)
     table = table._replace(measures=[Measure(key, "sum") for key in SUMMARY_KEYS[3:] if "wall" not in key])
-    if ask.detail:
+    if selection.detail:
         times = keys_of("host_time_ns self_time_ns api_time_ns sync_time_ns device_time_ns")
         table = table._replace(shown=("operator", "count", *times, "kernel_count", "copy_time_ns"))
-    elif show.format == "html" and not trace.has_cuda:  # the original's 0 for an unknown device time is not passed on
+    elif (
+        display.format == "html" and not trace.has_cuda
+    ):  # the original's 0 for an unknown device time is not passed on
         table = table._replace(shown=SUMMARY_KEYS[2:-2], bar=["wall_pct"])
-    elif ask.total and asked == ["process"] and show.format == "table":
+    elif selection.total and asked == ["process"] and display.format == "table":
         table = rank_table(table)
     else:
         table = table._replace(bar=["wall_pct"])
     footer = [
         f"{query_name(query)}: process {process} works {lag:.1f} times as long as the others."
-        for query, process, lag in (laggards(trace, ask).rows() if by else ())
+        for query, process, lag in (laggards(trace, selection).rows() if by else ())
     ]
-    return listing(table, show, notes, [*(scope_footer(trace, ask, by) if ask.total else []), *footer])
+    return listing(table, display, notes, [*(scope_footer(trace, selection, by) if selection.total else []), *footer])
 
 
-def io_view(trace: Trace, ask: Selection, show: Display) -> Document:
-    notes = doubts(trace, ask) + byte_notes(trace, ask)
-    if by := chosen_keys(ask.by, IO_DIMENSIONS):
-        rows = io_by(trace, ask, by)
+def io_view(trace: Trace, selection: Selection, display: Display) -> Document:
+    notes = doubts(trace, selection) + byte_notes(trace, selection)
+    if by := chosen_keys(selection.by, IO_DIMENSIONS):
+        rows = io_by(trace, selection, by)
         shown = [*by, *(key for key in IO_BY_KEYS if "writ" not in key or rows["write_count"].sum())]
         table = Table(rows, by, shown=shown, bar=["scan_wall_ns"], measures=READ_MEASURES + WRITE_MEASURES)
-        return listing(table, show, notes + domain_notes(trace), scope_footer(trace, ask, by), 40)
+        return listing(table, display, notes + domain_notes(trace), scope_footer(trace, selection, by), 40)
     need_domain(trace)
-    notes += cuda_notes(trace, ask, "device time is unknown and stands as 0")
-    if ask.filtered and (strays := trace.scans["window"].null_count()):
+    notes += cuda_notes(trace, selection, "device time is unknown and stands as 0")
+    if selection.filtered and (strays := trace.scans["window"].null_count()):
         notes.append(f"Left out: {counted(strays, 'scan')} outside every window.")
-    data = arranged(Table(io_totals(trace, ask), ()), show._replace(limit=None))
+    data = arranged(Table(io_totals(trace, selection), ()), display._replace(limit=None))
     pairs = [(COLUMNS[key].title, human(value, COLUMNS[key].unit)) for key, value in data.rows.to_dicts()[0].items()]
     untitled = [Column("name", "", "text", ""), Column("value", "", "id", "")]  # a list reads better than one wide row
     return Document(data, [Table(frame_of(pairs, ("name", "value")), ["name"], untitled)], notes, single=True)
@@ -5779,12 +5784,12 @@ def spill_line(row: Row) -> list[str]:
     return [f"spills {size} in {human(row['spill_ns'], 'ns')}"] if spilled else []
 
 
-def iterations_view(trace: Trace, windows: pl.DataFrame, show: Display, notes: list[Note]) -> Document:
+def iterations_view(trace: Trace, windows: pl.DataFrame, display: Display, notes: list[Note]) -> Document:
     if SHUFFLE_DOMAIN not in trace.domains:
         notes.append(f"Spilled bytes are unknown: the NVTX domain '{SHUFFLE_DOMAIN}' was not recorded.")
     shown = ["iteration", "duration_ns", *(key for key in (*SPLIT, "bytes_read", "failed") if windows[key].sum())]
     table = Table(windows.select(ITERATION_KEYS), WINDOW, shown=shown, bar=SPLIT, details=spill_line)
-    return listing(table._replace(heading=lambda row: query_name(row["query"])), show, notes)
+    return listing(table._replace(heading=lambda row: query_name(row["query"])), display, notes)
 
 
 def cold_notes(trace: Trace, windows: pl.DataFrame) -> list[Note]:
@@ -5792,25 +5797,25 @@ def cold_notes(trace: Trace, windows: pl.DataFrame) -> list[Note]:
     return ["Where a query has no iteration after its warm-up, the cold ones stand in as warm."] if stand_in else []
 
 
-def queries_view(trace: Trace, ask: Selection, show: Display) -> Document:
-    by, windows = chosen_keys(ask.by, WINDOW), iteration_costs(trace, ask)
-    notes = window_notes(trace) + doubts(trace, ask) + domain_notes(trace) + byte_notes(trace, ask)
-    notes += cuda_notes(trace, ask, "kernel and copy time are unknown, and fall to the other parts")
+def queries_view(trace: Trace, selection: Selection, display: Display) -> Document:
+    by, windows = chosen_keys(selection.by, WINDOW), iteration_costs(trace, selection)
+    notes = window_notes(trace) + doubts(trace, selection) + domain_notes(trace) + byte_notes(trace, selection)
+    notes += cuda_notes(trace, selection, "kernel and copy time are unknown, and fall to the other parts")
     notes += spill_notes(trace, windows)
     if "iteration" in by:
-        return iterations_view(trace, windows, show, notes)
+        return iterations_view(trace, windows, display, notes)
     notes += cold_notes(trace, windows)
     if windows["unclosed"].any():
         notes.append("A window that was cut short counts in `iterations`, and in none of the times.")
-    rows = query_costs(trace, ask, windows)
+    rows = query_costs(trace, selection, windows)
     shown: list[str | Cell] = [*QUERY_KEYS[:2], *(["failed"] if rows["failed"].sum() else []), *QUERY_KEYS[2:4]]
     shown += [cell("Spread", spread, "pct"), "bytes_read", "top_operator"]
     warm, cold = rows.select(whole_sum("median_ns"), whole_sum("cold_ns")).row(0)
     times = [f"{human(time, 'ns')} {word}" for time, word in ((warm, "warm"), (cold, "cold")) if time is not None]
     footer: list[Block] = [f"Total of {len(rows)} queries: {', '.join(times)}."] if len(rows) > 1 and times else []
-    if show.format != "html":  # a page opens on the diagnosis
-        footer += ["For what to fix first:", Shell(show.suggest("diagnose", *selection_flags(ask)))]
-    return listing(Table(rows, ["query"], shown=shown, bar=SPLIT, details=spill_line), show, notes, footer)
+    if display.format != "html":  # a page opens on the diagnosis
+        footer += ["For what to fix first:", Shell(display.suggest("diagnose", *selection_flags(selection)))]
+    return listing(Table(rows, ["query"], shown=shown, bar=SPLIT, details=spill_line), display, notes, footer)
 
 
 # ---- kernels and copies
@@ -5835,20 +5840,20 @@ def outside_footer(parts: pl.DataFrame) -> list[str]:
     return [f"Outside operators: {amount}" + (f", under {listed(calls, 4)}." if outside["call"].count() else ".")]
 
 
-def kernel_notes(trace: Trace, ask: Selection, by: Sequence[str], parts: pl.DataFrame) -> Iterator[Note]:
-    yield from doubts(trace, ask) + cuda_notes(trace, ask, "there are no kernels")
+def kernel_notes(trace: Trace, selection: Selection, by: Sequence[str], parts: pl.DataFrame) -> Iterator[Note]:
+    yield from doubts(trace, selection) + cuda_notes(trace, selection, "there are no kernels")
     yield from domain_notes(trace) if "operator" in parts else ()
-    if not len(parts) and (ask.operator or ask.kernel) and trace.kernel_ns:
+    if not len(parts) and (selection.operator or selection.kernel) and trace.kernel_ns:
         yield "No kernel passes the filters, which match whole names; use * for any text."
-        if ask.operator and len(trace.operators):
+        if selection.operator and len(trace.operators):
             yield f"The operators are {listed(trace.operators['operator'].unique().sort(), 30)}."
-    if "kernel" in by and "functor" not in by and not ask.full_names and len(parts):
+    if "kernel" in by and "functor" not in by and not selection.full_names and len(parts):
         lead = kernel_times(parts, ["kernel"])["kernel"][0]
         if lead and len(parts.filter(pl.col("functor") != lead, kernel=lead)):
             yield f"The top kernel, {lead}, is a generic one of Thrust or CUB; `--by functor` says what it ran."
         elif parts["name_row"].n_unique() > 2 * parts["kernel"].n_unique():
             yield "Many kernels share a short name here; --full-names tells them apart."
-    if ask.pattern and len(parts) and not any(parts[key].count() for key in pattern_groups(ask.pattern)):
+    if selection.pattern and len(parts) and not any(parts[key].count() for key in pattern_groups(selection.pattern)):
         yield "--pattern matches no kernel; `kernels --full-names` shows the names that it is tried on."
 
 
@@ -5862,26 +5867,32 @@ def with_long_names(table: Table, traces: Sequence[Trace]) -> Table:
     return table._replace(shown=shown, details=lambda row: [row["kernel"]] if row.get("kernel") else [])
 
 
-def kernels_view(trace: Trace, ask: Selection, show: Display) -> Document:
-    groups = pattern_groups(ask.pattern)
-    default = ("query", "operator", "call", "kernel") if show.format == "folded" else groups or ("operator", "kernel")
-    by = chosen_keys(ask.by, (*KERNEL_DIMENSIONS, *groups), default)
-    explained = show.format == "table" and "operator" in by
-    parts = kernels_by_name(trace, ask, [*by, "call"] if explained else by)
+def kernels_view(trace: Trace, selection: Selection, display: Display) -> Document:
+    groups = pattern_groups(selection.pattern)
+    default = (
+        ("query", "operator", "call", "kernel") if display.format == "folded" else groups or ("operator", "kernel")
+    )
+    by = chosen_keys(selection.by, (*KERNEL_DIMENSIONS, *groups), default)
+    explained = display.format == "table" and "operator" in by
+    parts = kernels_by_name(trace, selection, [*by, "call"] if explained else by)
     branches = [kernel_times(parts, by[:depth]) for depth in range(1, len(by))]
     custom = [Column(key, key, "text", "") for key in groups]
     table = Table(kernel_times(parts, by), by, custom, bar=["device_pct"], branches=branches, measures=KERNEL_MEASURES)
-    table = with_long_names(table, [trace]) if ask.full_names and "kernel" in by and show.format == "table" else table
-    footer = scope_footer(trace, ask, by) + (outside_footer(parts) if explained else [])
-    return listing(table, show, kernel_notes(trace, ask, by, parts), footer, 40)
+    table = (
+        with_long_names(table, [trace])
+        if selection.full_names and "kernel" in by and display.format == "table"
+        else table
+    )
+    footer = scope_footer(trace, selection, by) + (outside_footer(parts) if explained else [])
+    return listing(table, display, kernel_notes(trace, selection, by, parts), footer, 40)
 
 
-def copies_view(trace: Trace, ask: Selection, show: Display) -> Document:
-    by = chosen_keys(ask.by, COPY_DIMENSIONS, ("direction", "memory"))
-    notes = blind_notes(trace, ask) if trace.has_cuda else cuda_notes(trace, ask, "there are no copies")
-    notes += doubts(trace, ask) + dimension_notes(trace, by)
-    table = Table(copy_times(trace, ask, by), by, COPY_COLUMNS, bar=["bytes"])
-    return listing(table, show, notes, scope_footer(trace, ask, by), 40)
+def copies_view(trace: Trace, selection: Selection, display: Display) -> Document:
+    by = chosen_keys(selection.by, COPY_DIMENSIONS, ("direction", "memory"))
+    notes = blind_notes(trace, selection) if trace.has_cuda else cuda_notes(trace, selection, "there are no copies")
+    notes += doubts(trace, selection) + dimension_notes(trace, by)
+    table = Table(copy_times(trace, selection, by), by, COPY_COLUMNS, bar=["bytes"])
+    return listing(table, display, notes, scope_footer(trace, selection, by), 40)
 
 
 # ---- api and memory
@@ -5889,21 +5900,21 @@ def copies_view(trace: Trace, ask: Selection, show: Display) -> Document:
 POOL_SHARE = 0.9  # of a peak, in one block
 
 
-def api_view(trace: Trace, ask: Selection, show: Display) -> Document:
-    by = chosen_keys(ask.by, CALL_DIMENSIONS, CALL_KEYS)
-    rows = call_totals(trace, ask, by)
-    notes = doubts(trace, ask) + blind_notes(trace, ask) + dimension_notes(trace, by)
+def api_view(trace: Trace, selection: Selection, display: Display) -> Document:
+    by = chosen_keys(selection.by, CALL_DIMENSIONS, CALL_KEYS)
+    rows = call_totals(trace, selection, by)
+    notes = doubts(trace, selection) + blind_notes(trace, selection) + dimension_notes(trace, by)
     if not trace.recorded(CUDA_CALLS):
         notes.append("No CUDA calls were recorded. That needs a GPU, and `cuda` in nsys's --trace.")
-    footer = [*scope_footer(trace, ask, by), "Idle is the wall time in which the caller's GPUs had no work."]
+    footer = [*scope_footer(trace, selection, by), "Idle is the wall time in which the caller's GPUs had no work."]
     if (rows["count"] == 0).any():
         footer.append("A row with no count is loading inside calls that count under their own kind.")
     table = Table(rows, by, bar=["host_time_ns"], measures=CALL_MEASURES)
-    return listing(table, show, notes, footer if len(rows) else (), 30)
+    return listing(table, display, notes, footer if len(rows) else (), 30)
 
 
 def memory_notes(trace: Trace, peaks: pl.DataFrame) -> Iterator[Note]:
-    if silent := [m.name for m in trace.members if m.facts.cuda and not m.facts.source_rows[ALLOCATIONS.name]]:
+    if silent := [m.name for m in trace.reports if m.facts.cuda and not m.facts.source_rows[ALLOCATIONS.name]]:
         yield f"Peaks may be too low: {listed(silent, 3)} has no allocation events."
     if strays := trace.table(ALLOCATIONS).select(pl.col("bytes").null_count()).collect().item():
         yield f"Ignored: {counted(strays, 'free')} with no recorded allocation, so peaks may be too low."
@@ -5913,19 +5924,24 @@ def memory_notes(trace: Trace, peaks: pl.DataFrame) -> Iterator[Note]:
         yield f"{block}. It looks like a pool, which nsys cannot see into."
 
 
-def memory_view(trace: Trace, ask: Selection, show: Display) -> Document:
-    by = chosen_keys(ask.by, (*WINDOW, "device", "memory", "operator"))
+def memory_view(trace: Trace, selection: Selection, display: Display) -> Document:
+    by = chosen_keys(selection.by, (*WINDOW, "device", "memory", "operator"))
     if not trace.recorded(ALLOCATIONS):
         raise CprError(f"{trace.name} has no allocation events; record with `nsys profile --cuda-memory-usage=true`")
-    peaks, holders = memory_use(trace, ask)
-    notes = [*window_notes(trace), *doubts(trace, ask), *blind_notes(trace, ask), *memory_notes(trace, peaks)]
+    peaks, holders = memory_use(trace, selection)
+    notes = [
+        *window_notes(trace),
+        *doubts(trace, selection),
+        *blind_notes(trace, selection),
+        *memory_notes(trace, peaks),
+    ]
     if "operator" in by:
         table = Table(holders.select(HOLDER_KEYS), HOLDER_KEYS[:5], shown=HOLDER_KEYS[2:], bar=["held_bytes"])
         table = table._replace(measures=[HELD, ALLOCATION_MEASURES[0]])
         footer = ["Held is what the operator allocated, in any window, that was live at the peak."]
-        return listing(table._replace(heading=window_heading), show, notes + domain_notes(trace), footer, 100)
+        return listing(table._replace(heading=window_heading), display, notes + domain_notes(trace), footer, 100)
     shown = [key for key in MEMORY_KEYS if key != "peak_ns" and (trace.windows or key not in WINDOW)]
-    return listing(Table(peaks.select(MEMORY_KEYS), MEMORY_KEYS[:4], shown=shown, bar=["peak_bytes"]), show, notes)
+    return listing(Table(peaks.select(MEMORY_KEYS), MEMORY_KEYS[:4], shown=shown, bar=["peak_bytes"]), display, notes)
 
 
 # ---- diagnose
@@ -5946,9 +5962,9 @@ ASSUMPTIONS = (
 )
 
 
-def evidence_text(trace: Trace, ask: Selection, row: Row) -> str:
+def evidence_text(trace: Trace, selection: Selection, row: Row) -> str:
     if row["cause"] == "imbalance":
-        lags = laggards(trace, ask._replace(warm=not ask.iteration), at_least=1)
+        lags = laggards(trace, selection._replace(warm=not selection.iteration), at_least=1)
         own = [lag for lag in lags.to_dicts() if lag["query"] == row["top_query"]]
         said = [f"process {lag['process']} is in operators {lag['lag']:.1f} times as long as the others" for lag in own]
         return "; ".join([f"the slowest rank works {human(row['at_most_ns'], 'ns')} longer than the mean", *said])
@@ -5965,42 +5981,42 @@ def evidence_text(trace: Trace, ask: Selection, row: Row) -> str:
     return sentence.format(count=how_many, name=listed(name, 2), **figures)
 
 
-def deeper_command(trace: Trace, ask: Selection, show: Display, row: Row) -> str:
+def deeper_command(trace: Trace, selection: Selection, display: Display, row: Row) -> str:
     command, operator = CAUSES[row["cause"]].command, row.get("operator")
     if row["cause"] == row["noun"] == "copy":
         command = "copies --by operator,direction,memory"
     name, *flags = ("timeline" if command.startswith("idle") and not trace.gpus else command).split()
     if row["cause"] == "kernel" and operator and not re.search("^-|://", operator):
         flags = ["--operator", operator, "--by", "functor"]
-    warm = ["--warm"] if len(trace.windows.distinct) > 1 and not ask.iteration else []
-    return show.suggest(name, *flags, *selection_flags(ask), *warm)
+    warm = ["--warm"] if len(trace.windows.distinct) > 1 and not selection.iteration else []
+    return display.suggest(name, *flags, *selection_flags(selection), *warm)
 
 
-def finding_for(trace: Trace, ask: Selection, show: Display, whole: int, row: Row) -> Finding:
+def finding_for(trace: Trace, selection: Selection, display: Display, whole: int, row: Row) -> Finding:
     cause, query, operator = CAUSES[row["cause"]], row["top_query"], row.get("operator")
     title, advice = cause.title + (f" in {operator}" if operator else ""), cause.advice
     if row["cause"] == "scan" and not operator and "operator" in row:
         title += ", on all threads" if row.get("whole") else " outside operators"
-    focused = trace.select(ask)["query"].n_unique() > 1 and row["focus"] > 0.5
+    focused = trace.select(selection)["query"].n_unique() > 1 and row["focus"] > 0.5
     title += f", {'' if 'query' in row else 'mostly '}query {query}" if focused else ""
     if row["noun"] == "call" and row["count"] > 1 and not trace.windows and row["max_ns"] > 0.9 * row["time_ns"]:
         advice = "One call is nearly all of it, as when CUDA starts up: try timing a second run in the same process"
     elif cause.settings and OPERATOR_DOMAIN in trace.domains:
         advice += f" (see {cause.settings})"
     own = (
-        ask._replace(query=(str(query),))
+        selection._replace(query=(str(query),))
         if focused and re.fullmatch(r"\w[\w.-]*( [^\W\d][\w.-]*)*", str(query))
-        else ask
+        else selection
     )
-    texts = evidence_text(trace, ask, row), f"{advice}.", deeper_command(trace, own, show, row)
+    texts = evidence_text(trace, selection, row), f"{advice}.", deeper_command(trace, own, display, row)
     return Finding(title, row["at_least_ns"], row["at_most_ns"], whole, *texts, as_query(query))
 
 
-def diagnosis_notes(trace: Trace, ask: Selection, rows: pl.DataFrame) -> Iterator[Note]:
-    (windows, seen), samples = diagnosed_windows(trace, ask), samples_of(trace, ask)
-    yield from window_notes(trace) + doubts(trace, ask) + domain_notes(trace)
-    yield from cuda_notes(trace, ask, "waiting for the GPU cannot be told from host work")
-    yield from [] if ask.iteration else cold_notes(trace, windows)
+def diagnosis_notes(trace: Trace, selection: Selection, rows: pl.DataFrame) -> Iterator[Note]:
+    (windows, seen), samples = diagnosed_windows(trace, selection), samples_of(trace, selection)
+    yield from window_notes(trace) + doubts(trace, selection) + domain_notes(trace)
+    yield from cuda_notes(trace, selection, "waiting for the GPU cannot be told from host work")
+    yield from [] if selection.iteration else cold_notes(trace, windows)
     if len(unused := samples.join(windows, on="window", how="anti")):
         yield f"Left out of the findings, for the reasons above: {windows_named(trace, unused['window'])}."
     if len(among(windows, trace.windows.overlapping)):
@@ -6011,74 +6027,76 @@ def diagnosis_notes(trace: Trace, ask: Selection, rows: pl.DataFrame) -> Iterato
         yield f"{untraced:.0f}% of the time is untraced, so little can be said. {CAUSES['untraced'].advice}."
 
 
-def cold_line(trace: Trace, ask: Selection) -> list[str]:
-    excess, causes = cold_excess(trace, ask) if not ask.iteration else (0, pl.DataFrame())
+def cold_line(trace: Trace, selection: Selection) -> list[str]:
+    excess, causes = cold_excess(trace, selection) if not selection.iteration else (0, pl.DataFrame())
     if excess <= 0:
         return []
     leading = [f"{cause} +{human(round(time), 'ns')}" for cause, time in causes.head(3).rows() if time * 10 > excess]
     return [f"A cold pass takes {human(excess, 'ns')} longer{': ' if leading else ''}{', '.join(leading)}."]
 
 
-def with_scans_whole(trace: Trace, ask: Selection, rows: pl.DataFrame) -> pl.DataFrame:
+def with_scans_whole(trace: Trace, selection: Selection, rows: pl.DataFrame) -> pl.DataFrame:
     """A scan waits for kvikio's pool, which has no operator. As two rows neither is ever alone, so people get one."""
     if len(rows.filter(cause="scan")) < 2:
         return rows
     parts = [
         rows.filter(pl.col("cause") != "scan"),
-        findings(trace, ask, ["cause"]).filter(cause="scan").with_columns(whole=True),
+        findings(trace, selection, ["cause"]).filter(cause="scan").with_columns(whole=True),
     ]
     return pl.concat(parts, how="diagonal").sort(-pl.col("at_least_ns") - pl.col("at_most_ns"), maintain_order=True)
 
 
-def diagnosis(trace: Trace, ask: Selection, show: Display, rows: pl.DataFrame) -> list[Block]:
+def diagnosis(trace: Trace, selection: Selection, display: Display, rows: pl.DataFrame) -> list[Block]:
     """The few findings that matter, between the time of one pass and what makes a cold one slower."""
     if not len(rows):
         return ["There is nothing here that findings could rest on."]
-    windows = diagnosed_windows(trace, ask)[0]
+    windows = diagnosed_windows(trace, selection)[0]
     worthwhile = rows.filter((pl.col("at_most_pct") >= 2) | (pl.int_range(pl.len()) == 0))
-    first = worthwhile.head(5 if show.format == "html" else 3) if show.limit is None else rows.head(show.limit)
+    first = worthwhile.head(5 if display.format == "html" else 3) if display.limit is None else rows.head(display.limit)
     queries, heat = windows["query"].n_unique(), "warm " if windows["warm"].all() else ""
     what = f"One {heat}pass of {queries} queries" if queries > 1 else f"One {heat}iteration"
     lead = f"{what if trace.windows else 'The capture'} takes {human(one_pass(windows), 'ns')}."
-    more = "" if show.format == "html" else "; --limit sets how many"
+    more = "" if display.format == "html" else "; --limit sets how many"
     rest = f"Showing {len(first)} of {len(rows):,} findings{more}."
     return [
         f"{lead} What removing each cause would save:",
         "",
-        *(finding_for(trace, ask, show, one_pass(windows), row) for row in first.to_dicts()),
+        *(finding_for(trace, selection, display, one_pass(windows), row) for row in first.to_dicts()),
         *([rest] if len(first) < len(rows) else []),
         ASSUMPTIONS,
-        *cold_line(trace, ask),
+        *cold_line(trace, selection),
     ]
 
 
-def diagnose_view(trace: Trace, ask: Selection, show: Display) -> Document:
-    by = chosen_keys(ask.by, ("cause", "query", "operator"), ("cause", "operator"))
+def diagnose_view(trace: Trace, selection: Selection, display: Display) -> Document:
+    by = chosen_keys(selection.by, ("cause", "query", "operator"), ("cause", "operator"))
     by = by if "cause" in by else ["cause", *by]
-    rows = findings(trace, ask, by)
-    found = [finding_for(trace, ask, show, 0, row) for row in rows.to_dicts()]
+    rows = findings(trace, selection, by)
+    found = [finding_for(trace, selection, display, 0, row) for row in rows.to_dicts()]
     texts = frame_of([(item.evidence, item.advice, item.command) for item in found], FINDING_KEYS[-3:])
-    table = arranged(Table(rows.hstack(texts).select(*by, *FINDING_KEYS), by), show._replace(limit=None))
+    table = arranged(Table(rows.hstack(texts).select(*by, *FINDING_KEYS), by), display._replace(limit=None))
     shown = attach(table.rows.select(by), rows, by)
-    shown = shown if ask.by or show.sort or not show.for_people else with_scans_whole(trace, ask, shown)
-    blocks = diagnosis(trace, ask, show, shown) if show.for_people else []
-    return Document(arranged(table, show), blocks, list(diagnosis_notes(trace, ask, rows)))
+    shown = (
+        shown if selection.by or display.sort or not display.for_people else with_scans_whole(trace, selection, shown)
+    )
+    blocks = diagnosis(trace, selection, display, shown) if display.for_people else []
+    return Document(arranged(table, display), blocks, list(diagnosis_notes(trace, selection, rows)))
 
 
 # ---- idle
 
 
-def gaps_view(trace: Trace, ask: Selection, show: Display, notes: list[Note]) -> Document:
+def gaps_view(trace: Trace, selection: Selection, display: Display, notes: list[Note]) -> Document:
     """Describing a gap is costly, so unless they are sorted by their description, only those shown are described."""
-    gaps, keys = idle_gaps(trace, ask), (*WINDOW, "device", "start_ns")
+    gaps, keys = idle_gaps(trace, selection), (*WINDOW, "device", "start_ns")
     table = Table(frame_of([], GAP_KEYS), keys, matched=len(gaps))
     place = [*(WINDOW if trace.windows else ()), *(["device"] if len(trace.gpus) > 1 else [])]
     table = table._replace(shown=(*place, "duration_ns", "open_ranges", "function", "next_kernel"))
     notes += call_notes(trace, "The function that fills each gap is unknown")
-    rows = longest_gaps(trace, gaps, len(gaps) if show.sort else row_limit(show, 15))
-    if show.sort and sort_cell(table, show.sort)[0].column.key in rows:
-        rows = arranged(Table(rows, keys), show, 15).rows
-    return listing(table._replace(rows=described_gaps(trace, rows)), show, notes, limit=15)
+    rows = longest_gaps(trace, gaps, len(gaps) if display.sort else row_limit(display, 15))
+    if display.sort and sort_cell(table, display.sort)[0].column.key in rows:
+        rows = arranged(Table(rows, keys), display, 15).rows
+    return listing(table._replace(rows=described_gaps(trace, rows)), display, notes, limit=15)
 
 
 def unowned_footer(trace: Trace, gaps: pl.DataFrame) -> list[str]:
@@ -6091,46 +6109,48 @@ def unowned_footer(trace: Trace, gaps: pl.DataFrame) -> list[str]:
     return [first + (f" Of that idle time, {said}." if said else "")]
 
 
-def charged_view(trace: Trace, ask: Selection, show: Display, by: Sequence[str], notes: list[Note]) -> Document:
-    gaps = idle_gaps(trace, ask)
+def charged_view(
+    trace: Trace, selection: Selection, display: Display, by: Sequence[str], notes: list[Note]
+) -> Document:
+    gaps = idle_gaps(trace, selection)
     charges = summed(gaps.lazy().with_columns(*trace.windows.names(), trace.pointed_to("operator")), by, GAP_MEASURES)
-    footer = [*scope_footer(trace, ask, by), *unowned_footer(trace, gaps)]
+    footer = [*scope_footer(trace, selection, by), *unowned_footer(trace, gaps)]
     footer.append("Many short gaps mean that launches cannot keep up; `--gaps` describes long ones.")
     table = Table(ranked(charges, "idle_ns"), by, bar=["idle_pct"])
-    return listing(table, show, notes + domain_notes(trace), footer if len(gaps) else (), 40)
+    return listing(table, display, notes + domain_notes(trace), footer if len(gaps) else (), 40)
 
 
-def idle_view(trace: Trace, ask: Selection, show: Display) -> Document:
-    by = chosen_keys(ask.by, (*WINDOW, "device", "operator"), (*WINDOW, "device"))
-    notes = window_notes(trace) + doubts(trace, ask) + cuda_notes(trace, ask, "idle time is unknown")
-    if ask.gaps and ask.by:
+def idle_view(trace: Trace, selection: Selection, display: Display) -> Document:
+    by = chosen_keys(selection.by, (*WINDOW, "device", "operator"), (*WINDOW, "device"))
+    notes = window_notes(trace) + doubts(trace, selection) + cuda_notes(trace, selection, "idle time is unknown")
+    if selection.gaps and selection.by:
         raise UsageError("--gaps lists single gaps, and --by sums them; use one of the two")
-    if ask.gaps:
-        return gaps_view(trace, ask, show, notes)
+    if selection.gaps:
+        return gaps_view(trace, selection, display, notes)
     if "operator" in by:
-        return charged_view(trace, ask, show, by, notes)
-    rows = summed(busy_times(trace, trace.select(ask)), by, BUSY_MEASURES)
+        return charged_view(trace, selection, display, by, notes)
+    rows = summed(busy_times(trace, trace.select(selection)), by, BUSY_MEASURES)
     busy = pl.when(pl.col("busy_ns").is_not_null()).then(percent("busy_ns", pl.col("duration_ns")))
-    return listing(Table(rows.with_columns(busy_pct=busy), by, bar=["busy_pct"]), show, notes)
+    return listing(Table(rows.with_columns(busy_pct=busy), by, bar=["busy_pct"]), display, notes)
 
 
 # ---- timeline and sql
 
 
-def timeline_view(trace: Trace, ask: Selection, show: Display) -> Document:
-    windows = trace.select(ask)
+def timeline_view(trace: Trace, selection: Selection, display: Display) -> Document:
+    windows = trace.select(selection)
     chosen = windows.sort("sample", "duration_ns", descending=True, maintain_order=True).head(1)
     query, iteration, start, end = chosen.select(*WINDOW, "start", "end").row(0)
     title = window_name(query, iteration)
-    one = ask._replace(query=(str(query),), iteration=(str(iteration),)) if trace.windows else ask
+    one = selection._replace(query=(str(query),), iteration=(str(iteration),)) if trace.windows else selection
     notes = window_notes(trace) + doubts(trace, one) + domain_notes(trace)
     notes += cuda_notes(trace, one, "there are no GPU lanes")
     if len(windows) > 1:
         which = f"the slowest {'warm ' if chosen['warm'].item() else ''}one of {len(windows)} windows"
         notes.append(f"{title} is {which}; choose with --query and --iteration.")
     drawing = [Column(key, key, "text", "") for key in ("group", "nests")]
-    table = arranged(Table(window_spans(trace, chosen), ("lane", "process", "start_ns"), drawing), show)
-    if len(table.rows) != table.matched and show.format in ("table", "svg", "perfetto"):
+    table = arranged(Table(window_spans(trace, chosen), ("lane", "process", "start_ns"), drawing), display)
+    if len(table.rows) != table.matched and display.format in ("table", "svg", "perfetto"):
         notes.append(f"--limit keeps {len(table.rows):,} of {table.matched:,} spans, so the lanes show too little.")
     data = table._replace(rows=table.rows.select(TIMELINE_KEYS), shown=())
     return Document(data, [Chart(title, start, end, table.rows)], notes)
@@ -6145,14 +6165,18 @@ def sql_column(key: str, dtype: pl.DataType, computed: set[str]) -> Column:
     return Column(key, key, unit, "")
 
 
-def sql_view(trace: Trace, ask: Selection, show: Display) -> Document:
-    rows, used, computed = sql_rows(trace, ask), sql_kinds(ask.statement), computed_names(ask.statement)
-    notes = doubts(trace, ask) + domain_notes(trace) + (byte_notes(trace, ask) if READS in used else [])
-    notes += cuda_notes(trace, ask, "its tables are empty") if any(kind.anchor for kind in used) else []
+def sql_view(trace: Trace, selection: Selection, display: Display) -> Document:
+    rows, used, computed = (
+        sql_rows(trace, selection),
+        sql_kinds(selection.statement),
+        computed_names(selection.statement),
+    )
+    notes = doubts(trace, selection) + domain_notes(trace) + (byte_notes(trace, selection) if READS in used else [])
+    notes += cuda_notes(trace, selection, "its tables are empty") if any(kind.anchor for kind in used) else []
     if ALLOCATIONS in used and not trace.recorded(ALLOCATIONS):
         notes.append("No allocations were recorded. That needs `nsys profile --cuda-memory-usage=true`.")
     custom = [sql_column(key, dtype, computed) for key, dtype in rows.schema.items()]
-    return listing(Table(rows, (), custom), show, notes, limit=100)
+    return listing(Table(rows, (), custom), display, notes, limit=100)
 
 
 # ---- info and clean
@@ -6186,17 +6210,19 @@ def fact_table(facts: Sequence[Fact]) -> Table:
 
 def report_facts(trace: Trace) -> Iterator[Fact]:
     yield Fact("run", "duration_ns", trace.bounds[1] - trace.bounds[0], "ns")
-    yield from (Fact("exporter", member.name, member.facts.exporter) for member in trace.members)
-    for member in trace.members:
-        origin = f" in {member.name}" if len(trace.members) > 1 else ""
-        for process, command in member.facts.processes:
-            yield Fact("processes", str(member.numbers["process"][process]), f"{command or 'unnamed'}{origin}")
+    yield from (Fact("exporter", report.name, report.facts.exporter) for report in trace.reports)
+    for report in trace.reports:
+        origin = f" in {report.name}" if len(trace.reports) > 1 else ""
+        for process, command in report.facts.processes:
+            yield Fact("processes", str(report.numbers["process"][process]), f"{command or 'unnamed'}{origin}")
     yield from (Fact("gpus", str(gpu), name) for gpu, name in trace.gpus.items())
     yield from (Fact("domains", name, count, "count") for name, count in sorted(trace.domains.items()))
 
 
-def event_facts(trace: Trace, ask: Selection) -> Iterator[Fact]:
-    for query, iterations in grouped(trace.select(ask).drop_nulls("query"), ["query"], all=pl.col("iteration")).rows():
+def event_facts(trace: Trace, selection: Selection) -> Iterator[Fact]:
+    for query, iterations in grouped(
+        trace.select(selection).drop_nulls("query"), ["query"], all=pl.col("iteration")
+    ).rows():
         yield Fact("queries", f"query {query}", f"iterations {listed(iterations)}")
     for name in trace.facts[0].counts:
         recorded = trace.has_cuda if name != "ranges" else any(facts.has_nvtx for facts in trace.facts)
@@ -6212,16 +6238,16 @@ def event_facts(trace: Trace, ask: Selection) -> Iterator[Fact]:
         yield Fact("open at the end", label, f"{counted(count, 'range')} in process {process}")
 
 
-def info_view(trace: Trace, ask: Selection, show: Display) -> Document:
-    notes = doubts(trace, ask) + domain_notes(trace) + cuda_notes(trace, ask, "its counts are unknown")
+def info_view(trace: Trace, selection: Selection, display: Display) -> Document:
+    notes = doubts(trace, selection) + domain_notes(trace) + cuda_notes(trace, selection, "its counts are unknown")
     if any(facts.has_callbacks for facts in trace.facts):
         notes.append("kvikio's callback ranges are never read, and are not counted.")
-    return listing(fact_table([*report_facts(trace), *event_facts(trace, ask)]), show, notes)
+    return listing(fact_table([*report_facts(trace), *event_facts(trace, selection)]), display, notes)
 
 
-def clean_view(removed: Sequence[tuple[str, int]], _ask: Selection, show: Display) -> Document:
+def clean_view(removed: Sequence[tuple[str, int]], _ask: Selection, display: Display) -> Document:
     notes = [] if removed else ["There was no cache to remove."]
-    return listing(Table(frame_of(removed, ("path", "bytes")), ["path"]), show, notes)
+    return listing(Table(frame_of(removed, ("path", "bytes")), ["path"]), display, notes)
 
 
 # ---- compare
@@ -6237,11 +6263,15 @@ GATE_WORDS = {0: "passed", GATE_SLOWER: "failed, as a query is slower", GATE_UNK
 class Comparison:
     """Two runs, their verdicts, and what moved in them."""
 
-    def __init__(self, base: Run, new: Run, ask: Selection) -> None:
-        self.runs, self.ask, self.verdicts = {"BASE": base, "NEW": new}, ask, judge_runs(base, new, ask)
+    def __init__(self, base: Run, new: Run, selection: Selection) -> None:
+        self.runs, self.selection, self.verdicts = (
+            {"BASE": base, "NEW": new},
+            selection,
+            judge_runs(base, new, selection),
+        )
         self.traces = (base.trace, new.trace) if base.trace and new.trace else None
-        self.warm = [run.warm(ask.warmup) for run in (base, new)]
-        self.unmatched = unmatched_notes("query", ask.query, list(self.verdicts))
+        self.warm = [run.warm(selection.warmup) for run in (base, new)]
+        self.unmatched = unmatched_notes("query", selection.query, list(self.verdicts))
 
     def obstacles(self, by: Sequence[str]) -> Iterator[Note]:
         """What one run did not record has neither appeared nor vanished, so then no change is given."""
@@ -6257,7 +6287,7 @@ class Comparison:
     def changes(self, by: Sequence[str]) -> pl.DataFrame:
         if self.traces is None or any(self.obstacles(by)):
             return frame_of([], ("query", *by, *MOVED_KEYS, *WALL_KEYS[:3]))
-        return changes(*self.traces, self.ask, by)
+        return changes(*self.traces, self.selection, by)
 
     @cached_property
     def operators(self) -> dict[Query, list[Row]]:
@@ -6272,7 +6302,7 @@ class Comparison:
 
     @cached_property
     def surroundings(self) -> list[dict[Query, tuple[float | None, float | None]]]:
-        return [surroundings(trace, self.ask) for trace in self.traces or ()]
+        return [surroundings(trace, self.selection) for trace in self.traces or ()]
 
     def figures(self, query: Query) -> Row:
         """A row of `compare`. A side with no warm iteration shows its cold time, on which no verdict rests."""
@@ -6348,9 +6378,14 @@ def side_notes(found: Comparison, name: str, run: Run) -> Iterator[Note]:
         if failed := [query for query in found.verdicts if query in run.failed]:
             yield f"{name}: query {listed(failed)} has failed iterations, which are no samples."
         return
-    if len(cut := trace.select(found.ask).filter("unclosed")):
+    if len(cut := trace.select(found.selection).filter("unclosed")):
         yield f"{name} was cut short in {windows_named(trace, cut['window'])}, which is no sample."
-    own = run_notes(trace) + window_notes(trace) + blind_notes(trace, found.ask) + window_doubts(trace, found.ask)
+    own = (
+        run_notes(trace)
+        + window_notes(trace)
+        + blind_notes(trace, found.selection)
+        + window_doubts(trace, found.selection)
+    )
     yield from (f"{name}: {note}" for note in own)
 
 
@@ -6372,7 +6407,7 @@ def difference_notes(found: Comparison, by: Sequence[str]) -> Iterator[Note]:
     for name, run in found.runs.items():
         yield from side_notes(found, name, run)
     if "cause" in by and found.traces and not any(trace.has_cuda for trace in found.traces):
-        yield from cuda_notes(found.traces[0], found.ask, "waiting for the GPU cannot be told from host work")
+        yield from cuda_notes(found.traces[0], found.selection, "waiting for the GPU cannot be told from host work")
     yield from (*found.unmatched, *found.obstacles(by))
 
 
@@ -6381,8 +6416,8 @@ def sample_notes(found: Comparison, rows: Sequence[Row]) -> Iterator[Note]:
     if few := sum(row["verdict"] == "unknown" and min(row["base_n"], row["new_n"]) < 2 for row in rows):
         yield (
             f"Too few iterations to judge {counted(few, 'query', 'queries')}: each run needs 2 warm ones, and without "
-            f"any the figures are cold. Record at least {found.ask.warmup + 2} iterations, and better "
-            f"{found.ask.warmup + 5}."
+            f"any the figures are cold. Record at least {found.selection.warmup + 2} iterations, and better "
+            f"{found.selection.warmup + 5}."
         )
     if spiky := [row["query"] for row in rows if row["new_spikes"] > row["base_spikes"]]:
         yield f"Query {listed(spiky)}: NEW has more spikes than BASE. They were set aside, but could be the change."
@@ -6402,7 +6437,7 @@ def compare_footer(found: Comparison, rows: Sequence[Row]) -> list[str]:
     mean = human(100 * math.expm1(math.fsum(changes) / max(len(changes), 1)), "change")
     overall = [f"Geometric mean: {mean} over {counted(len(changes), 'query', 'queries')}."] if changes else []
     gate = GATE_WORDS[found.status] + ("" if found.status else f", with {tally['unclear']} unclear")
-    return [*overall, f"Verdicts: {said}.", *([f"The gate {gate}."] if found.ask.gate else [])]
+    return [*overall, f"Verdicts: {said}.", *([f"The gate {gate}."] if found.selection.gate else [])]
 
 
 def changes_table(found: Comparison, by: Sequence[str]) -> tuple[Table, str]:
@@ -6417,7 +6452,7 @@ def changes_table(found: Comparison, by: Sequence[str]) -> tuple[Table, str]:
     if "kernel" in by:
         remark = "Device time and calls per warm iteration, the largest change first."
         return Table(rows.select(*keys, *MOVED_KEYS), keys, shown=shown), remark
-    judged = operator_verdicts(*found.traces, found.ask) if found.traces else {}
+    judged = operator_verdicts(*found.traces, found.selection) if found.traces else {}
     verdicts = pl.Series([judged[as_query(query), name].verdict for query, name in rows[keys].rows()], dtype=pl.String)
     rows = rows.with_columns(verdict=verdicts).select(*keys, *MOVED_KEYS, *WALL_KEYS)
     wall = cell("Change", lambda row: row["status"] or human(row["wall_change_pct"], "change"), "id")
@@ -6428,30 +6463,33 @@ def changes_table(found: Comparison, by: Sequence[str]) -> tuple[Table, str]:
     return Table(rows, keys, shown=shown), remark
 
 
-def compare_view(runs: tuple[Run, Run], ask: Selection, show: Display) -> Document:
-    by = [key for key in chosen_keys(ask.by, ("query", "operator", "kernel", "cause")) if key != "query"]
+def compare_view(runs: tuple[Run, Run], selection: Selection, display: Display) -> Document:
+    by = [key for key in chosen_keys(selection.by, ("query", "operator", "kernel", "cause")) if key != "query"]
     if {"kernel", "cause"} <= set(by):
         raise UsageError("--by takes kernel or cause, and not both")
-    found = Comparison(*runs, ask._replace(warm=False))  # it takes the warm ones anyway, and must see the others
+    found = Comparison(*runs, selection._replace(warm=False))  # it takes the warm ones anyway, and must see the others
     if by and found.traces is None:
         raise CprError("a results file has only durations; drop --by, or give two reports")
     rows = [found.figures(query) for query in found.verdicts]
     footer = compare_footer(found, rows)
     if by:
         table, remark = changes_table(found, by)
-        long = ask.full_names and "kernel" in by and show.format == "table"
+        long = selection.full_names and "kernel" in by and display.format == "table"
         table = with_long_names(table, found.traces or ()) if long else table
-        footer = [remark, footer[-1]] if ask.gate else [remark]
+        footer = [remark, footer[-1]] if selection.gate else [remark]
     else:
         shown: list[str | Cell] = [*COMPARE_KEYS[:6], cell("n", "{base_n}/{new_n}".format_map, "id"), "verdict"]
-        if show.format == "html":  # a phone shows only the first columns
+        if display.format == "html":  # a phone shows only the first columns
             shown.insert(4, shown.pop())
         frame = frame_of([map(row.get, COMPARE_KEYS) for row in rows], COMPARE_KEYS)
         table = Table(frame, ["query"], shown=shown, details=found.explanation)
-    table, notes = arranged(table, show, 30 if by else None), [*difference_notes(found, by), *sample_notes(found, rows)]
+    table, notes = (
+        arranged(table, display, 30 if by else None),
+        [*difference_notes(found, by), *sample_notes(found, rows)],
+    )
     lead = [" ".join(reversed(footer)), f"BASE is {runs[0].name}, and NEW is {runs[1].name}."]
-    blocks: list[Block] = [table, *footer] if show.format == "table" else [*lead, table]
-    return Document(table, blocks, notes, found.status if ask.gate else 0)
+    blocks: list[Block] = [table, *footer] if display.format == "table" else [*lead, table]
+    return Document(table, blocks, notes, found.status if selection.gate else 0)
 
 
 # ---- trend
@@ -6485,13 +6523,15 @@ def one_history(nights: Sequence[Night]) -> tuple[list[Night], list[Note]]:
     return list(itertools.compress(nights, alike)), [*notes, note] if others else notes
 
 
-def trend_notes(nights: Sequence[Night], found: Mapping[Query, Sequence[Night]], ask: Selection) -> Iterator[Note]:
+def trend_notes(
+    nights: Sequence[Night], found: Mapping[Query, Sequence[Night]], selection: Selection
+) -> Iterator[Note]:
     queries = sorted({query for night in nights for query in night.run.iterations}, key=query_order)
-    yield from unmatched_notes("query", ask.query, queries)
+    yield from unmatched_notes("query", selection.query, queries)
     if None in queries:
         bare = listed((night.run.name for night in nights if None in night.run.iterations), 3)
         yield f"Left out: {bare}, with no `Query N - Iteration M` ranges; see --window."
-    queries = picked(ask.query, [query for query in queries if query is not None])
+    queries = picked(selection.query, [query for query in queries if query is not None])
     if len(nights) < 2 * SHORTEST_LEVEL:
         yield f"A step needs {2 * SHORTEST_LEVEL} runs to show, and there are {len(nights)}; use `compare` instead."
     elif short := [query for query in queries if len(found.get(query, ())) < 2 * SHORTEST_LEVEL]:
@@ -6524,19 +6564,21 @@ def history_table(nights: Sequence[Night], found: Mapping[Query, Sequence[Night]
     return table._replace(details=lambda row: list(map(step_line, own.get(as_query(row["query"]), ()))))
 
 
-def trend_view(runs: Iterable[Run], ask: Selection, show: Display) -> Document:
-    nights, notes = one_history([night_of(run, ask) for run in runs])
-    found = histories(nights, ask)
-    notes += trend_notes(nights, found, ask)
-    if "run" in chosen_keys(ask.by, ("query", "run")):
+def trend_view(runs: Iterable[Run], selection: Selection, display: Display) -> Document:
+    nights, notes = one_history([night_of(run, selection) for run in runs])
+    found = histories(nights, selection)
+    notes += trend_notes(nights, found, selection)
+    if "run" in chosen_keys(selection.by, ("query", "run")):
         rows = [(query, own.run.name, round(math.exp(own.level(query)))) for query in found for own in found[query]]
         table = Table(frame_of(rows, ("query", "run", "median_ns")), ("query", "run"), bar=["median_ns"])
-        return listing(table, show, notes)
-    steps = frame_of([step for query in found for step in steps_of(query, found[query], ask.threshold)], STEP_KEYS)
-    data, footer = arranged(Table(steps, STEP_KEYS[:2]), show), []
+        return listing(table, display, notes)
+    steps = frame_of(
+        [step for query in found for step in steps_of(query, found[query], selection.threshold)], STEP_KEYS
+    )
+    data, footer = arranged(Table(steps, STEP_KEYS[:2]), display), []
     if found and len(nights) >= 2 * SHORTEST_LEVEL:
         shown = f"Showing {len(data.rows)} of " if len(data.rows) < len(steps) else ""
-        count = f"{shown}{counted(len(steps), 'step')} of over {100 * ask.threshold:g}%"
+        count = f"{shown}{counted(len(steps), 'step')} of over {100 * selection.threshold:g}%"
         drift = f"{100 * measured_drift(found):.1f}%"
         footer.append(f"{count}. A new level is a step once {SHORTEST_LEVEL} runs have it.")
         footer.append(f"Runs drift by {drift} beyond their own noise: pass `--drift {drift}` to `compare`.")
@@ -6569,11 +6611,11 @@ def node_text(row: Row) -> str:
     return " ".join(filter(None, (row["type"] or "(under no node)", row["detail"], decision)))
 
 
-def plan_notes(plans: Plans, ask: Selection) -> Iterator[Note]:
-    trace, samples = plans.trace, samples_of(plans.trace, ask)
+def plan_notes(plans: Plans, selection: Selection) -> Iterator[Note]:
+    trace, samples = plans.trace, samples_of(plans.trace, selection)
     latest, windows = query_plans(plans, samples)
-    yield from doubts(trace, ask) + cuda_notes(trace, ask, "device times are unknown")
-    yield from [] if ask.iteration else cold_notes(trace, windows)
+    yield from doubts(trace, selection) + cuda_notes(trace, selection, "device times are unknown")
+    yield from [] if selection.iteration else cold_notes(trace, windows)
     if lacking := [query for query, nodes in latest.items() if not nodes]:
         yield f"No plan was logged for query {listed(lacking)}."
     if len(other := samples.join(windows, on="window", how="anti")):
@@ -6584,23 +6626,23 @@ def plan_notes(plans: Plans, ask: Selection) -> Iterator[Note]:
         yield f"{len(loose):,} of {counted(len(ranges), 'operator range')} found no node: {labels}."
 
 
-def plan_view(plans: Plans, ask: Selection, show: Display) -> Document:
+def plan_view(plans: Plans, selection: Selection, display: Display) -> Document:
     if plans.lack:
         raise CprError(plans.lack)
-    rows, notes = node_times(plans, ask), list(plan_notes(plans, ask))
+    rows, notes = node_times(plans, selection), list(plan_notes(plans, selection))
     cost = "device_time_ns" if rows["device_time_ns"].sum() else "wall_time_ns"
     shown: list[str | Cell] = [cell("Node", node_text), "rows", *(key for key in PLAN_KEYS[-3:] if rows[key].count())]
     table = Table(rows, PLAN_KEYS[:2], MEAN_COUNT, shown=shown, bar=[cost])
-    latest, windows = query_plans(plans, samples_of(plans.trace, ask))
+    latest, windows = query_plans(plans, samples_of(plans.trace, selection))
     footer: list[Block] = [f"Means over {counted(len(windows), 'iteration')}."] if len(windows) > len(latest) else []
-    if len(latest) > 1 and show.format == "table":
+    if len(latest) > 1 and display.format == "table":
         costliest = table._replace(rows=ranked(rows.drop_nulls("node"), cost), shown=["query", *shown])
         first = ("--query", *costliest.rows["query"].head(1), "--results", plans.path)
         footer += [
             "For a query's whole tree:",
-            Shell(show.suggest("plan", *first, *selection_flags(ask._replace(query=())))),
+            Shell(display.suggest("plan", *first, *selection_flags(selection._replace(query=())))),
         ]
-        return listing(costliest, show, notes, footer, 15)
+        return listing(costliest, display, notes, footer, 15)
     nodes = {key: node for own in latest.values() for key, node in own.items()}
     parents = dict(rows.select("node", "parent").rows())
 
@@ -6612,36 +6654,44 @@ def plan_view(plans: Plans, ask: Selection, show: Display) -> Document:
     if len(latest) == 1:
         margins = tree_margins(rows.drop_nulls("node").to_dicts())
         table = table._replace(margin=lambda row: margins.get(row["node"], ("", "")), details=shared_inputs)
-    return listing(table, show, notes, footer)
+    return listing(table, display, notes, footer)
 
 
 # ---- html: the other views, one after another
 
 
 def query_documents(
-    trace: Trace, plans: Plans | None, ask: Selection, show: Display, window: Row
+    trace: Trace, plans: Plans | None, selection: Selection, display: Display, window: Row
 ) -> Iterator[tuple[str, Document]]:
     """The views of one query. A page's size must not follow the events, so its tables are of one iteration."""
-    own = ask._replace(query=(str(window["query"]),)) if trace.windows else ask
-    one = own._replace(iteration=(str(window["iteration"]),)) if trace.windows else ask
-    if trace.select(ask)["query"].n_unique() > 1 and len(among(diagnosed_windows(trace, ask)[0], trace.select(own))):
-        yield "Findings", diagnose_view(trace, own, show._replace(limit=3))
+    own = selection._replace(query=(str(window["query"]),)) if trace.windows else selection
+    one = own._replace(iteration=(str(window["iteration"]),)) if trace.windows else selection
+    if trace.select(selection)["query"].n_unique() > 1 and len(
+        among(diagnosed_windows(trace, selection)[0], trace.select(own))
+    ):
+        yield "Findings", diagnose_view(trace, own, display._replace(limit=3))
     if plans and not plans.lack and window["sound"]:
-        yield "Plan", plan_view(plans, own, show)
-    yield "Timeline", timeline_view(trace, one, show)
+        yield "Plan", plan_view(plans, own, display)
+    yield "Timeline", timeline_view(trace, one, display)
     if not domain_trouble(trace):
-        yield "Operators", summary_view(trace, one, show._replace(sort="host"))
-    yield "Kernels", kernels_view(trace, one._replace(by=("operator", "functor")), show)
-    yield "CUDA calls", api_view(trace, one._replace(by=("operator", *CALL_KEYS)), show)
-    yield "I/O", io_view(trace, one._replace(by=("file",)), show)
+        yield "Operators", summary_view(trace, one, display._replace(sort="host"))
+    yield "Kernels", kernels_view(trace, one._replace(by=("operator", "functor")), display)
+    yield "CUDA calls", api_view(trace, one._replace(by=("operator", *CALL_KEYS)), display)
+    yield "I/O", io_view(trace, one._replace(by=("file",)), display)
     if trace.recorded(ALLOCATIONS):
-        yield "Memory", memory_view(trace, one._replace(by=("operator",)), show)
+        yield "Memory", memory_view(trace, one._replace(by=("operator",)), display)
 
 
-def query_section(trace: Trace, plans: Plans | None, ask: Selection, show: Display, windows: pl.DataFrame) -> Section:
+def query_section(
+    trace: Trace, plans: Plans | None, selection: Selection, display: Display, windows: pl.DataFrame
+) -> Section:
     usable = (windows.filter("sample") if windows["sample"].any() else windows).sort("duration_ns")
     median = usable.row((len(usable) - 1) // 2, named=True)
-    found = [(title, part) for title, part in query_documents(trace, plans, ask, show, median) if len(part.data.rows)]
+    found = [
+        (title, part)
+        for title, part in query_documents(trace, plans, selection, display, median)
+        if len(part.data.rows)
+    ]
     blocks = [Section(title, [block for block in part.blocks if block is not ASSUMPTIONS]) for title, part in found]
     leading = [block.title for _, part in found for block in part.blocks if isinstance(block, Finding)]
     time = human(usable["duration_ns"].median(), "ns") if median["sound"] else "failed or cut short"
@@ -6668,17 +6718,19 @@ def run_line(trace: Trace) -> str:
     return " · ".join(about)
 
 
-def page_view(trace: Trace, base: Run | None, plans: Plans | None, ask: Selection, show: Display) -> Document:
-    show = show._replace(format="html", sort=None, limit=None, program="cpr")
-    diagnosed = diagnose_view(trace, ask, show)
+def page_view(trace: Trace, base: Run | None, plans: Plans | None, selection: Selection, display: Display) -> Document:
+    display = display._replace(format="html", sort=None, limit=None, program="cpr")
+    diagnosed = diagnose_view(trace, selection, display)
     parts = {"What to fix first": diagnosed}
     if base:
-        parts["What changed"] = compare_view((base, run_of(trace)), ask._replace(iteration=()), show)
-    parts["Queries" if trace.windows else "Where the time went"] = queries_view(trace, ask, show)
+        parts["What changed"] = compare_view((base, run_of(trace)), selection._replace(iteration=()), display)
+    parts["Queries" if trace.windows else "Where the time went"] = queries_view(trace, selection, display)
     notes = fresh_notes([*run_notes(trace), *(note for part in parts.values() for note in part.notes)])
     notes += [f"There are no plans: {plans.lack}."] if plans and plans.lack else []
     trace.hold(RANGES, KERNELS, CUDA_CALLS, ALLOCATIONS)
-    queries = [query_section(trace, plans, ask, show, own) for own in trace.select(ask).partition_by("query")]
+    queries = [
+        query_section(trace, plans, selection, display, own) for own in trace.select(selection).partition_by("query")
+    ]
     tally = Counter(note for query in queries for note in dict.fromkeys(query.notes))
     common = fresh_notes((note for note, count in tally.items() if count > 1), notes)
     queries = [query._replace(notes=fresh_notes(query.notes, notes + common)) for query in queries]
@@ -6966,9 +7018,9 @@ NO_ESTIMATES = "No rule estimates a speed-up here; record with `--set full` and 
 NO_LINES = "The report has no line information; compile with -lineinfo, and record with `--import-source yes`."
 
 
-def launches_of(profile: Profile, ask: LaunchSelection) -> pl.DataFrame:
+def launches_of(profile: Profile, selection: LaunchSelection) -> pl.DataFrame:
     """The launches that pass the filters, each with its operator."""
-    rows = profile.rows("launches", ask.launch)
+    rows = profile.rows("launches", selection.launch)
     stacks, window = [json.loads(stack) for stack in rows["stack"]], re.compile(WINDOW_LABEL)
     inner = [
         [label for domain, label in stack if domain == profile.rules.domain and label not in DEFAULT_EXCLUDE]
@@ -6978,20 +7030,20 @@ def launches_of(profile: Profile, ask: LaunchSelection) -> pl.DataFrame:
         [label for label in labels if not window.match(label) and not re.match(FILE_LABEL, label)] for labels in inner
     ]
     rows = rows.with_columns(operator=pl.Series([labels[-1] if labels else None for labels in inner], dtype=pl.String))
-    if ask.nvtx_range:
+    if selection.nvtx_range:
         names = [[path, *(label for _, label in stack)] for path, stack in zip(rows["nvtx"], stacks, strict=True)]
-        rows = rows.filter(pl.Series([bool(matching(some, ask.nvtx_range)) for some in names], dtype=pl.Boolean))
-    rows = named(rows, ask.kernel, "kernel", "full_name") if ask.kernel else rows
+        rows = rows.filter(pl.Series([bool(matching(some, selection.nvtx_range)) for some in names], dtype=pl.Boolean))
+    rows = named(rows, selection.kernel, "kernel", "full_name") if selection.kernel else rows
     return rows.filter(
-        pl.lit(True), *(pl.col(key) == getattr(ask, key) for key in ("grid", "block") if getattr(ask, key))
+        pl.lit(True), *(pl.col(key) == getattr(selection, key) for key in ("grid", "block") if getattr(selection, key))
     )
 
 
-def one_launch(profile: Profile, ask: LaunchSelection) -> tuple[int, list[str]]:
+def one_launch(profile: Profile, selection: LaunchSelection) -> tuple[int, list[str]]:
     """The launch that `--launch` names, or else the longest that passes the filters."""
-    if ask.launch is not None:
-        return ask.launch, []
-    rows = ranked(launches_of(profile, ask), "duration_ns")
+    if selection.launch is not None:
+        return selection.launch, []
+    rows = ranked(launches_of(profile, selection), "duration_ns")
     if not len(rows):
         raise CprError("no launch passes the filters; `cpr ncu launches` lists them all")
     launch, kernel = rows.select("launch", "kernel").row(0)
@@ -7020,8 +7072,10 @@ def missing_headlines(keys: Sequence[str]) -> list[str]:
     return [f"Missing: {listed(keys)}; {how_to_collect(metrics)}."] if keys else []
 
 
-def ncu_launches_view(profile: Profile, ask: LaunchSelection, show: Display, workload: str = "kernel") -> Document:
-    everything = launches_of(profile, ask)
+def ncu_launches_view(
+    profile: Profile, selection: LaunchSelection, display: Display, workload: str = "kernel"
+) -> Document:
+    everything = launches_of(profile, selection)
     rows = everything.filter(workload=workload).select(LAUNCH_KEYS)
     notes = missing_headlines([key for key in HEADLINES if key in rows and rows[key].has_nulls()])
     if not len(rows):
@@ -7032,11 +7086,11 @@ def ncu_launches_view(profile: Profile, ask: LaunchSelection, show: Display, wor
         notes.append("No launch has NVTX ranges, so operators are unknown; record with `ncu --nvtx`.")
     order = (*LAUNCH_KEYS[:3], "occupancy_pct", "sm_pct", "memory_pct", "top_rule", *LAUNCH_KEYS)
     shown = [key for key in dict.fromkeys(order) if rows[key].count() or key in LAUNCH_KEYS[:3]]
-    return listing(Table(rows, ["launch"], shown=shown), show, notes, limit=40)
+    return listing(Table(rows, ["launch"], shown=shown), display, notes, limit=40)
 
 
-def ncu_summary_view(profile: Profile, ask: LaunchSelection, show: Display) -> Document:
-    launches = launches_of(profile, ask)
+def ncu_summary_view(profile: Profile, selection: LaunchSelection, display: Display) -> Document:
+    launches = launches_of(profile, selection)
     timed = not launches["duration_ns"].has_nulls()
     facts = [Fact("totals", "launches", len(launches), "count")]
     others = Counter(launches.filter(pl.col("workload") != "kernel")["workload"])
@@ -7045,7 +7099,7 @@ def ncu_summary_view(profile: Profile, ask: LaunchSelection, show: Display) -> D
     facts += [Fact("totals", "gpu", listed(launches["gpu"].drop_nulls().unique().sort()) or None)]
     kernels = ranked(grouped(launches, ["kernel"], took=pl.sum("duration_ns")), "took").head(10)
     facts += [Fact("time by kernel", kernel, took if timed else None, "ns") for kernel, took in kernels.rows()]
-    findings = profile.rows("rules", ask.launch).filter(scope="global").join(launches, on="launch")
+    findings = profile.rows("rules", selection.launch).filter(scope="global").join(launches, on="launch")
     findings = ranked(findings.with_columns(worth=pl.col("duration_ns") * pl.col("speedup_pct") / 100), "worth")
     for row in findings.unique(["kernel", "name"], keep="first", maintain_order=True).head(5).to_dicts():
         gain = f"up to {human(row['worth'], 'ns')} ({human(row['speedup_pct'], 'pct')})"
@@ -7053,7 +7107,7 @@ def ncu_summary_view(profile: Profile, ask: LaunchSelection, show: Display) -> D
     notes = missing_headlines([] if timed else ["duration_ns"])
     if not len(findings):
         notes.append(NO_ESTIMATES)
-    return listing(fact_table(facts), show, notes)
+    return listing(fact_table(facts), display, notes)
 
 
 def inspected(profile: Profile, launch: int, rules: Sequence[RuleResult]) -> list[Row]:
@@ -7072,8 +7126,8 @@ def inspected(profile: Profile, launch: int, rules: Sequence[RuleResult]) -> lis
     return sorted(rows, key=lambda row: ("findings", "launch", "metrics", "remarks").index(row["section"]))
 
 
-def ncu_inspect_view(profile: Profile, ask: LaunchSelection, show: Display) -> Document:
-    launch, notes = one_launch(profile, ask)
+def ncu_inspect_view(profile: Profile, selection: LaunchSelection, display: Display) -> Document:
+    launch, notes = one_launch(profile, selection)
     rules = list(itertools.starmap(RuleResult, profile.rows("rules", launch).rows()))
     rows, titles = inspected(profile, launch, rules), {(rule.name, rule.message): rule.label for rule in rules}
     notes += [] if rules and rules[0].scope else [NO_ESTIMATES]
@@ -7096,33 +7150,33 @@ def ncu_inspect_view(profile: Profile, ask: LaunchSelection, show: Display) -> D
     shown = [cell("", lambda row: spoken(row["name"], unit(row))), cell("", value, key="value")]
     frame = frame_of([map(row.get, INSPECT_KEYS) for row in rows], INSPECT_KEYS)
     footer: list[Block] = ["`--format markdown` has every rule's message. For the lines where warps stall:"]
-    footer.append(Shell(show.suggest("ncu warp-stalls", "--launch", launch, "--by", "line")))
-    return listing(fact_table([])._replace(rows=frame, shown=shown, details=message), show, notes, footer)
+    footer.append(Shell(display.suggest("ncu warp-stalls", "--launch", launch, "--by", "line")))
+    return listing(fact_table([])._replace(rows=frame, shown=shown, details=message), display, notes, footer)
 
 
-def chosen_metrics(profile: Profile, ask: LaunchSelection) -> tuple[pl.DataFrame, list[str]]:
-    metrics = profile.rows("metrics", ask.launch)
-    if ask.counter:
-        names, notes = counters_in(profile, metrics["counter"].unique().sort(), ask.counter)
+def chosen_metrics(profile: Profile, selection: LaunchSelection) -> tuple[pl.DataFrame, list[str]]:
+    metrics = profile.rows("metrics", selection.launch)
+    if selection.counter:
+        names, notes = counters_in(profile, metrics["counter"].unique().sort(), selection.counter)
     else:
         names, present = list(HEADLINES.values()), set(metrics["counter"].unique())
         notes = missing_headlines([key for key, name in HEADLINES.items() if name not in present])
-    launches = launches_of(profile, ask).select("launch", "kernel")
+    launches = launches_of(profile, selection).select("launch", "kernel")
     chosen = metrics.filter(pl.col("counter").is_in(names))
     return launches.join(chosen, on="launch", maintain_order="left_right"), notes
 
 
-def ncu_metrics_view(profile: Profile, ask: LaunchSelection, show: Display) -> Document:
-    rows, notes = chosen_metrics(profile, ask)
-    if not ask.per_launch:
-        return listing(Table(rows.select(METRIC_KEYS), METRIC_KEYS[:2]), show, notes, limit=100)
+def ncu_metrics_view(profile: Profile, selection: LaunchSelection, display: Display) -> Document:
+    rows, notes = chosen_metrics(profile, selection)
+    if not selection.per_launch:
+        return listing(Table(rows.select(METRIC_KEYS), METRIC_KEYS[:2]), display, notes, limit=100)
     wide = rows.pivot("counter", index=["launch", "kernel"], values="value")
     custom = [Column(key, key, "mixed", "") for key in wide.columns[2:]]
-    return listing(Table(wide, ["launch"], custom), show, notes, limit=100)
+    return listing(Table(wide, ["launch"], custom), display, notes, limit=100)
 
 
-def open_listing(profile: Profile, ask: LaunchSelection) -> tuple[Listing, list[str]]:
-    launch, notes = one_launch(profile, ask)
+def open_listing(profile: Profile, selection: LaunchSelection) -> tuple[Listing, list[str]]:
+    launch, notes = one_launch(profile, selection)
     return profile.listing(launch), notes
 
 
@@ -7134,8 +7188,8 @@ def place_keys(code: Listing, by: str, notes: list[str]) -> Sequence[str]:
     return PLACES[by]
 
 
-def one_dimension(ask: LaunchSelection, valid: Sequence[str]) -> str:
-    by = chosen_keys(ask.by, valid, valid[:1])
+def one_dimension(selection: LaunchSelection, valid: Sequence[str]) -> str:
+    by = chosen_keys(selection.by, valid, valid[:1])
     if len(by) > 1:
         raise UsageError(f"--by takes one of {', '.join(valid)}")
     return by[0]
@@ -7153,9 +7207,9 @@ def source_table(rows: pl.DataFrame, keys: Sequence[str]) -> Table:
     )
 
 
-def ncu_source_metrics_view(profile: Profile, ask: LaunchSelection, show: Display) -> Document:
-    by, globs = one_dimension(ask, tuple(PLACES)), ask.counter or "inst_executed"
-    code, notes = open_listing(profile, ask)
+def ncu_source_metrics_view(profile: Profile, selection: LaunchSelection, display: Display) -> Document:
+    by, globs = one_dimension(selection, tuple(PLACES)), selection.counter or "inst_executed"
+    code, notes = open_listing(profile, selection)
     values = code.per_instruction(matching(code.counters, globs))
     if not len(values) and (totals := matching(code.counters, globs)):
         notes.append(f"No values are kept by instruction for {listed(totals, 3)}; `ncu metrics` has the totals.")
@@ -7165,12 +7219,12 @@ def ncu_source_metrics_view(profile: Profile, ask: LaunchSelection, show: Displa
     total = pl.when(pl.col("counter").first().str.contains(NOT_ADDITIVE)).then(value.max()).otherwise(value.sum())
     rows = ranked(grouped(values, keys, value=total), "value").sort("counter", maintain_order=True)
     rows = rows.with_columns(value=pl.Series(map(mixed, rows["value"]), dtype=pl.String))
-    return listing(source_table(rows, keys)._replace(heading=lambda row: row["counter"]), show, notes, limit=20)
+    return listing(source_table(rows, keys)._replace(heading=lambda row: row["counter"]), display, notes, limit=20)
 
 
-def ncu_stalls_view(profile: Profile, ask: LaunchSelection, show: Display) -> Document:
-    by = one_dimension(ask, ("reason", "line", "sass"))
-    code, notes = open_listing(profile, ask)
+def ncu_stalls_view(profile: Profile, selection: LaunchSelection, display: Display) -> Document:
+    by = one_dimension(selection, ("reason", "line", "sass"))
+    code, notes = open_listing(profile, selection)
     values = code.per_instruction(counters_in(profile, code.counters, f"{STALL_PREFIX}*", SOURCE_FLAG)[0])
     keys = [] if by == "reason" else list(place_keys(code, by, notes))
     subset, value = pl.col("counter").str.ends_with(NOT_ISSUED), pl.col("value").cast(pl.Int64)
@@ -7185,11 +7239,11 @@ def ncu_stalls_view(profile: Profile, ask: LaunchSelection, show: Display) -> Do
     if not values.filter(subset).height:
         rows = rows.with_columns(not_issued_samples=pl.lit(None, pl.Int64))
         notes.append(f"Samples without an issue are unknown; {SOURCE_FLAG}.")
-    return listing(source_table(rows, keys or ["reason"])._replace(bar=["samples"]), show, notes, limit=20)
+    return listing(source_table(rows, keys or ["reason"])._replace(bar=["samples"]), display, notes, limit=20)
 
 
-def ncu_disasm_view(profile: Profile, ask: LaunchSelection, show: Display) -> Document:
-    code, notes = open_listing(profile, ask)
+def ncu_disasm_view(profile: Profile, selection: LaunchSelection, display: Display) -> Document:
+    code, notes = open_listing(profile, selection)
     if not len(code.instructions):
         raise CprError(f"{profile.source.name} holds no machine code for this launch; {SOURCE_FLAG}")
     notes += [] if code.instructions["line"].count() else [NO_LINES]
@@ -7198,23 +7252,30 @@ def ncu_disasm_view(profile: Profile, ask: LaunchSelection, show: Display) -> Do
         return f"{Path(row['file']).name}:{row['line']}  {row['source'] or ''}" if row["file"] else "(no source line)"
 
     shown = [key for key in ("offset", "sass", "ptx") if code.instructions[key].count()]
-    return listing(Table(code.instructions.drop("pc"), ["offset"], shown=shown, heading=heading), show, notes)
+    return listing(Table(code.instructions.drop("pc"), ["offset"], shown=shown, heading=heading), display, notes)
 
 
-def ncu_sources_view(profile: Profile, ask: LaunchSelection, show: Display) -> Document:
+def ncu_sources_view(profile: Profile, selection: LaunchSelection, display: Display) -> Document:
     files: dict[str, bool] = {}
-    launches = [ask.launch] if ask.launch is not None else launches_of(profile, ask).unique("full_name")["launch"]
+    launches = (
+        [selection.launch]
+        if selection.launch is not None
+        else launches_of(profile, selection).unique("full_name")["launch"]
+    )
     for code in map(profile.listing, launches):
         for file in {*code.sources, *code.instructions["file"].drop_nulls()}:
             files[file] = files.get(file, False) or bool(code.sources.get(file))
     notes = [] if files else [NO_LINES]
     notes += [] if all(files.values()) else ["To embed the text, record with `--import-source yes`."]
-    return listing(Table(frame_of(sorted(files.items()), ("file", "embedded")), ["file"]), show, notes)
+    return listing(Table(frame_of(sorted(files.items()), ("file", "embedded")), ["file"]), display, notes)
 
 
-def ncu_compare_view(profiles: tuple[Profile, Profile], ask: LaunchSelection, show: Display) -> Document:
+def ncu_compare_view(profiles: tuple[Profile, Profile], selection: LaunchSelection, display: Display) -> Document:
     """Launches pair by kernel name and order. One launch on each side pairs whatever the names are."""
-    asks = ask, ask._replace(launch=ask.launch if ask.new_launch is None else ask.new_launch)
+    asks = (
+        selection,
+        selection._replace(launch=selection.launch if selection.new_launch is None else selection.new_launch),
+    )
     (base, notes), (new, more) = map(chosen_metrics, profiles, asks)
     alone = base["launch"].n_unique() == new["launch"].n_unique() == 1
     turn = pl.col("launch").rank("dense").over("kernel")
@@ -7244,7 +7305,7 @@ def ncu_compare_view(profiles: tuple[Profile, Profile], ask: LaunchSelection, sh
     table = Table(
         rows.select(NCU_COMPARE_KEYS), ["base_launch", "counter"], shown=NCU_COMPARE_KEYS[4:], heading=heading
     )
-    return listing(table, show, notes + more, limit=100)
+    return listing(table, display, notes + more, limit=100)
 
 
 # ---- The command that profiles a kernel
@@ -7267,20 +7328,24 @@ def without_environment(command: Sequence[str]) -> list[str]:
     return without_environment(words)
 
 
-def costliest_launch(trace: Trace, ask: Selection) -> Row:
+def costliest_launch(trace: Trace, selection: Selection) -> Row:
     """The longest launch of the kernel that takes most of an operator's device time."""
     need_domain(trace)
     choices = trace.operators["operator"].unique().sort()
-    operators = matching(choices, ask.operator or "")
+    operators = matching(choices, selection.operator or "")
     if not operators:
-        raise CprError(f"{trace.name} has no operator '{ask.operator}'; choose --operator from {listed(choices, 30)}")
+        raise CprError(
+            f"{trace.name} has no operator '{selection.operator}'; choose --operator from {listed(choices, 30)}"
+        )
     graphs = trace.names.filter(pl.col("kernel").str.starts_with(GRAPH_NAME))
-    names = kernel_names(trace, ask).select("name_row").join(graphs, on="name_row", how="anti")
-    inside = trace.events(KERNELS, ["operator", "operator_row", "name_row", "process", "launch", "duration_ns"], ask)
+    names = kernel_names(trace, selection).select("name_row").join(graphs, on="name_row", how="anti")
+    inside = trace.events(
+        KERNELS, ["operator", "operator_row", "name_row", "process", "launch", "duration_ns"], selection
+    )
     work = inside.filter(pl.col("operator").is_in(operators)).collect().join(names, on="name_row")
     if not len(work):
-        which = f"no kernel matching '{ask.kernel}'" if ask.kernel else "no kernel"
-        raise CprError(f"{which} was recorded in {ask.operator}; `cpr kernels` shows what was")
+        which = f"no kernel matching '{selection.kernel}'" if selection.kernel else "no kernel"
+        raise CprError(f"{which} was recorded in {selection.operator}; `cpr kernels` shows what was")
     order = -pl.sum("duration_ns").over("operator", "name_row"), -pl.col("duration_ns"), "launch"
     return work.sort(*order).row(0, named=True)
 
@@ -7295,13 +7360,13 @@ def launches_before(trace: Trace, launch: Row, label: str, same_name: pl.Series)
     return int((work["launch"] < launch["launch"]).sum()), work["thread"].n_unique()
 
 
-def ncu_command_view(trace: Trace, ask: Selection, show: Display) -> Document:
-    launch, notes = costliest_launch(trace, ask), []
+def ncu_command_view(trace: Trace, selection: Selection, display: Display) -> Document:
+    launch, notes = costliest_launch(trace, selection), []
     label, stacked = trace.table(RANGES).filter(row=launch["operator_row"]).select("label", "stacked").collect().row(0)
     names = trace.names.row(launch["name_row"], named=True)
     base, key = ("mangled", "mangled") if names["mangled"] else ("function", "kernel")
     skip, threads = launches_before(trace, launch, label, trace.names.filter(pl.col(key) == names[key])["name_row"])
-    capture = next(m.capture for m in trace.members if launch["process"] in m.numbers["process"].values())
+    capture = next(m.capture for m in trace.reports if launch["process"] in m.numbers["process"].values())
     recorded, folder = profiled_command(capture.source, capture.storage)
     program = without_environment(recorded)
     domain, escaped = (re.sub(r"([\\@,\[\]/*+])", r"\\\1", text) for text in (trace.rules.domain, label))
@@ -7321,7 +7386,7 @@ def ncu_command_view(trace: Trace, ask: Selection, show: Display) -> Document:
         )
     keys = ("operator", "kernel", "duration_ns", "command")
     rows = frame_of([(launch["operator"], names["kernel"], launch["duration_ns"], line)], keys)
-    return Document(arranged(Table(rows, keys[:2]), show), [Shell(line)], notes)
+    return Document(arranged(Table(rows, keys[:2]), display), [Shell(line)], notes)
 
 
 # ==== Rendering =======================================================================================================
@@ -8338,9 +8403,9 @@ class Request:
 
 
 def one_run(request: Request, *, explained: bool = False) -> Trace:
-    ask = request.build(Selection)
-    trace = request.trace(request.options["reports"], borrow=explained or ask.filtered, guess=explained)
-    trace.check(ask)
+    selection = request.build(Selection)
+    trace = request.trace(request.options["reports"], borrow=explained or selection.filtered, guess=explained)
+    trace.check(selection)
     request.notes += run_notes(trace)
     return trace
 
@@ -8408,10 +8473,10 @@ def run_or_profile(request: Request) -> Trace | Profile:
     return one_profile(request) if only_profiles(request.options["reports"]) else one_run(request)
 
 
-def info_or_ncu_summary(source: Trace | Profile, ask: Selection, show: Display) -> Document:
+def info_or_ncu_summary(source: Trace | Profile, selection: Selection, display: Display) -> Document:
     if isinstance(source, Trace):
-        return info_view(source, ask, show)
-    return ncu_summary_view(source, LaunchSelection(), show)
+        return info_view(source, selection, display)
+    return ncu_summary_view(source, LaunchSelection(), display)
 
 
 def cleaned(request: Request) -> list[tuple[str, int]]:
@@ -8432,7 +8497,7 @@ def cleaned(request: Request) -> list[tuple[str, int]]:
     return removed
 
 
-def write_page(request: Request, ask: Selection, show: Display) -> Document:
+def write_page(request: Request, selection: Selection, display: Display) -> Document:
     """The view of `html`. Where the page goes is checked before any work is done."""
     default = beside(find_reports(request.options["reports"], lambda _: None)[0], ".html")
     output = os.path.expanduser(request.options.get("output") or default)
@@ -8441,10 +8506,10 @@ def write_page(request: Request, ask: Selection, show: Display) -> Document:
     trace = one_run(request, explained=True)
     base = last_run(request, request.options["base"]) if "base" in request.options else None
     plans = plans_of(request, trace) if "results" in request.options else None
-    page = page_view(trace, base, plans, ask, request.build(Display))
+    page = page_view(trace, base, plans, selection, request.build(Display))
     save_page(target.resolve(), render_html(page, trace.name))
     written = frame_of([(decoded(os.fsencode(target)), target.stat().st_size)], ("path", "bytes"))
-    return Document(arranged(Table(written, ["path"]), show), [Shell(written["path"].item())], page.notes)
+    return Document(arranged(Table(written, ["path"]), display), [Shell(written["path"].item())], page.notes)
 
 
 class Inputs(NamedTuple):
@@ -8978,8 +9043,8 @@ def remark(kind: str, text: str) -> None:
 
 def document_for(request: Request) -> Document:
     command, request.notes = request.options["command"], request.options.get("notes", [])
-    source, ask = command.inputs.open(request), request.build(command.inputs.asks)
-    document: Document = command.view(source, ask, request.build(Display))
+    source, selection = command.inputs.open(request), request.build(command.inputs.asks)
+    document: Document = command.view(source, selection, request.build(Display))
     return document
 
 
