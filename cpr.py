@@ -4547,6 +4547,12 @@ def checksum_of(manifest: Row) -> int:
     return zlib.crc32(json.dumps(manifest).encode())
 
 
+def as_parquet(frame: pl.DataFrame) -> bytes:
+    buffer = io.BytesIO()
+    frame.write_parquet(buffer, compression="lz4", statistics=False)
+    return buffer.getvalue()
+
+
 class CacheEntry(NamedTuple):
     """Tables that were found in a cache."""
 
@@ -4595,12 +4601,7 @@ class Cache:
         if not self.storage.parquet_cache:
             return {name: frame.lazy() for name, frame in tables.items()}
         progress(f"Writing the cache of {self.source.name}")
-        files = {}
-        for name, frame in tables.items():
-            check_stop()
-            buffer = io.BytesIO()
-            frame.write_parquet(buffer, compression="lz4")
-            files[name] = buffer.getvalue()
+        files = dict(zip(tables, in_parallel(as_parquet, tables.values()), strict=True))
         checksums = {name: zlib.crc32(data) for name, data in files.items()}
         self.write_somewhere(files, {"version": self.version, "origin": origin, "facts": facts, "tables": checksums})
         return {name: pl.scan_parquet(data) for name, data in files.items()}
