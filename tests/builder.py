@@ -1,12 +1,20 @@
-"""Write a small SQLite export from a timeline of ranges and GPU work."""
+"""Write a small export from a timeline of ranges and GPU work."""
 
 import sqlite3
 from collections import Counter, defaultdict
 from contextlib import closing
 
-NVTX, API = "NVTX_EVENTS", "CUPTI_ACTIVITY_KIND_RUNTIME"
-KERNEL, MEMCPY = "CUPTI_ACTIVITY_KIND_KERNEL", "CUPTI_ACTIVITY_KIND_MEMCPY"
-MEMSET, GRAPH = "CUPTI_ACTIVITY_KIND_MEMSET", "CUPTI_ACTIVITY_KIND_GRAPH_TRACE"
+NVTX = "NVTX_EVENTS"
+API = "CUPTI_ACTIVITY_KIND_RUNTIME"
+KERNEL = "CUPTI_ACTIVITY_KIND_KERNEL"
+MEMCPY = "CUPTI_ACTIVITY_KIND_MEMCPY"
+MEMSET = "CUPTI_ACTIVITY_KIND_MEMSET"
+GRAPH = "CUPTI_ACTIVITY_KIND_GRAPH_TRACE"
+DECOMPRESS = "CUPTI_ACTIVITY_KIND_MEM_DECOMPRESS"
+SAMPLES = "COMPOSITE_EVENTS"
+CALL_CHAINS = "SAMPLING_CALLCHAINS"
+OS_CALLS = "OSRT_API"
+
 ON_GPU = "start end deviceId contextId greenContextId streamId correlationId globalPid"
 # The columns of the big tables are all there, so that rows are as wide as real ones and `nsys stats` can read them.
 TABLES = {
@@ -19,102 +27,135 @@ TABLES = {
     MEMSET: f"{ON_GPU} bytes memKind",
     GRAPH: f"{ON_GPU} graphId",
 }
-KERNEL_SHAPE = {"registersPerThread": 40, "gridX": 4096, "blockX": 256, "localMemoryTotal": 1 << 26}
-KERNEL_SHAPE |= dict.fromkeys(("launchType", "cacheConfig", "gridY", "gridZ", "blockY", "blockZ"), 1)
-KINDS = {"mark": 34, "push": 59, "start": 60, "domain": 75}
+KERNEL_SHAPE = {
+    "launchType": 1,
+    "cacheConfig": 1,
+    "registersPerThread": 40,
+    "gridX": 4096,
+    "gridY": 1,
+    "gridZ": 1,
+    "blockX": 256,
+    "blockY": 1,
+    "blockZ": 1,
+    "localMemoryTotal": 1 << 26,
+}
+KINDS = {"mark": 34, "push": 59, "start": 60, "domain": 75}  # NVTX's event types
 
 
 def global_id(process, thread=0):
+    """nsys's id of a thread, or without one, of a process."""
     return 1 << 48 | process << 24 | thread
 
 
 def kvikio(method):
+    """The label of a kvikio method's range, which is its whole signature."""
     return f"std::size_t kvikio::{method}(void*, std::size_t)"
 
 
+def keys_of(rows):
+    """Every key that some row has, in the order first seen."""
+    return list(dict.fromkeys(key for row in rows for key in row))
+
+
+def column_type(table, column):
+    if column == "text":
+        return "TEXT"
+    if table in TABLES:
+        return "INTEGER"
+    return ""
+
+
 class Run:
-    """Each method adds events and returns the run. Times are in ns; domain and correlation ids are per process."""
+    """The events of one recording. Each method adds some and returns the run, so that calls chain.
+
+    Times are in ns. Events are on thread 1 of process 1 unless they say otherwise. Domain and correlation ids are
+    counted per process, as nsys does.
+    """
 
     def __init__(self, utc=None, inline=False):
-        self.rows, self.strings, self.inline = defaultdict(list), {}, inline
-        self.domains, self.correlations = defaultdict(dict), Counter()
+        """`utc` is when the recording began. With `inline`, labels are stored in their rows and not in `StringIds`."""
+        self.inline = inline
+        self.rows = defaultdict(list)  # by table
+        self.strings = {}  # the id of each text
+        self.domains = defaultdict(dict)  # by process, the id of each domain
+        self.correlations = Counter()  # by process, the id of its latest CUDA call
         self.add("META_DATA_EXPORT", name="EXPORT_PRODUCT_VERSION", value="synthetic")
         self.add("META_DATA_EXPORT", name="EXPORT_SCHEMA_VERSION", value="3.24.8")
         if utc is not None:
             self.add("TARGET_INFO_SESSION_START_TIME", utcEpochNs=utc)
 
     def add(self, table, **row):
+        """Add a row to any table."""
         self.rows[table].append(row)
         return self
 
     def string(self, text):
+        """The id of a text in `StringIds`, which gains it if it is new."""
         return self.strings.setdefault(text, len(self.strings))
 
+    # ---- NVTX
+
     def domain(self, name, process=1):
-        known = self.domains[process]
-        if name != "default" and name not in known:
-            known[name] = len(known) + 1
-            self.add(NVTX, start=0, eventType=75, text=name, globalTid=global_id(process, 1), domainId=known[name])
-        return known.get(name, 0)
+        """The id of a domain in a process, which creates it if it is new."""
+        if name == "default":
+            return 0
+        ids = self.domains[process]
+        if name not in ids:
+            ids[name] = len(ids) + 1
+            creator = global_id(process, 1)
+            self.add(NVTX, start=0, eventType=KINDS["domain"], text=name, globalTid=creator, domainId=ids[name])
+        return ids[name]
 
     def range(self, label, start, end, *, domain="cudf_polars", process=1, thread=1, kind="push", **columns):
-        text = {"text": label} if self.inline else {"textId": self.string(label)}
+        """Add an NVTX event, by default an operator's range. An `end` of None leaves it open."""
+        if self.inline:
+            columns["text"] = label
+        else:
+            columns["textId"] = self.string(label)
         where = {"globalTid": global_id(process, thread), "domainId": self.domain(domain, process)}
-        return self.add(NVTX, start=start, end=end, eventType=KINDS[kind], **text, **where, **columns)
+        return self.add(NVTX, start=start, end=end, eventType=KINDS[kind], **where, **columns)
 
     def window(self, query, iteration, start, end, **where):
+        """Add the benchmark runner's range around one iteration of a query."""
         return self.range(f"Query {query} - Iteration {iteration}", start, end, **where)
 
     def transfer(self, method, start, size, *, took=1, column="uint64Value", **where):
-        return self.range(kvikio(method), start, start + took, domain="libkvikio", **{column: size}, **where)
+        """Add the range of a kvikio method, with its size in a payload column."""
+        payload = {column: size}
+        return self.range(kvikio(method), start, start + took, domain="libkvikio", **payload, **where)
 
     def read(self, start, size, **more):
+        """Add a read of a local file."""
         return self.transfer("FileHandle::pread", start, size, **more)
 
+    def spill(self, start, end, size=None, **where):
+        """Add a spill. With a size, add the mark that the shuffler leaves too."""
+        self.range("rapidsmpf::SpillManager::spill", start, end, domain="rapidsmpf", **where)
+        if size:
+            label = "rapidsmpf::Shuffler::spill::total_spilled"
+            self.range(label, end - 1, None, domain="rapidsmpf", kind="mark", uint64Value=size, **where)
+        return self
+
+    # ---- CUDA on the host
+
     def call(self, name, start, end, *, process=1, thread=1, again=False):
-        self.correlations[process] += not again
+        """Add a CUDA call. With `again` it shares the correlation id of the call before."""
+        if not again:
+            self.correlations[process] += 1
         ids = {"globalTid": global_id(process, thread), "correlationId": self.correlations[process]}
         return self.add(API, start=start, end=end, eventClass=0, nameId=self.string(name), returnValue=0, **ids)
 
     def sync(self, start, end, **where):
+        """Add a wait for a stream."""
         return self.call("cudaStreamSynchronize_v3020", start, end, **where)
 
-    def work(self, table, api, launch, took, *, start=None, process=1, thread=1, device=0, stream=7, **columns):
-        """GPU work launched at a time. With `launch=None` its call is not recorded, and with "again" it is the last."""
-        if launch is None:
-            self.correlations[process] += 1
-        elif launch != "again":
-            self.call(api, launch, launch + 1, process=process, thread=thread)
-        start = launch + 2 if start is None else start
-        ids = {"correlationId": self.correlations[process], "globalPid": global_id(process), "contextId": 1}
-        return self.add(table, start=start, end=start + took, deviceId=device, streamId=stream, **ids | columns)
-
-    def kernel(self, name, launch, took, *, api="cudaLaunchKernel_v7000", **more):
-        short = name.split("(")[0].split("::")[-1]
-        ids = map(self.string, (name, short, f"_Z{len(short)}{short}"))
-        names = dict(zip(("demangledName", "shortName", "mangledName"), ids, strict=True))
-        return self.work(KERNEL, api, launch, took, **names | KERNEL_SHAPE | more)
-
-    def graph(self, launch, took, **more):
-        return self.work(GRAPH, "cudaGraphLaunch_v10000", launch, took, **{"graphId": 1} | more)
-
-    def copy(self, launch, took, size, *, kinds=(1, 1, 2), **more):
-        columns = dict(zip(("copyKind", "srcKind", "dstKind"), kinds, strict=True))
-        return self.work(MEMCPY, "cudaMemcpyAsync_v3020", launch, took, bytes=size, **columns, **more)
-
-    def memset(self, launch, took, **more):
-        return self.work(MEMSET, "cudaMemsetAsync_v3020", launch, took, bytes=64, memKind=2, **more)
-
-    def migration(self, start, took, size, cause, *, kind=11, **where):
-        columns = {"copyKind": kind, "srcKind": 7, "dstKind": 7, "migrationCause": cause, "correlationId": 0}
-        return self.work(MEMCPY, None, None, took, start=start, bytes=size, **columns, **where)
-
     def loading(self, start, end, *, name="Runtime Triggered Module Loading", kind=0, process=1, thread=1):
+        """Add one of CUPTI's overheads, by default the loading of a module."""
         ids = {"globalTid": global_id(process, thread), "nameId": self.string(name)}
         return self.add("CUPTI_ACTIVITY_KIND_OVERHEAD", start=start, end=end, overheadType=kind, **ids)
 
     def allocate(self, at, address, size, *, took=1, kind=2, freed=False, process=1, thread=1):
-        """The memory changes hands as the call begins."""
+        """Add an allocation and its call. The memory changes hands as the call begins. `kind` 2 is device memory."""
         name = "cudaFreeAsync_v11020" if freed else "cudaMallocFromPoolAsync_v11020"
         self.call(name, at, at + took, process=process, thread=thread)
         ids = {"globalPid": global_id(process), "deviceId": 0, "correlationId": self.correlations[process]}
@@ -122,49 +163,130 @@ class Run:
         return self.add("CUDA_GPU_MEMORY_USAGE_EVENTS", start=at, **ids, **event)
 
     def free(self, at, address, **more):
+        """Add a free and its call."""
         return self.allocate(at, address, 0, freed=True, **more)
 
-    def spill(self, start, end, size=None, **where):
-        """With a size it is the shuffler's, which leaves a mark."""
-        self.range("rapidsmpf::SpillManager::spill", start, end, domain="rapidsmpf", **where)
-        mark = {"domain": "rapidsmpf", "kind": "mark", "uint64Value": size}
-        return self.range("rapidsmpf::Shuffler::spill::total_spilled", end - 1, None, **mark, **where) if size else self
+    # ---- Work on the GPU
+
+    def work(self, table, api, launch, took, *, start=None, process=1, thread=1, device=0, stream=7, **columns):
+        """Add GPU work, and the 1 ns call of `api` that launches it. The work starts 2 ns later, or at `start`.
+
+        With `launch=None` the call was not recorded. With `launch="again"` the latest call launched this too.
+        """
+        if launch is None:
+            self.correlations[process] += 1
+        elif launch != "again":
+            self.call(api, launch, launch + 1, process=process, thread=thread)
+        if start is None:
+            start = launch + 2
+        ids = {"correlationId": self.correlations[process], "globalPid": global_id(process), "contextId": 1}
+        return self.add(table, start=start, end=start + took, deviceId=device, streamId=stream, **ids | columns)
+
+    def kernel(self, name, launch, took, *, api="cudaLaunchKernel_v7000", blocks=None, **more):
+        """Add a kernel, by its demangled name. By default it has blocks enough to fill any GPU."""
+        qualified_name, _, _parameters = name.partition("(")
+        _namespace, _, short_name = qualified_name.rpartition("::")
+        names = {
+            "demangledName": self.string(name),
+            "shortName": self.string(short_name),
+            "mangledName": self.string(f"_Z{len(short_name)}{short_name}"),
+        }
+        if blocks is not None:
+            more["gridX"] = blocks
+        return self.work(KERNEL, api, launch, took, **names | KERNEL_SHAPE | more)
+
+    def graph(self, launch, took, **more):
+        """Add a graph that was traced whole."""
+        more.setdefault("graphId", 1)
+        return self.work(GRAPH, "cudaGraphLaunch_v10000", launch, took, **more)
+
+    def decompress(self, launch, took, **more):
+        """Add work of the decompression engine."""
+        more.setdefault("sourceBytes", 1024)
+        return self.work(DECOMPRESS, "cuMemBatchDecompressAsync", launch, took, **more)
+
+    def copy(self, launch, took, size, *, kinds=(1, 1, 2), **more):
+        """Add a copy. `kinds` are CUPTI's direction, source and target: by default from pinned memory to the GPU."""
+        direction, source, target = kinds
+        columns = {"bytes": size, "copyKind": direction, "srcKind": source, "dstKind": target}
+        return self.work(MEMCPY, "cudaMemcpyAsync_v3020", launch, took, **columns, **more)
+
+    def memset(self, launch, took, **more):
+        """Add a memset of 64 bytes of device memory."""
+        return self.work(MEMSET, "cudaMemsetAsync_v3020", launch, took, bytes=64, memKind=2, **more)
+
+    def migration(self, start, took, size, cause, *, kind=11, **where):
+        """Add a migration of unified memory, by default to the GPU. No call launches it."""
+        columns = {"copyKind": kind, "srcKind": 7, "dstKind": 7, "migrationCause": cause, "correlationId": 0}
+        return self.work(MEMCPY, api=None, launch=None, took=took, start=start, bytes=size, **columns, **where)
+
+    # ---- The rest of the host
+
+    def sample(self, at, function, *, module="/usr/lib/libc.so.6", process=1, thread=1):
+        """Add a CPU sample, with its innermost frame."""
+        sample_id = len(self.rows[SAMPLES]) + 1
+        self.add(SAMPLES, id=sample_id, start=at, globalTid=global_id(process, thread), cpuCycles=1)
+        frame = {"symbol": self.string(function), "module": self.string(module), "unresolved": 0}
+        return self.add(CALL_CHAINS, id=sample_id, stackDepth=0, **frame)
+
+    def os_call(self, name, start, end, *, process=1, thread=1, level=0):
+        """Add an OS call. One inside another has a `level` above 0."""
+        ids = {"globalTid": global_id(process, thread), "nameId": self.string(name)}
+        return self.add(OS_CALLS, start=start, end=end, nestingLevel=level, **ids)
+
+    def profiler_work(self, start, end, *, name="CUDA profiling initialization", process=1, thread=1):
+        """Add time that nsys itself took from a thread."""
+        ids = {"globalTid": global_id(process, thread), "nameId": self.string(name)}
+        return self.add("PROFILER_OVERHEAD", start=start, end=end, **ids)
 
     def printed(self, text):
+        """Add the program's output."""
         return self.add("ProcessStreams", contentId=self.string(text))
 
-    def gpu(self, number, name, process=1, uuid=""):
-        """The process sees this physical GPU as its device 0."""
+    def gpu(self, number, name, process=1, uuid="", sms=None):
+        """Add a physical GPU, which the process sees as its device 0."""
         self.add("TARGET_INFO_CUDA_DEVICE", gpuId=number, cudaId=0, pid=process)
-        return self.add("TARGET_INFO_GPU", id=number, name=name, uuid=uuid)
+        description = {"name": name, "uuid": uuid}
+        if sms is not None:
+            description["smCount"] = sms
+        return self.add("TARGET_INFO_GPU", id=number, **description)
+
+    # ---- Saving
 
     def columns(self, table):
-        return list(dict.fromkeys([*TABLES.get(table, "").split(), *(key for row in self.rows[table] for key in row)]))
+        """A table's columns: the usual ones, then any other that its rows have."""
+        usual = TABLES.get(table, "").split()
+        return usual + [key for key in keys_of(self.rows[table]) if key not in usual]
 
     def save(self, path):
+        """Write an SQLite export, and return its path."""
         path.unlink(missing_ok=True)
         with closing(sqlite3.connect(path)) as database, database:
             database.execute("PRAGMA synchronous = OFF")
             database.execute("CREATE TABLE StringIds (id INTEGER PRIMARY KEY, value TEXT)")
             strings = [(number, text) for text, number in self.strings.items()]
             database.executemany("INSERT INTO StringIds VALUES (?, CAST(? AS TEXT))", strings)
-            for table, rows in self.rows.items():
-                columns = self.columns(table)
-                kinds = [f"[{key}] {'TEXT' if key == 'text' else 'INTEGER' * (table in TABLES)}" for key in columns]
-                database.execute(f"CREATE TABLE {table} ({', '.join(kinds)})")
-                marks = ", ".join("CAST(? AS TEXT)" if key == "text" else "?" for key in columns)
-                database.executemany(
-                    f"INSERT INTO {table} VALUES ({marks})", (tuple(map(r.get, columns)) for r in rows)
-                )
+            for table in self.rows:
+                self.write_table(database, table)
         return path
 
+    def write_table(self, database, table):
+        columns = self.columns(table)
+        declarations = ", ".join(f"[{column}] {column_type(table, column)}" for column in columns)
+        database.execute(f"CREATE TABLE {table} ({declarations})")
+        # The cast lets a label be given as bytes, and so be invalid UTF-8.
+        placeholders = ", ".join("CAST(? AS TEXT)" if column == "text" else "?" for column in columns)
+        values = (tuple(map(row.get, columns)) for row in self.rows[table])
+        database.executemany(f"INSERT INTO {table} VALUES ({placeholders})", values)
+
     def save_parquet(self, folder):
+        """Write a parquet export, and return its folder."""
         import pyarrow as pa  # here, so that the benchmark's own process stays small
         import pyarrow.parquet as pq
 
         folder.mkdir()
         strings = [{"id": number, "value": text} for text, number in self.strings.items()]
         for table, rows in {**self.rows, "StringIds": strings}.items():
-            columns = {key: [row.get(key) for row in rows] for key in dict.fromkeys(key for row in rows for key in row)}
+            columns = {key: [row.get(key) for row in rows] for key in keys_of(rows)}
             pq.write_table(pa.table(columns), folder / f"{table}.parquet", row_group_size=16)
         return folder

@@ -25,41 +25,56 @@ class Outcome(NamedTuple):
 
 
 class Cpr:
-    """Runs `main`. Any argument may be a `Run`, which is saved as an export first."""
+    """Runs cpr's command line in this process. Any argument may be a `Run`, which is saved as an export first."""
 
     def __init__(self, capsys, folder):
-        self.capsys, self.paths = capsys, (folder / f"run{number}.sqlite" for number in itertools.count())
-        self.notes = ""
+        self.capsys = capsys
+        self.paths = (folder / f"run{number}.sqlite" for number in itertools.count())
+        self.notes = ""  # the stderr of the latest command
+
+    def argument(self, word):
+        if isinstance(word, Run):
+            return str(word.save(next(self.paths)))
+        return str(word)
 
     def __call__(self, *words):
-        words = [word.save(next(self.paths)) if isinstance(word, Run) else word for word in words]
-        status = product.main(list(map(str, words)))
-        out, self.notes = self.capsys.readouterr()
-        return Outcome(status, out, self.notes)
+        """The exit status and output of a command."""
+        status = product.main([self.argument(word) for word in words])
+        captured = self.capsys.readouterr()
+        self.notes = captured.err
+        return Outcome(status, captured.out, captured.err)
 
     def text(self, *words):
-        done = self(*words)
-        assert done.status == 0, done.err
-        return done.out
+        """The stdout of a command that must succeed."""
+        outcome = self(*words)
+        assert outcome.status == 0, outcome.err
+        return outcome.out
 
     def json(self, *words):
+        """The result of a command, parsed from JSON."""
         return json.loads(self.text(*words, "--format", "json"))
 
     def rows(self, keys, *words):
+        """A tuple for each row of a command's result, with the values of some keys, which spaces separate."""
         return [tuple(row[key] for key in keys.split()) for row in self.json(*words)]
 
     def by_operator(self, key, *words):
-        return {name: value for name, value in self.rows(f"operator {key}", "summary", *words) if name != "Total"}
+        """The value of one of `summary`'s keys for each operator."""
+        rows = self.rows(f"operator {key}", "summary", *words)
+        return {operator: value for operator, value in rows if operator != "Total"}
 
     def refuses(self, *words, status=1):
-        """The one line of an error."""
-        done = self(*words)
-        assert (done.status, done.out, done.err.count("\n")) == (status, "", 1), done
-        return done.err
+        """The error of a command that must fail with one line, and print no result."""
+        outcome = self(*words)
+        assert outcome.status == status, outcome
+        assert outcome.out == "", outcome
+        assert outcome.err.count("\n") == 1, outcome
+        return outcome.err
 
 
 @pytest.fixture(autouse=True)
 def private_folders(tmp_path, tmp_path_factory, monkeypatch):
+    """Give each test its own current folder and user's cache, and no terminal width."""
     monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path_factory.mktemp("user-cache")))
     monkeypatch.delenv("COLUMNS", raising=False)
     monkeypatch.chdir(tmp_path)
@@ -78,37 +93,53 @@ def script():
 
 @pytest.fixture
 def fixture(tmp_path):
-    return lambda name: Path(shutil.copyfile(ROOT / "fixtures" / name, tmp_path / Path(name).name))
+    """A function that copies a file of `fixtures/` into the test's folder, and returns the copy's path."""
+
+    def private_copy(name):
+        source = ROOT / "fixtures" / name
+        return Path(shutil.copyfile(source, tmp_path / source.name))
+
+    return private_copy
 
 
 @pytest.fixture
 def runner(fixture):
-    """A file that the real benchmark runner wrote, or a report of it."""
+    """Like `fixture`, for a file that the real benchmark runner wrote, or a report of it."""
     return lambda name: fixture(f"runner/{name}")
 
 
 @pytest.fixture
 def no_nsys(monkeypatch):
+    """Hide nsys, if it is installed."""
     monkeypatch.setenv("PATH", "/nonexistent")
 
 
 def require(present, what):
-    if not present:
-        (pytest.fail if os.environ.get("CI") else pytest.skip)(f"needs {what}")
+    """Skip a test that lacks a tool. CI installs every tool, so there it fails."""
+    if present:
+        return
+    if os.environ.get("CI"):
+        pytest.fail(f"needs {what}")
+    pytest.skip(f"needs {what}")
 
 
 @pytest.fixture(scope="session")
 def nsys():
-    require(shutil.which("nsys"), "nsys on PATH")
-    return Path(shutil.which("nsys")).resolve()
+    """The path of the real nsys."""
+    program = shutil.which("nsys")
+    require(program, "nsys on PATH")
+    return Path(program).resolve()
 
 
 @pytest.fixture(scope="session")
 def recording(nsys, tmp_path_factory):
-    """Records workload.py with some scans an iteration, once for each number, with a secret in its environment."""
+    """A function that records workload.py with some scans in each iteration, and returns the report's path.
+
+    Each number of scans is recorded once and shared between tests. A secret is planted in the recorded environment.
+    """
     folder = tmp_path_factory.mktemp("recordings")
 
-    def record(scans):
+    def shared_report(scans):
         report = folder / f"{scans}.nsys-rep"
         if not report.exists():
             profile = [nsys, "profile", "-t", "nvtx", "-s", "none", "--cpuctxsw=none", "-o", report]
@@ -117,17 +148,23 @@ def recording(nsys, tmp_path_factory):
             subprocess.run([*profile, *workload], env=environment, cwd=folder, check=True, capture_output=True)
         return report
 
-    return record
+    return shared_report
 
 
 @pytest.fixture
 def record(recording, tmp_path):
-    return lambda scans, name="report.nsys-rep": Path(shutil.copyfile(recording(scans), tmp_path / name))
+    """Like `recording`, but the report is a copy in the test's folder."""
+
+    def private_copy(scans, name="report.nsys-rep"):
+        return Path(shutil.copyfile(recording(scans), tmp_path / name))
+
+    return private_copy
 
 
 @pytest.fixture(scope="session")
 def nsight_compute(nsys):
     """The root of the nsight-compute package that nsys came from."""
-    require((nsys.parents[2] / "extras" / "samples").is_dir(), "nsys from conda-forge's nsight-compute")
+    package = nsys.parent.parent.parent  # nsys is in its host/target-linux-x64
+    require((package / "extras" / "samples").is_dir(), "nsys from conda-forge's nsight-compute")
     require(importlib.util.find_spec("ncu_report"), "the ncu extra")
-    return nsys.parents[2]
+    return package
