@@ -1,0 +1,130 @@
+"""An analysis runs once for all windows. Its sums are cached, and later questions filter them."""
+
+import os
+from pathlib import Path
+
+import pytest
+from builder import Run
+
+import cpr as product
+
+EVENT_TABLES = {"kernels", "copies", "api", "samples", "os_calls"}
+QUESTIONS = [
+    "queries",
+    "kernels",
+    "kernels --detail",
+    "copies",
+    "api --by operator,function",
+    "cpu",
+    "cpu --os",
+    "memory --by operator",
+    "idle",
+    "idle --by operator",
+    "idle --gaps --limit 5",
+    "diagnose",
+]
+
+
+def suite(kernel_ns=7):
+    """Two queries of two iterations, with an event of every kind. Each window's events are longer than the last's."""
+    run = Run().gpu(0, "V100", sms=80)
+    for number, (query, iteration) in enumerate([(1, 0), (1, 1), (2, 0), (2, 1)]):
+        start = 100 * number
+        run.window(query, iteration, start, start + 100).range("Join", start + 1, start + 90)
+        run.kernel("k", start + 2, kernel_ns + number, blocks=8).copy(start + 20, 5 + number, 64)
+        run.allocate(start + 30, number, 10, took=1 + number).os_call("futex", start + 40, start + 41 + number)
+        run.sample(start + 50, f"function{number}")
+    return run
+
+
+@pytest.fixture
+def export(tmp_path):
+    return suite().save(tmp_path / "r.sqlite")
+
+
+@pytest.fixture
+def opened(monkeypatch):
+    """The names of the tables that commands have asked for, cached or not."""
+    names = set()
+    table = product.Report.table
+
+    def watched(report, kind):
+        names.add(kind.name)
+        return table(report, kind)
+
+    monkeypatch.setattr(product.Report, "table", watched)
+    return names
+
+
+def sums_files():
+    return sorted(Path("r.parquet").glob("cpr-sums-*"))
+
+
+@pytest.mark.parametrize("question", QUESTIONS)
+def test_a_repeated_or_refiltered_question_reads_no_events_and_has_the_same_answer(cpr, export, opened, question):
+    words = [*question.split(), export]
+    selections = [[], ["--query", 2], ["--warm"], ["--query", 1, "--iteration", 0]]
+    uncached = [cpr.json(*words, *selection, "--no-parquet-cache") for selection in selections]
+    assert all(uncached)
+    assert opened & (EVENT_TABLES | {"allocations"})
+    cpr.json(*words)
+    cpr.json(*words, "--query", 1)
+
+    opened.clear()
+    assert [cpr.json(*words, *selection) for selection in selections] == uncached
+    assert opened & EVENT_TABLES == set()
+
+
+def test_filters_on_names_use_the_same_sums(cpr, export, opened):
+    cpr.text("kernels", export)
+    opened.clear()
+    assert cpr.rows("device_time_ns", "kernels", export, "--operator", "J*", "--kernel", "k", "--mean") == [(18,)]
+    assert "kernels" not in opened
+
+
+@pytest.mark.parametrize("pattern", ["*.parquet", "*.json"])
+@pytest.mark.parametrize("damage", ["removed", "cut short", "another's"])
+def test_damaged_sums_are_made_again(cpr, export, pattern, damage):
+    expected = cpr.json("kernels", export)
+    paths = [path for path in sums_files() if path.match(pattern)]
+    contents = [path.read_bytes() for path in paths]
+    assert len(paths) > 1
+    for place, path in enumerate(paths):
+        if damage == "removed":
+            path.unlink()
+        elif damage == "cut short":
+            path.write_bytes(contents[place][:20])
+        else:
+            path.write_bytes(contents[place - 1])
+    assert cpr.json("kernels", export) == expected
+    assert cpr.notes == ""
+
+
+def test_sums_follow_the_export(cpr, export):
+    assert cpr.rows("device_time_ns", "kernels", export) == [(7 + 8 + 9 + 10,)]
+    suite(kernel_ns=1).save(export)
+    assert cpr.rows("device_time_ns", "kernels", export) == [(1 + 2 + 3 + 4,)]
+
+
+def test_sums_follow_the_other_reports_of_a_run(cpr, export, tmp_path):
+    for took in (100, 200):
+        worker = Run().range("Join", 0, 9, process=2).kernel("k", 1, took, process=2).save(tmp_path / "worker.sqlite")
+        assert cpr.rows("device_time_ns", "kernels", export, worker) == [(34 + took,)]
+    assert cpr.rows("device_time_ns", "kernels", export) == [(34,)]
+
+
+def test_sums_follow_the_flags_that_change_what_labels_mean(cpr, export):
+    words = ["kernels", export, "--by", "query,operator", "--query", "0,1"]
+    keys = "query operator device_time_ns"
+    assert cpr.rows(keys, *words) == [(1, "Join", 15)]
+    assert cpr.rows(keys, *words, "--exclude", "Join") == [(1, None, 15)]
+    assert cpr.rows(keys, *words, "--window", "Query 2") == [(0, "Join", 19)]
+    assert cpr.rows(keys, *words) == [(1, "Join", 15)]
+
+
+def test_clean_removes_the_sums(cpr, export):
+    cpr.text("diagnose", export)
+    cpr.text("kernels", export, "--exclude", "Join")
+    assert sums_files()
+    cpr.text("clean", export)
+    assert os.listdir() == ["r.sqlite"]
