@@ -1,23 +1,41 @@
-"""Simulated runs, for the demo fixtures and for tests that plant a cause. No GPU made any of them."""
+"""Simulated reports, for the demo fixtures and for tests that plant a cause. No GPU made any of them.
 
-import itertools
-import json
+Times are in ns. A method that simulates a step takes the time at which it starts, and returns the time at which its
+thread can go on.
+"""
+
 import random
 from collections import defaultdict
-from datetime import UTC, datetime, timedelta
+from dataclasses import dataclass
+from typing import NamedTuple
 
 from builder import Run
+from synthetic_results import COLD_FACTOR, nights, results_text
 
-US, MS = 1_000, 1_000_000
-OPERATORS = {  # the libcudf function, and the usual time of each of its kernels
-    "Scan": ("read_parquet", {"decompress_kernel": 1500 * US, "decode_page_data": 2200 * US}),
-    "Filter": ("apply_boolean_mask", {"compute_block_counts": 250 * US, "scatter_kernel": 900 * US}),
-    "Select": ("binary_operation", {"for_each_kernel": 600 * US}),
-    "Join": ("inner_join", {"insert_if_n": 2600 * US, "retrieve": 5200 * US, "gather_kernel": 1300 * US}),
-    "GroupBy": ("aggregate", {"mapping_indices_kernel": 1900 * US, "single_pass_aggs_kernel": 2800 * US}),
-    "Sort": ("sorted_order", {"block_sort_kernel": 700 * US, "merge_kernel": 1100 * US}),
+__all__ = ["MIB", "MS", "OPERATORS", "US", "Simulation", "host_bound", "nights", "results_text", "rule_runner"]
+
+US = 1_000
+MS = 1_000_000
+MIB = 1 << 20
+
+
+class Operator(NamedTuple):
+    function: str  # the libcudf function that it calls
+    kernels: dict[str, int]  # the usual duration of each, in the order of launch
+
+
+OPERATORS = {
+    "Scan": Operator("read_parquet", {"decompress_kernel": 1500 * US, "decode_page_data": 2200 * US}),
+    "Filter": Operator("apply_boolean_mask", {"compute_block_counts": 250 * US, "scatter_kernel": 900 * US}),
+    "Select": Operator("binary_operation", {"for_each_kernel": 600 * US}),
+    "Join": Operator("inner_join", {"insert_if_n": 2600 * US, "retrieve": 5200 * US, "gather_kernel": 1300 * US}),
+    "GroupBy": Operator("aggregate", {"mapping_indices_kernel": 1900 * US, "single_pass_aggs_kernel": 2800 * US}),
+    "Sort": Operator("sorted_order", {"block_sort_kernel": 700 * US, "merge_kernel": 1100 * US}),
 }
-PLANS = (
+
+# ---- A benchmark suite
+
+PLANS = (  # each query's operators, in the order in which they run
     "Scan Scan Filter Join GroupBy Sort",
     "Scan Filter Select GroupBy",
     "Scan Scan Select Join Join GroupBy Sort",
@@ -25,178 +43,305 @@ PLANS = (
     "Scan Scan Join Filter Sort",
     "Scan Filter Select",
 )
-FILES = ("lineitem", "orders")
+SCANNED_TABLES = ("lineitem", "orders")  # by a plan's first and second scan
+PARTITIONS = 2  # of each rank's data
+READ_BYTES = 48 * MIB
+LOCAL_BYTES_PER_NS = 12
+REMOTE_BYTES_PER_NS = 0.4
+COPY_BYTES_PER_NS = 45
+
+
+def process_of(rank):
+    return 7000 + 100 * rank
+
+
+@dataclass
+class Worker:
+    """A thread that runs a query's plan once, on one partition of one rank's data. It has a CUDA stream to itself."""
+
+    query: int
+    rank: int
+    partition: int
+    scale: float  # a factor on the usual time of its reads and kernels
+    free_at: int  # when it can start its next operator
+
+    @property
+    def process(self):
+        return process_of(self.rank)
+
+    @property
+    def thread(self):
+        return 2 + self.partition  # thread 1 is the main one
+
+    @property
+    def where(self):
+        """The keywords that put an event of the builder on this thread."""
+        return {"process": self.process, "thread": self.thread}
+
+
+class Gpu:
+    """A GPU that runs one kernel at a time."""
+
+    def __init__(self):
+        self.busy_spans = []
+        self.stream_free_at = defaultdict(int)
+
+    def book(self, stream, earliest, duration):
+        """When a kernel starts: after those of its stream, in the first gap that is long enough for it."""
+        start = max(earliest, self.stream_free_at[stream])
+        for busy_start, busy_end in sorted(self.busy_spans):
+            if busy_start < start + duration and busy_end > start:
+                start = busy_end
+        self.busy_spans.append((start, start + duration))
+        self.stream_free_at[stream] = start + duration
+        return start
 
 
 class Simulation:
-    """A benchmark suite. Each process has one GPU, and two threads that each run the plan on a part of the data.
+    """A benchmark suite on the streaming engine. Each process is a rank, with one GPU and two workers.
 
-    Causes to plant: `slow` maps (query, operator) to a factor on its kernels, `slow_reads` is a query that reads one
-    file from a slow store, `launch_bound` is a (query, operator) that launches tiny kernels, and `lagging` is a
-    (query, rank) that gets three times the data.
+    `noise` is the spread of an iteration's time. The last four arguments plant causes:
+
+    - `slow` maps (query, operator) to a factor on its kernels' durations.
+    - `slow_reads` is a query that reads one file from a slow remote store.
+    - `launch_bound` is a (query, operator) that launches many tiny kernels.
+    - `lagging` is a (query, rank) that gets three times the data.
     """
 
     def __init__(self, seed=0, noise=0.02, processes=1, slow=None, slow_reads=None, launch_bound=None, lagging=None):
-        self.run, self.random, self.noise = Run(), random.Random(seed), noise
-        self.slow, self.slow_reads, self.launch_bound, self.lagging = slow or {}, slow_reads, launch_bound, lagging
-        self.booked = {7000 + 100 * rank: [] for rank in range(processes)}
-        self.stream_free = defaultdict(int)
-        for rank, process in enumerate(self.booked):
-            self.run.gpu(rank, "Simulated GPU", process).add("PROCESSES", pid=process, name="python")
-
-    def launch(self, name, now, took, where):
-        """A kernel runs after those of its stream, in the first stretch in which the GPU is free for long enough."""
-        stream, booked, took = tuple(where.values()), self.booked[where["process"]], int(took)
-        start = max(now + 6 * US, self.stream_free[stream])
-        for began, ended in sorted(booked):
-            start = ended if began < start + took and ended > start else start
-        self.run.kernel(f"cudf::detail::{name}(int*)", now, took, start=start, stream=where["thread"], **where)
-        booked.append((start, start + took))
-        self.stream_free[stream] = start + took
-
-    def fetch(self, now, remote, scale, where):
-        """A read, done on kvikio's pool, and its copy to the GPU."""
-        size, pool = 48 << 20, {**where, "thread": where["thread"] + 10}
-        took = int(size / (0.4 if remote else 12) * scale)
-        self.run.transfer("RemoteHandle::pread" if remote else "FileHandle::pread", now, size, took=20 * US, **where)
-
-        self.run.copy(now + took - US, size // 45, size, stream=pool["thread"], **pool)
-        self.run.range("task", now + 30 * US, now + took + size // 45, domain="libkvikio", **pool)
-        return now + took + size // 45
-
-    def operator(self, query, step, name, now, scale, where):
-        function, kernels = OPERATORS[name]
-        start, now = now, now + 40 * US
-        remote = query == self.slow_reads and step == 0 and where["thread"] == 2
-        now = self.fetch(now, remote, scale, where) if name == "Scan" else now
-        if (query, name) == self.launch_bound:
-            for _ in range(120):
-                self.launch("for_each_kernel", now, 3 * US, where)
-                now += int(190 * US * scale)
-        for kernel, took in kernels.items():
-            self.launch(kernel, now, took * scale * self.slow.get((query, name), 1), where)
-            now += 30 * US
-        done = max(now, self.stream_free[tuple(where.values())]) + 10 * US
-        self.run.sync(now, done, **where).range(function, start + 20 * US, done + US, domain="libcudf", **where)
-        self.run.range(name, start, done + 60 * US, **where)
-        if name == "Scan":
-            path = f"{'s3://tpch' if remote else '/data'}/{FILES[step % 2]}/part.{where['thread'] - 2}.parquet"
-            self.run.range(f"SplitScan: {path} [1/1]", start - US, done + 61 * US, **where)
-        return done + 100 * US
-
-    def shuffle(self, now, scale, where):
-        self.launch("copy_partitions", now + US, 800 * US * scale, where)
-        self.run.range("partition_and_pack", now, now + 50 * US, domain="rapidsmpf", **where)
-        return now + 60 * US
-
-    def window(self, query, iteration, start):
-        scale = self.random.lognormvariate(0, self.noise) * (1.7 if iteration == 0 else 1)
-        clocks = {(process, thread): start + 2 * MS for process in self.booked for thread in (2, 3)}
-        self.booked = {process: [] for process in self.booked}
-        for step, name in enumerate(PLANS[query % len(PLANS)].split()):
-            for (process, thread), now in sorted(clocks.items(), key=lambda item: item[1]):
-                own = scale * (3 if (query, (process - 7000) // 100) == self.lagging else 1)
-                where = {"process": process, "thread": thread}
-                now = self.shuffle(now, own, where) if name == "Join" else now
-                clocks[process, thread] = self.operator(query, step, name, now, own, where)
-        end = max(clocks.values()) + 400 * US
-        self.run.range("ConvertIR", start + 100 * US, start + 1800 * US, process=7000)
-        self.run.range("ExecuteIR", start + 1900 * US, end - US, process=7000)
-        self.run.window(query, iteration, start, end, process=7000)
-        return end
+        self.random = random.Random(seed)
+        self.noise = noise
+        self.slow = slow or {}
+        self.slow_reads = slow_reads
+        self.launch_bound = launch_bound
+        self.lagging = lagging
+        self.ranks = range(processes)
+        self.gpus = {}  # by rank
+        self.durations_ms = defaultdict(list)  # of each query's iterations, as the runner would time them
+        self.run = Run()
+        for rank in self.ranks:
+            self.run.gpu(rank, "Simulated GPU", process_of(rank))
+            self.run.add("PROCESSES", pid=process_of(rank), name="python")
 
     def suite(self, queries=6, iterations=4):
+        """The `Run` of a whole suite. Queries count from 0."""
         now = MS
         for query in range(queries):
             for iteration in range(iterations):
                 now = self.window(query, iteration, now) + MS
         return self.run
 
+    def window(self, query, iteration, start):
+        """One iteration of a query. The main thread of rank 0 plans it and waits for all the workers."""
+        self.gpus = {rank: Gpu() for rank in self.ranks}  # nothing is left running from the iteration before
+        workers = self.workers(query, iteration, start + 2 * MS)
+        plan = PLANS[query % len(PLANS)].split()
+        for step, name in enumerate(plan):
+            for worker in sorted(workers, key=lambda worker: worker.free_at):
+                if name == "Join":
+                    worker.free_at = self.shuffle(worker, worker.free_at)
+                worker.free_at = self.operator(worker, step, name, worker.free_at)
+
+        end = max(worker.free_at for worker in workers) + 400 * US
+        self.run.range("ConvertIR", start + 100 * US, start + 1800 * US, process=process_of(0))
+        self.run.range("ExecuteIR", start + 1900 * US, end - US, process=process_of(0))
+        self.run.window(query, iteration, start, end, process=process_of(0))
+        self.durations_ms[query].append((end - start) / MS)
+        return end
+
+    def workers(self, query, iteration, start):
+        """The workers of all ranks for one iteration. They share its noise."""
+        scale = self.random.lognormvariate(0, self.noise)
+        if iteration == 0:
+            scale *= COLD_FACTOR
+        workers = []
+        for rank in self.ranks:
+            rank_scale = 3 * scale if (query, rank) == self.lagging else scale
+            workers += [Worker(query, rank, partition, rank_scale, start) for partition in range(PARTITIONS)]
+        return workers
+
+    def shuffle(self, worker, start):
+        """The partitioning before a join, which is outside every operator."""
+        self.launch(worker, "copy_partitions", start + US, 800 * US * worker.scale)
+        self.run.range("partition_and_pack", start, start + 50 * US, domain="rapidsmpf", **worker.where)
+        return start + 60 * US
+
+    def operator(self, worker, step, name, start):
+        """The operator at a step of the plan. It reads if it is a scan, launches its kernels and waits for them."""
+        remote = worker.query == self.slow_reads and step == 0 and worker.partition == 0
+        now = start + 40 * US
+        if name == "Scan":
+            now = self.read(worker, remote, now)
+        now = self.launch_kernels(worker, name, now)
+
+        kernels_end = self.gpus[worker.rank].stream_free_at[worker.thread]
+        synced = max(now, kernels_end) + 10 * US
+        end = synced + 60 * US
+        self.run.sync(now, synced, **worker.where)
+        self.run.range(OPERATORS[name].function, start + 20 * US, synced + US, domain="libcudf", **worker.where)
+        self.run.range(name, start, end, **worker.where)
+        if name == "Scan":
+            store = "s3://tpch" if remote else "/data"
+            path = f"{store}/{SCANNED_TABLES[step]}/part.{worker.partition}.parquet"
+            self.run.range(f"SplitScan: {path} [1/1]", start - US, end + US, **worker.where)
+        return end + 40 * US
+
+    def read(self, worker, remote, start):
+        """A read that the worker hands to one of kvikio's threads, and the copy of its bytes to the GPU."""
+        method = "RemoteHandle::pread" if remote else "FileHandle::pread"
+        bytes_per_ns = REMOTE_BYTES_PER_NS if remote else LOCAL_BYTES_PER_NS
+        arrived = start + int(READ_BYTES / bytes_per_ns * worker.scale)
+        copy_ns = READ_BYTES // COPY_BYTES_PER_NS
+        end = arrived + copy_ns
+        kvikio_thread = worker.thread + 10
+        in_kvikio = {"process": worker.process, "thread": kvikio_thread}
+
+        self.run.transfer(method, start, READ_BYTES, took=20 * US, **worker.where)
+        self.run.copy(arrived - US, copy_ns, READ_BYTES, stream=kvikio_thread, **in_kvikio)
+        if not remote:  # kvikio's default back end for remote reads does not use the thread pool
+            self.run.range("task", start + 30 * US, end, domain="libkvikio", **in_kvikio)
+        return end
+
+    def launch_kernels(self, worker, name, start):
+        """All of an operator's launches. The thread does not wait for the kernels."""
+        now = start
+        if (worker.query, name) == self.launch_bound:
+            for _ in range(120):
+                self.launch(worker, "for_each_kernel", now, 3 * US)
+                now += int(190 * US * worker.scale)
+        slowdown = self.slow.get((worker.query, name), 1)
+        for kernel, usual_ns in OPERATORS[name].kernels.items():
+            self.launch(worker, kernel, now, usual_ns * worker.scale * slowdown)
+            now += 30 * US
+        return now
+
+    def launch(self, worker, kernel, launched, duration):
+        """Record a launch, and its kernel as soon as the GPU has room for it."""
+        took = int(duration)
+        start = self.gpus[worker.rank].book(worker.thread, launched + 6 * US, took)
+        full_name = f"cudf::detail::{kernel}(int*)"
+        self.run.kernel(full_name, launched, took, start=start, stream=worker.thread, **worker.where)
+
+
+# ---- A program that is not cudf-polars
+
 
 def rule_runner():
-    """A generated Datalog runner: only the demangled kernel names say which rule ran."""
-    run, now = Run(), MS
-    for turn in range(1, 9):
-        start = now
-        for rule, weight in (("Reach", 9), ("SameGeneration", 23), ("Edge", 1)):
-            for phase, share in (("count", 40), ("materialize", 95)):
-                took = weight * share * turn * US
+    """The `Run` of a generated Datalog runner. Only the demangled kernel names say which rule ran."""
+    rule_weights = {"Reach": 9, "SameGeneration": 23, "Edge": 1}
+    phase_durations = {"count": 40 * US, "materialize": 95 * US}
+    run = Run()
+    now = MS
+    for turn in range(1, 9):  # each turn has more facts to join
+        turn_start = now
+        for rule, weight in rule_weights.items():
+            for phase, duration in phase_durations.items():
+                took = duration * weight * turn
                 run.kernel(f"JitRunner_{rule}::kernel_{phase}(View const*)", now + US, took)
                 now += took + 20 * US
-        run.range("join_pipeline", start, now, domain="default")
+        run.range("join_pipeline", turn_start, now, domain="default")
     return run
+
+
+# ---- Queries in which the host takes the time
+
+WORKER_THREAD = 2
+SECOND_WORKER_THREAD = 3
+SPILL_THREAD = 4
+PAGE_FAULT = 2  # as a cause of migration
+
+
+class HostBoundIteration:
+    """Adds one iteration of `host_bound` to a run."""
+
+    def __init__(self, run, query, iteration):
+        self.run = run
+        self.query = query
+        self.iteration = iteration
+        self.live_addresses = []
+
+    def window(self, start):
+        """A scan, the query's own middle part and a sort. All memory is freed at the end."""
+        now = self.operator("Scan", start, allocating_ns=300 * US, size=1500 * MIB, kernel_ns=6 * MS)
+        self.run.read(start + 10 * US, 400 * MIB, thread=WORKER_THREAD)
+        if self.query == 1:
+            now = self.contending_joins(now)
+        else:
+            now = self.faulting_group_by(now)
+            now = self.spill(now)
+            now = self.blocking_filter(now)
+        now = self.operator("Sort", now, allocating_ns=200 * US, size=300 * MIB, kernel_ns=2 * MS)
+
+        for position, address in enumerate(self.live_addresses):
+            self.run.free(now + position * US, address)
+        self.run.window(self.query, self.iteration, start, now + 100 * US)
+        return now + MS
+
+    def operator(self, name, start, *, allocating_ns, size, kernel_ns, thread=WORKER_THREAD):
+        """An operator that allocates, launches its longest kernel and waits for it."""
+        operator = OPERATORS[name]
+        address = thread << 40 | start  # no other allocation has it
+        self.run.allocate(start + 50 * US, address, size, took=allocating_ns, thread=thread)
+        self.live_addresses.append(address)
+
+        cold = self.iteration == 0
+        launched = start + allocating_ns + 100 * US
+        loaded = launched + 9 * MS if cold else launched
+        kernel = max(operator.kernels, key=operator.kernels.get)
+        self.run.call("cudaLaunchKernel_v7000", launched, loaded + 8 * US, thread=thread)
+        self.run.kernel(kernel, "again", kernel_ns, start=loaded + 10 * US, thread=thread)
+        if cold:
+            self.run.loading(launched + US, loaded, thread=thread)
+
+        synced = loaded + kernel_ns + 20 * US
+        self.run.sync(loaded + 9 * US, synced, thread=thread)
+        self.run.range(name, start, synced + 200 * US, thread=thread)
+        self.run.range(operator.function, start + 20 * US, synced + US, domain="libcudf", thread=thread)
+        return synced + 300 * US
+
+    def contending_joins(self, start):
+        """Two joins that are in the allocator at the same time. The one that starts later ends 4 ms later."""
+        size = 2600 * MIB
+        self.operator(
+            "Join", start + 2 * MS, allocating_ns=29 * MS, size=size, kernel_ns=4 * MS, thread=SECOND_WORKER_THREAD
+        )
+        first_end = self.operator("Join", start, allocating_ns=24 * MS, size=size, kernel_ns=7 * MS)
+        return first_end + 4 * MS
+
+    def faulting_group_by(self, start):
+        """An aggregation whose kernel faults on managed memory."""
+        end = self.operator("GroupBy", start, allocating_ns=500 * US, size=900 * MIB, kernel_ns=12 * MS)
+        self.run.migration(end - 9 * MS, 3 * MS, 64 * MIB, cause=PAGE_FAULT)
+        return end
+
+    def spill(self, start):
+        """A spill that frees the oldest allocation."""
+        end = start + 14 * MS
+        self.run.spill(start, end, 1200 * MIB, thread=SPILL_THREAD)
+        self.run.free(end - MS, self.live_addresses.pop(0), thread=SPILL_THREAD)
+        return end
+
+    def blocking_filter(self, start):
+        """A filter that spends nearly all its time in the call that copies 4 bytes to pageable memory."""
+        end = start + 6 * MS
+        device_to_pageable = (2, 2, 0)  # the kinds of the copy, its source and its destination
+        self.run.range("Filter", start, end, thread=WORKER_THREAD)
+        self.run.call("cudaMemcpyAsync_v3020", start + 100 * US, end - 100 * US, thread=WORKER_THREAD)
+        self.run.copy("again", 2 * US, 4, start=end - 200 * US, kinds=device_to_pageable, thread=WORKER_THREAD)
+        return end
 
 
 def host_bound():
-    """Two queries in which the host is what takes the time, recorded with allocation events.
+    """The `Run` of two queries in which the host takes the time, recorded with allocation events.
 
-    In query 1, two threads contend in the allocator. Query 2 spills, blocks in a small copy, and faults on managed
-    memory. Kernels are loaded in the cold iterations.
+    In query 1, two threads contend in the allocator. Query 2 faults on managed memory, spills, and blocks in a small
+    copy. Kernels are loaded in the cold iterations.
     """
-    run, now, mib = Run().gpu(0, "Simulated GPU").add("PROCESSES", pid=1, name="python"), MS, 1 << 20
-
-    def operator(name, start, host, size, took, cold, thread=2):
-        """It allocates for `host` ns, runs a kernel and waits for it. The answer is when it ends."""
-        function, kernels = OPERATORS[name]
-        launch, loading, where = start + host + 100 * US, 9 * MS * cold, {"thread": thread}
-        run.allocate(start + 50 * US, thread << 40 | start, size * mib, took=host, **where)
-        run.call("cudaLaunchKernel_v7000", launch, launch + loading + 8 * US, **where)
-        run.kernel(max(kernels, key=kernels.get), "again", took, start=launch + loading + 10 * US, **where)
-        if cold:
-            run.loading(launch + US, launch + loading, **where)
-        end = launch + loading + took + 20 * US
-        run.sync(launch + loading + 9 * US, end, **where).range(name, start, end + 200 * US, **where)
-        run.range(function, start + 20 * US, end + US, domain="libcudf", **where)
-        live.append(thread << 40 | start)
-        return end + 300 * US
-
-    for query, iteration in itertools.product((1, 2), range(3)):
-        start, cold, live = now, iteration == 0, []
-        now = operator("Scan", now, 300 * US, 1500, 6 * MS, cold)
-        run.read(start + 10 * US, 400 * mib, thread=2)
-        if query == 1:
-            operator("Join", now + 2 * MS, 29 * MS, 2600, 4 * MS, cold, thread=3)
-            now = operator("Join", now, 24 * MS, 2600, 7 * MS, cold) + 4 * MS
-        else:
-            now = operator("GroupBy", now, 500 * US, 900, 12 * MS, cold)
-            run.migration(now - 9 * MS, 3 * MS, 64 * mib, cause=2).spill(now, now + 14 * MS, 1200 * mib, thread=4)
-            run.free(now + 13 * MS, live.pop(0), thread=4).range("Filter", now + 14 * MS, now + 20 * MS, thread=2)
-            run.call("cudaMemcpyAsync_v3020", now + 14_100 * US, now + 19_900 * US, thread=2)
-            run.copy("again", 2 * US, 4, start=now + 19_800 * US, kinds=(2, 2, 0), thread=2)
-            now += 20 * MS
-        now = operator("Sort", now, 200 * US, 300, 2 * MS, cold)
-        for at, address in enumerate(live):
-            run.free(now + at * US, address)
-        run.window(query, iteration, start, now + 100 * US)
-        now += MS
+    run = Run()
+    run.gpu(0, "Simulated GPU")
+    run.add("PROCESSES", pid=1, name="python")
+    now = MS
+    for query in (1, 2):
+        for iteration in range(3):
+            now = HostBoundIteration(run, query, iteration).window(now)
     return run
-
-
-def results_text(*runs, **about):
-    """A results file with a line for each night. A run maps queries to each iteration's ms, or None for a failure."""
-
-    def record(query, iteration, took):
-        outcome = {"status": "error"} if took is None else {"duration": round(took / 1000, 6), "status": "success"}
-        return {"query": query, "iteration": iteration, **outcome}
-
-    lines = []
-    for night, run in enumerate(runs):
-        records = {query: [record(query, *pair) for pair in enumerate(times)] for query, times in run.items()}
-        stamp = (datetime(2026, 1, 1, 2, tzinfo=UTC) + timedelta(days=night)).isoformat()
-        lines.append(
-            json.dumps({"timestamp": stamp, "query_set": "pdsh", "scale_factor": 100, "records": records} | about)
-        )
-    return "".join(f"{line}\n" for line in lines)
-
-
-def nights():
-    """A month of four queries. Query 2 is 15% slower from night 19, query 4 faster from night 8; 3 has a bad night."""
-    rng = random.Random(3)
-
-    def night(number, query, usual):
-        factors = {2: 1.15 if number >= 19 else 1, 3: 1.6 if number == 12 else 1, 4: 0.8 if number >= 8 else 1}
-        level = usual * factors.get(query, 1) * rng.lognormvariate(0, 0.015)
-        return [level * rng.lognormvariate(0, 0.01) * (1.7 if iteration == 0 else 1) for iteration in range(4)]
-
-    usual = {1: 140, 2: 79, 3: 30, 4: 50}
-    return results_text(*({query: night(n, query, ms) for query, ms in usual.items()} for n in range(1, 31)))
