@@ -5,6 +5,7 @@ import shutil
 
 import pytest
 from builder import Run
+from results_files import line, save
 from test_compare import SLOW, STEADY, suite
 
 
@@ -55,19 +56,19 @@ def test_windows_of_another_name_fail_with_the_runners(cpr, runner):
 
 
 def test_another_domain_is_compared_in_the_runners_windows(cpr, fixture):
-    base, new = fixture("demo.sqlite"), fixture("demo-slower.sqlite")
+    base = fixture("demo.sqlite")
+    new = fixture("demo-slower.sqlite")
     assert gate(cpr, base, new, "--domain", "libcudf") == gate(cpr, base, new, "--warm") == 3
     assert len(cpr.json("trend", base, new, "--domain", "libcudf", "--by", "run")) == 12
 
 
 def test_a_query_that_raises_is_failed_and_not_faster(cpr, runner):
-    base, new = runner("base.sqlite"), runner("query-3-fails.sqlite")
+    base = runner("base.sqlite")
+    new = runner("query-3-fails.sqlite")
     assert (3, "failed", None) in cpr.rows("query verdict change_pct", "compare", base, new)
-    assert (gate(cpr, base, new), gate(cpr, new, base), gate(cpr, base, new, "--query", 1, "--threshold", 50)) == (
-        4,
-        4,
-        0,
-    )
+    assert gate(cpr, base, new) == 4
+    assert gate(cpr, new, base) == 4
+    assert gate(cpr, base, new, "--query", 1, "--threshold", 50) == 0
     assert cpr.rows("query failed median_ns", "queries", new, "--query", 3) == [(3, 5, None)]
     assert not any(b"MemoryError" in path.read_bytes() for path in new.with_suffix(".parquet").iterdir())
 
@@ -101,7 +102,7 @@ def test_a_spike_is_set_aside_counted_and_noted(cpr):
         "verdict new_ns new_n new_spikes", "compare", suite(STEADY, STEADY), suite([1, 1000, 9000, 1000], SLOW)
     )
     assert rows == [("~", 1000, 3, 1), ("slower", 1500, 3, 0)]
-    assert "Query 0: NEW has more spikes" in cpr.notes
+    assert "more spikes than BASE in query 0" in cpr.notes
 
 
 def test_cold_iterations_never_stand_in(cpr):
@@ -134,8 +135,9 @@ def test_a_gate_that_judged_nothing_does_not_pass(cpr, tmp_path):
 
 def test_markdown_leads_with_the_verdict_and_names_the_runs(cpr, tmp_path):
     base = suite(STEADY).save(tmp_path / "a.sqlite")
-    verdict, _, names, *_ = cpr.text("compare", base, suite(STEADY), "--gate", "--format", "md").splitlines()
-    assert verdict.startswith("The gate passed, with 0 unclear.") and "a.sqlite" in names
+    verdict, rest = cpr.text("compare", base, suite(STEADY), "--gate", "--format", "md").split("\n", 1)
+    assert "The gate passed, with 0 unclear" in verdict
+    assert "a.sqlite" in rest
 
 
 def test_threads_that_make_a_read_faster_are_not_a_slow_down(cpr):
@@ -149,3 +151,45 @@ def test_threads_that_make_a_read_faster_are_not_a_slow_down(cpr):
 
     keys = "base_ns new_ns base_wall_ns new_wall_ns verdict"
     assert cpr.rows(keys, "compare", run(1, 147), run(4, 114), "--by", "operator") == [(147, 456, 147, 114, "faster")]
+
+
+@pytest.mark.parametrize(
+    ("base", "new", "status"),
+    [
+        ([1000, 1000, 1000], [1200, 3000, 9000], 4),
+        ([1000, 1000, 1000], [1160, 3000, 9000], 4),
+        ([1000, 1000, 1000], [1140, 3000, 9000], 0),
+        ([1000, 1000, 1100], [1200, 3000, 9000], 0),  # 1200 is only 9% above the slowest of BASE
+        ([1000, 1000, 1000], [1200, 9000], 0),  # two iterations could both be spikes
+        ([1200, 3000, 9000], [1000, 1000, 1000], 0),
+    ],
+)
+def test_an_unclear_query_stops_the_gate_if_every_iteration_is_far_slower(cpr, base, new, status):
+    runs = [save("base.jsonl", line({1: base})), save("new.jsonl", line({1: new}))]
+    assert cpr.rows("verdict", "compare", *runs, "--warmup", 0) == [("unclear",)]
+    assert gate(cpr, *runs, "--warmup", 0) == status
+
+
+def test_the_gate_names_the_query_that_is_always_far_slower(cpr):
+    runs = save("r.jsonl", line({7: 1000}), line({7: [2000, 1200, 3000, 9000]}))
+    verdict, *_ = cpr("compare", runs, "--gate").out.splitlines()
+    assert "cannot tell" in verdict
+    assert "query 7" in verdict
+
+
+def test_a_gate_that_passes_counts_the_unclear_queries(cpr):
+    runs = save("r.jsonl", line({1: [200, 95, 105]}), line({1: [200, 105, 115]}))
+    assert "passed, with 1 unclear" in cpr.text("compare", runs, "--gate")
+
+
+def test_a_slower_query_outranks_one_that_failed(cpr):
+    runs = save("r.jsonl", line({1: 100, 2: 100}), line({1: 200, 2: [None] * 4}))
+    assert cpr("compare", runs, "--gate").status == 3
+
+
+@pytest.mark.parametrize("form", ["table", "json", "csv", "markdown", "envelope"])
+def test_the_gate_says_why_it_cannot_tell_in_every_format(cpr, form):
+    runs = save("r.jsonl", line({1: 100, 2: 100}), line({1: 100, 2: [None] * 4}))
+    done = cpr("compare", runs, "--gate", "--format", form)
+    assert done.status == 4
+    assert "query 2 failed" in done.out + done.err
