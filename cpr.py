@@ -728,7 +728,7 @@ def unique(items: Iterable[T]) -> list[T]:
 
 
 def term_means(term: str, name: str) -> bool:
-    """Whether a loosely typed term, such as `q03`, `3-5` or `iter 1`, means a query or iteration. Both are lower case."""
+    """Whether a term such as `q03`, `3-5` or `iter 1` means a query or an iteration. Both are in lower case."""
     bare = re.sub(r"(?<!\w)(?:query|q|iteration|iter|it|i)?[ _-]??0*(?=\d)", "", term)
     if span := re.fullmatch(r"(\d+)\s*(?:-|\.\.)\s*(\d+)", bare):
         low, high = sorted(map(int, span.groups()))
@@ -1187,7 +1187,7 @@ NAMES = declare(
     Field("mangled", "text", "mangled name"),
     sources=KERNELS.sources,
 )
-SYNCS = declare("syncs", "CUDA's Synchronize calls.", *SPAN, sources=(API,))
+declare("syncs", "CUDA's Synchronize calls.", *SPAN, sources=(API,))
 SPILLS = declare(
     "spills",
     "rapidsmpf's spill ranges, and the marks in which some of them give their size.",
@@ -2059,14 +2059,15 @@ def judge(
         )
         for query in {**base, **new}
     }
-    with_enough_samples = {query: sides for query, sides in judgements.items() if len(sides.base) > 1 < len(sides.new)}
+    with_enough_samples = {
+        query: sides for query, sides in judgements.items() if min(len(sides.base), len(sides.new)) >= 2
+    }
     for query, noise in suite_noise(with_enough_samples, drift).items():
         sides = judgements[query]
         change = log_mean(sides.new) - log_mean(sides.base)
         margin = noise.margin(len(sides.base), len(sides.new))
-        judgements[query] = Judgement(
-            verdict_on(change, margin, threshold), change, margin, noise, sides.base, sides.new
-        )
+        verdict = verdict_on(change, margin, threshold)
+        judgements[query] = sides._replace(verdict=verdict, change=change, margin=margin, noise=noise)
     return judgements
 
 
@@ -2093,7 +2094,7 @@ class RunNoise(NamedTuple):
         return cls(max(math.sqrt(variance), drift), freedom, max(len(totals) - 1, 1))
 
     def judge(self, base: Sequence[float], new: Sequence[float], threshold: float) -> Judgement:
-        """A judgement on one set-up's totals against another's. A false verdict either way counts, in any comparison."""
+        """A judgement on one set-up's totals against another's. ALPHA is shared by all comparisons, both ways."""
         probability = 1 - ALPHA / (2 * self.comparisons)
         if self.freedom:
             quantile = t_quantile(probability, self.freedom)
@@ -2174,7 +2175,7 @@ def find_steps(levels: Sequence[float]) -> list[int]:
 
 
 class LateChange(NamedTuple):
-    """The last one or two runs of a history, which are far off the level before them and too few to be a step."""
+    """The last few runs of a history, which are far off the level before them and yet cannot be called a step."""
 
     runs: int
     change: float
@@ -2182,7 +2183,9 @@ class LateChange(NamedTuple):
 
 def late_change(levels: Sequence[float], last_step: int, threshold: float) -> LateChange | None:
     """How far the end of a history is off the level since `last_step`, if that is beyond noise and the threshold."""
-    for runs in range(SHORTEST_STRETCH - 1, 0, -1):
+    too_short_for_steps = len(levels) < 2 * SHORTEST_STRETCH
+    most_runs = SHORTEST_STRETCH if too_short_for_steps else SHORTEST_STRETCH - 1
+    for runs in range(most_runs, 0, -1):
         earlier = levels[last_step:-runs]
         if len(earlier) < 2:
             continue
@@ -2666,9 +2669,8 @@ class Export:
     @cached_property
     def metadata(self) -> dict[str, str]:
         """What nsys noted about the export. It writes this table last."""
-        return {
-            name: str(value or "") for table in METADATA_TABLES for name, value in self.small(table, "name", "value")
-        }
+        rows = [row for table in METADATA_TABLES for row in self.small(table, "name", "value")]
+        return {name: str(value or "") for name, value in rows}
 
     @property
     def partial(self) -> str | None:
@@ -2799,10 +2801,8 @@ class SqliteExport(Export):
             return range(1, rows, max(rows // 8, self.PIECE))
         following = f"SELECT min(rowid) FROM {table} WHERE rowid >= first + {self.PIECE}"  # steps over deleted rows
         firsts = f"SELECT min(rowid) FROM {table} UNION ALL SELECT ({following}) FROM piece WHERE first NOT NULL"
-        rows_found = self.query(
-            f"WITH RECURSIVE piece(first) AS ({firsts}) SELECT first FROM piece WHERE first NOT NULL"
-        )
-        return [first for (first,) in rows_found]
+        statement = f"WITH RECURSIVE piece(first) AS ({firsts}) SELECT first FROM piece WHERE first NOT NULL"
+        return [first for (first,) in self.query(statement)]
 
     def condition(self, table: str, only: RowFilter | None) -> str:
         """A filter as SQL."""
@@ -3238,9 +3238,8 @@ def read_kernels(export: Export) -> Arrays:
         graph_id = Wanted(("graphId",), 0, "int32")
         return {"full": name, "short": name, "mangled": graph_id, "blocks": Wanted((), 0, "uint32")}
 
-    return read_work(
-        export, {KERNEL: kernel, GRAPH: unnamed(GRAPH_NAME_ID), DECOMPRESS: unnamed(DECOMPRESSION_NAME_ID)}
-    )
+    by_table = {KERNEL: kernel, GRAPH: unnamed(GRAPH_NAME_ID), DECOMPRESS: unnamed(DECOMPRESSION_NAME_ID)}
+    return read_work(export, by_table)
 
 
 def take_names(export: Export, kernels: Arrays) -> pl.DataFrame:
@@ -3292,7 +3291,7 @@ def read_copies(export: Export) -> Arrays:
 
 
 def name_copies(copies: pl.DataFrame) -> pl.DataFrame:
-    """The copies with words for their `direction`, `memory` and `reason`, and a null `source` or `target` for the host."""
+    """The copies with words for `direction`, `memory` and `reason`. The host is a null `source` or `target`."""
 
     def word(column: str, words: Mapping[int, str]) -> pl.Expr:
         return pl.col(column).replace_strict(words, default=None, return_dtype=pl.String)
@@ -3515,12 +3514,11 @@ def read_warnings(export: Export) -> list[NsysWarning]:
 
 def read_gpus(export: Export, used: Iterable[int]) -> list[Gpu]:
     key = "id" if export.has("TARGET_INFO_GPU", "id") else "deviceId"
-    described = {
-        number: Gpu(number, name, uuid or None, sms or None, memory or None)
-        for number, name, uuid, sms, memory in export.small(
-            "TARGET_INFO_GPU", key, "name", "uuid", "smCount", "totalMemory"
-        )
-    }
+    described = {}
+    for number, name, uuid, sms, memory in export.small(
+        "TARGET_INFO_GPU", key, "name", "uuid", "smCount", "totalMemory"
+    ):
+        described[number] = Gpu(number, name, uuid or None, sms or None, memory or None)
     return [described.get(number, Gpu(number)) for number in used]
 
 
@@ -3531,9 +3529,8 @@ def processes_that_launch(export: Export) -> set[int]:
 
 
 def read_cuda_use(export: Export, tables: Frames, last_calls: Mapping[int, int]) -> list[CudaUse]:
-    last_work = pl.concat(
-        tables[name].group_by("process", "device").agg(pl.max("end")) for name in ("kernels", "copies")
-    )
+    gpu_work = (tables["kernels"], tables["copies"])
+    last_work = pl.concat(work.group_by("process", "device").agg(pl.max("end")) for work in gpu_work)
     by_process = last_work.rows_by_key("process", named=True)
     decompression = tables["names"].filter(kernel=DECOMPRESSION_NAME)["name_row"].to_list()
     true_kernels = tables["kernels"].lazy().filter(~pl.col("name_row").is_in(decompression))
@@ -3610,7 +3607,7 @@ def read_facts(export: Export, tables: Frames, domains: Iterable[str], last_call
 
 
 def read_export(export: Export) -> tuple[Facts, Frames]:
-    """The facts, and the kinds of event that every command needs: on the capture's own clock, and not yet attributed."""
+    """The facts, and the events that every command needs. They are on the capture's clock, and not yet attributed."""
     kernels = read_kernels(export)
     names = take_names(export, kernels)
     copies = read_copies(export)
@@ -3757,9 +3754,8 @@ def read_samples(export: Export) -> pl.DataFrame:
     frames = pl.DataFrame(export.read(CALL_CHAINS, wanted, RowFilter("stackDepth", [0]))).unique("id")
     samples = samples.join(frames, on="id", how="left").fill_null(-1).sort("start")
     module = words_of(export, samples["module"], without_folder).cast(pl.String)
-    samples = samples.with_columns(
-        time="start", module=module, function=words_of(export, samples["symbol"], spoken_function)
-    )
+    symbol = words_of(export, samples["symbol"], spoken_function)
+    samples = samples.with_columns(time="start", module=module, function=symbol)
     function = pl.col("function").cast(pl.String)
     in_module = pl.format("(no symbol, in {})", "module")
     return samples.with_columns(function=pl.when(function == UNRESOLVED).then(in_module).otherwise(function))
@@ -3799,11 +3795,11 @@ ON_DEMAND_READERS = {
 # Only what is shown is taken from it: its `extra_info`, command line and tracebacks can hold secrets.
 
 # Runners before 26.06 keep their settings at the top level.
-OLD_SETTING_NAMES = (
-    "blocksize max_rows_per_partition broadcast_join_limit shuffle gather_shuffle_stats threads max_io_threads "
-    "native_parquet runtime cluster scheduler stream_policy stats_planning dynamic_planning fallback_mode rmm_async "
-    "rapidsmpf_oom_protection rapidsmpf_spill spill_device spill_to_pinned_memory"
-).split()
+OLD_SETTING_NAMES = comma_separated(
+    "blocksize, max_rows_per_partition, broadcast_join_limit, shuffle, gather_shuffle_stats, threads, max_io_threads, "
+    "native_parquet, runtime, cluster, scheduler, stream_policy, stats_planning, dynamic_planning, fallback_mode, "
+    "rmm_async, rapidsmpf_oom_protection, rapidsmpf_spill, spill_device, spill_to_pinned_memory"
+)
 SETTING_GROUPS = ("executor", "parquet_options")  # whose settings go by their own names
 
 
@@ -3836,9 +3832,10 @@ def flat_settings(options: Row, prefix: str = "") -> dict[str, Value]:
     for key, recorded in options.items():
         name = prefix + key
         if isinstance(recorded, dict) and name in SETTING_GROUPS:
-            settings |= flat_settings(
-                {(name if inner == "name" else inner): value for inner, value in recorded.items()}
-            )
+            members = dict(recorded)
+            if "name" in members:  # the executor's name is the value of `executor`
+                members[name] = members.pop("name")
+            settings |= flat_settings(members)
         elif isinstance(recorded, dict) and name != "memory_resource_config.options":
             settings |= flat_settings(recorded, f"{name}.")
         else:
@@ -3916,9 +3913,10 @@ class LoggedRun(NamedTuple):
         return {record.query for record in self.records}.isdisjoint(record.query for record in later.records)
 
     def joined_with(self, later: LoggedRun) -> LoggedRun:
-        has_traces = self.has_traces and later.has_traces
         return self._replace(
-            lines=self.lines + later.lines, records=self.records + later.records, has_traces=has_traces
+            lines=self.lines + later.lines,
+            records=self.records + later.records,
+            has_traces=self.has_traces and later.has_traces,
         )
 
 
@@ -4051,7 +4049,7 @@ class TraceReader:
 
 
 def is_results(path: Path) -> bool:
-    """Whether a path should be read as a results file. A pipe can be nothing else, and looking into it would empty it."""
+    """Whether to read a path as a results file. A pipe can be nothing else, and looking into it would empty it."""
     if path.is_fifo():
         return True
     kind = sniff(path)
@@ -4110,15 +4108,14 @@ class ResultsFile:
             ) from None
 
     def run_on(self, number: int, text: str) -> LoggedRun:
-        if re.match(r"\s*\[", text):
+        if not self.runs and re.match(r"\s*\[", text):
             raise CprError(f"{self.path} is one JSON array; give it a line for each run with `jq -c '.[]'`")
         with self.reading_line(number):
             line = json.loads(text)
-            records = list(records_of(line))
-            has_traces = any(traces for _, traces in records)
-            return LoggedRun(
-                [number], start_time(line), read_setup(line), [record for record, _ in records], has_traces
-            )
+            with_traces = list(records_of(line))
+            records = [record for record, _ in with_traces]
+            has_traces = any(traces for _, traces in with_traces)
+            return LoggedRun([number], start_time(line), read_setup(line), records, has_traces)
 
     def run_at(self, number: int) -> LoggedRun:
         """The run that a line belongs to."""
@@ -4819,9 +4816,9 @@ def window_labels(labels: Iterable[str], rules: Rules) -> pl.DataFrame:
     queries = {label: (matched.get("query") or "").strip() or "0" for label, matched in groups.items()}
     if rules.window and differ_only_by_number(queries.values()):
         queries = {label: re.sub(r"\D", "", name) for label, name in queries.items()}
-    rows = [
-        (label, str(as_query(queries[label])), iteration_number(groups[label].get("iteration"))) for label in groups
-    ]
+    rows = []
+    for label, matched in groups.items():
+        rows.append((label, str(as_query(queries[label])), iteration_number(matched.get("iteration"))))
     return pl.DataFrame(rows, {"label": pl.String, "query": pl.String, "iteration": pl.Int64}, orient="row")
 
 
@@ -5006,7 +5003,7 @@ def find_transfers(ranges: pl.DataFrame, owners: Owners, rules: Rules) -> pl.Dat
 
 
 def with_migration_owners(copies: pl.DataFrame, kernels: pl.DataFrame, ranges: pl.DataFrame) -> pl.DataFrame:
-    """A migration has no launch. So it gets the operator of the kernels that are running as it starts, if they agree."""
+    """The copies, where a migration has the operator of the kernels that run as it starts, if they have just one."""
     owners = copies["operator_row"].clone()
     migrations = copies.with_row_index().filter(pl.col("reason").is_not_null())
     for (process,), process_migrations in migrations.group_by("process"):
@@ -5173,9 +5170,8 @@ class Windows:
         """The `index` and `window` of the spans that are inside a window on their own thread."""
         axis = ThreadAxis(self.occurrences)
         windows = axis.spans(self.occurrences)
-        best = self.occurrences.select(
-            pl.col("window", "start", "end").gather(most_overlapped(axis.spans(spans), windows))
-        )
+        places = most_overlapped(axis.spans(spans), windows)
+        best = self.occurrences.select(pl.col("window", "start", "end").gather(places))
         is_inside = (best["start"] <= spans["start"]) & (spans["end"] <= best["end"])
         return best.with_columns(spans["index"]).filter(is_inside)
 
@@ -5361,9 +5357,8 @@ def align(reports: Sequence[Report]) -> Iterator[Note]:
         return
     remedy = "They are read as one run; for two runs, use `compare`"
     if undated := [report.name for report in reports if report.facts.utc_ns is None]:
-        yield Note(
-            f"No UTC start is recorded in {listed(undated, 3)}", "the reports are taken to start together", remedy
-        )
+        fact = f"No UTC start is recorded in {listed(undated, 3)}"
+        yield Note(fact, "the reports are taken to start together", remedy)
         return
     first, *others = sorted(report.bounds for report in reports)
     latest_end = first.end
@@ -5604,7 +5599,7 @@ class Trace:
         return self.table_for(kind, keys).select(self.columns(keys))
 
     def batches(self, kind: Kind, keys: Sequence[str]) -> Iterator[pl.DataFrame]:
-        """The `events` a part at a time, for work that keeps only some of their rows or columns. There is at least one."""
+        """The `events` in one or more parts, for work that keeps only some of their rows or columns."""
         events = self.table_for(kind, keys)
         columns = self.columns(keys)
         count = self.table(kind).select(pl.len()).collect().item()
@@ -5615,7 +5610,7 @@ class Trace:
 
     @cached_property
     def failures(self) -> list[Failure]:
-        """What the runner reported as failed. It names its own windows; those of `--window` fail if they overlap one."""
+        """The windows that the runner reported as failed. Those of `--window` fail if they overlap one of them."""
         reported = unique(failure for facts in self.facts for failure in facts.failures)
         if not (reported and self.rules.window):
             return reported
@@ -5669,9 +5664,8 @@ class Trace:
     def check(self, selection: Selection) -> None:
         """Refuse a selection that matches nothing, and say what there is."""
         if self.rules.window and not self.windows:
-            raise CprError(
-                f"no range in {self.name} matches --window '{self.rules.window}'; list labels with `cpr sql`"
-            )
+            cause = f"no range in {self.name} matches --window '{self.rules.window}'"
+            raise CprError(f'{cause}; `cpr sql "select distinct label from ranges"` lists the labels')
         if selection.terms and not self.windows:
             raise CprError(f"{self.name} has no `Query N - Iteration M` ranges; drop the filter, or use --window")
         if not selection.filtered or len(self.select(selection)):
@@ -5743,9 +5737,8 @@ class Trace:
         for use in self.cuda.values():
             if use.lost_kernels:
                 parts.append(windows.select("window", process=pl.lit(use.process, pl.Int64)))
-        last_records = {
-            process: self.cuda[process].last if process in self.cuda else -FOREVER for process in self.processes
-        }
+        last_records = dict.fromkeys(self.processes, -FOREVER)
+        last_records |= {process: use.last for process, use in self.cuda.items() if process in last_records}
         last_window_start = windows.select(pl.max("start")).item()
         if self.cuda and min(last_records.values(), default=FOREVER) < last_window_start:
             parts.append(self.remember("after_last_record", (), partial(self.working_after, last_records)))
@@ -5882,7 +5875,7 @@ def label_notes(trace: Trace) -> Iterator[Note]:
     if len(left_open := trace.landmarks.filter("unclosed").sort("start")):
         ranges = counted(len(left_open), "range was", "ranges were")
         fact = f"{ranges} never closed ({listed(unique(left_open['label']), 3)})"
-        yield Note(fact, "each ends at the next iteration, or else at the last event")
+        yield Note(f"{fact}. Such a range is taken to end at the next iteration, or else at the last event")
     if rules.exclude:
         labels = trace.domain_ranges.filter(pl.col("role") != "window")["label"].unique().to_list()
         for name in rules.exclude:
@@ -5923,9 +5916,9 @@ def public_table(trace: Trace, kind: Kind, selection: Selection) -> pl.LazyFrame
     elif kind == ALLOCATIONS:
         events = events.drop_nulls("bytes")
     types = events.collect_schema()
-    return events.with_columns(
-        pl.col(key).cast(pl.Int64 if types[key].is_integer() else pl.String) for key in keys if types[key] != pl.Boolean
-    )
+    integers = [key for key in keys if types[key].is_integer()]
+    texts = [key for key in keys if key not in integers and types[key] != pl.Boolean]
+    return events.with_columns(pl.col(integers).cast(pl.Int64), pl.col(texts).cast(pl.String))
 
 
 LIBRARY_CALL = threading.RLock()  # Polars' configuration is the whole process's, so calls from threads take turns
@@ -6284,7 +6277,7 @@ def process_wall_times(trace: Trace) -> pl.DataFrame:
 
 
 def slowest_processes(trace: Trace, windows: pl.DataFrame) -> pl.DataFrame:
-    """For each `query`, the `process` that is in operators longest, and its `lag`: that time over the others' median."""
+    """For each `query`, the `process` that is in operators longest. Its `lag` is that time over the others' median."""
     times = trace.windows.named(among(process_wall_times(trace), windows))
     slowest_first = ranked(added_up(times, ["query", "process"], [WALL_TIME], apart=True), WALL_TIME.key)
     lag = pl.first(WALL_TIME.key) / pl.col(WALL_TIME.key).slice(1).median()
@@ -6354,9 +6347,8 @@ def with_known_zeros(trace: Trace, rows: pl.DataFrame) -> pl.DataFrame:
     for write, (count, amount) in ((False, READ_MEASURES), (True, WRITE_MEASURES)):
         none_made = pl.col(count.key).is_null() & was_recorded
         zeros.append(pl.when(none_made).then(0).otherwise(count.key).alias(count.key))
-        zeros.append(
-            pl.when(none_made & trace.sizes_known(write=write)).then(0).otherwise(amount.key).alias(amount.key)
-        )
+        no_bytes = none_made & trace.sizes_known(write=write)
+        zeros.append(pl.when(no_bytes).then(0).otherwise(amount.key).alias(amount.key))
     return rows.with_columns(zeros)
 
 
@@ -6622,8 +6614,8 @@ CALL_DIMENSIONS = (*WINDOW, "process", "operator", "call", "kind", "function")
 def call_pieces(trace: Trace, calls: pl.DataFrame, *, cut_loading: bool = True) -> pl.DataFrame:
     """CUDA calls as pieces, each with its `count` and `call_ns`. Most calls are one piece.
 
-    A call in which modules were loaded is cut up, and the loading becomes pieces of the kind `load`. The call's count of
-    1 stays with an empty piece of its own kind. `call_ns` is how long the whole call was of the piece's kind.
+    A call in which modules were loaded is cut up, and the loading becomes pieces of the kind `load`. The call's count
+    of 1 stays with an empty piece of its own kind. `call_ns` is how long the whole call was of the piece's kind.
     """
     calls = calls.with_columns(count=pl.lit(1, pl.Int8), call_ns=length())
     has_loading = (pl.col("load_ns") > 0) & (pl.col("kind") != "load")
@@ -6633,21 +6625,16 @@ def call_pieces(trace: Trace, calls: pl.DataFrame, *, cut_loading: bool = True) 
     axis = ThreadAxis(pl.concat([to_cut.select(loads.columns), loads]))
     loading = Coverage(axis.spans(loads))
     placed = axis.spans(to_cut)
-    on_axis = to_cut.with_columns(
-        *placed, shift=placed["start"] - pl.col("start"), call_ns=length() - pl.col("load_ns")
-    )
+    shift = placed["start"] - pl.col("start")
+    on_axis = to_cut.with_columns(*placed, shift=shift, call_ns=length() - pl.col("load_ns"))
     uncounted = on_axis.with_columns(count=pl.lit(0, pl.Int8))
-    pieces = [
-        on_axis.with_columns(end="start"),
-        loading.gaps_in(uncounted).collect(),
-        loading.inverse.gaps_in(uncounted)
-        .with_columns(kind=pl.lit("load", pl.Categorical), call_ns="load_ns")
-        .collect(),
-    ]
-    in_real_time = [
-        piece.with_columns(pl.col("start", "end") - pl.col("shift")).select(calls.columns) for piece in pieces
-    ]
-    return pl.concat([calls.filter(~has_loading), *in_real_time])
+    for_the_count = on_axis.with_columns(end="start")
+    not_loading = loading.gaps_in(uncounted).collect()
+    while_loading = loading.inverse.gaps_in(uncounted).collect()
+    while_loading = while_loading.with_columns(kind=pl.lit("load", pl.Categorical), call_ns="load_ns")
+    real_times = pl.col("start", "end") - pl.col("shift")
+    pieces = [piece.with_columns(real_times) for piece in (for_the_count, not_loading, while_loading)]
+    return pl.concat([calls.filter(~has_loading), *(piece.select(calls.columns) for piece in pieces)])
 
 
 class GpuUsers(NamedTuple):
@@ -6676,9 +6663,8 @@ def call_times_in(users: Sequence[GpuUsers], by: Sequence[str], part: TimeSlice)
     no such clock, and each call is cut to the gaps of its own GPUs instead.
     """
     begins_here = pl.col("start") >= part.start
-    calls = part.events["calls"].with_columns(
-        pl.col("start", "end").clip(part.start, part.end), pl.col("count") * begins_here
-    )
+    clipped = pl.col("start", "end").clip(part.start, part.end)
+    calls = part.events["calls"].with_columns(clipped, pl.col("count") * begins_here)
     clock = users[0].busy
     calls = calls.with_columns(
         duration_ns=length(),
@@ -6689,9 +6675,8 @@ def call_times_in(users: Sequence[GpuUsers], by: Sequence[str], part: TimeSlice)
     if len(users) == 1:
         return rows
     spans = calls.select(unique([*by, "process", "start", "end"]))
-    idle = pl.concat(
-        busy.gaps_in(spans.filter(pl.col("process").is_in(processes))).collect() for processes, busy in users
-    )
+    gaps = (busy.gaps_in(spans.filter(pl.col("process").is_in(processes))) for processes, busy in users)
+    idle = pl.concat(some.collect() for some in gaps)
     idle_times = summed(idle.sort("start"), by, [WALL_TIME._replace(key="idle_ns")])
     return rows.with_columns(attach(rows.select(by), idle_times, by)["idle_ns"].fill_null(0))
 
@@ -6880,10 +6865,8 @@ def gaps_of(gpu: GpuWork) -> pl.DataFrame:
     ended_by_copy = pl.col("overrun") > 0
     operator_row = pl.when(trailing).then(None).when(ended_by_copy).then("copy_operator_row").otherwise("operator_row")
     gaps = Coverage(gpu.kernels).gaps_in(without_copies)
-    device = pl.lit(gpu.device, pl.Int64)
-    return gaps.select(
-        "window", "start", "end", "name_row", device=device, trailing=trailing, operator_row=operator_row
-    ).collect()
+    described = {"device": pl.lit(gpu.device, pl.Int64), "trailing": trailing, "operator_row": operator_row}
+    return gaps.select("window", "start", "end", "name_row", **described).collect()
 
 
 def idle_gaps(trace: Trace) -> pl.DataFrame:
@@ -7034,7 +7017,7 @@ def innermost_operators(ranges: pl.DataFrame, axis: ThreadAxis, points: Array) -
 
 
 def thread_causes(ranges: pl.DataFrame, calls: pl.DataFrame) -> pl.DataFrame:
-    """Each thread's time, cut into stretches of one `cause` and one `operator`: `process thread start end` and those."""
+    """Each thread's time in stretches of one cause and one operator: `process thread start end cause operator`."""
     ranges = ranges.sort("process", "thread", "row")
     spans = pl.concat(frame.select("process", "thread", "start", "end", "cause") for frame in (ranges, calls))
     axis = ThreadAxis(spans)
@@ -7067,7 +7050,7 @@ HOST_KINDS = (CPU_SAMPLES, OS_CALLS, PROFILER_WORK)  # what says which host code
 
 
 def evidence_of(events: pl.DataFrame, noun: str, name: pl.Expr) -> pl.DataFrame:
-    """The EVIDENCE_MEASURES of some events, by EVIDENCE_KEYS and thread. A measure that they have no column for is 0."""
+    """The EVIDENCE_MEASURES of some events, by EVIDENCE_KEYS and thread. A measure that they lack a column for is 0."""
     defaults = {column: pl.lit(0, pl.Int64) for measure in EVIDENCE_MEASURES for column in measure.of}
     defaults |= {"count": pl.lit(1, pl.Int64), "duration_ns": length()}
     lacking = {column: value for column, value in defaults.items() if column not in events}
@@ -7106,7 +7089,7 @@ class CauseEvents:
         return pl.lit(self.operator_names.clear(1).append(self.operator_names)).gather(number)
 
     def with_cause(self, events: pl.DataFrame, anchor: str, cause: pl.Expr) -> pl.DataFrame:
-        """The events with their `cause` and `operator`. Whatever begins in a spill is part of it, unless it is a wait."""
+        """The events with their `cause` and `operator`. All that begins in a spill is part of it, except a wait."""
         if len(self.spills.start):
             spilling = pl.lit(pl.Series(self.spills.holds(events, anchor))) & (cause != CAUSE_CODES[WAITING])
             cause = pl.when(spilling).then(cause_code("spill")).otherwise(cause)
@@ -7123,9 +7106,8 @@ class CauseEvents:
 
     def kernels_running(self, process: int) -> Coverage:
         if process not in self.running:
-            self.running[process] = Coverage(
-                self.kernels.lazy().filter(process=process).select("start", "end").collect()
-            )
+            kernels = self.kernels.lazy().filter(process=process).select("start", "end")
+            self.running[process] = Coverage(kernels.collect())
         return self.running[process]
 
     def read_ranges(self) -> pl.DataFrame:
@@ -7150,10 +7132,8 @@ class CauseEvents:
         by_address = pl.when(pl.col("file").str.contains("^(s3|https?|webhdfs)://")).then(pl.lit("remote"))
         self.evidence.append(evidence_of(scans.drop_nulls("file"), "file", pl.col("file")))
         self.evidence.append(evidence_of(scans, "scan", pl.coalesce("transport", by_address)))
-        writes = self.trace.transfers.filter(write=True)
-        writes = writes.with_columns(
-            self.operator_at("operator_row"), pl.col("bytes").fill_null(0), cause=cause_code("scan")
-        )
+        writes = self.trace.transfers.filter(write=True).with_columns(pl.col("bytes").fill_null(0))
+        writes = writes.with_columns(self.operator_at("operator_row"), cause=cause_code("scan"))
         self.evidence.append(evidence_of(writes, "write", pl.col("transport")))
 
     def read_kernels(self) -> pl.DataFrame:
@@ -7161,13 +7141,11 @@ class CauseEvents:
         functor = pl.lit(functors(self.trace)["functor"].cast(pl.Categorical)).gather(pl.col("name_row"))
         columns = ["process", "device", "start", "end"]
         parts = []
-        for batch in self.trace.batches(
-            KERNELS, [*columns, "thread", "launch", "operator_row", "window", "name_row", "blocks"]
-        ):
+        for_evidence = ["thread", "launch", "operator_row", "window", "name_row", "blocks"]
+        for batch in self.trace.batches(KERNELS, columns + for_evidence):
             kernels = self.with_cause(batch, "launch", cause_code("kernel")).drop("thread")
-            small = kernels.with_columns(blocks=known_blocks(), sms=sm_count(self.trace)).filter(
-                pl.col("blocks") < pl.col("sms")
-            )
+            with_sizes = kernels.with_columns(blocks=known_blocks(), sms=sm_count(self.trace))
+            small = with_sizes.filter(pl.col("blocks") < pl.col("sms"))
             self.evidence.append(evidence_of(kernels.drop("blocks"), "kernel", functor))
             self.evidence.append(evidence_of(small, "small kernel", functor))
             parts.append(kernels.select(*columns, "cause", "operator"))
@@ -7195,10 +7173,9 @@ class CauseEvents:
             strategy="forward",
             check_sortedness=False,
         )
-        before_transfer = with_transfers.filter(pl.col("launch") < pl.col("end"))
-        before_transfer = before_transfer.with_columns(end=pl.min_horizontal("end", "transfer_start")).select(
-            calls.columns
-        )
+        reading_back = with_transfers.filter(pl.col("launch") < pl.col("end"))
+        until_transfer = pl.min_horizontal("end", "transfer_start")
+        before_transfer = reading_back.with_columns(end=until_transfer).select(calls.columns)
         waits = [
             self.kernels_running(process).inverse.gaps_in(spans).select(calls.columns).collect()
             for (process,), spans in before_transfer.group_by("process")
@@ -7208,9 +7185,8 @@ class CauseEvents:
     def read_calls(self) -> pl.DataFrame:
         columns = ["process", "thread", "start", "end"]
         parts = []
-        for batch in self.trace.batches(
-            CUDA_CALLS, [*columns, "operator_row", "window", "function", "kind", "load_ns"]
-        ):
+        for_evidence = ["operator_row", "window", "function", "kind", "load_ns"]
+        for batch in self.trace.batches(CUDA_CALLS, columns + for_evidence):
             calls = self.with_cause(call_pieces(self.trace, batch), "start", call_cause()).with_row_index("piece")
             waits = self.read_back_waits(calls)
             self.add_call_evidence(calls, waits)
@@ -7223,9 +7199,8 @@ class CauseEvents:
 
     def add_call_evidence(self, calls: pl.DataFrame, waits: pl.DataFrame) -> None:
         waited = sums_by(waits["piece"].to_numpy(), durations(waits), len(calls))
-        calls = self.after_startup(
-            calls.with_columns(waited_ns=waited, duration_ns=length()).filter(~has_cause(WAITING))
-        )
+        calls = calls.with_columns(waited_ns=waited, duration_ns=length())
+        calls = self.after_startup(calls.filter(~has_cause(WAITING)))
         calls = calls.with_columns((pl.col("duration_ns") - pl.col("waited_ns")).clip(lower_bound=0))
         is_loading = (pl.col("kind") == "load") & (pl.col("count") == 0) & (pl.col("duration_ns") > 0)
         self.evidence.append(evidence_of(calls.filter(~is_loading), "call", pl.col("function")))
@@ -7246,11 +7221,8 @@ class CauseEvents:
         if CPU_SAMPLES.name in kinds:
             samples = plain_text(trace.table(CPU_SAMPLES)).with_columns(start="time", end=pl.col("time") + 1)
             has_symbol = ~pl.col("function").str.starts_with("(no symbol")
-            add(
-                samples,
-                "sample",
-                pl.when(has_symbol).then(pl.format("{} ({})", "function", "module")).otherwise("module"),
-            )
+            name = pl.when(has_symbol).then(pl.format("{} ({})", "function", "module")).otherwise("module")
+            add(samples, "sample", name)
         if OS_CALLS.name in kinds:
             add(trace.table(OS_CALLS), "os call", pl.col("function"))
         if PROFILER_WORK.name in kinds:
@@ -7270,9 +7242,8 @@ class CauseEvents:
 def in_background(trace: Trace) -> pl.Expr:
     """Whether a row of host activity is a sleep on a thread that does not drive the run, and so explains nothing."""
     window_threads = trace.windows.occurrences.select(ThreadAxis.thread_key().unique()).to_series().to_list()
-    drives_the_run = ThreadAxis.thread_key().is_in(window_threads) | (
-        pl.col("thread") == pl.col("process") % PID_STRIDE
-    )
+    is_main_thread = pl.col("thread") == pl.col("process") % PID_STRIDE
+    drives_the_run = ThreadAxis.thread_key().is_in(window_threads) | is_main_thread
     return (pl.col("noun") == "os call") & pl.col("name").str.contains(IDLE_WAITS) & ~drives_the_run
 
 
@@ -7289,18 +7260,16 @@ def explaining(activity: pl.DataFrame, cause: str, overlap: pl.Series) -> pl.Dat
 def explanations(activity: pl.DataFrame, windows: pl.DataFrame, stretches: pl.DataFrame) -> Iterator[pl.DataFrame]:
     """Evidence on what fills the `host`, `gil` and `untraced` time among some stretches."""
     pairs = overlaps(activity, windows)
-    activity = activity[pairs["left"]].with_columns(
-        pairs["start"], pairs["end"], windows["window"].gather(pairs["right"])
-    )
+    window = windows["window"].gather(pairs["right"])
+    activity = activity[pairs["left"]].with_columns(pairs["start"], pairs["end"], window)
 
     def overlap_on_thread(rows: pl.DataFrame, spans: pl.DataFrame) -> pl.Series:
         axis = ThreadAxis(spans)
         return Coverage(axis.spans(spans)).within(axis.spans(rows))
 
     if len(foreground := activity.filter(~pl.col("in_background"))):
-        yield explaining(
-            foreground, "untraced", coverage_of(stretches.filter(has_cause("untraced"))).within(foreground)
-        )
+        untraced = coverage_of(stretches.filter(has_cause("untraced")))
+        yield explaining(foreground, "untraced", untraced.within(foreground))
     if len(outside_cuda := activity.filter(pl.col("noun") != "call")):
         yield explaining(outside_cuda, "host", overlap_on_thread(outside_cuda, stretches.filter(has_cause("host"))))
     if len(holders := activity.filter(noun="gil holder")):
@@ -7316,9 +7285,8 @@ def sampling_period(trace: Trace) -> int:
 
 def finished_evidence(events: CauseEvents, parts: Iterable[pl.DataFrame]) -> pl.DataFrame:
     """The evidence with names in place of codes, for each operator and also for each whole cause."""
-    by_thread = pl.concat(parts, how="diagonal_relaxed").filter(
-        pl.col("time_ns") + pl.col("count") + pl.col("startup_ns") > 0
-    )
+    is_anything = pl.col("time_ns") + pl.col("count") + pl.col("startup_ns") > 0
+    by_thread = pl.concat(parts, how="diagonal_relaxed").filter(is_anything)
     is_samples = pl.col("noun").is_in(["sample", "all samples"])
     if by_thread.select(is_samples.any()).item():
         sampled_time = pl.col("count") * sampling_period(events.trace)
@@ -7328,9 +7296,8 @@ def finished_evidence(events: CauseEvents, parts: Iterable[pl.DataFrame]) -> pl.
         summed(by_thread, EVIDENCE_KEYS, measures).with_columns(by_operator=True),
         summed(by_thread.with_columns(operator=0), EVIDENCE_KEYS, measures).with_columns(by_operator=False),
     ]
-    return pl.concat(levels, how="vertical_relaxed").with_columns(
-        cause=cause_name(pl.col("cause")), operator=events.operator_name(pl.col("operator"))
-    )
+    rows = pl.concat(levels, how="vertical_relaxed")
+    return rows.with_columns(cause=cause_name(pl.col("cause")), operator=events.operator_name(pl.col("operator")))
 
 
 # ---- Causes: what removing each would save
@@ -7351,9 +7318,8 @@ def sum_slice(windows: pl.DataFrame, has_ranks: bool, part: TimeSlice) -> SliceS
     traced = pl.concat([on_threads, part.events["kernels"], part.events["copies"]], how="diagonal")
     traced = traced.with_columns(pl.col("start", "end").clip(*bounds)).filter(length() > 0)
     covered = Pieces.union_of(traced["start"].to_numpy(), traced["end"].to_numpy())
-    untraced = pl.DataFrame(
-        {"start": np.append(bounds.start, covered.ends), "end": np.append(covered.starts, bounds.end)}
-    )
+    gaps = {"start": np.append(bounds.start, covered.ends), "end": np.append(covered.starts, bounds.end)}
+    untraced = pl.DataFrame(gaps)
     stretches = pl.concat([traced, untraced.with_columns(cause=cause_code("untraced"), operator=0)], how="diagonal")
     activity = {
         "cause": active_times(stretches, windows, pl.col("cause")),
@@ -7392,9 +7358,8 @@ def imbalances(activity: pl.DataFrame, windows: pl.DataFrame, ranks: pl.DataFram
     """For each window, by how much its slowest rank works longer than the mean. A rank lasts as its operators do."""
     pairs = overlaps(windows, ranks)
     present = pairs.select(windows["window"].gather(pairs["left"]), group=ranks["process"].gather(pairs["right"]))
-    working = attach(present, activity.filter(of="process"), ["window", "group"]).with_columns(
-        pl.col("active").fill_null(0)
-    )
+    working = attach(present, activity.filter(of="process"), ["window", "group"])
+    working = working.with_columns(pl.col("active").fill_null(0))
     excess = rounded(pl.max("active") - pl.mean("active"))
     rows = working.filter(pl.len().over("window") > 1).group_by("window").agg(at_most_ns=excess)
     return rows.with_columns(cause=pl.lit("imbalance"), at_least_ns=0)
@@ -7408,7 +7373,7 @@ def startup_spans(trace: Trace, stretch: Bounds) -> pl.DataFrame:
 
 @remembered
 def cause_sums(trace: Trace, host_kinds: Sequence[str]) -> pl.DataFrame:
-    """The rows of both `brackets` and `evidence`, which one pass over the events gives. Only the evidence has a `noun`."""
+    """The rows of both `brackets` and `evidence`, from one pass over the events. Only the evidence has a `noun`."""
     events = CauseEvents(trace)
     windows = trace.windows.distinct
     if events.stretch:
@@ -7423,9 +7388,8 @@ def cause_sums(trace: Trace, host_kinds: Sequence[str]) -> pl.DataFrame:
         "host activity": host_activity,
     }
     cuts = windows["start"].sort().gather_every(256).slice(1)  # each slice works on its groups times its windows
-    slices = [
-        part for part in in_parallel(partial(sum_slice, windows, len(ranks) > 1), time_slices(frames, cuts)) if part
-    ]
+    has_ranks = len(ranks) > 1
+    slices = list(filter(None, in_parallel(partial(sum_slice, windows, has_ranks), time_slices(frames, cuts))))
     schema = {"window": pl.UInt32, "group": pl.Int64, "active": pl.Int64, "alone": pl.Int64, "of": pl.String}
     activity = pl.concat([pl.DataFrame(schema=schema), *(part.activity for part in slices)])
     activity = activity.group_by("window", "of", "group").sum()
@@ -7482,9 +7446,8 @@ def savings(trace: Trace, windows: pl.DataFrame, by: Sequence[str]) -> pl.DataFr
     gain = pl.col("at_least_ns") + pl.col("at_most_ns")
     means = query_means(rows, windows, by, BRACKET_MEASURES)
     best_first = ranked(means.with_columns(gain=gain), "gain")
-    top_queries = grouped(
-        best_first, by, top_query=pl.first("query"), top_query_share=pl.first("gain") / pl.sum("gain")
-    )
+    top_share = pl.first("gain") / pl.sum("gain")
+    top_queries = grouped(best_first, by, top_query=pl.first("query"), top_query_share=top_share)
     whole = pl.lit(pass_time(windows))
     totals = in_whole_units(added_up(means, by, BRACKET_MEASURES)).with_columns(
         at_least_pct=percent(pl.col("at_least_ns"), whole),
@@ -7531,11 +7494,8 @@ def kvikio_pool_use(trace: Trace) -> pl.DataFrame:
         threads = process_tasks["thread"].n_unique()
         reading = coverage_of(pl.concat([process_tasks, trace.scans.filter(process=process).select(tasks.columns)]))
         full = Coverage(open_at_least(process_tasks, threads))
-        parts.append(
-            windows.select(
-                "window", threads=threads, reading_ns=reading.within(windows), pool_full_ns=full.within(windows)
-            )
-        )
+        times = {"reading_ns": reading.within(windows), "pool_full_ns": full.within(windows)}
+        parts.append(windows.select("window", threads=threads, **times))
     measures = [Measure("threads", "max", ("threads",)), sum_of("reading_ns"), sum_of("pool_full_ns")]
     return summed(pl.concat(parts, how="vertical_relaxed"), ["window"], measures)
 
@@ -7590,9 +7550,8 @@ def host_spans(trace: Trace) -> pl.LazyFrame:
         .otherwise(LaneGroup.CALL.value)
     )
     ranges = trace.table(RANGES).filter(has_own_lane | pl.col("role").is_in(["call", "io"]))
-    return ranges.select(
-        "process", "thread", "start", "end", lane=lane, name=short_label(), group=group, nests="stacked"
-    )
+    place = ["process", "thread", "start", "end"]
+    return ranges.select(*place, lane=lane, name=short_label(), group=group, nests="stacked")
 
 
 @remembered
@@ -7724,11 +7683,21 @@ def comparable_settings(setups: Sequence[Setup]) -> list[dict[str, Value]]:
         if setup.rapidsmpf_options is not None:
             settings |= defaults | dict(setup.rapidsmpf_options)
         comparable.append(settings)
-    return comparable
+    return with_defaults_spelled_out(comparable)
+
+
+def with_defaults_spelled_out(all_settings: Sequence[dict[str, Value]]) -> list[dict[str, Value]]:
+    """Where one run sets a setting to its default value, the runs that left it alone get that value too."""
+    defaults = {(setting.name, setting.default) for setting in SETTINGS.values()}
+    spelled_out = dict(item for settings in all_settings for item in settings.items() & defaults)
+    return [
+        settings | {name: value for name, value in spelled_out.items() if settings.get(name) == DEFAULT}
+        for settings in all_settings
+    ]
 
 
 def comparable_versions(setups: Sequence[Setup]) -> list[dict[str, Value]]:
-    """Each set-up's libraries, by version. Where a version was built from several commits, the commit tells them apart."""
+    """Each set-up's library versions. Where one version was built from several commits, the commit stands for it."""
     comparable: list[dict[str, Value]] = [dict(setup.versions) for setup in setups]
     for library in unique(library for setup in setups for library in setup.commits):
         builds = {(setup.versions.get(library), setup.commits[library]) for setup in setups if library in setup.commits}
@@ -7794,6 +7763,9 @@ class Run(NamedTuple):
     trace: Trace | None = None
     logged: RunInFile | None = None
 
+    def is_same_as(self, other: Run) -> bool:
+        return (self.started, self.iterations, self.setup) == (other.started, other.iterations, other.setup)
+
     def warm(self, warmup: int) -> dict[Query, list[int]]:
         """Each query's durations after its first `warmup` iterations, less those that are no samples."""
         return {query: [time for time in times[warmup:] if time] for query, times in self.iterations.items()}
@@ -7854,7 +7826,7 @@ COST_MEASURES = (sum_of("ns"), sum_of("count"), sum_of("wall_ns"))
 
 
 def judge_runs(base: Run, new: Run, selection: Selection) -> dict[Query, Judgement]:
-    """The selected queries' judgements, in order. The whole suite is judged first, so `--query` changes none of them."""
+    """The selected queries' judgements, in order. The whole suite is judged, so that `--query` changes no verdict."""
     judgements = judge(base.warm(selection.warmup), new.warm(selection.warmup), selection.threshold, selection.drift)
     judgements |= {query: Judgement("failed") for query in new.failed}
     if not judgements:
@@ -7903,9 +7875,8 @@ def recorded_costs(trace: Trace, selection: Selection, by: Sequence[str]) -> Cos
 def logged_operators(traces: Traces) -> pl.DataFrame:
     """The `evaluations`, and the tasks of hybrid scans, which log nothing else."""
     hybrid = traces.io_tasks.join(traces.evaluations, on=[*WINDOW, "pid", "node"], how="anti")
-    return pl.concat(
-        [traces.evaluations, hybrid.drop("wait_ns").with_columns(label=pl.lit(HYBRID_SCAN_LABEL))], how="diagonal"
-    )
+    hybrid = hybrid.drop("wait_ns").with_columns(label=pl.lit(HYBRID_SCAN_LABEL))
+    return pl.concat([traces.evaluations, hybrid], how="diagonal")
 
 
 def logged_costs(run: LoggedRun, traces: Traces, warmup: int) -> Costs:
@@ -7942,13 +7913,10 @@ def cost_changes(base: Costs, new: Costs, by: Sequence[str]) -> pl.DataFrame:
         .when(pl.col("new_ns").is_null())
         .then(pl.lit("vanished"))
     )
-    return (
-        rows.with_columns(query_column(rows["query"]), pl.col("^(base|new)_.*$").fill_null(0), status=status)
-        .with_columns(
-            change_ns=pl.col("new_ns") - pl.col("base_ns"), change_pct=change("ns"), wall_change_pct=change("wall_ns")
-        )
-        .sort(-pl.col("change_ns").abs(), "query", *by, nulls_last=True)
-    )
+    rows = rows.with_columns(query_column(rows["query"]), pl.col("^(base|new)_.*$").fill_null(0), status=status)
+    moved = pl.col("new_ns") - pl.col("base_ns")
+    rows = rows.with_columns(change_ns=moved, change_pct=change("ns"), wall_change_pct=change("wall_ns"))
+    return rows.sort(-pl.col("change_ns").abs(), "query", *by, nulls_last=True)
 
 
 def join_strategies(traces: Traces) -> dict[tuple[Query, str], list[str]]:
@@ -8000,6 +7968,12 @@ class RunSummary(NamedTuple):
     def level(self, query: Query) -> float:
         return log_median(self.warm[query])
 
+    def joined_with(self, other: RunSummary) -> RunSummary:
+        """This run and one of other queries, as one run. No single argument names it."""
+        iterations = self.run.iterations | other.run.iterations
+        run = self.run._replace(argument=None, iterations=iterations, failed=self.run.failed | other.run.failed)
+        return RunSummary(run, self.warm | other.warm, self.host_times | other.host_times, self.spills | other.spills)
+
 
 def summary_of(run: Run, selection: Selection) -> RunSummary:
     host_times: dict[Query, dict[str, int]] = defaultdict(dict)
@@ -8025,19 +7999,28 @@ def is_report_of(report: Run, logged: Run) -> bool:
 
 
 def distinct_runs(summaries: Sequence[RunSummary], tell: Tell) -> list[RunSummary]:
-    """The runs in order of their start, if all have one. A logged run that is there already is left out."""
+    """The runs in order of their start, if all have one.
+
+    A logged run that is there already is left out. If it is there as a report, that report gets its set-up.
+    """
     reports = [summary.run for summary in summaries if not summary.run.logged]
+    logged_setups = {}  # by the name of a report
     by_start_time: dict[int | None, list[Run]] = defaultdict(list)
     kept = []
     repeats = []
     for summary in summaries:
         run = summary.run
         is_copy = run.started and any(run.iterations == other.iterations for other in by_start_time[run.started])
-        if run.logged and (is_copy or any(is_report_of(report, run) for report in reports)):
+        its_reports = [report.name for report in reports if run.logged and is_report_of(report, run)]
+        if run.logged and (is_copy or its_reports):
             repeats.append(run.name)
+            logged_setups |= dict.fromkeys(its_reports, run.setup)
         else:
             kept.append(summary)
             by_start_time[run.started].append(run)
+    for place, summary in enumerate(kept):
+        if setup := logged_setups.get(summary.run.name):
+            kept[place] = summary._replace(run=summary.run._replace(setup=setup))
     if repeats:
         tell(Note(f"Left out: {listed(repeats, 3)}, as a run that is given twice counts once"))
     if all(summary.run.started is not None for summary in kept):
@@ -8116,6 +8099,7 @@ class QueryHistory:
             after = math.exp(statistics.median(self.levels[step:past]))
             change = after / before - 1
             if abs(change) > threshold:
+                operator = operator_that_moved(self.query, self.runs[first:step], self.runs[step:past], change)
                 yield {
                     "query": self.query,
                     "run": self.runs[step].run.name,
@@ -8123,9 +8107,7 @@ class QueryHistory:
                     "after_ns": round(after),
                     "change_pct": 100 * change,
                     "verdict": "slower" if change > 0 else "faster",
-                    "top_operator": operator_that_moved(
-                        self.query, self.runs[first:step], self.runs[step:past], change
-                    ),
+                    "top_operator": operator,
                     "changed": self.changed_at(step),
                 }
 
@@ -8144,7 +8126,9 @@ def measured_drift(runs: Sequence[RunSummary], queries: Sequence[Query]) -> floa
     Only neighbours with one set-up count. None if there are too few of those to tell.
     """
     pairs = [
-        pair for pair in itertools.pairwise(runs) if not setup_differences(*(summary.run.setup for summary in pair))
+        (earlier, later)
+        for earlier, later in itertools.pairwise(runs)
+        if not setup_differences(earlier.run.setup, later.run.setup)
     ]
     distances = [
         abs(later.level(query) - earlier.level(query))
@@ -8162,9 +8146,8 @@ def measured_drift(runs: Sequence[RunSummary], queries: Sequence[Query]) -> floa
 def settings_keep_changing(runs: Sequence[RunSummary]) -> bool:
     """Whether the settings differ between over a third of the neighbouring runs, as they do in a sweep."""
     settings = comparable_settings([summary.run.setup for summary in runs])
-    changes = sum(
-        earlier != later and bool(varying_names([earlier, later])) for earlier, later in itertools.pairwise(settings)
-    )
+    unequal = [(earlier, later) for earlier, later in itertools.pairwise(settings) if earlier != later]
+    changes = sum(bool(varying_names(pair)) for pair in unequal)  # what only one of the two records is no change
     return changes > 1 and changes > (len(runs) - 1) / 3
 
 
@@ -8180,8 +8163,17 @@ class Candidate:
         self.values = values
         self.runs: list[RunSummary] = []
         self.failed: list[Query] = []
+        self.complete_runs: list[RunSummary] = []  # those that have every query that counts; none if a query failed
         self.medians: dict[Query, list[float]] = {}  # of each query that counts, in each run that has all of them
         self.totals: list[float] = []  # of those runs; none if a query failed
+
+    def add(self, summary: RunSummary) -> None:
+        """Add a run. A loop over the queries around a loop over the settings gives runs in parts, which are joined."""
+        for place, earlier in enumerate(self.runs):
+            if earlier.run.iterations.keys().isdisjoint(summary.run.iterations):
+                self.runs[place] = earlier.joined_with(summary)
+                return
+        self.runs.append(summary)
 
     def queries_run(self) -> set[Query]:
         """The queries of its fullest run that have a warm iteration."""
@@ -8190,18 +8182,16 @@ class Candidate:
 
     def measure(self, queries: Sequence[Query]) -> None:
         """Find its medians and totals over the queries that count."""
-        self.complete_runs = [summary for summary in self.runs if summary.warm.keys() >= set(queries)]
-        if self.failed or not queries:
-            self.complete_runs = []
-        self.medians = {
-            query: [warm_median(summary.warm[query]) for summary in self.complete_runs] for query in queries
-        }
+        if queries and not self.failed:
+            self.complete_runs = [summary for summary in self.runs if summary.warm.keys() >= set(queries)]
+        for query in queries:
+            self.medians[query] = [warm_median(summary.warm[query]) for summary in self.complete_runs]
         self.totals = [math.fsum(medians) for medians in zip(*self.medians.values(), strict=True)]
 
     def warm_durations(self) -> dict[Query, list[int]]:
-        return {
-            query: [time for summary in self.complete_runs for time in summary.warm[query]] for query in self.medians
-        }
+        """For each query that counts, its warm iterations in all of the runs together."""
+        runs = self.complete_runs
+        return {query: [time for summary in runs for time in summary.warm[query]] for query in self.medians}
 
     def spilled_bytes(self) -> int | None:
         """What one pass spills, as a mean over the runs that know it for every query."""
@@ -8211,7 +8201,11 @@ class Candidate:
 
 
 class Sweep:
-    """Runs grouped by set-up, and each set-up judged against a base. `candidates` has the fastest first."""
+    """Runs grouped by set-up, and each set-up judged against a base.
+
+    `candidates` has the fastest first, and `timed` those of them that have a total. `names` are those that vary among
+    them, and `queries` those of the `selected` ones that count in the totals.
+    """
 
     def __init__(
         self,
@@ -8224,21 +8218,21 @@ class Sweep:
         self.selection = selection
         by_values: dict[object, Candidate] = {}
         for summary, values in zip(runs, setups, strict=True):
-            by_values.setdefault(tuple(values.values()), Candidate(values)).runs.append(summary)
+            candidate = by_values.setdefault(tuple(values.values()), Candidate(values))
+            candidate.add(summary)
+            if summary is base:
+                self.asked_base = candidate
         in_order = list(by_values.values())
+        self.names = [name for name in in_order[0].values if len({each.values[name] for each in in_order}) > 1]
         self.selected = picked(selection.query, queries_in(runs))
         for candidate in in_order:
-            candidate.failed = [
-                query for query in self.selected if any(query in summary.run.failed for summary in candidate.runs)
-            ]
+            failed = {query for summary in candidate.runs for query in summary.run.failed}
+            candidate.failed = [query for query in self.selected if query in failed]
         finished = [candidate.queries_run() for candidate in in_order if not candidate.failed]
         self.queries = [query for query in self.selected if all(query in queries for queries in finished if queries)]
         for candidate in in_order:
             candidate.measure(self.queries)
         timed = [candidate for candidate in in_order if candidate.totals]
-        self.asked_base = next(
-            candidate for candidate in in_order if any(summary is base for summary in candidate.runs)
-        )
         self.base = self.asked_base if self.asked_base.totals or not timed else timed[0]
         self.noise = RunNoise.pooled([candidate.totals for candidate in timed], selection.drift)
         self.timed = sorted(timed, key=lambda candidate: log_mean(candidate.totals))
@@ -8255,7 +8249,7 @@ class Sweep:
         return self.noise.judge(against.totals, candidate.totals, self.selection.threshold)
 
     def query_judgements(self, candidate: Candidate) -> dict[Query, Judgement]:
-        """On each query, by the rule of `compare`. The samples are the runs, or the iterations if there are no repeats."""
+        """On each query, by the rule of `compare`. The samples are the runs, or without repeats the iterations."""
         if not candidate.totals:
             return {query: Judgement("failed" if query in candidate.failed else "unknown") for query in self.selected}
         if candidate is self.base:
@@ -8266,9 +8260,8 @@ class Sweep:
         return judge(self.base.warm_durations(), candidate.warm_durations(), *limits)
 
     def slower_queries(self, candidate: Candidate) -> dict[Query, Judgement]:
-        return {
-            query: judged for query, judged in self.query_judgements(candidate).items() if judged.verdict == "slower"
-        }
+        judgements = self.query_judgements(candidate)
+        return {query: judged for query, judged in judgements.items() if judged.verdict == "slower"}
 
     def ties_with(self, best: Candidate) -> list[Candidate]:
         """The set-ups whose totals are within the noise of one."""
@@ -8319,9 +8312,8 @@ class Results:
         self.file = file
         _, self.run = min(errors, key=lambda pair: pair[0])
         failed = [record for record in self.run.records if record.duration_ns is None]
-        trace.add_failures(
-            Failure(record.query, None if record.iteration < 0 else record.iteration) for record in failed
-        )
+        failures = [Failure(record.query, record.iteration if record.iteration >= 0 else None) for record in failed]
+        trace.add_failures(failures)
 
     @cached_property
     def traces(self) -> Traces:
@@ -8359,7 +8351,7 @@ def clock_offsets(records: pl.DataFrame, ranges: pl.DataFrame) -> pl.DataFrame:
 
 
 def nearby_pairs(records: pl.DataFrame, ranges: pl.DataFrame) -> pl.DataFrame:
-    """The `record` and `row` of records that enclose a range which starts or ends near them, the nearest pairs first."""
+    """Pairs of a logged `record` and the `row` of a nearby range that it encloses, the closest fit first."""
     pairs = []
     for edge in ("start", "end"):
         in_order = ranges.sort(edge)
@@ -8376,7 +8368,7 @@ def nearby_pairs(records: pl.DataFrame, ranges: pl.DataFrame) -> pl.DataFrame:
 
 
 def ranges_of_records(records: pl.DataFrame, ranges: pl.DataFrame) -> pl.DataFrame:
-    """The `row` of the range that each `record` encloses. Both are of one process and label, and pair off one to one."""
+    """The `row` of the range that each `record` encloses, paired one to one. All are of one process and label."""
     row_by_record: dict[int, int] = {}
     while len(records) and len(ranges):
         taken = set()
@@ -8392,17 +8384,18 @@ def ranges_of_records(records: pl.DataFrame, ranges: pl.DataFrame) -> pl.DataFra
 
 
 def ranges_of_tasks(tasks: pl.DataFrame, ranges: pl.DataFrame) -> pl.DataFrame:
-    """Likewise for hybrid scans. A task can hold many ranges, so a range gets a record only if one node's tasks hold it."""
+    """For hybrid scans, the `record` of a task that holds each range's `row`.
+
+    A task can hold many ranges, so a range gets a record only if the tasks of just one node hold it.
+    """
     pairs = []
     for _, node_tasks in tasks.group_by("window", "node"):
-        widened = node_tasks.select(
-            "record", task_start=pl.col("start") - pl.col("slack"), task_end=pl.col("end") + pl.col("slack")
-        )
+        slack = pl.col("slack")
+        widened = node_tasks.select("record", task_start=pl.col("start") - slack, task_end=pl.col("end") + slack)
         reach = widened.sort("task_start").with_columns(pl.col("task_end").cum_max())
         nearby = ranges.filter(window=node_tasks["window"].first()).sort("start")
-        held = nearby.join_asof(reach, left_on="start", right_on="task_start").filter(
-            pl.col("end") <= pl.col("task_end")
-        )
+        with_last_task = nearby.join_asof(reach, left_on="start", right_on="task_start")
+        held = with_last_task.filter(pl.col("end") <= pl.col("task_end"))
         pairs.append(held.select("record", "row"))
     return pl.concat(pairs).unique("row", keep="none")
 
@@ -8491,11 +8484,8 @@ class Plans:
     def logged_ranges(self) -> pl.DataFrame:
         """The operator ranges, each with the `node` id that its own rank logged. Most records must find their range."""
         ranges = self.trace.operators.drop_nulls("window").with_columns(pid=pl.col("process") % PID_STRIDE)
-        records = (
-            self.with_windows(logged_operators(self.traces))
-            .join(ranges, on="label", how="semi")
-            .with_row_index("record")
-        )
+        logged = self.with_windows(logged_operators(self.traces))
+        records = logged.join(ranges, on="label", how="semi").with_row_index("record")
         exact = records.filter(pl.col("label") != HYBRID_SCAN_LABEL)
         shifted = records.join(clock_offsets(exact, ranges), on=["window", "pid"])
         shifted = shifted.with_columns(pl.col("start", "end") - pl.col("offset"))
@@ -8512,13 +8502,11 @@ class Plans:
         return attach(ranges, nodes, ["row"])
 
     def logged_nodes(self) -> dict[tuple[int, int], list[LoggedNode]]:
-        """By window and pid."""
+        """For each window and pid, the nodes that that rank logged."""
         place = ["window", "pid", "node"]
-        entries = pl.concat([logged_operators(self.traces), self.traces.actors], how="diagonal")
+        entries = self.with_windows(pl.concat([logged_operators(self.traces), self.traces.actors], how="diagonal"))
         shapes = pl.col("shape").drop_nulls().unique()
-        nodes = grouped(
-            self.with_windows(entries), place, type=pl.first("node_type"), shapes=shapes, first=pl.min("start")
-        )
+        nodes = grouped(entries, place, type=pl.first("node_type"), shapes=shapes, first=pl.min("start"))
         file = self.trace.pointed_to("file").cast(pl.String)
         files = grouped(self.logged_ranges.with_columns(file), place, files=pl.col("file").drop_nulls().unique())
         by_rank = defaultdict(list)
@@ -8529,7 +8517,7 @@ class Plans:
 
     @cached_property
     def other_ranks_ids(self) -> pl.DataFrame:
-        """For each `window`, `pid` and logged `node` that is not in the plan, its `plan_id`, as far as that is known."""
+        """For each `window`, `pid` and logged `node` that is not in the plan, its `plan_id` where that is known."""
         by_rank = self.logged_nodes()
         shapes: dict[int, dict[str, set[str]]] = defaultdict(dict)
         for (window, _), nodes in by_rank.items():
@@ -8539,9 +8527,8 @@ class Plans:
             for (window, pid), nodes in by_rank.items()
             for node_id, plan_id in plan_ids_of(nodes, self.by_window[window], shapes[window]).items()
         ]
-        return pl.DataFrame(
-            rows, {"window": pl.UInt32, "pid": pl.Int64, "node": pl.String, "plan_id": pl.String}, orient="row"
-        )
+        schema = {"window": pl.UInt32, "pid": pl.Int64, "node": pl.String, "plan_id": pl.String}
+        return pl.DataFrame(rows, schema, orient="row")
 
     def on_plan(self, rows: pl.DataFrame) -> pl.DataFrame:
         """Rows with the plan's `node` in place of their own rank's, and their `query`."""
@@ -8565,9 +8552,8 @@ def plan_tree(plan: Mapping[str, PlanNode]) -> dict[str, str | None]:
     """Each node's parent, from the roots down and from left to right. A shared subtree is under its first reader."""
     inputs = {child for node in plan.values() for child in node.children}
     parents: dict[str, str | None] = {}
-    pending: list[tuple[str, str | None]] = [
-        (node_id, None) for node_id in reversed(list(plan)) if node_id not in inputs
-    ]
+    roots = [node_id for node_id in plan if node_id not in inputs]
+    pending: list[tuple[str, str | None]] = [(root, None) for root in reversed(roots)]
     while pending:
         node_id, parent = pending.pop()
         if node_id in plan and node_id not in parents:
@@ -8614,11 +8600,10 @@ def node_outputs(plans: Plans, windows: pl.DataFrame) -> pl.DataFrame:
 
 
 def kernels_outside_operators(trace: Trace, windows: pl.DataFrame) -> pl.DataFrame:
-    """A row of `plan` for each query that has such kernels, as those of shuffles are. Its `detail` names their calls."""
+    """A row of `plan` for each query with such kernels, such as those of shuffles. Its `detail` names their calls."""
     sums = trace.windows.named(kernel_sums(trace, Selection(), [])).filter(pl.col("operator").is_null())
-    by_call = query_means(
-        sums.with_columns(label="call").with_columns(call=short_label()), windows, ["call"], [sum_of("device_time_ns")]
-    )
+    sums = sums.with_columns(label="call").with_columns(call=short_label())
+    by_call = query_means(sums, windows, ["call"], [sum_of("device_time_ns")])
     calls = pl.col("call").drop_nulls().head(3).str.join(", ")
     rows = grouped(ranked(by_call, "device_time_ns"), ["query"], device_time_ns=pl.sum("device_time_ns"), detail=calls)
     return in_whole_units(rows).with_columns(type=pl.lit(OUTSIDE_OPERATORS))
@@ -8643,18 +8628,15 @@ def node_times(plans: Plans, latest: QueryPlans) -> pl.DataFrame:
     ranges = among(plans.operators, windows)
     is_in_tree = attach(ranges, tree, place)["type"].is_not_null()
     ranges = ranges.with_columns(pl.when(is_ambiguous | is_in_tree).then("node"))
-    times = in_whole_units(
-        query_means(summed(ranges, ["window", *place], NODE_MEASURES), windows, ["node"], NODE_MEASURES)
-    )
-    ambiguous = times.filter(is_ambiguous).select(
-        *place, type=pl.col("node").str.strip_prefix(AMBIGUOUS), detail=pl.lit("on other ranks, node unknown")
-    )
+    by_window = summed(ranges, ["window", *place], NODE_MEASURES)
+    times = in_whole_units(query_means(by_window, windows, ["node"], NODE_MEASURES))
+    node_type = pl.col("node").str.strip_prefix(AMBIGUOUS)
+    ambiguous = times.filter(is_ambiguous).select(*place, type=node_type, detail=pl.lit("on other ranks, node unknown"))
     rows = pl.concat([tree, ambiguous, times.filter(pl.col("node").is_null()).select(place)], how="diagonal")
     rows = attach(attach(rows, times, place), node_outputs(plans, windows), place)
     rows = unknown_where(rows, ambiguous.select("query", "type"), ["rows"])
-    rows = pl.concat([rows, kernels_outside_operators(trace, windows)], how="diagonal").sort(
-        "query", maintain_order=True
-    )
+    rows = pl.concat([rows, kernels_outside_operators(trace, windows)], how="diagonal")
+    rows = rows.sort("query", maintain_order=True)
     rows = rows.with_columns(pl.when(~is_ambiguous).then("node"), pl.col(measure_keys(*NODE_MEASURES)).fill_null(0))
     without_gpu = among(windows, trace.blind) if trace.has_cuda else windows
     return unknown_where(rows, without_gpu.select("query"), ["device_time_ns"]).select(PLAN_KEYS)
@@ -8681,9 +8663,8 @@ def sort_order(table: Table, text: str) -> Order:
     by_title = [cell for cell in table.cells() if name not in ("", "%") and cell.column.title.lower() == name]
     by_start_of_key = [cell for cell in keyed if name and cell.column.key.lower().startswith(name)]
     matches = by_key or by_title or by_start_of_key
-    matches = [
-        cell for cell in matches if not cell.column.key.endswith("_pct")
-    ] or matches  # a share sorts as its measure
+    if not_shares := [cell for cell in matches if not cell.column.key.endswith("_pct")]:
+        matches = not_shares  # a share sorts as its measure does
     if len(matches) != 1:
         raise UsageError(f"--sort does not know '{name}'; choose from {', '.join(table.rows.columns)}")
     (match,) = matches
@@ -8762,9 +8743,8 @@ def domain_trouble(trace: Trace) -> Note | None:
     if with_ranges := [name for name, count in trace.domains.items() if count]:
         fact = f"{trace.name} has no NVTX domain '{trace.rules.domain}'"
         return Note(fact, "no operators are known", f"Choose --domain from {listed(with_ranges)}")
-    return Note(
-        f"{trace.name} has no NVTX ranges", "no operators are known", "Record with `nsys profile --trace=cuda,nvtx`"
-    )
+    remedy = "Record with `nsys profile --trace=cuda,nvtx`"
+    return Note(f"{trace.name} has no NVTX ranges", "no operators are known", remedy)
 
 
 def need_domain(trace: Trace) -> None:
@@ -8808,9 +8788,8 @@ def missing_work_notes(trace: Trace, selection: Selection) -> Iterator[Note]:
         processes_by_reason[why_blind(trace, process)].append(process)
     if reasons := [f"process {listed(processes, 4)} has {reason}" for reason, processes in processes_by_reason.items()]:
         where = f" in {windows_text(trace, blind)}" if trace.windows else ""
-        yield Note(
-            capitalised(listed(reasons, 3)), f"the GPU is unknown{where}, not idle. Its figures are null or too low"
-        )
+        effect = f"the GPU is unknown{where}, not idle. Its figures are null or too low"
+        yield Note(capitalised(listed(reasons, 3)), effect)
 
 
 def records_stop_early(trace: Trace, selection: Selection) -> Note | None:
@@ -8879,17 +8858,13 @@ def window_notes(trace: Trace) -> list[Note]:
         return [Note(fact, "the whole capture counts as one iteration", "--window takes other ranges as iterations")]
     occurrences = trace.windows.occurrences
     if occurrences.select("window", "process").is_duplicated().any():
-        return [
-            Note("A process repeats an iteration", "its duration is that of the longest repeat, while sums cover all")
-        ]
+        effect = "its duration is that of the longest repeat, while sums cover all"
+        return [Note("A process repeats an iteration", effect)]
     with_longest = occurrences.join(trace.windows.distinct, on="window", suffix="_longest")
     sticks_out = pl.max_horizontal(pl.col("start_longest") - pl.col("start"), pl.col("end") - pl.col("end_longest"))
     if len(with_longest.filter(sticks_out / pl.col("duration_ns_longest") > NEGLIGIBLE)):
-        return [
-            Note(
-                "Processes are out of step", "times are clipped to each iteration's longest process, and miss some work"
-            )
-        ]
+        effect = "times are clipped to each iteration's longest process, and miss some work"
+        return [Note("Processes are out of step", effect)]
     return []
 
 
@@ -9009,9 +8984,8 @@ def as_list(row: Row) -> Table:
 def io_view(trace: Trace, selection: Selection, display: Display) -> Document:
     notes = [*selection_notes(trace, selection), *byte_notes(trace, selection)]
     if by := chosen_keys(selection.by, IO_DIMENSIONS):
-        return listing(
-            io_table(trace, selection, by), display, notes + domain_notes(trace), scope_footer(trace, selection, by)
-        )
+        notes += domain_notes(trace)
+        return listing(io_table(trace, selection, by), display, notes, scope_footer(trace, selection, by))
     if selection.mean:
         raise UsageError("`io --mean` needs --by; try `--by transport`")
     need_domain(trace)
@@ -9043,12 +9017,8 @@ def cost_notes(trace: Trace, selection: Selection, windows: pl.DataFrame) -> lis
     ]
     notes += gpu_notes(trace, selection, "kernel and copy time are unknown, and count under the other parts")
     if len(unsized := windows.filter("unsized")):
-        notes.append(
-            Note(
-                f"{windows_text(trace, unsized)} spilled without saying how much",
-                "spilled bytes are unknown or too low",
-            )
-        )
+        fact = f"{windows_text(trace, unsized)} spilled without saying how much"
+        notes.append(Note(fact, "spilled bytes are unknown or too low"))
     return notes
 
 
@@ -9108,9 +9078,7 @@ def queries_view(trace: Trace, selection: Selection, display: Display) -> Docume
 
 COPY_COLUMNS = (  # Nsight Compute has keys of the same names
     Column("source", "From GPU", "id", "physical GPU that was copied from; null for the host"),
-    Column(
-        "reason", "Reason", "text", "why unified memory migrated: fault, prefetch, speculative, eviction or counters"
-    ),
+    Column("reason", "Reason", "text", "cause of a migration: fault, prefetch, speculative, eviction or counters"),
 )
 
 
@@ -9122,9 +9090,8 @@ def kernels_footer(trace: Trace, selection: Selection, by: Sequence[str], sums: 
     if len(calls):
         whole = kernel_times(trace, selection, sums, ["operator"])["device_time_ns"].sum()
         line = f"Outside operators: {time_and_share(int(calls['device_time_ns'].sum()), int(whole))}"
-        parts = [
-            f"{call or 'no range'} {time_text(time)}" for call, time in calls.select("call", "device_time_ns").rows()
-        ]
+        times = calls.select("call", "device_time_ns").rows()
+        parts = [f"{call or 'no range'} {time_text(time)}" for call, time in times]
         yield f"{line}, under {listed(parts, 4)}." if calls["call"].count() else f"{line}."
 
 
@@ -9132,10 +9099,8 @@ def kernel_name_notes(sums: pl.DataFrame) -> Iterator[Note]:
     """Where short names say too little, how to see more."""
     top_kernel = ranked(added_up(sums, ["kernel"], KERNEL_MEASURES), "device_time_ns")["kernel"].first()
     if top_kernel and len(sums.filter(pl.col("functor") != top_kernel, kernel=top_kernel)):
-        yield Note(
-            f"The top kernel, {top_kernel!s}, is a generic one of Thrust or CUB",
-            remedy="`--by functor` says what it ran",
-        )
+        fact = f"The top kernel, {top_kernel!s}, is a generic one of Thrust or CUB"
+        yield Note(fact, remedy="`--by functor` says what it ran")
     elif sums["name_row"].n_unique() > 2 * sums["kernel"].n_unique():
         yield Note("Many kernels share a short name here", remedy="--full-names tells them apart")
 
@@ -9154,9 +9119,8 @@ def kernel_notes(trace: Trace, selection: Selection, by: Sequence[str], sums: pl
     if "kernel" in by and "functor" not in by and not selection.full_names:
         yield from kernel_name_notes(sums)
     if selection.pattern and not any(sums[key].count() for key in pattern_groups(selection.pattern)):
-        yield Note(
-            "--pattern matches no kernel", remedy="`cpr kernels --full-names` shows the names that it is tried on"
-        )
+        remedy = "`cpr kernels --full-names` shows the names that it is tried on"
+        yield Note("--pattern matches no kernel", remedy=remedy)
     if selection.detail and sums["filled_ns"].has_nulls():
         yield Note("The grid of some work, or the size of its GPU, was not recorded", "its SM fill is unknown")
 
@@ -9177,7 +9141,8 @@ def with_long_names(table: Table, traces: Iterable[Trace]) -> Table:
 def kernel_table(trace: Trace, selection: Selection, sums: pl.DataFrame, by: Sequence[str]) -> Table:
     custom = [Column(key, key, "text", "") for key in pattern_groups(selection.pattern)]
     rows = kernel_times(trace, selection, sums, by)
-    return Table(rows, by, custom, bar=["device_pct"], measures=KERNEL_MEASURES, default_limit=40)
+    shown = [key for key in rows.columns if not (selection.detail and key == "mean_ns")]  # to leave room for names
+    return Table(rows, by, custom, shown=shown, bar=["device_pct"], measures=KERNEL_MEASURES, default_limit=40)
 
 
 def kernels_view(trace: Trace, selection: Selection, display: Display) -> Document:
@@ -9195,11 +9160,10 @@ def kernels_view(trace: Trace, selection: Selection, display: Display) -> Docume
 
 def copies_view(trace: Trace, selection: Selection, display: Display) -> Document:
     by = chosen_keys(selection.by, COPY_DIMENSIONS, ("direction", "memory"))
-    notes = (
-        list(missing_work_notes(trace, selection))
-        if trace.has_cuda
-        else gpu_notes(trace, selection, "there are no copies")
-    )
+    if trace.has_cuda:
+        notes = list(missing_work_notes(trace, selection))
+    else:
+        notes = gpu_notes(trace, selection, "there are no copies")
     notes += selection_notes(trace, selection) + domain_notes(trace, by)
     rows = ranked(event_totals(trace, selection, COPIES, by, COPY_MEASURES), "bytes")
     table = Table(rows, by, COPY_COLUMNS, bar=["bytes"], default_limit=40)
@@ -9222,7 +9186,8 @@ def api_table(trace: Trace, selection: Selection, by: Sequence[str]) -> Table:
 
 def api_footer(rows: pl.DataFrame) -> Iterator[str]:
     if len(rows):
-        yield "Host is summed over threads. Wall counts overlapping calls once, and Idle is the part of it with no GPU work."
+        yield "Host is summed over threads, and Wall counts overlapping calls once."
+        yield "Idle is the part of Wall in which the GPU had no work."
     if (rows["count"] == 0).any():
         yield "A row with a count of 0 is module loading inside calls that are counted under their own kind."
 
@@ -9259,9 +9224,7 @@ def cpu_view(trace: Trace, selection: Selection, display: Display) -> Document:
         by = chosen_keys(selection.by, [key for key in CPU_DIMENSIONS if key != "module"], ("operator", "function"))
         measures: Sequence[Measure] = OS_CALL_MEASURES
         size = HOST_TIME.key
-        remark = (
-            "Host is summed over the threads that have a range or a CUDA call. nsys records only the longer OS calls."
-        )
+        remark = "Host is summed over threads that have a range or a CUDA call. nsys records only the longer OS calls."
     else:
         kind = CPU_SAMPLES
         by = chosen_keys(selection.by, CPU_DIMENSIONS, ("operator", "function"))
@@ -9278,17 +9241,15 @@ def cpu_view(trace: Trace, selection: Selection, display: Display) -> Document:
 
 
 def memory_notes(trace: Trace, peaks: pl.DataFrame) -> Iterator[Note]:
-    if silent := [
-        report.name for report in trace.reports if report.facts.cuda and not report.facts.source_rows[ALLOCATIONS.name]
-    ]:
+    using_cuda = [report for report in trace.reports if report.facts.cuda]
+    if silent := [report.name for report in using_cuda if not report.facts.source_rows[ALLOCATIONS.name]]:
         yield Note(f"{listed(silent, 3)} has no allocation events", "peaks may be too low")
     if unmatched := trace.table(ALLOCATIONS).select(pl.col("bytes").null_count()).collect().item():
         yield Note(f"Ignored: {counted(unmatched, 'free')} with no recorded allocation", "peaks may be too low")
     pools = ranked(peaks.filter(pl.col("largest") >= POOL_SHARE * pl.col("peak_bytes")), "largest")
     for memory, size in pools.unique("memory", keep="first", maintain_order=True).select("memory", "largest").rows():
-        yield Note(
-            f"One block of {size_text(size)} is nearly all of a {memory} peak. It looks like a pool, which nsys cannot see into"
-        )
+        fact = f"One block of {size_text(size)} is nearly all of a {memory} peak"
+        yield Note(f"{fact}. It looks like a pool, which nsys cannot see into")
 
 
 def holder_table(trace: Trace, selection: Selection) -> Table:
@@ -9366,6 +9327,14 @@ class Case(NamedTuple):
     def leading(self, *nouns: str) -> Events | None:
         return next(iter(self.all_of(*nouns)), None)
 
+    def leading_scans(self) -> Events | None:
+        """Its scans of one transport: that which takes longest in the query that would gain most."""
+        scans = self.all_of("scan")
+        if len(scans) < 2 or "query" in self.row:
+            return self.leading("scan")
+        in_top_query = self.in_top_query().leading("scan")
+        return next((events for events in scans if in_top_query and events.name == in_top_query.name), scans[0])
+
     def time_of(self, noun: str, name_pattern: str = "") -> int:
         return sum(events.time_ns for events in self.all_of(noun) if re.search(name_pattern, events.name or ""))
 
@@ -9375,8 +9344,12 @@ class Case(NamedTuple):
 
     def whole_cause(self) -> Case:
         """The case of its cause in all operators together."""
-        keys = [key for key in ("cause", "query") if key in self.row]
-        return next(case for case in self.run.cases(keys) if all(case.row[key] == self.row[key] for key in keys))
+        return self.run.case_of({key: self.row[key] for key in ("cause", "query") if key in self.row})
+
+    def in_top_query(self) -> Case:
+        """The same case, in only the query that would gain most."""
+        names = {key: self.row[key] for key in ("cause", "operator") if key in self.row}
+        return self.run.case_of(names | {"query": self.row["top_query"]})
 
     def is_writing(self) -> bool:
         """Whether a case of `scan` is more writes than reads. kvikio's threads go by the whole cause."""
@@ -9410,6 +9383,10 @@ class Diagnosis:
             self.cases_by_keys[keys] = [Case(row, events[tuple(row[key] for key in keys)], self) for row in rows]
         return self.cases_by_keys[keys]
 
+    def case_of(self, names: Row) -> Case:
+        """The case that has some values of `cause`, `query` and `operator`."""
+        return next(case for case in self.cases(list(names)) if names.items() <= case.row.items())
+
     def windows_of(self, query: Query) -> pl.DataFrame:
         return self.windows.filter(pl.col("query").eq_missing(query))
 
@@ -9427,9 +9404,8 @@ class Diagnosis:
         if IO_TASKS in settings:
             settings |= {f"{IO_TASKS}.{part}": settings[IO_TASKS] for part in DEFAULT_IO_TASKS}
         if setup.rapidsmpf_options is not None:
-            settings |= {
-                name: setting.default for name, setting in SETTINGS.items() if setting.prefix == RAPIDSMPF_PREFIX
-            }
+            of_rapidsmpf = [setting for setting in SETTINGS.values() if setting.prefix == RAPIDSMPF_PREFIX]
+            settings |= {setting.name: setting.default for setting in of_rapidsmpf}
             settings |= setup.rapidsmpf_options
         return settings
 
@@ -9487,7 +9463,7 @@ def duration_text(case: Case, events: Events, *, with_longest: bool = True) -> s
     elif events.time_ns > 1.05 * case.active_ns:
         on_gpu = events.noun in ("kernel", "copy")
         text += " summed over streams that run at once" if on_gpu else " with the other work inside"
-    if with_longest and events.max_ns < 0.98 * events.time_ns:
+    if with_longest and events.number > 1 and events.max_ns <= events.time_ns:
         text += f", the longest {time_text(events.max_ns)}"
     return text
 
@@ -9501,6 +9477,15 @@ def call_text(case: Case, events: Events) -> str:
     if events.startup_ns > NEGLIGIBLE * events.time_ns:
         text += f", and {time_text(events.startup_ns)} more in start-up or shut-down"
     return text
+
+
+def file_text(case: Case, events: Events) -> str:
+    """A phrase on the slowest file, which follows one on the `leading_scans`. It does not repeat their time."""
+    paths = listed(str(events.name).split(", "), 2)
+    scans = case.leading_scans()
+    if scans and scans.time_ns == events.time_ns:
+        return f"the file is {paths}"
+    return f"the slowest file is {paths}: {duration_text(case, events, with_longest=False)}"
 
 
 def events_text(case: Case, events: Events) -> str:
@@ -9519,32 +9504,38 @@ def events_text(case: Case, events: Events) -> str:
             amount = f"{size_text(events.bytes)} in " if events.bytes else ""
             return f"{what}: {amount}{duration_text(case, events, with_longest=False)}"
         case "file":
-            return (
-                f"the slowest file is {listed(name.split(', '), 2)}: {duration_text(case, events, with_longest=False)}"
-            )
+            return file_text(case, events)
         case "write":
             return f"{count_text(events, f'{name} write')} of {size_text(events.bytes)} in all"
+    if case.cause == "scan" and name == TASK_LABEL:
+        return f"{count_text(events, 'kvikio task')}: {duration_text(case, events)}"
     return f"{count_text(events, 'range')} of {name}: {duration_text(case, events)}"
 
 
+def samples_text(case: Case, functions: Sequence[Events]) -> str:
+    """`of its 200 CPU samples, 60% are in f and 20% in g`."""
+    samples = sum(total.number for total in case.all_of("all samples"))
+    first, *others = functions
+    shares = [f"{first.number / samples:.0%} are in {first.name}"]
+    shares += [f"{events.number / samples:.0%} in {events.name}" for events in others]
+    return f"of its {counted(max(round(samples), 1), 'CPU sample')}, {' and '.join(shares)}"
+
+
 def filler_text(case: Case, events: Events) -> str:
-    """A phrase on one thing that fills host, untraced or start-up time."""
-    time = time_text(events.time_ns)
-    if events.threads > 1:
-        time += f" summed over {events.threads} threads"
+    """A phrase on one thing, other than CPU samples, that fills host, untraced or start-up time."""
     match events.noun:
-        case "sample":
-            samples = sum(total.number for total in case.all_of("all samples"))
-            return f"{events.number / samples:.0%} of its {counted(max(round(samples), 1), 'CPU sample')} are in {events.name}"
         case "os call":
-            return f"{time} in the OS call {events.name}"
+            what = f"in the OS call {events.name}"
         case "call":
-            return f"{time} in {events.name}"
+            what = f"in {events.name}"
         case "profiler":
-            return f"{time} of the profiler's own overhead"
-    if case.cause == "host":
-        return f"{time} holding the GIL, so in Python code"
-    return f"{time} with the GIL held by {events.name}"
+            what = "of the profiler's own overhead"
+        case _ if case.cause == "host":
+            what = "in Python code, holding the GIL"
+        case _:
+            what = f"with the GIL held by {events.name}"
+    text = f"{time_text(events.time_ns)} {what}"
+    return f"{text}, summed over {events.threads} threads" if events.threads > 1 else text
 
 
 def fillers(case: Case) -> list[Events]:
@@ -9554,28 +9545,27 @@ def fillers(case: Case) -> list[Events]:
 
 
 def host_evidence(case: Case) -> list[str]:
-    if phrases := [filler_text(case, events) for events in fillers(case)]:
+    phrases = [filler_text(case, events) for events in fillers(case) if events.noun != "sample"]
+    if sampled := [events for events in fillers(case) if events.noun == "sample"]:
+        phrases.insert(0, samples_text(case, sampled))
+    if phrases:
         return phrases
     if case.cause == "untraced":
         return ["no operator, CUDA call or GPU work was recorded in this time"]
     if case.cause == "startup":
         return ["nothing in the report says what fills it"]
     ranges = case.leading("range")
-    where = f" of {count_text(ranges, f'{ranges.name} range')}" if ranges else ""
-    return (
-        [f"this is the part{where} outside CUDA calls"]
-        if case.row.get("operator")
-        else ["this is time in operators, outside their CUDA calls"]
-    )
+    if ranges and case.row.get("operator"):
+        return [f"this is the part of {count_text(ranges, f'{ranges.name} range')} outside CUDA calls"]
+    return ["this is time in operators, outside their CUDA calls"]
 
 
 def gil_evidence(case: Case) -> list[str]:
     phrases = [f"{count_text(waits, 'wait')}: {duration_text(case, waits)}" for waits in case.all_of("range")[:1]]
     whole = case.whole_cause()
     if holder := whole.leading("gil holder"):
-        phrases.append(
-            f"for {min(holder.time_ns / max(whole.active_ns, 1), 1):.0%} of all waiting, the GIL is held by {holder.name}"
-        )
+        share = min(holder.time_ns / max(whole.active_ns, 1), 1)
+        phrases.append(f"for {share:.0%} of all waiting, the GIL is held by {holder.name}")
     return phrases
 
 
@@ -9592,9 +9582,12 @@ def telling_events(case: Case) -> list[Events]:
     if case.is_writing() and case.leading("write"):
         chosen = [case.leading("write"), case.leading("range")]
     elif case.leading("scan"):
-        chosen = [case.leading("scan"), case.leading("file")]
+        chosen = [case.leading_scans(), case.leading("file")]
     elif case.cause == "spill":
-        chosen = [case.leading("range"), case.leading("call", "kernel", "copy")]
+        chosen = [case.leading("range")]
+        inside = case.leading("call", "kernel", "copy")
+        if inside and inside.time_ns >= NEGLIGIBLE * case.active_ns:
+            chosen.append(inside)
     elif case.cause == "copy":
         both = sorted(filter(None, [case.leading("copy"), case.leading("call")]), key=lambda events: -events.time_ns)
         chosen = [events for events in both if events.time_ns >= max(other.time_ns for other in both) / 4]
@@ -9615,9 +9608,8 @@ def evidence_text(case: Case) -> str:
         phrases = [events_text(case, events) for events in telling_events(case)]
     text = "; ".join(phrases) or f"it is active for {time_text(case.active_ns)}"
     if case.active_ns > 1.25 * case.row["at_most_ns"]:
-        text += (
-            f". It is active for {time_text(case.active_ns)}, but kernels fill the rest of the run, which caps the gain"
-        )
+        active = time_text(case.active_ns)
+        text += f". It is active for {active}, but the gain is capped at the time in which no kernel runs"
     return text
 
 
@@ -9656,9 +9648,8 @@ def is_repeated(case: Case, call: Events) -> bool:
     trace = case.run.trace
     like = evidence(trace, ["cause"]).filter(cause=case.cause, noun=call.noun, name=call.name)
     longest = ranked(among(like, case.windows()), "max_ns").row(0, named=True)
-    could_repeat = trace.select(Selection(warmup=case.run.selection.warmup)).filter(
-        pl.col("warm") | pl.col("query").eq_missing(longest["query"]), pl.col("window") != longest["window"]
-    )
+    others = trace.select(Selection(warmup=case.run.selection.warmup)).filter(pl.col("window") != longest["window"])
+    could_repeat = others.filter(pl.col("warm") | pl.col("query").eq_missing(longest["query"]))
     return len(among(like, could_repeat).filter(pl.col("max_ns") >= longest["max_ns"] / 2)) > 0
 
 
@@ -9673,9 +9664,8 @@ def paid_once(case: Case) -> Advice | None:
             "One call is nearly all of it, as when CUDA starts up. If so it is paid once: "
             "time a second run in the same process, and see whether it is gone."
         )
-    return Advice(
-        "One call is nearly all of it, and no other iteration has one like it. It is paid once: warm up before timing."
-    )
+    seen = "One call is nearly all of it, and no other iteration has one like it."
+    return Advice(f"{seen} It is paid once: warm up before timing.")
 
 
 def loaded_on_first_use(case: Case) -> Advice | None:
@@ -9692,13 +9682,14 @@ def more_kvikio_threads(case: Case) -> Advice | None:
     configured = case.run.current("kvikio_nthreads")
     if not threads or full <= reading / 2 or configured not in (None, threads):
         return None
-    text = f"All {counted(threads, 'thread')} of kvikio's pool are busy for {full / reading:.0%} of the reading, so reads queue for one."
+    pool = f"kvikio's pool of {counted(threads, 'thread')}"
+    text = f"All of {pool} is busy for {full / reading:.0%} of the reading, so reads wait for a free thread."
     advice = change_setting(case, "kvikio_nthreads", 4 * threads, text)
     return advice._replace(current=threads) if advice else None
 
 
 def more_reads_at_once(case: Case) -> Advice | None:
-    scans = case.leading("scan") or case.whole_cause().leading("scan")
+    scans = case.leading_scans() or case.whole_cause().leading_scans()
     if case.is_writing() or not scans or not scans.name:
         return None
     transport = "remote" if scans.name == "remote" else "local"
@@ -9708,7 +9699,7 @@ def more_reads_at_once(case: Case) -> Advice | None:
     in_force = current if isinstance(current, int) else DEFAULT_IO_TASKS[transport]
     text = (
         f"Each scan reads at most {in_force} {transport} files or splits at once. "
-        "More can hide the wait if it has that many, and need more GPU memory."
+        "If it has more than that, reading more at once can hide the wait. That takes more GPU memory."
     )
     return Advice(text, IO_TASKS, current, 2 * in_force)
 
@@ -9716,13 +9707,15 @@ def more_reads_at_once(case: Case) -> Advice | None:
 def fewer_samples(case: Case) -> Advice | None:
     row_groups = case.time_of("range", f"^{ROW_GROUP_SAMPLING_LABEL}$")
     footers = case.time_of("range", f"^{FOOTER_SAMPLING_LABEL}$")
-    name, what = (
-        ("max_row_group_samples", "row groups") if row_groups > footers else ("max_footer_samples", "file footers")
-    )
+    name = "max_row_group_samples" if row_groups > footers else "max_footer_samples"
     in_force = case.run.number(name)
     if max(row_groups, footers) <= case.active_ns / 2 or in_force < 1:
         return None
-    text = f"Most of it is sampling {what} to estimate sizes. Fewer samples are quicker, but make partition sizes less even."
+    sampled = "row groups" if row_groups > footers else "file footers"
+    text = (
+        f"Most of it is sampling {sampled} to estimate sizes. "
+        "Fewer samples are quicker, but make partition sizes less even."
+    )
     return change_setting(case, name, in_force // 2, text)
 
 
@@ -9732,9 +9725,8 @@ def most_spilled(case: Case) -> int:
     sizes = list(among(window_spills(case.run.trace), windows)["spilled_bytes"])
     if case.run.results:
         names = set(as_failures(windows))
-        sizes += [
-            record.spilled_bytes for record in case.run.results.run.records if (record.query, record.iteration) in names
-        ]
+        records = case.run.results.run.records
+        sizes += [record.spilled_bytes for record in records if (record.query, record.iteration) in names]
     return max(filter(None, sizes), default=0)
 
 
@@ -9743,7 +9735,7 @@ def larger_pinned_pool(case: Case) -> Advice | None:
     allocating = sum(call.time_ns for call in case.all_of("call") if call_kind(call.name or "") in ("alloc", "pinned"))
     if allocating <= case.active_ns / 4 or not case.run.has_setting(name) or case.run.current("pinned_memory") is False:
         return None
-    seen = f"Allocation calls take {time_text(allocating)} of the spilling, as the pinned pool grows to hold what is spilled."
+    seen = f"Allocation calls take {time_text(allocating)} of it, as the pinned pool grows to hold what is spilled."
     if not (spilled := most_spilled(case)):
         return Advice(f"{seen} Set {name} to that amount, which the runner gives with --rapidsmpf-statistics.")
     if case.run.number(name) >= spilled:
@@ -9753,9 +9745,8 @@ def larger_pinned_pool(case: Case) -> Advice | None:
 
 def share_of_gpu(value: Value, gpu_memory: int | None) -> float | None:
     """The share of the GPU that a value of `spill_device_limit` means: a percentage, or a size such as 20GiB."""
-    match = re.fullmatch(
-        r"(?i)\s*(?P<number>\d+(?:\.\d+)?)\s*(?:(?P<percent>%)|(?P<prefix>[kmgt]?)(?P<binary>i?)b?)\s*", str(value)
-    )
+    pattern = r"(?i)(?P<number>\d+(?:\.\d+)?)\s*(?:(?P<percent>%)|(?P<prefix>[kmgt]?)(?P<binary>i?)b?)"
+    match = re.fullmatch(pattern, str(value).strip())
     if not match:
         return None
     if match["percent"]:
@@ -9770,12 +9761,8 @@ def default_spill_limit(case: Case) -> Advice | None:
     share = share_of_gpu(case.run.current(name) or default, case.run.gpu_memory)
     if share is None or share >= (share_of_gpu(default, None) or 0):
         return None
-    return change_setting(
-        case,
-        name,
-        default,
-        f"Spilling starts when {share:.0%} of the GPU's memory is in use, which is under the default.",
-    )
+    text = f"Spilling starts when {share:.0%} of the GPU's memory is in use, which is under the default."
+    return change_setting(case, name, default, text)
 
 
 def smaller_partitions(case: Case) -> Advice | None:
@@ -9785,14 +9772,13 @@ def smaller_partitions(case: Case) -> Advice | None:
 
 
 def use_a_pool(case: Case) -> Advice | None:
-    plain = [
-        call for call in case.all_of("call") if re.fullmatch(r"cuda(Malloc|Free)|cuMem(Alloc|Free)", call.name or "")
-    ]
+    without_a_pool = r"cuda(Malloc|Free)|cuMem(Alloc|Free)"
+    plain = [call for call in case.all_of("call") if re.fullmatch(without_a_pool, call.name or "")]
     calls = sum(call.number for call in plain)
     if calls < 10 or sum(call.time_ns for call in plain) <= case.time_of("call") / 2:
         return None
     return Advice(
-        f"{calls:,.0f} allocations and frees go straight to the driver, and each free waits for the GPU. "
+        f"In all, {calls:,.0f} calls of {' and '.join(str(call.name) for call in plain)} go straight to the driver. "
         "Use a memory pool, such as RMM's CudaAsyncMemoryResource or cudaMallocAsync."
     )
 
@@ -9803,7 +9789,7 @@ def presize_the_pool(case: Case) -> Advice | None:
     if not call or not is_of_a_pool or call.max_ns < MS:  # a pool hands out what it has in microseconds
         return None
     return Advice(
-        "These calls are already a pool's, and are this slow when the pool must grow. "
+        "These calls already use a pool. They are this slow when the pool has to grow. "
         "Give it an initial size (initial_pool_size in RMM), and let it keep what is freed."
     )
 
@@ -9823,7 +9809,8 @@ def pin_host_memory(case: Case) -> Advice | None:
     if not large_transfers(case, "pageable"):
         return None
     return Advice(
-        "The driver stages pageable memory through a buffer of its own, and blocks the caller. Pin the host buffers, and reuse them."
+        "The driver copies pageable memory through a buffer of its own, and blocks the caller meanwhile. "
+        "Pin the host buffers, and reuse them."
     )
 
 
@@ -9831,8 +9818,9 @@ def overlap_transfers(case: Case) -> Advice | None:
     transfers = large_transfers(case, "pinned")
     if not transfers or transfers.exposed_ns <= transfers.time_ns / 2:
         return None
+    exposed = transfers.exposed_ns / transfers.time_ns
     return Advice(
-        f"The memory is pinned already, but no kernel runs during {transfers.exposed_ns / transfers.time_ns:.0%} of these transfers. "
+        f"The memory is pinned already, but no kernel runs during {exposed:.0%} of these transfers. "
         "Overlap them with kernels on another stream, or move less."
     )
 
@@ -9843,9 +9831,11 @@ def batch_transfers(case: Case) -> Advice | None:
     if count < 100 or case.leading("copy") not in small or case.time_of("call") < case.time_of("copy") / 2:
         return None
     size = size_text(sum(events.bytes for events in small) / count)
-    return Advice(
-        f"{count:,.0f} copies and memsets move only {size} each on average, so their cost is per call. Batch them."
-    )
+    seen = f"{count:,.0f} copies and memsets move only {size} each on average"
+    return Advice(f"{seen}, so the calls cost more than the bytes. Batch them.")
+
+
+TINY_KERNEL_NS = 50_000  # more blocks would hardly shorten such a kernel
 
 
 def fill_the_gpu(case: Case) -> Advice | None:
@@ -9853,16 +9843,19 @@ def fill_the_gpu(case: Case) -> Advice | None:
     small = next((events for events in case.all_of("small kernel") if kernel and events.name == kernel.name), None)
     if not kernel or not small or small.time_ns <= kernel.time_ns / 2:
         return None
-    text = (
-        f"{time_text(small.time_ns)} of that is in launches too small to fill the GPU: "
-        f"the longest has {counted(small.blocks, 'block')} for {small.sms} SMs."
-    )
-    in_a_reader = re.search(r"(?i)scan|parquet", leading_operator(case) or "")
+    part = "All" if small.time_ns >= 0.98 * kernel.time_ns else time_text(small.time_ns)
+    grid = f"the longest has {counted(small.blocks, 'block')} for {small.sms} SMs"
+    seen = f"{part} of that is in launches too small to fill the GPU: {grid}."
+    in_a_reader = re.search(r"(?i)scan|parquet|page", leading_operator(case) or "")
     if in_a_reader and re.search(r"(?i)page|unsnap|inflate|decompress", kernel.name or ""):
-        return Advice(
-            f"{text} A parquet kernel takes one block for each page, so write the files with more, smaller pages."
-        )
-    return Advice(f"{text} Give each launch more blocks, or run several at once on other streams.")
+        remedy = "A parquet kernel takes one block for each page, so write the files with more, smaller pages."
+    elif small.max_ns >= TINY_KERNEL_NS:
+        remedy = "Give each launch more blocks, or run several at once on other streams."
+    elif small.number >= 10:
+        remedy = "They are also very short, so do the work in fewer, larger launches."
+    else:
+        return Advice(seen)
+    return Advice(f"{seen} {remedy}")
 
 
 def leading_operator(case: Case) -> str | None:
@@ -9874,7 +9867,8 @@ def leading_operator(case: Case) -> str | None:
     def time_in(part: Case) -> int:
         return sum(events.time_ns for events in part.all_of("kernel") if events.name == kernel.name)
 
-    return str(operator) if (operator := max(parts_of(case), key=time_in).row["operator"]) else None
+    operator: str | None = max(parts_of(case), key=time_in).row["operator"]
+    return operator
 
 
 def parts_of(case: Case) -> list[Case]:
@@ -9917,12 +9911,11 @@ def shuffled_joins(case: Case) -> list[str]:
     if results is None or not results.run.has_traces:
         return []
     queries = set(map(as_query, case.windows()["query"]))
-    joins = join_strategies(results.traces).items()
-    return [
-        keys
-        for (query, keys), chosen in joins
-        if query in queries and any(word.startswith("shuffle") for word in chosen)
-    ]
+    shuffled = []
+    for (query, keys), strategies in join_strategies(results.traces).items():
+        if query in queries and any(strategy.startswith("shuffle") for strategy in strategies):
+            shuffled.append(keys)
+    return shuffled
 
 
 def broadcast_more(case: Case) -> Advice | None:
@@ -9935,7 +9928,10 @@ def broadcast_more(case: Case) -> Advice | None:
     joins = shuffled_joins(case)
     if not joins or case.run.spills or 2 * in_force > (case.run.gpu_memory or FOREVER) / 2:
         return None
-    text = f"The join on {listed(unique(joins), 2)} shuffles. With a higher limit it may broadcast its smaller side to every GPU instead."
+    text = (
+        f"The join on {listed(unique(joins), 2)} shuffles. "
+        "With a higher limit it may broadcast its smaller side to every GPU instead."
+    )
     return change_setting(case, name, 2 * in_force, text)
 
 
@@ -9944,12 +9940,14 @@ def record_cpu_samples(case: Case) -> Advice | None:
     explained = sum(events.time_ns for events in fillers(case)) > case.active_ns / 2
     if explained or trace.recorded(CPU_SAMPLES) or sampling_refusal(trace):
         return None
-    flags = "--sample=process-tree" if trace.recorded(OS_CALLS) else "--sample=process-tree --trace=cuda,nvtx,osrt"
-    return Advice(f"The report has no CPU samples. To see which code this is, record with `{flags}`.")
+    remedy = "record with `--sample=process-tree`"
+    if not trace.recorded(OS_CALLS):
+        remedy += ", and add `osrt` to nsys's --trace"
+    return Advice(f"The report has no CPU samples. To see which code this is, {remedy}.")
 
 
 class Rule(NamedTuple):
-    """A piece of advice. `advise` holds its condition, its words and its setting, and gives None if it does not hold."""
+    """A piece of advice. `advise` has its condition, its words and its setting. It gives None if it does not hold."""
 
     causes: Sequence[str]
     doc: str
@@ -9959,16 +9957,10 @@ class Rule(NamedTuple):
 RULES = (  # for each case, the first that holds
     Rule(CALL_CAUSES, "one call is over 80% of it, and is not repeated: it is paid once", paid_once),
     Rule(["load"], "it is in no warm iteration: it is paid once", loaded_on_first_use),
-    Rule(
-        ["scan"],
-        "all of kvikio's threads are busy for most of the reading: kvikio_nthreads, times 4",
-        more_kvikio_threads,
-    ),
+    Rule(["scan"], "kvikio's threads are all busy most of the time: kvikio_nthreads, times 4", more_kvikio_threads),
     Rule(["scan"], f"other reads: {IO_TASKS}, doubled. Writes get no setting", more_reads_at_once),
     Rule(["metadata"], "sampling leads: max_row_group_samples or max_footer_samples, halved", fewer_samples),
-    Rule(
-        ["spill"], "allocation is over a quarter of it: pinned_initial_pool_size, the bytes spilled", larger_pinned_pool
-    ),
+    Rule(["spill"], "over a quarter is allocation: pinned_initial_pool_size, the bytes spilled", larger_pinned_pool),
     Rule(["spill"], "spill_device_limit is under its default: that default", default_spill_limit),
     Rule(["spill"], "otherwise: target_partition_size, halved", smaller_partitions),
     Rule(["alloc"], "many calls of cudaMalloc and cudaFree: use a pool", use_a_pool),
@@ -10000,8 +9992,8 @@ ADVICE_KEYS = keys_of("evidence advice command setting current proposed env")
 MATTERS = 0.05  # the share of a run that a cause must be able to save for a table to show it
 GPU_BOUND = 0.7  # the share of a run in which kernels must run for the GPU to be called its limit
 ASSUMPTIONS = (
-    "A gain is the least and the most that removing the cause would save. That assumes that all else keeps its order "
-    "and length, and that nothing unrecorded was waited for. The upper figures do not add up."
+    "Each finding gives the least and the most that removing its cause would save. That assumes that all other work "
+    "keeps its order and length, and that the run waited for nothing unrecorded. The upper figures do not add up."
 )
 
 
@@ -10053,7 +10045,7 @@ def deeper_command(case: Case) -> str:
 
 
 def operators_text(case: Case) -> str:
-    """`Join (45%) and Scan (20%)`: the operators in which a whole cause is active longest."""
+    """`45% in Join, 20% in Scan`: the operators in which a whole cause is active longest."""
     parts = sorted(parts_of(case), key=lambda part: -part.active_ns)
     if case.cause == "scan":  # kvikio's threads have no operator, and only work for those that have
         parts = [part for part in parts if part.row["operator"]]
@@ -10062,17 +10054,23 @@ def operators_text(case: Case) -> str:
     if not whole or not any(part.row["operator"] for part in leading):
         return ""
     if len(parts) == 1:
-        return listed(part.row["operator"] for part in parts)
-    return listed(f"{part.row['operator'] or 'no operator'} ({part.active_ns / whole:.0%})" for part in leading)
+        return f"in {parts[0].row['operator']}"
+    phrases = []
+    for part in leading:
+        place = f"in {part.row['operator']}" if part.row["operator"] else "outside operators"
+        phrases.append(f"{part.active_ns / whole:.0%} {place}")
+    return listed(phrases)
 
 
 def where_text(case: Case) -> str:
     """A sentence that names a case's leading operators and query, as far as its title does not."""
     phrases = []
     if "operator" not in case.row and (operators := operators_text(case)):
-        phrases.append(f"in {operators}")
+        phrases.append(operators)
     if "query" not in case.row and len(case.run.queries) > 1 and case.row["at_most_ns"]:
-        phrases.append(f"query {case.row['top_query']} has {case.row['top_query_share']:.0%} of the gain")
+        query = case.row["top_query"]
+        share = case.row["top_query_share"]
+        phrases.append(f"only in query {query}" if share >= 0.995 else f"query {query} has {share:.0%} of the gain")
     return f"{capitalised('; '.join(phrases))}." if phrases else ""
 
 
@@ -10102,6 +10100,19 @@ def finding_of(case: Case, whole: int) -> Finding:
         advice=advice.sentences,
         paste=advice.env or advice.command,
     )
+
+
+def findings_of(cases: Iterable[Case], whole: int) -> list[Finding]:
+    """The findings of some cases. Advice that would stand twice is given once, and then referred to."""
+    findings = []
+    first_with_advice: dict[tuple[str, str], Finding] = {}
+    for case in cases:
+        finding = finding_of(case, whole)
+        first = first_with_advice.setdefault((finding.advice, finding.paste), finding)
+        if finding.advice and first is not finding:
+            finding = finding._replace(advice=f'The advice under "{first.title}" holds here too.', paste="")
+        findings.append(finding)
+    return findings
 
 
 def sentence(phrase: str) -> str:
@@ -10156,25 +10167,28 @@ def limit_text(diagnosis: Diagnosis, of_what: str) -> str:
     if not gpu_is_known(trace, diagnosis.windows):
         return "The GPU's work is not fully known, so cpr cannot say whether it is the limit."
     working = working_ns(diagnosis)
-    kernel_ns = next(
-        (case.row["busiest_gpu_ns"] or 0 for case in diagnosis.cases(["cause"]) if case.cause == "kernel"), 0
-    )
-
+    kernel_ns = sum(case.row["busiest_gpu_ns"] or 0 for case in diagnosis.cases(["cause"]) if case.cause == "kernel")
     share = kernel_ns / max(working, 1)
-    fact = f"Kernels run for {share:.0%} of {of_what}" + (" on the busiest GPU" if len(trace.gpus) > 1 else "")
+    fact = f"Kernels run for {share:.0%} of {of_what}"
+    if len(trace.gpus) > 1:
+        fact += " on the busiest GPU"
+    if share >= 0.995:
+        return f"{fact}, so the GPU is the limit."
     if share >= GPU_BOUND:
-        return f"{fact}, so the GPU is the limit: all else can save at most {time_text(working - kernel_ns)}."
+        return f"{fact}, so the GPU is the limit: fixing all else saves at most {time_text(working - kernel_ns)}."
     if share >= 1 - GPU_BOUND:
-        return f"{fact}, so both they and the rest limit the run."
-    return f"{fact}, so they are not the limit."
+        return f"{fact}, so they and the time between them both matter."
+    return f"{fact}, so the limit is elsewhere."
 
 
 def diagnosis_leads(diagnosis: Diagnosis) -> Iterator[Block]:
+    """How long the run takes, how much of that is start-up, and whether the GPU limits the rest."""
     yield pass_text(diagnosis)
     if startup := startup_case(diagnosis):
         amount = time_and_share(startup.active_ns, diagnosis.pass_ns)
-        yield f"Start-up and shut-down take {amount}, and are not ranked: {evidence_text(startup)}."
-    yield Lead(limit_text(diagnosis, f"the other {time_text(working_ns(diagnosis))}" if startup else "that time"))
+        yield f"Start-up and shut-down take {amount}: {evidence_text(startup)}."
+        yield f"The findings and their shares are of the other {time_text(working_ns(diagnosis))}."
+    yield Lead(limit_text(diagnosis, "that time"))
 
 
 def cases_that_matter(cases: Sequence[Case], whole: int) -> list[Case]:
@@ -10193,15 +10207,12 @@ def cold_text(diagnosis: Diagnosis) -> Iterator[str]:
     leading = dict(itertools.islice(excess.by_cause.items(), 3))
     leading = {cause: time for cause, time in leading.items() if time > NEGLIGIBLE * excess.total}
     text = f"The cold first pass takes {time_text(excess.total)} longer."
-    if leading:
-        text += (
-            " It has more of: "
-            + listed(f"{CAUSES[cause].title} (+{time_text(time)})" for cause, time in leading.items())
-            + "."
-        )
-    if sum(leading.values()) > excess.total:
-        text += " That comes to more than the difference, as some of it runs beside other work."
-    yield text
+    if sum(leading.values()) > excess.total:  # they overlap other work, so their figures would seem too large
+        text += f" It has more of: {listed(CAUSES[cause].title for cause in leading)}."
+    elif leading:
+        parts = [f"{CAUSES[cause].title} (+{time_text(time)})" for cause, time in leading.items()]
+        text += f" It has more of: {listed(parts)}."
+    yield f"{text} To diagnose it, add --iteration 0."
 
 
 def how_to_confirm(diagnosis: Diagnosis, findings: Sequence[Finding]) -> Iterator[Block]:
@@ -10214,6 +10225,13 @@ def how_to_confirm(diagnosis: Diagnosis, findings: Sequence[Finding]) -> Iterato
         "The effect of a setting is untested. To see whether it helps, run the benchmark twice with it and twice "
         "without, into one results file and without nsys. Then:",
     )
+
+
+def diagnosis_footer(diagnosis: Diagnosis, findings: Sequence[Finding]) -> Iterator[Block]:
+    yield ASSUMPTIONS
+    for paragraph in (*how_to_confirm(diagnosis, findings), *cold_text(diagnosis)):
+        yield ""
+        yield paragraph
 
 
 def in_order_of(cases: Sequence[Case], by: Sequence[str], sort: str) -> list[Case]:
@@ -10234,15 +10252,13 @@ def diagnosis_blocks(diagnosis: Diagnosis, by: Sequence[str]) -> Iterator[Block]
     shown = cases if display.limit is not None else cases_that_matter(cases, working_ns(diagnosis))
     if display.sort is not None:
         shown = in_order_of(shown, by, display.sort)
-    findings = [finding_of(case, diagnosis.pass_ns) for case in shown[: display.limit]]
+    findings = findings_of(shown[: display.limit], working_ns(diagnosis))
     yield from diagnosis_leads(diagnosis)
     yield ""
     yield from findings
     if len(findings) < len(cases):
         yield f"Showing {len(findings)} of {len(cases):,} findings; --limit sets how many."
-    yield ASSUMPTIONS
-    yield from how_to_confirm(diagnosis, findings)
-    yield from cold_text(diagnosis)
+    yield from diagnosis_footer(diagnosis, findings)
 
 
 def diagnosis_notes(diagnosis: Diagnosis) -> Iterator[Note]:
@@ -10292,7 +10308,7 @@ def diagnose_view(recording: Recording, selection: Selection, display: Display) 
 
 
 def gaps_view(trace: Trace, selection: Selection, display: Display, notes: list[Note]) -> Document:
-    """There is about one gap for each kernel, and describing one is costly. So only those that are shown are described."""
+    """The longest gaps. There is about one for each kernel and describing one is costly, so only shown ones are."""
     unreadable = unreadable_notes(trace, CUDA_CALLS, "The CUDA calls", "the function that fills each gap is unknown")
     place = [*(WINDOW if trace.windows else ()), *(["device"] if len(trace.gpus) > 1 else [])]
     cached = trace.keep(window_longest_gaps(trace, with_calls=not unreadable), selection)
@@ -10346,9 +10362,8 @@ def idle_by_operator_view(
 
 def idle_view(trace: Trace, selection: Selection, display: Display) -> Document:
     by = chosen_keys(selection.by, (*WINDOW, "device", "operator"), (*WINDOW, "device"))
-    notes = (
-        window_notes(trace) + selection_notes(trace, selection) + gpu_notes(trace, selection, "idle time is unknown")
-    )
+    notes = window_notes(trace) + selection_notes(trace, selection)
+    notes += gpu_notes(trace, selection, "idle time is unknown")
     if selection.gaps and (selection.by or selection.mean):
         raise UsageError("--gaps lists single gaps, and --by and --mean sum them; drop one")
     if selection.gaps:
@@ -10383,17 +10398,15 @@ def timeline_view(trace: Trace, selection: Selection, display: Display) -> Docum
     notes += gpu_notes(trace, narrowed, "there are no GPU lanes")
     if len(windows) > 1:
         which = "slowest warm" if window["warm"] else "slowest"
-        notes.append(
-            Note(f"{title} is the {which} of {len(windows)} iterations", remedy="Choose with --query and --iteration")
-        )
+        fact = f"{title} is the {which} of {len(windows)} iterations"
+        notes.append(Note(fact, remedy="Choose with --query and --iteration"))
     bounds = Bounds(window["start"], window["end"])
     spans = timeline_spans(trace, bounds, with_memory=has_memory_lanes(trace))
     for_drawing = [Column(key, key, "text", "") for key in ("group", "nests")]
     table = arranged(Table(spans, ("lane", "process", "start_ns"), for_drawing), display)
     if len(table.rows) < len(spans):
-        notes.append(
-            Note(f"--limit keeps {len(table.rows):,} of {len(spans):,} spans", "a chart's lanes show too little")
-        )
+        fact = f"--limit keeps {len(table.rows):,} of {len(spans):,} spans"
+        notes.append(Note(fact, "a chart's lanes show too little"))
     data = table._replace(rows=table.rows.select(TIMELINE_KEYS), shown=())
     return Document(data, [Chart(title, bounds.start, bounds.end, table.rows)], notes)
 
@@ -10443,9 +10456,8 @@ def without_unit(name: str, unit: str) -> str:
 def sectioned_list(rows: pl.DataFrame, name: Callable[[Row], str], value: Callable[[Row], str]) -> Table:
     """Rows with the INFO_KEYS, as a list of names and values under the heading of each section."""
     shown = [cell("", name), cell("", value, key="value")]
-    return Table(
-        rows, ("section", "name"), shown=shown, heading=lambda row: row["section"], margin=lambda _: Margin("  ")
-    )
+    table = Table(rows, ("section", "name"), shown=shown)
+    return table._replace(heading=lambda row: row["section"], margin=lambda _: Margin("  "))
 
 
 def fact_table(facts: Sequence[Fact]) -> Table:
@@ -10464,9 +10476,8 @@ def report_facts(trace: Trace) -> Iterator[Fact]:
     for report in trace.reports:
         origin = f" in {report.name}" if len(trace.reports) > 1 else ""
         for process in report.facts.processes:
-            yield Fact(
-                "processes", str(report.process_numbers[process.number]), f"{process.command or 'unnamed'}{origin}"
-            )
+            number_in_run = report.process_numbers[process.number]
+            yield Fact("processes", str(number_in_run), f"{process.command or 'unnamed'}{origin}")
     for number, gpu in trace.gpus.items():
         yield Fact("gpus", str(number), gpu.name)
     for name, count in sorted(trace.domains.items()):
@@ -10501,14 +10512,12 @@ def trouble_facts(trace: Trace) -> Iterator[Fact]:
 
 
 def info_view(trace: Trace, selection: Selection, display: Display) -> Document:
-    notes = (
-        selection_notes(trace, selection) + domain_notes(trace) + gpu_notes(trace, selection, "its counts are unknown")
-    )
+    notes = selection_notes(trace, selection) + domain_notes(trace)
+    notes += gpu_notes(trace, selection, "its counts are unknown")
     if any(facts.has_callbacks for facts in trace.facts):
         notes.append(Note("kvikio's callback ranges are never read", "they are not counted"))
-    return listing(
-        fact_table([*report_facts(trace), *event_facts(trace, selection), *trouble_facts(trace)]), display, notes
-    )
+    rows = [*report_facts(trace), *event_facts(trace, selection), *trouble_facts(trace)]
+    return listing(fact_table(rows), display, notes)
 
 
 def clean_view(removed: Sequence[Row], _selection: Selection, display: Display) -> Document:
@@ -10587,9 +10596,8 @@ class Comparison:
         """Two reports can be compared by anything, and two logged runs with traces by operator."""
         if len(self.traces) == len(self.sides):
             return True
-        return list(by) == ["operator"] and all(
-            side.run.logged and side.run.logged.run.has_traces for side in self.sides
-        )
+        both_have_traces = all(side.run.logged and side.run.logged.run.has_traces for side in self.sides)
+        return both_have_traces and list(by) == ["operator"]
 
     def obstacles(self, by: Sequence[str]) -> Iterator[Note]:
         """What one run did not record has neither appeared nor vanished. So then no change is given, but a note."""
@@ -10599,10 +10607,8 @@ class Comparison:
             if not (trace and other):
                 continue
             if not trace.has_cuda and ("kernel" in by or ("cause" in by and other.has_cuda)):
-                yield Note(
-                    f"{side.title} has no CUDA activity",
-                    f"{'kernels' if 'kernel' in by else 'causes'} cannot be compared",
-                )
+                what = "kernels" if "kernel" in by else "causes"
+                yield Note(f"{side.title} has no CUDA activity", f"{what} cannot be compared")
             elif "cause" in by and other.domains[GIL_DOMAIN] and not trace.domains[GIL_DOMAIN]:
                 yield Note(f"Only {side.title} was recorded without --trace=python-gil", "causes cannot be compared")
             elif "kernel" not in by and "cause" not in by and (trouble := domain_trouble(trace)):
@@ -10660,17 +10666,17 @@ class Comparison:
             yield f"the runs did different work ({listed(self.different_work)}); --ignore-setup compares them anyway"
         if failed := self.queries_judged("failed"):
             yield f"{queries_text(failed)} failed in NEW"
-        if unknown := self.queries_judged("unknown"):
-            yield (
-                f"{queries_text(unknown)} had too few warm iterations"
-                if unknown != [None]
-                else "there are no iterations"
-            )
+        unknown = self.queries_judged("unknown")
+        if unknown == [None]:
+            yield "there are no iterations"
+        elif unknown:
+            yield f"{queries_text(unknown)} had too few warm iterations"
         if missing := [query for query in self.judgements if query not in self.new.run.iterations]:
             yield f"NEW lacks {queries_text(missing)}"
         unclear = self.queries_judged("unclear")
         if far_slower := [query for query in unclear if always_far_slower(self.base.warm[query], self.new.warm[query])]:
-            yield f"every iteration of {queries_text(far_slower)} is over {FAR_SLOWER - 1:.0%} slower, but they vary too much to say by how much"
+            seen = f"every iteration of {queries_text(far_slower)} is over {FAR_SLOWER - 1:.0%} slower"
+            yield f"{seen}, but they vary too much to say by how much"
         if self.unmatched:
             yield "--query names a query that neither run has"
 
@@ -10678,7 +10684,8 @@ class Comparison:
     def gate(self) -> tuple[int, str]:
         """The gate's exit status, and a sentence that says why."""
         if slower := self.queries_judged("slower"):
-            return GATE_SLOWER, f"The gate failed: {queries_text(slower)} got slower."
+            perhaps_why = ", perhaps because the work differs" if self.different_work else ""
+            return GATE_SLOWER, f"The gate failed: {queries_text(slower)} got slower{perhaps_why}."
         if reasons := list(self.reasons_gate_cannot_tell()):
             return GATE_UNKNOWN, f"The gate cannot tell: {'; '.join(reasons)}."
         if not self.queries_judged("~", *MOVED_VERDICTS):
@@ -10691,6 +10698,10 @@ def moved_with(changes: Iterable[Row], direction: float) -> list[Row]:
     return [change for change in changes if change["change_ns"] * direction > 0]
 
 
+def times_text(change: Row) -> str:
+    return from_to(change["base_ns"], change["new_ns"], "ns")
+
+
 def calls_text(change: Row) -> str:
     return " -> ".join(unique(human(change[key], "number") for key in ("base_count", "new_count")))
 
@@ -10701,7 +10712,7 @@ def operator_lines(changes: Sequence[Row]) -> Iterator[str]:
     for change in changes[:3]:
         if largest and abs(change["change_ns"]) >= NEGLIGIBLE * largest:
             how = change["status"] or human(change["change_pct"], "change")
-            line = f"{change['operator']}: {from_to(change['base_ns'], change['new_ns'], 'ns')} of host time ({how})"
+            line = f"{change['operator']}: {times_text(change)} of host time ({how})"
             yield line if change["base_count"] == change["new_count"] else f"{line}, calls {calls_text(change)}"
 
 
@@ -10722,9 +10733,7 @@ def explanation(comparison: Comparison, row: Row) -> list[str]:
     if row["verdict"] not in MOVED_VERDICTS:
         return lines
     for change in moved_with(comparison.cause_changes.get(query, []), row["change_pct"])[:1]:
-        lines.append(
-            f"leading cause: {CAUSES[change['cause']].title}, {from_to(change['base_ns'], change['new_ns'], 'ns')}"
-        )
+        lines.append(f"leading cause: {CAUSES[change['cause']].title}, {times_text(change)}")
     operators = comparison.operator_changes.get(query, [])
     lines += operator_lines(moved_with(operators, row["change_pct"]) or operators)
     for title, key, unit in (("bytes read", "bytes_read", "bytes"), ("GPU idle", "idle_ns", "ns")):
@@ -10741,7 +10750,7 @@ def is_same_recording(base: Run, new: Run) -> bool:
     if base.trace and new.trace:
         sessions = {facts.session for facts in base.trace.facts} - {None}
         return bool(sessions) and sessions == {facts.session for facts in new.trace.facts} - {None}
-    return not (base.trace or new.trace) and base.iterations == new.iterations
+    return not (base.trace or new.trace) and base.is_same_as(new)
 
 
 def side_notes(comparison: Comparison, side: Side) -> Iterator[Note]:
@@ -10776,17 +10785,13 @@ def sample_notes(comparison: Comparison) -> Iterator[Note]:
             remedy=f"Record at least {warmup + 2} iterations, and better {warmup + 5}",
         )
     if spiky := [row["query"] for row in comparison.rows if row["new_spikes"] > row["base_spikes"]]:
-        yield Note(
-            f"NEW has more spikes than BASE in {queries_text(spiky)}. They were ignored, but could be the change"
-        )
+        fact = f"NEW has more spikes than BASE in {queries_text(spiky)}"
+        yield Note(f"{fact}. Such slow iterations are ignored, but could be the change")
     for query, judged in comparison.judgements.items():
         if judged.verdict == "unclear" and judged.noise and judged.change:
-            enough = judged.noise.iterations_to_show(judged.change)
-            remedy = (
-                f"About {enough} warm iterations in each run would tell"
-                if enough
-                else "At this --drift, more iterations will not tell"
-            )
+            remedy = "At this --drift, more iterations will not tell"
+            if enough := judged.noise.iterations_to_show(judged.change):
+                remedy = f"About {enough} warm iterations in each run would tell"
             yield Note(f"Query {query} is unclear: its change is within the noise", remedy=remedy)
 
 
@@ -10799,9 +10804,8 @@ def comparison_notes(comparison: Comparison, by: Sequence[str]) -> Iterator[Note
     if gpus := [difference for difference in comparison.differences if difference.name.startswith("gpu")]:
         yield Note(f"The GPUs differ ({listed(gpus)})", "they could explain a change")
     if base.trace and new.trace and len(base.trace.processes) != len(new.trace.processes):
-        yield Note(
-            f"The number of processes differs: {len(base.trace.processes)} in BASE, {len(new.trace.processes)} in NEW"
-        )
+        counts = f"{len(base.trace.processes)} in BASE, {len(new.trace.processes)} in NEW"
+        yield Note(f"The number of processes differs: {counts}")
     if is_same_recording(base, new):
         yield Note("BASE and NEW are the same recording")
     for side in comparison.sides:
@@ -10818,7 +10822,7 @@ def moved_text(rows: Sequence[Row], verdict: str) -> Iterator[str]:
     moved = sorted((row for row in rows if row["verdict"] == verdict), key=lambda row: -abs(row["change_pct"]))
     if len(moved) == 1:
         (row,) = moved
-        yield f"Query {row['query']} is {abs(row['change_pct']):.0f}% {verdict} ({from_to(row['base_ns'], row['new_ns'], 'ns')})."
+        yield f"Query {row['query']} is {abs(row['change_pct']):.0f}% {verdict} ({times_text(row)})."
     elif moved:
         changes = [f"{row['query']} ({row['change_pct']:+.0f}%)" for row in moved]
         yield f"{len(moved)} queries are {verdict}: {listed(changes, 6)}."
@@ -10827,7 +10831,8 @@ def moved_text(rows: Sequence[Row], verdict: str) -> Iterator[str]:
 def headline(comparison: Comparison) -> str:
     """The news of a comparison, in a few sentences."""
     if comparison.different_work:
-        return f"The runs did different work, so their times cannot be compared: {listed(comparison.different_work)}."
+        differences = listed(comparison.different_work)
+        return f"The runs did different work, so neither is a baseline for the other: {differences}."
     sentences = [*moved_text(comparison.rows, "slower"), *moved_text(comparison.rows, "faster")]
     others = {
         "failed": "failed",
@@ -10860,16 +10865,15 @@ def shared_setup_text(comparison: Comparison) -> str:
     def unchanged(before: Mapping[str, Value], after: Mapping[str, Value]) -> dict[str, Value]:
         return {name: value for name, value in {**before, **after}.items() if name not in changed}
 
-    parts = [work_text(unchanged(base.work, new.work)), str(unchanged(base.platform, new.platform).get("gpu", ""))]
-    parts.append(
-        ", ".join(f"{library} {version}" for library, version in unchanged(base.versions, new.versions).items())
-    )
-    return "; ".join(filter(None, parts))
+    work = work_text(unchanged(base.work, new.work))
+    gpu = str(unchanged(base.platform, new.platform).get("gpu", ""))
+    versions = [f"{library} {version}" for library, version in unchanged(base.versions, new.versions).items()]
+    return "; ".join(filter(None, [work, gpu, ", ".join(versions)]))
 
 
-def setup_lines(comparison: Comparison) -> Iterator[str]:
+def setup_lines(comparison: Comparison, *, with_differences: bool = True) -> Iterator[str]:
     yield f"BASE is {comparison.base.run.name}, and NEW is {comparison.new.run.name}."
-    if comparison.differences:
+    if with_differences and comparison.differences:
         yield f"Changed: {listed(comparison.differences)}."
     if shared := shared_setup_text(comparison):
         yield f"Set-up: {shared}."
@@ -10979,28 +10983,21 @@ def compare_view(runs: TwoRuns, selection: Selection, display: Display) -> Docum
         footer = [] if comparison.differences else ["Nothing that both runs record differs."]
     elif by:
         if not comparison.can_break_down(by):
-            remedy = (
-                "give two reports, or two runs made with --collect-traces" if by == ["operator"] else "give two reports"
-            )
+            remedy = "give two reports"
+            if by == ["operator"]:
+                remedy += ", or two runs made with --collect-traces"
             raise CprError(f"these runs cannot be compared by {by[-1]}, as a results file has only durations; {remedy}")
         table, remark = changes_table(comparison, by)
-        changed_joins = comparison.strategy_changes.items()
-        footer = [
-            remark,
-            *(
-                f"Query {query}, {line}."
-                for query, lines in changed_joins
-                for line in lines
-                if query in comparison.judgements
-            ),
-        ]
+        footer = [remark]
+        for query in comparison.judgements:
+            footer += [f"Query {query}, {line}." for line in comparison.strategy_changes.get(query, ())]
     else:
         table = verdict_table(comparison)
         footer = list(totals_lines(comparison))
     table = arranged(table, display)
     status, gate_text = comparison.gate if selection.gate else (0, "")
     leads = [Lead(text) for text in (gate_text, headline(comparison)) if text]
-    blocks = [*leads, *setup_lines(comparison), "", table, *footer]
+    blocks = [*leads, *setup_lines(comparison, with_differences=by != ["setup"]), "", table, *footer]
     return Document(table, blocks, list(comparison_notes(comparison, by)), status)
 
 
@@ -11059,31 +11056,27 @@ def late_change_notes(history: History) -> Iterator[Note]:
     for query, levels in history.queries.items():
         if late := levels.late_change(history.threshold):
             first = len(levels.runs) - late.runs
-            changes[levels.runs[first].run.name, levels.changed_at(first)].append(
-                f"query {query} ({as_percent(late.change):+.0f}%)"
-            )
+            since = (levels.runs[first].run.name, levels.changed_at(first))
+            changes[since].append(f"query {query} ({as_percent(late.change):+.0f}%)")
     for (run, changed), queries in changes.items():
-        fact = f"Far off the level before, since {run}: {listed(queries)}"
+        fact = f"Since {run}, the time is far from its earlier level in {listed(queries)}"
         if changed:
             fact += f". Changed there: {changed}"
-        yield Note(
-            fact,
-            remedy=f"That is reported as a step once it has lasted {SHORTEST_STRETCH} runs; `cpr compare` judges it now",
-        )
+        why = f"A step needs {SHORTEST_STRETCH} runs on each side"
+        yield Note(f"{fact}. {why}", remedy="`cpr compare` can judge it now")
 
 
 def history_notes(history: History) -> Iterator[Note]:
     runs = [summary.run for summary in history.runs]
     needed = 2 * SHORTEST_STRETCH
     if without_windows := [run.name for run in runs if None in run.iterations]:
-        yield Note(
-            f"Left out: {listed(without_windows, 3)}, with no `Query N - Iteration M` ranges", remedy="See --window"
-        )
-    short = [
-        query for query in history.selected if query not in history.queries or len(history.queries[query].runs) < needed
-    ]
+        fact = f"Left out: {listed(without_windows, 3)}, with no `Query N - Iteration M` ranges"
+        yield Note(fact, remedy="See --window")
+    long_enough = {query for query, levels in history.queries.items() if len(levels.runs) >= needed}
+    short = [query for query in history.selected if query not in long_enough]
     if len(runs) < needed:
-        yield Note(f"A step needs {needed} runs to show, and there are {len(runs)}", remedy="Use `cpr compare` instead")
+        fact = f"A step needs {needed} runs to show, and this history has {len(runs)}"
+        yield Note(fact, remedy="Use `cpr compare` instead")
     elif short:
         yield Note(f"Too few runs have a warm iteration of {queries_text(short)}", "no step can be seen there")
     if failing_runs := [run.name for run in reversed(runs) if not run.failed.isdisjoint(history.selected)]:
@@ -11092,14 +11085,14 @@ def history_notes(history: History) -> Iterator[Note]:
     if len({run.setup.platform["gpu"] for run in runs if "gpu" in run.setup.platform}) > 1:
         yield Note("The GPUs differ between the runs", "they could explain a step")
     if settings_keep_changing(history.runs):
-        yield Note(
-            "The settings keep changing from run to run", "steps and levels mix set-ups", "`cpr sweep` ranks them"
-        )
+        fact = "The settings keep changing from run to run"
+        yield Note(fact, "steps and levels mix set-ups", "`cpr sweep` ranks them")
     yield from late_change_notes(history)
 
 
 def step_lines(step: Row) -> Iterator[str]:
-    line = f"{step['verdict']} since {step['run']}: {step['change_pct']:+.1f}% ({from_to(step['before_ns'], step['after_ns'], 'ns')})"
+    times = from_to(step["before_ns"], step["after_ns"], "ns")
+    line = f"{step['verdict']} since {step['run']}: {step['change_pct']:+.1f}% ({times})"
     yield f"{line}, most in {step['top_operator']}" if step["top_operator"] else line
     if step["changed"]:
         yield f"changed there: {step['changed']}"
@@ -11178,10 +11171,27 @@ def setup_key(name: str) -> str:
     return f"setup.{name}" if name in ("query", *SWEEP_KEYS, *SWEEP_QUERY_KEYS) else name
 
 
-def candidate_text(candidate: Candidate, names: Sequence[str]) -> str:
-    return ", ".join(
-        f"{name} {value_text(candidate.values[name])}" for name in names if candidate.values[name] is not None
-    )
+def shown_values(sweep: Sweep, candidate: Candidate) -> dict[str, Value | None]:
+    """A set-up's values under the names that vary. One variable sets both parts of IO_TASKS, so they show as one."""
+    values = {name: candidate.values[name] for name in sweep.names}
+    if all(f"{IO_TASKS}.{part}" in values for part in DEFAULT_IO_TASKS):
+        local = values.pop(f"{IO_TASKS}.local")
+        remote = values.pop(f"{IO_TASKS}.remote")
+        values[IO_TASKS] = local if local == remote else f"{local} local/{remote} remote"
+    return values
+
+
+def values_text(values: Mapping[str, Value | None]) -> str:
+    """`kvikio_nthreads 16, num_streams 32`."""
+    return ", ".join(f"{name} {'unknown' if value is None else value_text(value)}" for name, value in values.items())
+
+
+def candidate_text(sweep: Sweep, candidate: Candidate) -> str:
+    """What tells a set-up from the base."""
+    if candidate is sweep.base:
+        return "the base"
+    base = shown_values(sweep, sweep.base)
+    return values_text({name: value for name, value in shown_values(sweep, candidate).items() if value != base[name]})
 
 
 def sweep_row(sweep: Sweep, candidate: Candidate) -> Row:
@@ -11225,15 +11235,41 @@ def with_setups(
     return Table(figures.hstack(values).select(*before, *keys, *after), (*before, *keys), custom, shown=shown)
 
 
-def ranking_table(sweep: Sweep, rows: Mapping[Candidate, Row], names: Sequence[str]) -> Table:
-    """The set-ups of one sweep for people, with only the columns that say something."""
-    table = with_setups([(candidate, rows[candidate]) for candidate in sweep.candidates], names, (), SWEEP_KEYS)
-    is_base = pl.col("total_ns").is_not_null() & pl.col("low_pct").is_null()
-    verdict = pl.when(is_base).then(pl.lit("(base)")).otherwise("verdict")
-    shown: list[str | Cell] = [*(table.cell(setup_key(name)) for name in names), "runs", "total_ns", "change_pct"]
-    shown += [cell("Likely range", likely_range, "id"), "verdict"]
-    shown += [key for key in ("slower_queries", "spilled_bytes") if any(table.rows[key])]
-    return table._replace(rows=table.rows.with_columns(verdict=verdict), shown=shown, brief=True, default_limit=30)
+def setup_column(sweep: Sweep) -> Cell:
+    """One column for how each row of `with_setups` differs from the base. A column for each name would not fit."""
+    texts = {}
+    for candidate in sweep.candidates:
+        texts[tuple(mixed(candidate.values[name]) for name in sweep.names)] = candidate_text(sweep, candidate)
+    return cell("Set-up", lambda row: texts[tuple(row[setup_key(name)] for name in sweep.names)])
+
+
+def candidate_lines(row: Row) -> list[str]:
+    """The lines under a set-up: the queries that it slows, and what it spills."""
+    lines = []
+    if row["slower_queries"]:
+        lines.append(f"slows {queries_text(comma_separated(row['slower_queries']))}")
+    if row["spilled_bytes"]:
+        lines.append(f"spills {size_text(row['spilled_bytes'])}")
+    return lines
+
+
+def ranking_table(sweep: Sweep, rows: Mapping[Candidate, Row]) -> Table:
+    """The set-ups of one sweep, for people."""
+    table = with_setups([(candidate, rows[candidate]) for candidate in sweep.candidates], sweep.names, (), SWEEP_KEYS)
+
+    def unless_base(title: str, text: Callable[[Row], str | None], unit: str, key: str = "") -> Cell:
+        """A cell that is blank for the base, which alone has a total and no likely range."""
+        return cell(title, lambda row: "" if row["total_ns"] and row["low_pct"] is None else text(row), unit, key)
+
+    shown: list[str | Cell] = [
+        setup_column(sweep),
+        "runs",
+        "total_ns",
+        unless_base("Change", lambda row: human(row["change_pct"], "change"), "id", "change_pct"),
+        unless_base("Likely range", likely_range, "id"),
+        unless_base("Verdict", lambda row: row["verdict"], "text", "verdict"),
+    ]
+    return table._replace(shown=shown, details=candidate_lines, brief=True, default_limit=30)
 
 
 def value_order(value: Value | None) -> tuple[float, str]:
@@ -11246,33 +11282,33 @@ def grid_blocks(sweep: Sweep, down: str, across: str) -> Iterator[Block]:
     for best in sweep.timed[:1]:
         marks = dict.fromkeys(sweep.ties_with(best), "= ") | {best: "* "}
     rows: dict[Value | None, Row] = defaultdict(dict)
-    for candidate in sorted(sweep.candidates, key=lambda candidate: value_order(candidate.values[down])):
+    top_values = set()
+    for candidate in sweep.candidates:
+        values = shown_values(sweep, candidate)
         judged = sweep.judgement(candidate)
         text = judged.verdict if judged.change is None else human(as_percent(judged.change), "change")
-        row = rows[candidate.values[down]]
-        row["side"] = value_text(candidate.values[down])
-        row[f"at {candidate.values[across]}"] = marks.get(candidate, "") + ("base" if candidate is sweep.base else text)
-    values = sorted({candidate.values[across] for candidate in sweep.candidates}, key=value_order)
-    columns = [
-        Column("side", down, "id", ""),
-        *(Column(f"at {value}", value_text(value), "id", "") for value in values),
-    ]
-    yield f"Change in the total, with {across} across. * is the best, and = ties with it."
-    yield Table(frame_of(rows.values(), [column.key for column in columns]), ["side"], columns)
+        row = rows[values[down]]
+        row["side"] = value_text(values[down])
+        row[f"at {values[across]}"] = marks.get(candidate, "") + ("base" if candidate is sweep.base else text)
+        top_values.add(values[across])
+    columns = [Column("side", down, "id", "")]
+    columns += [Column(f"at {value}", value_text(value), "id", "") for value in sorted(top_values, key=value_order)]
+    in_order = [rows[value] for value in sorted(rows, key=value_order)]
+    yield f"The change in the total, with {across} across the top. * marks the best, and = its ties."
+    yield Table(frame_of(in_order, [column.key for column in columns]), ["side"], columns)
 
 
-def winner_text(sweep: Sweep, best: Candidate, names: Sequence[str]) -> str:
+def winner_text(sweep: Sweep, best: Candidate) -> str:
     judged = sweep.judgement(best)
     change = abs(as_percent(judged.change or 0))
+    name = candidate_text(sweep, best)
     if best is sweep.base:
-        text = f"No set-up beats the base, {candidate_text(best, names)}."
+        text = "No set-up beats the base."
     elif judged.verdict == "faster":
-        text = f"Best: {candidate_text(best, names)}. It takes {change:.0f}% less time than the base."
+        text = f"Best: {name}. It takes {change:.0f}% less time than the base."
     else:
         why = "under the threshold" if judged.verdict == "~" else "within the noise"
-        text = (
-            f"No set-up clearly beats the base. {candidate_text(best, names)} leads by {change:.1f}%, which is {why}."
-        )
+        text = f"No set-up clearly beats the base. {name} leads by {change:.1f}%, which is {why}."
     if not sweep.noise.freedom:
         return f"{text} No set-up was repeated, so this needs a second run of each to be trusted."
     if len(best.totals) == 1:
@@ -11280,90 +11316,90 @@ def winner_text(sweep: Sweep, best: Candidate, names: Sequence[str]) -> str:
     return text
 
 
-def winner_blocks(sweep: Sweep, names: Sequence[str], display: Display) -> Iterator[Block]:
+def how_to_set(sweep: Sweep, candidate: Candidate) -> Iterator[Block]:
+    """A set-up as a line to paste, and whatever that line cannot set."""
+    values = {name: candidate.values[name] for name in sweep.names if candidate.values[name] is not None}
+    if variables := variables_for(values, candidate.runs[-1].run.setup):
+        yield Shell(" ".join(variables))
+    if unset := [name for name, value in values.items() if value == DEFAULT]:
+        yield f"Leave {listed(unset)} unset."
+    set_values = {name: value for name, value in values.items() if value != DEFAULT}
+    if by_hand := {name: value for name, value in set_values.items() if not variables_for({name: value}, Setup())}:
+        yield f"It needs {values_text(by_hand)}, which no variable sets."
+
+
+def winner_blocks(sweep: Sweep, display: Display) -> Iterator[Block]:
     """The best set-up as a line to paste, its ties, the queries that it slows, and how to see why."""
     if not sweep.timed:
         yield Lead("No set-up finished every query with a warm iteration, so none is best.")
         return
     best = sweep.timed[0]
-    yield Lead(winner_text(sweep, best, names))
-    values = {name: best.values[name] for name in names}
-    if variables := variables_for(values, best.runs[-1].run.setup):
-        yield Shell(" ".join(variables))
-    if unset := [name for name, value in values.items() if value == DEFAULT]:
-        yield f"Leave {listed(unset)} unset."
-    if by_hand := [
-        name
-        for name, value in values.items()
-        if value not in (None, DEFAULT) and not variables_for({name: value}, Setup())
-    ]:
-        yield f"It needs {candidate_text(best, by_hand)}, which no variable sets."
+    yield Lead(winner_text(sweep, best))
+    yield from how_to_set(sweep, best)
     if ties := sweep.ties_with(best):
         more = f"; and {len(ties) - 3} more" if len(ties) > 3 else ""
-        yield f"Within the noise of it: {'; '.join(candidate_text(tie, names) for tie in ties[:3])}{more}."
+        yield f"It ties with: {'; '.join(candidate_text(sweep, tie) for tie in ties[:3])}{more}."
     if best is sweep.base:
         return
-    slower = [
-        f"query {query} ({as_percent(judged.change or 0):+.0f}%)"
-        for query, judged in sweep.slower_queries(best).items()
-    ]
-    yield f"It slows {listed(slower)}." if slower else "It slows no query clearly."
+    slower = []
+    for query, judged in sweep.slower_queries(best).items():
+        slower.append(f"query {query} ({as_percent(judged.change or 0):+.0f}%)")
+    yield f"It slows {listed(slower)}." if slower else "No query is clearly slower with it."
     before = sweep.base.complete_runs[-1].run.argument
     after = best.complete_runs[-1].run.argument
     if before and after:
         flags = ["--ignore-setup"] if sweep.selection.ignore_setup else []
-        yield Shell(
-            display.suggest("compare", *sweep.selection.as_flags(), *flags, inputs=[before, after]),
-            "For each query's change:",
-        )
+        command = display.suggest("compare", *sweep.selection.as_flags(), *flags, inputs=[before, after])
+        yield Shell(command, "For each query's change:")
 
 
 def sweep_blocks(sweep: Sweep, title: str, rows: Mapping[Candidate, Row], display: Display) -> Iterator[Block]:
-    names = [name for name in sweep.base.values if len({candidate.values[name] for candidate in sweep.candidates}) > 1]
     if title:
         yield Lead(f"Runs with {title}")
-    table = ranking_table(sweep, rows, names)
+    base_values = shown_values(sweep, sweep.base)
+    if base_values:
+        yield f"The base has {values_text(base_values)}."
+        yield ""
+    table = ranking_table(sweep, rows)
     with suppress(UsageError):  # --sort names a key that varies only between kinds of work
         table = arranged(table, display)
     yield table
     if len(sweep.candidates) == 1:
         yield from ("These runs have one set-up, so there is nothing to rank.", "")
         return
-    if len(names) == 2:
-        yield from grid_blocks(sweep, *names)
+    if len(base_values) == 2:
+        yield from grid_blocks(sweep, *base_values)
+    queries = counted(len(sweep.queries), "query", "queries")
     source = "measured, and at least --drift" if sweep.noise.freedom else "assumed, from --drift"
     yield (
-        f"Total is the sum of the warm medians of {counted(len(sweep.queries), 'query', 'queries')}, as a geometric mean "
-        f"over the runs. Identical runs differ by about {sweep.noise.sigma:.1%} ({source})."
+        f"Total is the sum of the warm medians of {queries}, as a geometric mean over the runs. "
+        f"Identical runs differ by about {sweep.noise.sigma:.1%} ({source})."
     )
     yield ""
-    yield from winner_blocks(sweep, names, display)
+    yield from winner_blocks(sweep, display)
     yield ""
+
+
+def candidate_note(sweep: Sweep, candidate: Candidate) -> Note | None:
+    """Why a set-up has no total, or why some of its runs do not count."""
+    runs = listed((summary.run.name for summary in candidate.runs), 3)
+    if candidate.failed:
+        fact = f"{capitalised(queries_text(candidate.failed))} failed in {runs}"
+        return Note(fact, "that set-up has no total and cannot win")
+    if failed_elsewhere := sorted({query for each in candidate.runs for query in each.run.failed}, key=query_order):
+        return Note(f"{capitalised(queries_text(failed_elsewhere))}, which --query leaves out, failed in {runs}")
+    if not candidate.totals:
+        fact = f"Not every query has a warm iteration in {runs}"
+        return Note(fact, "that set-up has no total", "Record at least 2 iterations")
+    partial_runs = [summary.run.name for summary in candidate.runs if not summary.warm.keys() >= set(sweep.queries)]
+    return Note(f"Left out: {listed(partial_runs, 3)}, which did not run every query") if partial_runs else None
 
 
 def sweep_notes(sweep: Sweep) -> Iterator[Note]:
-    for candidate in sweep.candidates:
-        runs = listed((summary.run.name for summary in candidate.runs), 3)
-        if candidate.failed:
-            yield Note(
-                f"{capitalised(queries_text(candidate.failed))} failed in {runs}",
-                "that set-up has no total and cannot win",
-            )
-        elif not candidate.totals:
-            yield Note(
-                f"There is no warm iteration of every query in {runs}",
-                "that set-up has no total",
-                "Record at least 2 iterations",
-            )
-        elif partial_runs := [
-            summary.run.name for summary in candidate.runs if not summary.warm.keys() >= set(sweep.queries)
-        ]:
-            yield Note(f"Left out: {listed(partial_runs, 3)}, which did not run every query")
+    yield from filter(None, (candidate_note(sweep, candidate) for candidate in sweep.candidates))
     if left_out := [query for query in sweep.selected if query not in sweep.queries]:
-        yield Note(
-            f"Not every set-up ran {queries_text(left_out)}",
-            "the totals leave that out, and the best set-up is untried there",
-        )
+        fact = f"Not every set-up ran {queries_text(left_out)}"
+        yield Note(fact, "the totals leave that out, and the best set-up is untried there")
     if sweep.base is not sweep.asked_base:
         yield Note("The base set-up has no total", f"changes are against that of {sweep.base.runs[0].run.name}")
 
@@ -11378,15 +11414,7 @@ def sweep_view(inputs: SweepRuns, selection: Selection, display: Display) -> Doc
     summaries = distinct_runs([summary_of(run, selection) for run in inputs.runs], notes.append)
     base = None
     if inputs.base:
-        identity = (inputs.base.started, inputs.base.iterations, inputs.base.setup)
-        base = next(
-            (
-                summary
-                for summary in summaries
-                if (summary.run.started, summary.run.iterations, summary.run.setup) == identity
-            ),
-            None,
-        )
+        base = next((summary for summary in summaries if summary.run.is_same_as(inputs.base)), None)
         if base is None:
             base = summary_of(inputs.base, selection)
             summaries.insert(0, base)
@@ -11397,21 +11425,17 @@ def sweep_view(inputs: SweepRuns, selection: Selection, display: Display) -> Doc
         notes.append(Note(fact, "each kind is ranked on its own", "--ignore-setup ranks them together"))
     names, sweeps = sweeps_of(groups, base, selection)
     titles = work_titles(groups)
-    notes += [
-        note._replace(run=title) for sweep, title in zip(sweeps, titles, strict=True) for note in sweep_notes(sweep)
-    ]
+    titled = list(zip(sweeps, titles, strict=True))
+    notes += [note._replace(run=title) for sweep, title in titled for note in sweep_notes(sweep)]
     if "query" in chosen_keys(selection.by, ("query",)):
-        table = with_setups(
-            [pair for sweep in sweeps for pair in sweep_query_rows(sweep)], names, ["query"], SWEEP_QUERY_KEYS
-        )
+        query_rows = [pair for sweep in sweeps for pair in sweep_query_rows(sweep)]
+        table = with_setups(query_rows, names, ["query"], SWEEP_QUERY_KEYS)
+        if len(sweeps) == 1:
+            table = table._replace(shown=["query", setup_column(*sweeps), *SWEEP_QUERY_KEYS])
         footer = ["Warm is each run's median, as a geometric mean over the runs. Changes are against the base set-up."]
         return listing(table, display, notes, footer)
     rows = {candidate: sweep_row(sweep, candidate) for sweep in sweeps for candidate in sweep.candidates}
-    blocks = (
-        block
-        for sweep, title in zip(sweeps, titles, strict=True)
-        for block in sweep_blocks(sweep, title, rows, display)
-    )
+    blocks = (block for sweep, title in titled for block in sweep_blocks(sweep, title, rows, display))
     return Document(arranged(with_setups(list(rows.items()), names, (), SWEEP_KEYS), display), blocks, notes)
 
 
@@ -11519,9 +11543,8 @@ def plan_view(recording: Recording, selection: Selection, display: Display) -> D
         return listing(plan_tree_table(rows, plan), display, notes, footer)
     table = plan_table(rows)
     (cost,) = table.bar
-    costliest = table._replace(
-        rows=ranked(rows.drop_nulls("node"), cost), shown=["query", *table.shown], default_limit=15
-    )
+    by_cost = ranked(rows.drop_nulls("node"), cost)
+    costliest = table._replace(rows=by_cost, shown=["query", *table.shown], default_limit=15)
     for query in costliest.rows["query"].head(1):
         flags = ["--query", query, "--results", results.file.path, *selection._replace(query=()).as_flags()]
         footer.append(Shell(display.suggest("plan", *flags), "For a query's whole tree:"))
@@ -11556,12 +11579,11 @@ class Page:
         self.display = display._replace(sort=None, limit=None, program="cpr")
         self.diagnosis = Diagnosis(self.trace, self.results, selection, self.display)
         cases = cases_that_matter(self.diagnosis.cases(["cause"]), working_ns(self.diagnosis))
-        self.findings = [finding_of(case, self.diagnosis.pass_ns) for case in cases]
+        self.findings = findings_of(cases, working_ns(self.diagnosis))
         self.comparison = None
         if base:
-            self.comparison = Comparison(
-                base, run_of_trace(self.trace, self.trace.name), selection._replace(iteration=())
-            )
+            new = run_of_trace(self.trace, self.trace.name)
+            self.comparison = Comparison(base, new, selection._replace(iteration=()))
         self.queries = queries_view(self.trace, selection, self.display)
         self.plan_tables: dict[Query, Table] = {}
         self.notes = [*run_notes(self.trace), *diagnosis_notes(self.diagnosis), *self.queries.notes]
@@ -11598,9 +11620,8 @@ class Page:
 
     def run_text(self) -> str:
         trace = self.trace
-        parts = [
-            f"{count} x {name or 'GPU'}" for name, count in Counter(gpu.name for gpu in trace.gpus.values()).items()
-        ]
+        models = Counter(gpu.name or "GPU" for gpu in trace.gpus.values())
+        parts = [f"{count} x {model}" for model, count in models.items()]
         parts.append(counted(len(trace.processes), "process", "processes"))
         parts.append(f"{time_text(trace.bounds.duration)} recorded")
         if trace.domains[trace.rules.domain] and trace.rules.domain != OPERATOR_DOMAIN:
@@ -11613,9 +11634,7 @@ class Page:
             return
         yield from diagnosis_leads(self.diagnosis)
         yield from self.findings
-        yield ASSUMPTIONS
-        yield from how_to_confirm(self.diagnosis, self.findings)
-        yield from cold_text(self.diagnosis)
+        yield from diagnosis_footer(self.diagnosis, self.findings)
 
     def query_findings(self, query: Query, windows: pl.DataFrame) -> list[Finding]:
         """The first few findings of one query, and those that the page's own findings link to."""
@@ -11630,19 +11649,19 @@ class Page:
         """How a query changed from the base: a few words for its title, and its blocks. Nothing if it did not."""
         if not self.comparison:
             return [], []
-        row = next(
-            (row for row in self.comparison.rows if row["query"] == query and row["verdict"] in MOVED_VERDICTS), None
-        )
-        if row is None:
+        moved = {row["query"]: row for row in self.comparison.rows if row["verdict"] in MOVED_VERDICTS}
+        if query not in moved:
             return [], []
+        row = moved[query]
         words = f"{row['verdict']}, {row['change_pct']:+.0f}%"
-        lead = Lead(f"Against the base: {words} ({from_to(row['base_ns'], row['new_ns'], 'ns')}).")
+        lead = Lead(f"Against the base: {words} ({times_text(row)}).")
         return [words], [lead, *(f"{sentence(line)}." for line in explanation(self.comparison, row))]
 
     def window_blocks(self, window: Row, among_how_many: int) -> Iterator[Block]:
         """The timeline and the tables of one iteration. A page's size must not follow the events."""
         if among_how_many > 1:
-            yield f"From here on, figures are of iteration {window['iteration']} ({time_text(window['duration_ns'])}), the nearest to the median."
+            which = f"iteration {window['iteration']} ({time_text(window['duration_ns'])})"
+            yield f"From here on, figures are of {which}, the nearest to the median."
         bounds = Bounds(window["start"], window["end"])
         spans = window_spans(self.trace, bounds, with_memory=has_memory_lanes(self.trace))
         if len(spans):
@@ -11655,11 +11674,12 @@ class Page:
         samples = windows.filter("sample") if windows["sample"].any() else windows
         middle = samples.sort("duration_ns").row(len(samples) // 2, named=True)
         query = as_query(middle["query"])
-        summary = [
-            time_text(warm_median(samples["duration_ns"].to_list())) if middle["sound"] else "failed or cut short"
-        ]
-        if middle["sound"] and len(samples) > 1:
-            summary = [f"median {time}" for time in summary]
+        if not middle["sound"]:
+            summary = ["failed or cut short"]
+        elif len(samples) > 1:
+            summary = [f"median {time_text(warm_median(samples['duration_ns'].to_list()))}"]
+        else:
+            summary = [time_text(middle["duration_ns"])]
         change_words, blocks = self.change_blocks(query)
         summary += change_words
         if len(self.diagnosis.queries) > 1 and (findings := self.query_findings(query, windows)):
@@ -11714,9 +11734,8 @@ LAUNCH_KEYS = keys_of(
     "launch kernel duration_ns grid block registers occupancy_pct sm_pct memory_pct nvtx operator top_rule"
 )
 METRIC_KEYS = keys_of("launch counter value unit")
-RULE_LINK = (
-    r"@url:([^:@]*):[^@]*@|@(?:section:[^:@]*|sass:[^:@]*|source:[^@]*?:\d+):([^@]*)@"  # its groups are the text
-)
+# A link in a rule's message. Its groups are the link's text.
+RULE_LINK = r"@url:([^:@]*):[^@]*@|@(?:section:[^:@]*|sass:[^:@]*|source:[^@]*?:\d+):([^@]*)@"
 NCU_TABLES = ("ncu-launches", "ncu-metrics", "ncu-rules")
 INSTRUCTION_BYTES = 16
 
@@ -11854,13 +11873,12 @@ def rule_results(action: Any, launch: int) -> list[RuleResult]:
             title = message.get("title") or rule.get("name")
             scope = scopes.get(estimate.get("type"))
             results.append(RuleResult(launch, rule["rule_identifier"], title, scope, estimate.get("speedup"), text))
-    return sorted(
-        results, key=lambda result: (("global", "local", None).index(result.scope), -(result.speedup_pct or 0))
-    )
+    scope_order = ("global", "local", None)
+    return sorted(results, key=lambda result: (scope_order.index(result.scope), -(result.speedup_pct or 0)))
 
 
 def launch_row(action: Any, launch: int, rules: Sequence[RuleResult]) -> Row:
-    """A launch's HEADLINES and LAUNCH_KEYS but the operator, and its `full_name`, `workload`, `gpu` and NVTX `stack`."""
+    """A launch's HEADLINES, its LAUNCH_KEYS except `operator`, and its `full_name workload gpu` and NVTX `stack`."""
     row = {}
     for key, name in HEADLINES.items():
         value = metric_value(action, name)
@@ -12080,9 +12098,8 @@ def counters_in(profile: Profile, names: Sequence[str], globs: str, tell: Tell, 
 def missing_headlines(keys: Sequence[str]) -> list[Note]:
     if not keys:
         return []
-    return [
-        Note(f"Missing: {listed(keys)}", remedy=capitalised(how_to_collect(",".join(HEADLINES[key] for key in keys))))
-    ]
+    metrics = ",".join(HEADLINES[key] for key in keys)
+    return [Note(f"Missing: {listed(keys)}", remedy=capitalised(how_to_collect(metrics)))]
 
 
 def no_workloads_note(workload: str, others: int) -> Note:
@@ -12172,10 +12189,11 @@ def inspect_table(rows: pl.DataFrame, rules: Sequence[RuleResult]) -> Table:
         where = "" if row["scope"] == "global" else " in one unit"
         return f"{title}: saves up to {human(row['speedup_pct'], 'pct')}{where}"
 
+    def message(row: Row) -> list[str]:
+        return [row["message"]] if row["scope"] and row["message"] in shown_messages else []
+
     table = sectioned_list(rows, lambda row: without_unit(row["name"], unit(row)), value)
-    return table._replace(
-        details=lambda row: [row["message"]] if row["scope"] and row["message"] in shown_messages else []
-    )
+    return table._replace(details=message)
 
 
 def ncu_inspect_view(profile: Profile, selection: LaunchSelection, display: Display) -> Document:
@@ -12194,7 +12212,7 @@ def ncu_inspect_view(profile: Profile, selection: LaunchSelection, display: Disp
 
 
 def chosen_metrics(profile: Profile, selection: LaunchSelection, notes: list[Note]) -> pl.DataFrame:
-    """The `kernel` and METRIC_KEYS of the selected launches: for `--counter`, or else the headlines. It adds to `notes`."""
+    """The `kernel` and METRIC_KEYS of the selected launches, for `--counter` or the headlines. It adds to `notes`."""
     metrics = profile.rows("metrics", selection.launch)
     recorded = metrics["counter"].unique().sort().to_list()
     if selection.counter:
@@ -12227,9 +12245,9 @@ def paired_metrics(base: pl.DataFrame, new: pl.DataFrame) -> pl.DataFrame:
     new = new.with_columns(pair=pair)
     base_launches = base.select("pair", "kernel", base_launch="launch").unique()
     new_launches = new.select("pair", new_kernel="kernel", new_launch="launch").unique()
-    values = base.select("pair", "counter", "unit", base="value").join(
-        new.select("pair", "counter", new_unit="unit", new="value"), on=["pair", "counter"], how="full", coalesce=True
-    )
+    base_values = base.select("pair", "counter", "unit", base="value")
+    new_values = new.select("pair", "counter", new_unit="unit", new="value")
+    values = base_values.join(new_values, on=["pair", "counter"], how="full", coalesce=True)
     before = pl.col("base").cast(pl.Float64, strict=False)
     after = pl.col("new").cast(pl.Float64, strict=False)
     change = pl.when(before != 0).then((after - before) / before.abs() * 100).when(after == before).then(0.0)
@@ -12336,9 +12354,8 @@ def ncu_stalls_view(profile: Profile, selection: LaunchSelection, display: Displ
     )
     keys = [] if by == "reason" else list(place_keys(code, by, notes.append))
     samples = pl.col("value").filter(~pl.col("not_issued")).sum()
-    rows = grouped(
-        values, [*keys, "reason"], samples=samples, not_issued_samples=pl.col("value").filter("not_issued").sum()
-    )
+    not_issued = pl.col("value").filter("not_issued").sum()
+    rows = grouped(values, [*keys, "reason"], samples=samples, not_issued_samples=not_issued)
     rows = ranked(rows, "samples")
     if keys:
         sums = {key: pl.sum(key) for key in STALL_COUNTS}
@@ -12408,9 +12425,8 @@ def costliest_launch(trace: Trace, selection: Selection) -> Row:
         need_domain(trace)
         choices = trace.operators["operator"].unique().sort()
         if not (operators := matching(choices, selection.operator)):
-            raise CprError(
-                f"{trace.name} has no operator '{selection.operator}'; choose --operator from {listed(choices, 30)}"
-            )
+            remedy = f"choose --operator from {listed(choices, 30)}"
+            raise CprError(f"{trace.name} has no operator '{selection.operator}'; {remedy}")
         launches = launches.filter(pl.col("operator").is_in(operators))
     no_true_kernel = pl.col("kernel").str.starts_with(GRAPH_NAME) | (pl.col("kernel") == DECOMPRESSION_NAME)
     names = kernel_names(trace, selection).filter(~no_true_kernel.fill_null(False))
@@ -12473,9 +12489,8 @@ def ncu_command_view(trace: Trace, selection: Selection, display: Display) -> Do
     notes: list[Note] = []
     program = program_to_profile(trace, launch["process"], notes.append)
     if counted_by_ncu["thread"].n_unique() > 1 or len(trace.processes) > 1:
-        notes.append(
-            Note("Several threads or processes launch kernels", "--launch-skip may reach another launch of this one")
-        )
+        effect = "--launch-skip may reach another launch of this one"
+        notes.append(Note("Several threads or processes launch kernels", effect))
     output = re.sub(r"[^A-Za-z0-9_]+", "-", f"{inside.label if inside else ''}-{names['kernel']}").strip("-")
     words = [
         *("ncu", "--target-processes", "all"),
@@ -12586,9 +12601,8 @@ def csv_column(column: pl.Series, *, is_mixed: bool) -> pl.Series:
 def render_csv(document: Document) -> str:
     table = document.data.whole()
     mixed_keys = mixed_columns(table)
-    columns = [
-        csv_column(column, is_mixed=column.name in mixed_keys) for column in table.rows.cast({pl.Enum: pl.String})
-    ]
+    rows = table.rows.cast({pl.Enum: pl.String})
+    columns = [csv_column(column, is_mixed=column.name in mixed_keys) for column in rows]
     return pl.DataFrame(columns).write_csv().removesuffix("\n")
 
 
@@ -12707,7 +12721,7 @@ def plain_grid(table: Table, cells: Sequence[Cell]) -> Grid:
 def tree_grid(table: Table) -> Grid:
     """The rows as leaves under the totals of their branches. If there are few top branches, all are shown."""
     keys = list(table.keys)
-    measures = [table.cell(key) for key in table.rows.columns if key not in keys]
+    measures = [cell for cell in table.cells() if cell.column.key not in keys]
     children: dict[tuple[Any, ...], list[Row]] = defaultdict(list)  # by the values of the keys above them
     for depth, level in enumerate([*table.branches, table.rows]):
         if depth > 0 or len(level) > 40:
@@ -12797,11 +12811,12 @@ def wrapped(text: str, width: int | None) -> list[str]:
     """Lines no wider than a width, broken at spaces or punctuation where there is any. No character is dropped."""
     if width is None or cell_width(text) <= width:
         return [text]
+    at_spaces = re.compile(r" *[^ ]+ *").findall
     between_words = re.compile(WORD).findall
     after_punctuation = re.compile(r"[^._:,(<]*[._:,(<]+ *|.+").findall
     anywhere = partial(rich_cells.chop_cells, width=width)
     pieces = [text]
-    for cut in (between_words, after_punctuation, anywhere):
+    for cut in (at_spaces, between_words, after_punctuation, anywhere):
         pieces = [part for piece in pieces for part in (cut(piece) if cell_width(piece.rstrip()) > width else [piece])]
     lines = [""]
     for piece in pieces:
@@ -12853,9 +12868,9 @@ class ColumnFitter:
 
     def __init__(self, grid: Grid) -> None:
         self.columns = grid.columns
-        self.texts = [
-            {column.title, *(line.cells[at] for line in grid.lines)} for at, column in enumerate(grid.columns)
-        ]
+        self.texts = []  # the distinct texts of each column
+        for at, column in enumerate(grid.columns):
+            self.texts.append({column.title, *(line.cells[at] for line in grid.lines)})
         self.texts[0].update(line.margin.first + line.cells[0] for line in grid.lines)
         self.widths = [max(map(cell_width, texts)) for texts in self.texts]
 
@@ -12885,7 +12900,7 @@ class ColumnFitter:
         return None
 
     def panels(self, table: Table, room: int | None) -> list[Panel]:
-        """The whole table as one panel if it fits. Otherwise it goes on in further ones, which repeat the leading keys."""
+        """The whole table as one panel if it fits. If not, it goes on in further ones that repeat the leading keys."""
         places = range(len(self.columns))
         if room is None:
             return [self.unwrapped(places)]
@@ -12919,9 +12934,10 @@ def padded_cell(text: str, column: Column, width: int, margin: Margin) -> list[s
 
 def row_text(line: Line, columns: Sequence[Column], panel: Panel) -> list[str]:
     """One row, on as many lines as its wrapped cells need."""
-    cells = [
-        padded_cell(line.cells[at], columns[at], width, Margin() if at else line.margin) for at, width in panel.items()
-    ]
+    cells = []
+    for at, width in panel.items():
+        margin = line.margin if at == 0 else Margin()
+        cells.append(padded_cell(line.cells[at], columns[at], width, margin))
     return [
         (" " * GAP).join(part or " " * width for part, width in zip(parts, panel.values(), strict=True))
         for parts in itertools.zip_longest(*cells)
@@ -13066,16 +13082,16 @@ def markdown_details(table: Table, lines: Iterable[Line]) -> Iterator[str]:
         return
     for line in lines:
         if details := [text for text in table.details(line.row) if text not in line.row.values()]:
-            yield from ("", f"**{markdown_text(branch_label(key, line.row[key]))}**", "")
+            name = branch_label(key, line.row[key]) if key in WINDOW else line.cells[0]
+            yield from ("", f"**{markdown_text(name)}**", "")
             yield from (f"- {markdown_text(detail)}" for detail in details)
 
 
 def markdown_table(table: Table) -> Iterator[str]:
     """Markdown has room for every row and, unless the table is `brief`, for every key."""
     table = table.whole()
-    columns, lines = plain_grid(
-        table, table.cells() if table.brief else [table.cell(key) for key in table.rows.columns]
-    )
+    cells = table.cells() if table.brief else [table.cell(key) for key in table.rows.columns]
+    columns, lines = plain_grid(table, cells)
     folded = [line for line in lines if table.fold and table.fold.holds(line.row)]
     in_view = [line for line in lines if not (table.fold and table.fold.holds(line.row))]
     if in_view or not folded:
@@ -13176,15 +13192,12 @@ class Lanes:
         self.duration = max(chart.end - chart.start, 1)
         spans = self.with_rank_lanes(chart.spans)
         keys = ["group", "lane"]
-        order = (
-            pl.when(pl.first("group") == LaneGroup.RANK.value).then(pl.first("process")).otherwise(pl.min("start_ns"))
-        )
-        lanes = grouped(
-            spans, keys, size=pl.sum("duration_ns"), order=order, device=pl.first("device"), peak=pl.max("bytes")
-        )
-        kept = lanes.sort(pl.col("group") == LaneGroup.OPERATOR.value, -pl.col("size"), maintain_order=True).head(
-            MOST_LANES
-        )
+        is_rank = pl.first("group") == LaneGroup.RANK.value
+        order = pl.when(is_rank).then(pl.first("process")).otherwise(pl.min("start_ns"))
+        size = pl.sum("duration_ns")
+        lanes = grouped(spans, keys, size=size, order=order, device=pl.first("device"), peak=pl.max("bytes"))
+        operators_last = pl.col("group") == LaneGroup.OPERATOR.value
+        kept = lanes.sort(operators_last, -pl.col("size"), maintain_order=True).head(MOST_LANES)
         kept = kept.sort("device", "group", "order", "lane").with_row_index("place")
         self.omitted = len(lanes) - len(kept)
 
@@ -13235,22 +13248,18 @@ class Lanes:
             .unique("left", keep="first")
         )
         cells = [Step()] * len(bins)
-        for at, name, duration, level, peak in leading.select(
-            "left", "name", "duration_ns", "bytes", "peak"
-        ).iter_rows():
-            cells[at] = (
-                Step(quarters[at], name, duration)
-                if peak is None
-                else Step(math.ceil(4 * level / peak), size_text(level))
-            )
+        for at, name, duration, level, peak in leading.select("left", "name", "duration_ns", "bytes", "peak").rows():
+            if peak is None:
+                cells[at] = Step(quarters[at], name, duration)
+            else:
+                cells[at] = Step(math.ceil(4 * level / peak), size_text(level))
         return [cells[at : at + steps] for at in range(0, len(cells), steps)]
 
     def remarks(self) -> list[str]:
         remarks = ["A stronger shade is busy for more of its time. Each lane's figure is its wall time, or its peak."]
         if self.omitted:
-            remarks.append(
-                f"{counted(self.omitted, 'shorter lane is', 'shorter lanes are')} left out; --format perfetto has all."
-            )
+            omitted = counted(self.omitted, "shorter lane is", "shorter lanes are")
+            remarks.append(f"{omitted} left out; --format perfetto has all.")
         return remarks
 
 
@@ -13306,12 +13315,12 @@ def svg_strip(lane: Lane, cells: Sequence[Step], top: int) -> str:
         strokes[look].append(f"M{x} 0h{len(times)}")
         longest[look].append(max(times))
         x += len(times)
-    paths = [
-        f'<path d="{"".join(parts)}" opacity="{0.2 + shade / 5:g}" data-ns="{" ".join(map(short_number, longest[shade, name]))}">'
-        f"<title>{markup_text(name)}</title></path>"
-        for (shade, name), parts in strokes.items()
-        if shade
-    ]
+    paths = []
+    for (shade, name), parts in strokes.items():
+        if shade:
+            durations_ns = " ".join(map(short_number, longest[shade, name]))
+            attributes = f'd="{"".join(parts)}" opacity="{0.2 + shade / 5:g}" data-ns="{durations_ns}"'
+            paths.append(f"<path {attributes}><title>{markup_text(name)}</title></path>")
     track = f'<rect y="{top}" width="100%" height="14" fill="#888" opacity=".1"/>'
     box = f'y="{top}" height="14" viewBox="0 -1 {len(cells)} 2" preserveAspectRatio="none"'
     return f'{track}<svg {box} stroke="{lane.paint.colour}" stroke-width="2">{"".join(paths)}</svg>'
@@ -13325,9 +13334,8 @@ def svg_lanes(lanes: Lanes, top: int) -> str:
     for place, (lane, cells) in enumerate(zip(lanes.lanes, lanes.in_steps(steps), strict=True)):
         y = top + 16 + place * LANE_PITCH
         strips.append(svg_strip(lane, cells, y))
-        labels.append(
-            f'<text x="4" y="{y - 4}">{markup_text(lane.name)}<tspan dx="8" opacity=".7">{lane.figure}</tspan></text>'
-        )
+        figure = f'<tspan dx="8" opacity=".7">{lane.figure}</tspan>'
+        labels.append(f'<text x="4" y="{y - 4}">{markup_text(lane.name)}{figure}</text>')
     return "\n".join([*strips, f'<g class="labels">{"".join(labels)}</g>'])
 
 
@@ -13344,8 +13352,9 @@ def render_svg(document: Document) -> str:
     key = "".join(f'<tspan fill="{paint.colour}">&#9632;</tspan> {paint.name} &#160; ' for paint in paints)
     captions = [key, *map(markup_text, lanes.remarks())]
     size = f'width="900" height="{bottom + 26 + 16 * len(captions)}"'
+    font = 'font-family="sans-serif" font-size="12" fill="#222"'
     parts = [
-        f'<svg xmlns="http://www.w3.org/2000/svg" {size} font-family="sans-serif" font-size="12" fill="#222" role="img">',
+        f'<svg xmlns="http://www.w3.org/2000/svg" {size} {font} role="img">',
         '<rect width="100%" height="100%" fill="white"/>',
         f'<text x="4" y="16" font-weight="bold">{markup_text(chart.title)}: {time_text(lanes.duration)}</text>',
     ]
@@ -13373,9 +13382,8 @@ def on_tracks(spans: pl.DataFrame) -> pl.DataFrame:
 
 def render_perfetto(document: Document) -> str:
     """Chrome's Trace Event Format, in microseconds from the first span. Spans that may not nest are asynchronous."""
-    everything = chart_of(document).spans.with_columns(
-        ts=(pl.col("start_ns") - pl.min("start_ns")) / 1000, dur=pl.col("duration_ns") / 1000
-    )
+    since_first = pl.col("start_ns") - pl.min("start_ns")
+    everything = chart_of(document).spans.with_columns(ts=since_first / 1000, dur=pl.col("duration_ns") / 1000)
     is_memory = pl.col("group") == LaneGroup.MEMORY.value
     spans = on_tracks(everything.filter(~is_memory)).with_columns(pl.col("name").fill_null("unknown"), cat="lane")
     asynchronous = spans.filter(~pl.col("nests")).with_row_index("id")
@@ -13426,8 +13434,12 @@ section > p, .where, .key, summary span, output, .axis { color: var(--soft); }
 p.lead { color: var(--ink); font-weight: 600; }
 code, pre { font: .85rem ui-monospace, monospace; }
 pre { margin: .4rem 0; white-space: pre-wrap; color: var(--soft); }
-pre.paste { padding: .4rem .6rem; border: 1px solid var(--accent); border-radius: 6px; color: var(--ink); user-select: all; }
-.notes { margin: .5rem 0; padding: .4rem .8rem .4rem 1.8rem; border-left: 3px solid var(--warn); background: var(--card); }
+pre.paste {
+  padding: .4rem .6rem; border: 1px solid var(--accent); border-radius: 6px; color: var(--ink); user-select: all;
+}
+.notes {
+  margin: .5rem 0; padding: .4rem .8rem .4rem 1.8rem; border-left: 3px solid var(--warn); background: var(--card);
+}
 :focus-visible { outline: 2px solid var(--accent) !important; }
 
 /* Findings, bars and their keys */
@@ -13467,7 +13479,9 @@ details[open] { padding-bottom: 1.5rem; }
 summary { padding: .5rem; cursor: pointer; }
 summary span { margin-left: .6rem; }
 :target { scroll-margin-top: 5rem; }
-article:target, details:has(:target) > summary { outline: 2px solid var(--accent); outline-offset: -2px; border-radius: 8px; }
+article:target, details:has(:target) > summary {
+  outline: 2px solid var(--accent); outline-offset: -2px; border-radius: 8px;
+}
 
 /* The timeline. Its axis stays in view while its lanes scroll past. */
 figure { margin: 0; }
@@ -13476,7 +13490,9 @@ figcaption { position: sticky; top: 0; z-index: 1; background: var(--paper); }
 .controls button { flex: none; width: 2.2rem; height: 2rem; }
 output { font-size: .85rem; line-height: 1.2; }
 .axis { position: relative; height: 1.2rem; overflow: hidden; border-bottom: 1px solid var(--line); font-size: 12px; }
-.axis span { position: absolute; bottom: 0; padding-left: 3px; border-left: 1px solid var(--soft); white-space: nowrap; }
+.axis span {
+  position: absolute; bottom: 0; padding-left: 3px; border-left: 1px solid var(--soft); white-space: nowrap;
+}
 figure .scroll > svg { display: block; width: 100%; font-size: 12px; fill: currentColor; }
 
 /* On a phone each row wraps, and each figure has its title beside it. So nothing is cut or off the screen. */
@@ -13668,9 +13684,8 @@ def html_cell(table: Table, row: Row, cell: Cell, anchors: set[str], guide: str 
 
 def html_bar(table: Table, row: Row, longest: float) -> str:
     if is_stacked(table):
-        styles = [
-            f"{width_style(row[key], longest)};background:{SPLIT_PAINTS[key].colour}" for key in table.bar if row[key]
-        ]
+        parts = [key for key in table.bar if row[key]]
+        styles = [f"{width_style(row[key], longest)};background:{SPLIT_PAINTS[key].colour}" for key in parts]
     else:
         styles = [width_style(row[key] or 0, longest) for key in table.bar]
     return f'<td class="chart"><div class="bar">{"".join(map(swatch, styles))}</div></td>'
@@ -13683,17 +13698,14 @@ def html_rows(table: Table, rest_place: int | None, anchors: set[str]) -> Iterat
     longest = max((sum(row[key] or 0 for key in table.bar) for row in rows if not is_total(table, row)), default=0)
     for place, row in enumerate(rows):
         guide = f'<span class="guide">{table.margin(row).first}</span>' if table.margin else ""
-        cells = [
-            html_cell(table, row, first_cell, anchors, guide),
-            *(html_cell(table, row, cell, anchors) for cell in other_cells),
-        ]
+        cells = [html_cell(table, row, first_cell, anchors, guide)]
+        cells += [html_cell(table, row, cell, anchors) for cell in other_cells]
         if table.bar and not is_total(table, row):
             cells.append(html_bar(table, row, longest))
         lines = [f"<tr>{''.join(cells)}</tr>"]
         if details := table.details(row) if table.details else ():
-            lines.append(
-                f'<tr><td class="details" colspan="{len(cells)}">{"<br>".join(map(markup_text, details))}</td></tr>'
-            )
+            content = "<br>".join(map(markup_text, details))
+            lines.append(f'<tr><td class="details" colspan="{len(cells)}">{content}</td></tr>')
         if is_total(table, row):
             opening = '<tbody class="total">'
         else:
@@ -13728,7 +13740,8 @@ def html_chart(chart: Chart) -> Iterator[str]:
     ticks = "".join(f'<span style="left:{x}">{label}</span>' for x, label in axis_ticks(lanes.duration))
     yield f'<figure data-ns="{lanes.duration}"><figcaption>{ZOOM_CONTROLS}<div class="axis">{ticks}</div></figcaption>'
     label = f"{markup_text(chart.title)}: {time_text(lanes.duration)}"
-    yield f'<div class="scroll" tabindex="0"><svg height="{LANE_PITCH * len(lanes.lanes)}" role="img" aria-label="{label}">'
+    height = LANE_PITCH * len(lanes.lanes)
+    yield f'<div class="scroll" tabindex="0"><svg height="{height}" role="img" aria-label="{label}">'
     yield svg_lanes(lanes, top=0)
     yield "</svg></div></figure>"
     yield html_key(unique(lane.paint for lane in lanes.lanes))
@@ -13743,10 +13756,11 @@ def html_finding_title(finding: Finding, anchors: set[str]) -> str:
     title = markup_text(finding.title)
     if finding.query is None:
         return title
-    query = linked(markup_text(f"query {finding.query}"), anchor(finding.query, finding.cause), anchors)
-    return (
-        f"{title}, most of all in {query}" if anchor(finding.query, finding.cause) in anchors else f"{title}, {query}"
-    )
+    query = markup_text(f"query {finding.query}")
+    target = anchor(finding.query, finding.cause)
+    if target not in anchors:  # the page has only this query
+        return f"{title}, {query}"
+    return f"{title}, most of all in {linked(query, target, anchors)}"
 
 
 def html_advice(finding: Finding) -> Iterator[str]:
@@ -13792,7 +13806,8 @@ def html_overview(overview: Overview, place: Place) -> Iterator[str]:
     yield '<div class="overview">'
     yield from (f"<p>{markup_text(lead)}</p>" for lead in overview.leads)
     if finding := overview.finding:
-        yield f'<p class="lead">Fix first: {html_finding_title(finding, place.anchors)}. It could save {finding.gain}.</p>'
+        title = html_finding_title(finding, place.anchors)
+        yield f'<p class="lead">Fix first: {title}. It could save {finding.gain}.</p>'
         if not finding.advice:
             yield f"<p>{markup_text(finding.evidence)}</p>"
         yield from html_advice(finding)
@@ -13982,9 +13997,7 @@ FLAGS = {
     "--total": switch("sum the selected iterations into one group; with --by process, show a row for each process"),
     "--operator": option("only operators that match", "GLOB"),
     "--kernel": option("only kernels whose short or demangled name matches", "GLOB"),
-    "--pattern": option(
-        "group by parts of the demangled names: each named group becomes a key", "REGEX", regular_expression
-    ),
+    "--pattern": option("group by the named groups that match in each demangled name", "REGEX", regular_expression),
     "--full-names": switch("show demangled kernel names"),
     "--gaps": switch("list the single gaps, longest first, with what the host was doing"),
     "--os": switch("show OS calls, such as pread and pthread_mutex_lock, in place of CPU samples"),
@@ -14174,9 +14187,12 @@ def with_run_before(request: Request, text: str) -> TwoRuns:
     *_, base = earlier
     same_work = [run for run in earlier if not work_differences(run.setup, new.setup)]
     if same_work and same_work[-1] is not base:
-        request.notes.append(
-            Note(f"The latest earlier run that did the same work is {same_work[-1].name}", remedy="Name it as BASE")
-        )
+        fact = f"The latest earlier run that did the same work is {same_work[-1].name}"
+        request.notes.append(Note(fact, remedy="Name it as BASE"))
+    compared = {*base.iterations, *new.iterations}
+    if others := unique(query for run in same_work for query in run.iterations if query not in compared):
+        fact = f"Only earlier runs in {name.file} have {queries_text(sorted(others, key=query_order))}"
+        request.notes.append(Note(fact, "nothing here is said of that"))
     return TwoRuns(base, new)
 
 
@@ -14188,7 +14204,7 @@ def two_runs(request: Request) -> TwoRuns:
 
 
 def distinct_inputs(texts: Sequence[str]) -> list[str]:
-    """The arguments that each name runs of their own. A report stands for its export, unless that is of an older run."""
+    """The arguments, less any export whose report is among them too. An export of an older run stays."""
     paths = {typed_path(text): text for text in texts if not is_ours(typed_path(text))}
     reports = {stem_of(path): path for path in paths if sniff(path) == "report"}
     older = [
@@ -14203,9 +14219,8 @@ def many_runs(request: Request) -> Iterator[Run]:
     """One after another, so that only one report is in memory. A run goes by its file's name, if no other has that."""
     texts = distinct_inputs(request.names)
     if not texts:
-        raise UsageError(
-            f"`{request.options['command'].name}` needs runs; name a results file, or a report for each run"
-        )
+        command = request.options["command"]
+        raise UsageError(f"`{command.name}` needs runs; name a results file, or a report for each run")
     paths = [RunName.parse(text).path for text in texts]
     files_by_name = Counter(path.name for path in unique(paths))
     for text, path in zip(texts, paths, strict=True):
@@ -14297,9 +14312,8 @@ def write_page(request: Request, selection: Selection, _display: Display) -> Doc
     else:
         save_page(target.resolve(), text)
     row: Row = {"path": path_text(target or "-"), "bytes": len(text.encode(errors="backslashreplace"))}
-    return Document(
-        arranged(Table(frame_of([row], ("path", "bytes")), ["path"]), display), [Shell(row["path"])], page.notes
-    )
+    table = Table(frame_of([row], ("path", "bytes")), ["path"])
+    return Document(arranged(table, display), [Shell(row["path"])], page.notes)
 
 
 class Argument(NamedTuple):
@@ -14325,9 +14339,7 @@ ONE_RECORDING = ONE_RUN._replace(open=one_recording)
 TWO_RUNS = Inputs(
     two_runs,
     [
-        Argument(
-            "BASE", "the earlier run: a report, a folder, FILE:LINE, or a results file for its last run", "earlier"
-        ),
+        Argument("BASE", "the earlier run: a report, a folder, FILE:LINE, or a results file's last run", "earlier"),
         Argument("[NEW]", "the later run. If BASE is given alone, its last two runs are compared", "later"),
     ],
     EXPORT_FLAGS,
@@ -14351,21 +14363,24 @@ TWO_PROFILES = Inputs(
 # ---- What the help says besides flags and keys
 
 Topics = Mapping[str, Mapping[str, str]]  # lists of names and what they mean, each under a title
+NO_TOPICS: Topics = {}
 
 TERMS = {
     "operator": "an NVTX range of cudf-polars, such as Join or Scan. ConvertIR and ExecuteIR are not operators",
     "iteration": "a `Query N - Iteration M` range. An event belongs to the one that it overlaps most",
     "warm": "after a query's first iteration (--warmup), and neither failed nor cut short",
     "one pass": "each query once: the mean of its warm iterations, summed over the queries",
-    "host time": "the time of an operator's ranges, summed over all threads. A nested operator counts in its parent too",
+    "host time": "the time of an operator's ranges, summed over threads. A nested operator counts in its parent too",
     "wall time": "the time in which at least one of those ranges was open",
     "device time": "the time of the kernels launched while it was the innermost operator on their thread",
 }
 FILES = {
     "report.sqlite": "the export. cpr runs `nsys export` once to make it, and again if the report changes",
     "report.parquet/": "the cache. `cpr clean` removes it. Both go to ~/.cache/cpr if the report's folder is read-only",
-    "yours": "a file that you name is never replaced, except a damaged --sqlite, or that one with --force-export",
-    "copies": "an export works anywhere without nsys. So does a report with its cache, for the questions asked before",
+    "replacing": "cpr never replaces a file that you name, except that of --sqlite if it is damaged, or if you add "
+    "--force-export",
+    "without nsys": "an export can be read on any machine. So can a report with its cache, for the questions that "
+    "were asked before",
 }
 EXIT_STATUSES = {
     "0": "fine",
@@ -14386,7 +14401,7 @@ DIAGNOSE_TOPICS: Topics = {
         for number, rule in enumerate(RULES, 1)
     },
     "settings": {
-        "source": "they are those of cudf-polars 26.10, and are given only for its streaming engine. Their effects are untested",
+        "source": "cudf-polars 26.10. They are given only for its streaming engine, and their effects are untested",
         "now": "the current value comes from --results, or from the report. Otherwise the default is assumed",
         "trying one": "put the variable before your command. The runner's own flag for the same setting wins over it",
         IO_TASKS: "a number sets it for both local and remote files",
@@ -14401,8 +14416,8 @@ SUMMARY_TOPICS: Topics = {
     "where NVIDIA's cpr.py gives other figures": {
         "bytes": "local and mmap reads count, and those of kvikio 26.10. If kvikio was not recorded, bytes are null",
         "processes": "domain, correlation and device ids are resolved for each process",
-        "launches": "driver-API and graph launches count. A graph traced whole is one kernel, and so is each job of the "
-        "decompression engine",
+        "launches": "driver-API and graph launches count. A graph traced whole is one kernel, and so is each job of "
+        "the decompression engine",
         "nesting": "of two ranges that start together, the one that ends first is innermost",
         "filters": "ranges and bytes get their iteration before --query and --iteration apply, so nothing counts twice",
         "scans": "SplitScan and FusedScan labels give a scan its file, and are operators only with --all-types. "
@@ -14416,7 +14431,7 @@ SETUP_HELP = {
     "the work": f"{', '.join(WORK_NAMES)}. Runs that differ in one of these did different work",
     "the rest": "the data set's path, collect_traces, the GPU and CPU, each library's version, and every setting",
     "unknown": "what only one run records is not a change. A report records only its GPUs",
-    "FILE:LINE": "names one run of a results file. Neighbouring lines with one set-up and no query in common are one run",
+    "FILE:LINE": "names a run in a results file. Neighbouring lines with one set-up and no query in common are one run",
 }
 COMPARE_TOPICS: Topics = {
     "how a query is judged": {
@@ -14432,8 +14447,9 @@ COMPARE_TOPICS: Topics = {
     },
     "the gate": {
         "exit 3": "a query is slower",
-        "exit 4": "none is, but the gate cannot tell: a query is failed, unknown or missing from NEW; or it is unclear, "
-        "and all of its 3 or more iterations are over 15% slower; or the runs did different work",
+        "exit 4": "no query is slower, but the gate cannot tell. That is when a query is failed, unknown or missing "
+        "from NEW; when it is unclear, yet all of its 3 or more iterations are over 15% slower; or when the runs did "
+        "different work",
     },
     "a run's set-up": SETUP_HELP,
 }
@@ -14482,7 +14498,7 @@ class Command(NamedTuple):
     custom: Sequence[Column] = ()  # keys that do not mean here what COLUMNS says
     required: str = ""  # the flags that it cannot do without
     flag_help: Mapping[str, str] = {}  # for flags that do not mean here what FLAGS says
-    topics: Topics = {}
+    topics: Topics = NO_TOPICS
 
     def columns(self) -> list[Column]:
         known = COLUMNS | {column.key: column for column in self.custom}
@@ -14802,7 +14818,7 @@ MAIN_EXAMPLES = (
     "summary report.nsys-rep --query 3",
     "io --query 0 --iteration 1 --format json | jq .total_bytes",
     "compare base.nsys-rep new.nsys-rep --gate",
-    "COMMAND --help",
+    "diagnose --help",
 )
 
 
@@ -14947,9 +14963,8 @@ def sort_positionals(options: Row) -> None:
         reports.insert(0, options["statement"])
         options["statement"] = reports.pop()
     if "by" in options:
-        keys = [
-            word for word in reports if word.lower().strip(",") in options["command"].by and not os.path.exists(word)
-        ]
+        not_files = [word for word in reports if not os.path.exists(word)]
+        keys = [word for word in not_files if word.lower().strip(",") in options["command"].by]
         options["by"] += dimensions(" ".join(keys))
         options["reports"] = [word for word in reports if word not in keys]
 
@@ -15040,9 +15055,8 @@ def rendered(document: Document, request: Request) -> str:
     if form == "table":
         return render_text(document, screen_of(sys.stdout))
     if form == "envelope":
-        return render_envelope(
-            document, request.options["command"].name, list(map(str, request.reports)), document.notes
-        )
+        reports = list(map(str, request.reports))
+        return render_envelope(document, request.options["command"].name, reports, document.notes)
     return RENDERERS[form](document)
 
 
