@@ -919,7 +919,9 @@ class QuerySection(NamedTuple):
 class Overview(NamedTuple):
     """The top of a page: what matters most."""
 
-    leads: Sequence[str]
+    change: Sequence[str]  # against a base, if there is one: the news, and then what explains it
+    changed_query: Query  # the one that changed most, if any did
+    limit: str  # whether the GPU limits the run
     finding: Finding | None
 
 
@@ -8004,7 +8006,7 @@ def distinct_runs(summaries: Sequence[RunSummary], tell: Tell) -> list[RunSummar
     A logged run that is there already is left out. If it is there as a report, that report gets its set-up.
     """
     reports = [summary.run for summary in summaries if not summary.run.logged]
-    logged_setups = {}  # by the name of a report
+    logged_setups: dict[str, Setup] = {}  # by the name of a report
     by_start_time: dict[int | None, list[Run]] = defaultdict(list)
     kept = []
     repeats = []
@@ -9885,7 +9887,7 @@ def profile_the_kernel(case: Case) -> Advice | None:
     flags = [f"--kernel=*{kernel.name}*" if is_functor else f"--kernel={kernel.name}"]
     if (operator := leading_operator(case)) and "://" not in operator:
         flags.insert(0, f"--operator={operator}")
-    text = "Nsight Compute can say why it is slow. This prints the ncu command line that profiles it:"
+    text = f"Nsight Compute can say why {kernel.name} is slow. This prints the ncu command that profiles it:"
     return Advice(text, command=case.run.display.suggest("ncu command", *flags))
 
 
@@ -10212,7 +10214,7 @@ def cold_text(diagnosis: Diagnosis) -> Iterator[str]:
     elif leading:
         parts = [f"{CAUSES[cause].title} (+{time_text(time)})" for cause, time in leading.items()]
         text += f" It has more of: {listed(parts)}."
-    yield f"{text} To diagnose it, add --iteration 0."
+    yield f"{text} To diagnose it, add `--iteration 0`."
 
 
 def how_to_confirm(diagnosis: Diagnosis, findings: Sequence[Finding]) -> Iterator[Block]:
@@ -10660,6 +10662,11 @@ class Comparison:
             row["strategy_change"] = "; ".join(self.strategy_changes.get(query, ())) or None
             rows.append(dict.fromkeys(COMPARE_KEYS) | row | judged.interval())
         return rows
+
+    def largest_change(self) -> Row | None:
+        """The row of the query that got slower by most, or else of the one that got faster by most."""
+        moved = [row for row in self.rows if row["verdict"] in ("slower", "faster")]
+        return max(moved, key=lambda row: (row["verdict"] == "slower", abs(row["change_pct"])), default=None)
 
     def reasons_gate_cannot_tell(self) -> Iterator[str]:
         if self.different_work:
@@ -11611,12 +11618,21 @@ class Page:
         return list(by_fact.values())
 
     def overview(self) -> Overview:
-        leads = [headline(self.comparison)] if self.comparison else []
-        if self.comparison and self.comparison.differences and not self.comparison.different_work:
-            leads.append(f"Changed: {listed(self.comparison.differences, 3)}.")
+        limit = ""
         if self.findings:
-            leads.append(limit_text(self.diagnosis, of_what=f"the {time_text(working_ns(self.diagnosis))} of work"))
-        return Overview(leads, next(iter(self.findings), None))
+            limit = limit_text(self.diagnosis, of_what=f"the {time_text(working_ns(self.diagnosis))} of work")
+        overview = Overview((), None, limit, next(iter(self.findings), None))
+        if not (comparison := self.comparison):
+            return overview
+        if comparison.different_work:
+            return overview._replace(change=[headline(comparison)])
+        change = [headline(comparison)]
+        if comparison.differences:
+            change.append(f"Changed: {listed(comparison.differences, 3)}.")
+        row = comparison.largest_change()
+        if row and row["top_operator"]:
+            change.append(f"{row['top_operator']} moved most.")
+        return overview._replace(change=change, changed_query=row["query"] if row else None)
 
     def run_text(self) -> str:
         trace = self.trace
@@ -13434,6 +13450,7 @@ section > p, .where, .key, summary span, output, .axis { color: var(--soft); }
 p.lead { color: var(--ink); font-weight: 600; }
 code, pre { font: .85rem ui-monospace, monospace; }
 pre { margin: .4rem 0; white-space: pre-wrap; color: var(--soft); }
+pre.deeper::before { content: "For the figures: "; font-family: system-ui, sans-serif; }
 pre.paste {
   padding: .4rem .6rem; border: 1px solid var(--accent); border-radius: 6px; color: var(--ink); user-select: all;
 }
@@ -13504,7 +13521,7 @@ figure .scroll > svg { display: block; width: 100%; font-size: 12px; fill: curre
   tr { display: flex; flex-wrap: wrap; gap: 0 .8rem; }
   th, td, td.details { padding: 0; }
   thead:not(:has(button)), th.chart, td.blank { display: none; }
-  thead tr::before { content: "Sort by"; font-size: .85rem; }
+  thead tr::before { content: "Sort by"; padding: .2rem 0; font-size: .85rem; }
   th button { display: block; padding: .2rem 0; text-decoration: underline; }
   .text, .long { min-width: 0; overflow-wrap: anywhere; }
   td.name { font-weight: 600; }
@@ -13799,16 +13816,27 @@ def html_finding(finding: Finding, place: Place) -> Iterator[str]:
         yield f'<p class="where">{markup_text(finding.where)}</p>'
     yield f"<p>{markup_text(finding.evidence)}</p>"
     yield from html_advice(finding)
-    yield f"<pre>{markup_text(finding.command)}</pre></article>"
+    yield f'<pre class="deeper">{markup_text(finding.command)}</pre></article>'
+
+
+def html_change(overview: Overview, place: Place) -> str:
+    """The news against the base in bold, what explains it, and a link to the query that changed most."""
+    news, *explanations = map(markup_text, overview.change)
+    query = overview.changed_query
+    if query is not None:
+        explanations.append(linked(markup_text(f"See query {query}."), anchor(query), place.anchors))
+    return f"<p><strong>{news}</strong> {' '.join(explanations)}</p>"
 
 
 def html_overview(overview: Overview, place: Place) -> Iterator[str]:
     yield '<div class="overview">'
-    yield from (f"<p>{markup_text(lead)}</p>" for lead in overview.leads)
+    if overview.change:
+        yield html_change(overview, place)
     if finding := overview.finding:
+        yield f"<p>{markup_text(overview.limit)}</p>"
         title = html_finding_title(finding, place.anchors)
         yield f'<p class="lead">Fix first: {title}. It could save {finding.gain}.</p>'
-        if not finding.advice:
+        if not (finding.advice and overview.change):  # there is no room for everything on a phone's first screen
             yield f"<p>{markup_text(finding.evidence)}</p>"
         yield from html_advice(finding)
     yield "</div>"
