@@ -121,6 +121,25 @@ def test_a_gap_names_what_filled_it(cpr):
     assert rows[:2] == [(1, 1010, None, "cudaFree"), (0, 1000, None, "cudaMemPoolDestroy")]
 
 
+@pytest.mark.parametrize(
+    ("calls", "function"),
+    [
+        ([(1, 100, 220)], None),
+        ([(1, 100, 590)], None),
+        ([(1, 100, 610)], "cudaMalloc"),
+        ([(1, 100, 400), (1, 500, 800)], "cudaMalloc"),
+        ([(1, 100, 400), (2, 100, 400)], None),
+        ([(1, 700, 5000)], None),
+    ],
+    ids=["12%", "49%", "51%", "two calls in turn", "two calls at once", "mostly after the gap"],
+)
+def test_a_gap_names_only_a_function_that_fills_most_of_it(cpr, calls, function):
+    run = Run().window(0, 0, 0, 1020).kernel("k", 0, 10, start=0).kernel("k", 1, 10, start=1010)
+    for thread, start, end in calls:
+        run.call("cudaMalloc", start, end, thread=thread)
+    assert cpr.rows("duration_ns function", "idle", run, "--gaps") == [(1000, function)]
+
+
 def test_summary_never_reads_the_calls_and_api_reads_them_once(cpr, fixture, monkeypatch):
     reads, export = [], fixture("host.sqlite")
     monkeypatch.setitem(

@@ -47,7 +47,7 @@ def test_kernels_that_were_not_recorded_have_not_vanished(cpr):
 def test_a_rank_without_records(cpr):
     run = Run().window(1, 0, 0, 100).range("Join", 1, 99).kernel("k", 2, 9).range("Join", 1, 99, process=2)
     assert cpr.rows("device_time_ns", "summary", run, "--by", "process")[::2] == [(9,), (None,)]
-    assert "process 2 has no CUDA records" in cpr.notes
+    assert "process 2 has no cuda records" in cpr.notes.lower()
     rows = cpr.rows("cause at_least_ns", "diagnose", run)
     assert {least for _, least in rows} == {0} and "imbalance" not in dict(rows)
 
@@ -136,9 +136,10 @@ def test_an_iteration_on_the_cpu_changes_no_operator(cpr):
     assert set(cpr.rows("change_ns", *words, "cause")) == {(0,)}
 
 
-def test_a_page_gives_no_findings_for_a_query_that_they_leave_out(cpr, tmp_path):
-    first, second = (tmp_path / cpr.text("html", stops_early()).strip()).read_text().split("<details")[1:]
-    assert "Kernels in Join" in first and "<article>" not in second
+def test_a_page_gives_no_findings_for_a_query_that_they_leave_out(cpr):
+    run = stops_early().window(0, 0, -100, 0).range("Scan", -99, -1).kernel("k", -98, 90)
+    _top, *queries = cpr.text("html", run, "-o", "-").split("<details")
+    assert ["<article" in section for section in queries] == [True, True, False]
 
 
 def test_operators_without_any_executeir_are_no_fallback(cpr):

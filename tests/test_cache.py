@@ -22,7 +22,8 @@ def export(tmp_path):
 @pytest.fixture
 def reads(monkeypatch):
     """Grows by one each time that an export is read."""
-    calls, real = [], product.read_export
+    calls = []
+    real = product.read_export
     monkeypatch.setattr(product, "read_export", lambda export: calls.append(export) or real(export))
     return calls
 
@@ -65,17 +66,25 @@ def test_another_version_rebuilds(cpr, export, reads, monkeypatch, name, value):
 @pytest.mark.parametrize("name", ["manifest.json", "kernels.parquet", "domain_ranges.parquet", "names.parquet"])
 @pytest.mark.parametrize("damage", ["removed", "empty", "flipped", "list", "foreign"])
 def test_damage_heals(cpr, export, reads, tmp_path, name, damage):
-    kernel_time(cpr, export), kernel_time(cpr, save(tmp_path / "other.sqlite", 9))
+    def kernels_of(source):  # `kernels` itself would be answered from its cached sums
+        return cpr.rows("operator kernel duration_ns", "sql", "select * from kernels", source)
+
+    kernels_of(export)
+    kernels_of(save(tmp_path / "other.sqlite", 9))
     path = Path(f"r.parquet/cpr-{name}")
     data = path.read_bytes()
-    flipped = (
-        data.replace(b'"kernel_ns": 5', b'"kernel_ns": 6') if name.endswith("json") else data[:9] + b"\xff" + data[10:]
-    )
-    foreign = Path("other.parquet/cpr-kernels.parquet").read_bytes()
-    path.write_bytes({"flipped": flipped, "list": b"[]", "foreign": foreign}.get(damage, b""))
     if damage == "removed":
         path.unlink()
-    assert [kernel_time(cpr, export), kernel_time(cpr, export), len(reads)] == [5, 5, 3]
+    elif damage == "flipped" and name.endswith("json"):
+        path.write_bytes(data.replace(b'"kernel_ns": 5', b'"kernel_ns": 6'))
+    elif damage == "flipped":
+        path.write_bytes(data[:9] + b"\xff" + data[10:])
+    else:
+        foreign = Path("other.parquet/cpr-kernels.parquet").read_bytes()
+        path.write_bytes({"empty": b"", "list": b"[]", "foreign": foreign}[damage])
+    reads.clear()
+    assert kernels_of(export) == kernels_of(export) == [("Join", "k", 5)]
+    assert len(reads) == 1
 
 
 @pytest.mark.parametrize("name", ["r.parquet", "r.parquet/2026-01-01.parquet"])
@@ -83,7 +92,8 @@ def test_the_users_data_in_the_caches_place_is_left_alone(cpr, export, reads, na
     Path(name).parent.mkdir(exist_ok=True)
     Path(name).write_text("mine")
     assert [kernel_time(cpr, export), kernel_time(cpr, export), len(reads)] == [5, 5, 1]
-    assert len(cpr.json("clean", export)) == 11
+    cached = {str(path) for path in Path(os.environ["XDG_CACHE_HOME"]).rglob("cpr-*")}
+    assert {row["path"] for row in cpr.json("clean", export)} == cached != set()
     assert sorted(str(path) for path in Path().rglob("*") if path.is_file()) == [name, "r.sqlite"]
     assert os.listdir(Path(os.environ["XDG_CACHE_HOME"], "cpr")) == []
 
@@ -100,8 +110,9 @@ def test_a_full_disk_costs_only_a_note(cpr, export, monkeypatch):
 
 def test_clean_removes_only_the_cache(cpr, export):
     kernel_time(cpr, export)
+    sizes = {path.name: path.stat().st_size for path in Path("r.parquet").iterdir()}
     Path("r.parquet/cpr-mine.parquet").touch()
-    assert len(cpr.json("clean")) == 11
+    assert {Path(path).name: size for path, size in cpr.rows("path bytes", "clean")} == sizes
     assert (sorted(os.listdir()), os.listdir("r.parquet")) == (["r.parquet", "r.sqlite"], ["cpr-mine.parquet"])
     assert cpr.json("clean", ".") == []
 

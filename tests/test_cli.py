@@ -1,6 +1,7 @@
 """Flags, help, sorting, limits and the envelope."""
 
 import json
+import re
 import shlex
 import subprocess
 import sys
@@ -23,7 +24,12 @@ def test_help_fits_a_terminal_and_its_examples_parse(cpr, monkeypatch, name):
     lines = cpr.text(*name.split(), "--help").splitlines()
     assert lines[0].startswith("usage: cpr") and max(map(len, lines)) <= 80
     for example in (line for line in lines if line.startswith("  cpr ")):
-        assert product.parse(shlex.split(example.split(" | ")[0].split(" > ")[0])[1:])["command"]
+        command_line, *_redirection = re.split(r" [|>] ", example)
+        _program, *words = shlex.split(command_line)
+        if "--help" in words:
+            assert cpr.text(*words).startswith("usage: cpr")
+        else:
+            assert product.parse(words)["command"]
 
 
 def test_help_and_version_import_no_library():
@@ -31,7 +37,7 @@ def test_help_and_version_import_no_library():
         "import sys, cpr; cpr.main(['--version']); cpr.main([]); print({'polars', 'numpy', 'rich'} & {*sys.modules})"
     )
     out = subprocess.run([sys.executable, "-c", program], cwd=ROOT, capture_output=True, text=True).stdout
-    assert out.startswith(f"cpr {product.__version__}\n") and out.endswith("set()\n") and "  wall  " in out
+    assert out.startswith(f"cpr {product.__version__}\n") and out.endswith("set()\n") and "wall time" in out
 
 
 @pytest.mark.parametrize("query", ["9", "Q9", "q09", "query 9"])
@@ -80,7 +86,7 @@ def test_a_table_says_what_it_left_out_and_other_formats_leave_nothing(cpr):
         (["summary", "--format", "svg"], "invalid choice"),
         (["summary", "--window", "("], "not a regular expression"),
         (["summary", "--nope"], "does not take --nope"),
-        (["idle", "--gaps", "--by", "operator"], "one of the two"),
+        (["idle", "--gaps", "--by", "operator"], "--gaps lists single gaps"),
         (["schema"], "choose from diagnose, queries"),
         (["sumary"], "try `cpr summary`"),
         (["ncu", "."], "try `cpr ncu summary .`"),
@@ -112,5 +118,6 @@ def test_the_envelope_of_a_failure(cpr):
 
 
 def test_the_help_lists_every_command_once(cpr):
-    listed = [line.split()[0] for line in cpr.text("--help").splitlines() if line.startswith("    ")]
+    commands, _, _ = cpr.text("--help").partition("options:")
+    listed = re.findall(r"(?m)^    (\w+)", commands)
     assert sorted(listed) == sorted({command.name.split()[0] for command in product.COMMANDS} | {"schema"})

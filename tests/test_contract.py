@@ -17,22 +17,31 @@ import cpr as product
 OUTPUT = "--format --sort --limit"
 CACHE = "--parquet-cache --no-parquet-cache --use-cache --no-use-cache"
 EXPORT = f"--no-export --force-export --export-type --ignore-memory-limit {CACHE}"
-RUN = f"--query --iteration --window --domain --kvikio-domain --sqlite {EXPORT}"
+LABELS = "--window --domain --kvikio-domain --exclude"
+RUNS = f"--query --warm --warmup {LABELS} {EXPORT}"
+RUN = f"--iteration --sqlite {RUNS}"
 LAUNCH = f"--launch --kernel --nvtx-range --grid --block --domain {CACHE}"
 FLAGS = {
-    "queries": f"--by --warmup --exclude {RUN}",
-    "summary": f"--by --detail --exclude --all-types {RUN}",
-    "io": f"--by {RUN}",
-    "kernels": f"--by --operator --kernel --full-names --pattern --exclude {RUN}",
-    "copies": f"--by --exclude {RUN}",
-    "idle": f"--by --gaps --exclude {RUN}",
-    "timeline": f"--warmup --exclude {RUN}",
-    "compare": "--by --gate --threshold --drift --warmup --full-names --query --window --domain --kvikio-domain "
-    f"--exclude {EXPORT}",
-    "sql": f"--exclude {RUN}",
+    "diagnose": f"--by --results {RUN}",
+    "queries": f"--by {RUN}",
+    "summary": f"--by --detail --total --mean --all-types {RUN}",
+    "io": f"--by --mean {RUN}",
+    "kernels": f"--by --operator --kernel --detail --full-names --pattern --mean {RUN}",
+    "copies": f"--by --mean {RUN}",
+    "api": f"--by --mean {RUN}",
+    "cpu": f"--by --os --mean {RUN}",
+    "memory": f"--by {RUN}",
+    "idle": f"--by --gaps --mean {RUN}",
+    "timeline": RUN,
+    "compare": f"--by --gate --threshold --drift --ignore-setup --full-names {RUNS}",
+    "trend": f"--by --threshold {RUNS}",
+    "sweep": f"--by --base --threshold --drift --ignore-setup {RUNS}",
+    "plan": f"--results {RUN}",
+    "html": f"--output --base --results --threshold --drift --ignore-setup {RUN}",
+    "sql": RUN,
     "info": RUN,
     "clean": "",
-    "ncu command": f"--operator --kernel --exclude {RUN}",
+    "ncu command": f"--operator --kernel {RUN}",
     "ncu summary": LAUNCH,
     "ncu launches": LAUNCH,
     "ncu ranges": LAUNCH,
@@ -44,6 +53,32 @@ FLAGS = {
     "ncu disasm": LAUNCH,
     "ncu sources": LAUNCH,
     "ncu compare": f"--counter --new-launch {LAUNCH}",
+}
+DIMENSIONS = {  # what --by takes
+    "diagnose host.sqlite": "cause query operator",
+    "io host.sqlite": "query iteration process file transport size",
+    "kernels host.sqlite": "query iteration process device stream operator call kernel functor",
+    "copies host.sqlite": "query iteration process device operator direction memory call source target reason",
+    "api host.sqlite": "query iteration process operator call kind function",
+    "cpu cpu.sqlite": "query iteration process operator call module function",
+    "cpu cpu.sqlite --os": "query iteration process operator call function",
+    "idle host.sqlite": "query iteration device operator",
+}
+KEYS = {  # those that golden.txt lacks
+    "diagnose host.sqlite": "cause operator at_least_ns at_most_ns at_least_pct at_most_pct top_query evidence advice "
+    "command setting current proposed env",
+    "kernels host.sqlite --detail": "operator kernel count device_time_ns device_pct mean_ns max_ns blocks sm_fill_pct",
+    "cpu cpu.sqlite": "operator function samples samples_pct",
+    "cpu cpu.sqlite --os": "operator function count host_time_ns max_ns",
+    "compare demo.sqlite demo-slower.sqlite": "query base_ns new_ns change_pct low_pct high_pct base_n new_n verdict "
+    "top_operator base_spikes new_spikes base_spilled_bytes new_spilled_bytes strategy_change",
+    "compare runner/base.jsonl runner/version-26.02.jsonl --by setup": "name base new",
+    "trend nights.jsonl": "query run before_ns after_ns change_pct verdict top_operator changed",
+    "sweep nights.jsonl": "polars runs total_ns change_pct low_pct high_pct verdict slower_queries spilled_bytes",
+    "sweep nights.jsonl --by query": "query polars median_ns change_pct verdict",
+    "plan runner/traces.sqlite --results runner/traces.jsonl": "query node parent type detail decision count rows "
+    "host_time_ns wall_time_ns device_time_ns wait_ns",
+    "html cpu.sqlite": "path bytes",
 }
 LAUNCHES = "launch kernel duration_ns grid block registers occupancy_pct sm_pct memory_pct nvtx operator top_rule"
 NCU_KEYS = {
@@ -71,8 +106,11 @@ TABLES = {  # a column is an Int64, unless it is marked as $text or as a ?boolea
     "kernels": "query iteration process thread device stream $operator $call $kernel $full_name launch_ns start_ns "
     "end_ns duration_ns",
     "copies": "query iteration process thread device stream $operator $direction $memory bytes launch_ns start_ns "
-    "end_ns duration_ns",
+    "end_ns duration_ns $call source target $reason count",
     "reads": "query iteration process thread $operator $file $transport ?write bytes start_ns end_ns duration_ns",
+    "api": "query iteration process thread $operator $call $kind $function start_ns end_ns duration_ns load_ns",
+    "allocations": "query iteration process thread device $operator $call $memory address bytes start_ns end_ns "
+    "duration_ns",
 }
 GOLDEN = re.findall(r"(?ms)^\$ cpr (.*?)\n(.*?)(?=^\$ |\Z)", (ROOT / "tests" / "golden.txt").read_text())
 ESTIMATES = ("low_pct", "high_pct")  # an interval may be estimated better
@@ -81,7 +119,14 @@ ESTIMATES = ("low_pct", "high_pct")  # an interval may be estimated better
 @pytest.fixture(scope="module")
 def fixtures(tmp_path_factory):
     folder = tmp_path_factory.mktemp("contract") / "fixtures"
-    return shutil.copytree(ROOT / "fixtures", folder, ignore=shutil.ignore_patterns("*.parquet"))
+    shutil.copytree(ROOT / "fixtures", folder, ignore=shutil.ignore_patterns("*.parquet"))
+    Run().range("Scan", 0, 9).sample(1, "f").os_call("pread", 2, 5).save(folder / "cpu.sqlite")
+    return folder
+
+
+def csv_keys(cpr, *words):
+    header, *_ = cpr.text(*words, "--format", "csv").splitlines()
+    return header.split(",")
 
 
 @pytest.mark.parametrize("command", FLAGS)
@@ -103,14 +148,28 @@ def test_golden_outputs(cpr, fixtures, monkeypatch, command, shown):
         close = {key: pytest.approx(value) if type(value) is float else value for key, value in expected.items()}
         assert {key: row[key] for key in expected} == close
         assert [type(row[key]) for key in expected] == list(map(type, expected.values()))
-    assert cpr.text(*shlex.split(command), "--format", "csv").partition("\n")[0].split(",")[: len(keys)] == keys
+    assert csv_keys(cpr, *shlex.split(command))[: len(keys)] == keys
+
+
+@pytest.mark.parametrize("command", KEYS)
+def test_keys(cpr, fixtures, monkeypatch, command):
+    monkeypatch.chdir(fixtures)
+    keys = KEYS[command].split()
+    assert csv_keys(cpr, *command.split())[: len(keys)] == keys
+
+
+@pytest.mark.parametrize("command", DIMENSIONS)
+def test_dimensions_become_the_leading_keys(cpr, fixtures, monkeypatch, command):
+    monkeypatch.chdir(fixtures)
+    keys = DIMENSIONS[command].split()
+    assert csv_keys(cpr, *command.split(), "--by", ",".join(keys))[: len(keys)] == keys
 
 
 @pytest.mark.parametrize("words", NCU_KEYS)
 def test_ncu_keys(cpr, nsight_compute, words):
     shutil.copyfile(next(nsight_compute.glob("extras/samples/*/transposeCoalesced.ncu-rep")), "k.ncu-rep")
-    header = cpr.text("ncu", *words.split(), "k.ncu-rep", "--format", "csv").partition("\n")[0].split(",")
-    assert header[: len(NCU_KEYS[words].split())] == NCU_KEYS[words].split()
+    keys = NCU_KEYS[words].split()
+    assert csv_keys(cpr, "ncu", *words.split(), "k.ncu-rep")[: len(keys)] == keys
 
 
 def test_the_keys_of_clean_and_of_the_envelope(cpr):
@@ -129,8 +188,10 @@ def test_the_keys_of_clean_and_of_the_envelope(cpr):
         ("timeline demo.sqlite --format svg", 0),
         ("timeline demo.sqlite --format perfetto", 0),
         ("schema ncu launches", 0),
+        ("html cpu.sqlite -o page.html", 0),
         ("compare demo.sqlite demo-slower.sqlite", 0),
         ("summary absent.sqlite", 1),
+        ("memory demo.sqlite", 1),
         ("summary demo.sqlite --nope", 2),
         ("compare demo.sqlite demo-slower.sqlite --gate", 3),
         ("compare demo.sqlite recorded/aborted.sqlite --gate", 4),
@@ -143,10 +204,13 @@ def test_exit_statuses(cpr, fixtures, monkeypatch, no_nsys, words, status):
 
 
 def test_python_names(fixtures):
-    assert {"CprError", "Tables", "load", "main"} <= set(product.__all__)
+    assert {"CprError", "Tables", "frame", "load", "main"} <= set(product.__all__)
     flags = {"domain": "cudf_polars", "kvikio_domain": "libkvikio", "window": None, "exclude": ["Join"]}
     tables = product.load(fixtures / "demo.sqlite", **flags)
-    assert isinstance(tables, product.Tables) and list(tables)[:5] == list(TABLES) and list(tables.notes) == []
+    assert isinstance(tables, product.Tables)
+    assert list(tables)[:5] == ["windows", "ranges", "kernels", "copies", "reads"]
+    assert list(tables.notes) == []
+    assert product.frame("queries", fixtures / "demo.sqlite", query=[1, 3], warm=True)["query"].to_list() == [1, 3]
     marks = {"Int64": "", "String": "$", "Boolean": "?"}
     for name, columns in TABLES.items():
         found = [marks[str(dtype)] + key for key, dtype in getattr(tables, name).schema.items()]

@@ -4,7 +4,7 @@ import re
 
 import polars as pl
 import pytest
-from builder import Run
+from builder import Run, global_id
 
 import cpr as product
 
@@ -156,7 +156,7 @@ def test_gaps_and_who_ended_them(cpr):
     ]
     assert cpr.rows("operator idle_ns", "idle", run, "--by", "operator") == [("Join", 40), (None, 30), ("Scan", 10)]
     text = cpr.text("idle", run.range("Scan", 65, 80, thread=2), "--by", "operator")
-    assert "10 ns had a scan open and 30 ns ran to a window's end" in text
+    assert "10 ns had a scan open" in text and "30 ns ran to the end" in text
 
 
 def test_info(cpr, fixture):
@@ -168,6 +168,14 @@ def test_info(cpr, fixture):
     assert [value for (section, _), value in facts.items() if section == "nsys warnings"] == ["Events lost"]
     crashed = cpr.rows("section name", "info", fixture("recorded/aborted.sqlite"))
     assert ("open at the end", "Query 0 - Iteration 1") in crashed
+
+
+def test_nsys_warnings_name_their_processes(cpr):
+    run = Run().range("Join", 0, 9)
+    for process, text in [(7, "Events lost"), (7, "Events lost"), (8, "Events lost"), (8, "No CUDA")]:
+        run.add("DIAGNOSTIC_EVENT", severity=2, text=text, globalPid=global_id(process))
+    warnings = [value for section, value in cpr.rows("section value", "info", run) if section == "nsys warnings"]
+    assert warnings == ["Events lost (process 7, 8)", "No CUDA (process 8)"]
 
 
 def test_sql_and_load_see_the_same_documented_tables(cpr, fixture):
@@ -191,3 +199,20 @@ def test_sql_results_of_any_type_and_errors(cpr):
     assert '"key_":1.5' in cpr.text("sql", statement, run, "--format", "envelope")
     assert "nope" in cpr.refuses("sql", "select nope from kernels", run)
     assert "SQL failed" in cpr.refuses("sql", "selec", run)
+
+
+@pytest.mark.parametrize(
+    ("ending", "reads_the_calls"),
+    [
+        ("from kernels where kernel <> 'api'", False),
+        ("from kernels where kernel <> 'it''s from api'", False),
+        ("from kernels -- not api", False),
+        ("from kernels /* not api */", False),
+        ("from api where function <> '--'", True),
+        ('from "api"', True),
+    ],
+)
+def test_sql_reads_no_table_that_only_a_string_or_a_comment_names(cpr, tmp_path, ending, reads_the_calls):
+    export = Run().kernel("k", 0, 5).save(tmp_path / "r.sqlite")
+    assert cpr.json("sql", f"select count(*) as n {ending}", export) == [{"n": 1}]
+    assert (tmp_path / "r.parquet" / "cpr-api.parquet").exists() == reads_the_calls

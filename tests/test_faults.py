@@ -162,6 +162,7 @@ def test_a_signal_during_the_export(cpr, record, script, signalling_nsys, number
 def test_a_kill_between_the_files_of_a_cache_write(cpr, tmp_path, renames):
     export = Run().range("Old", 0, 9).kernel("old", 1, 2).save(tmp_path / "r.sqlite")
     cpr.text("kernels", export)
+    whole_cache = sorted(os.listdir("r.parquet"))
     Run().range("New", 0, 9).kernel("new", 1, 3).save(export)
     program = f"""
 import os, pathlib, sys, cpr
@@ -170,7 +171,7 @@ pathlib.Path.replace = lambda *paths: os.kill(os.getpid(), 9) if next(left, None
 cpr.main(["kernels", sys.argv[1]])"""
     assert subprocess.run([sys.executable, "-c", program, export], cwd=ROOT).returncode == -9
     assert cpr.rows("operator kernel device_time_ns", "kernels", export) == [("New", "new", 3)]
-    assert len(os.listdir("r.parquet")) == 11
+    assert sorted(os.listdir("r.parquet")) == whole_cache
 
 
 def test_concurrent_runs(record, script):

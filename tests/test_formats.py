@@ -18,23 +18,57 @@ from synthetic import Simulation
 import cpr as product
 
 VARIANTS = [
-    *("summary", "summary --detail --by process", "io", "io --by query,file", "io --by transport,size", "info"),
-    *("queries", "queries --by iteration", "kernels", "kernels --by process,operator,call,kernel", "copies", "clean"),
-    *(
-        "idle",
-        "idle --gaps",
-        "idle --by operator",
-        "timeline",
-        "compare",
-        "compare --by operator",
-        "compare --by kernel",
-    ),
-    *("sql", "api", "api --by process,operator,call", "memory", "memory --by operator", "summary --total --warm"),
-    *("diagnose", "diagnose --by query,cause", "compare --by cause", "trend", "trend --by run"),
-    *("copies --by call,source,target,reason", "kernels --by functor,kernel --full-names"),
+    "summary",
+    "summary --detail --by process",
+    "summary --total --warm",
+    "summary --mean --detail",
+    "io",
+    "io --by query,file",
+    "io --by transport,size",
+    "info",
+    "queries",
+    "queries --by iteration",
+    "kernels",
+    "kernels --by process,operator,call,kernel",
+    "kernels --by functor,kernel --full-names",
+    "kernels --detail --mean",
+    "copies",
+    "copies --by call,source,target,reason",
+    "idle",
+    "idle --gaps",
+    "idle --by operator",
+    "api",
+    "api --by process,operator,call",
+    "cpu",
+    "cpu --os",
+    "memory",
+    "memory --by operator",
+    "timeline",
+    "diagnose",
+    "diagnose --by query,cause",
+    "compare",
+    "compare --by operator",
+    "compare --by kernel",
+    "compare --by cause",
+    "compare --by setup",
+    "trend",
+    "trend --by run",
+    "sweep",
+    "sweep --by query",
+    "sql",
+    "clean",
 ]
+COMMAND_LINE = r" *(cpr |/)"  # a command or a path is never wrapped, so that it can be pasted
+
+
+def ordinary():
+    """A run with something for every command."""
+    run = Simulation(processes=2).suite(2, 3).window("2b", 0, -9, -1)
+    return run.allocate(-5, 1, 1).sample(-4, "memcpy").os_call("pread", -3, -2)
+
+
 RUNS = {
-    "ordinary": lambda: Simulation(processes=2).suite(2, 3).window("2b", 0, -9, -1).allocate(-5, 1, 1),
+    "ordinary": ordinary,
     "empty": Run,
     "no CUDA": lambda: Run().window(0, 0, 0, 9).range("Scan", 1, 5),
     "no NVTX": lambda: Run().kernel("k", 0, 5).copy(1, 2, 3),
@@ -43,10 +77,10 @@ RUNS = {
 
 def check_formats(cpr, name, words):
     """Every format shows the same rows, and they fit the schema."""
-    found, schema = cpr.json(*words), json.loads(cpr.text("schema", name))
+    found = cpr.json(*words)
     rows = found if isinstance(found, list) else [found]
     data = json.loads(cpr.text(*words, "--format", "envelope"))["data"]
-    jsonschema.validate(data["rows"][:20], schema)
+    jsonschema.validate(data["rows"][:20], json.loads(cpr.text("schema", name)))
     assert len({row.pop("key") for row in data["rows"]}) == data["count"] == data["total_matched"]
     assert data["rows"] == rows
     header, *lines = csv.reader(io.StringIO(cpr.text(*words, "--format", "csv")))
@@ -56,28 +90,60 @@ def check_formats(cpr, name, words):
     assert "None" not in cpr.text(*words)
 
 
+def refusal(variant, kind):
+    """Part of the error of a variant that cannot answer for a kind of run, or else None."""
+    name, *_ = variant.split()
+    if kind in ("empty", "no NVTX") and (name == "summary" or variant == "io"):
+        return "no NVTX"
+    if kind == "ordinary":
+        return None
+    if name == "memory":
+        return "--cuda-memory-usage=true"
+    return {"cpu": "--sample", "cpu --os": "osrt"}.get(variant)
+
+
+@pytest.fixture(scope="module")
+def exports(tmp_path_factory):
+    """The export of each kind of run. The variants share them, and so their caches."""
+    folder = tmp_path_factory.mktemp("formats")
+    return {kind: make().save(folder / f"run{number}.sqlite") for number, (kind, make) in enumerate(RUNS.items())}
+
+
 @pytest.mark.parametrize("variant", VARIANTS)
 @pytest.mark.parametrize("kind", RUNS)
-def test_every_command_in_every_format(cpr, tmp_path, monkeypatch, variant, kind):
-    export, (name, *flags) = RUNS[kind]().save(tmp_path / "r.sqlite"), variant.split()
-    words = [name, *{"sql": ["select * from kernels"], "compare": [export]}.get(name, []), export, *flags]
-    if kind in ("empty", "no NVTX") and (name == "summary" or variant == "io"):
-        assert "no NVTX" in cpr.refuses(*words)
-        return
-    if name == "memory" and kind != "ordinary":
-        assert "--cuda-memory-usage=true" in cpr.refuses(*words)
+def test_every_command_in_every_format(cpr, exports, tmp_path, monkeypatch, variant, kind):
+    export = exports[kind]
+    if variant == "clean":  # which would take the shared cache away
+        export = RUNS[kind]().save(tmp_path / "r.sqlite")
+    name, *flags = variant.split()
+    first_arguments = {"sql": ["select * from kernels"], "compare": [export]}
+    words = [name, *first_arguments.get(name, []), export, *flags]
+    if cause := refusal(variant, kind):
+        assert cause in cpr.refuses(*words)
         return
     if kind == "ordinary":
         check_formats(cpr, name, words)
     else:  # the other formats are drawn from the same rows
         jsonschema.validate(cpr.json(*words), json.loads(cpr.text("schema", name)))
-    for form, parse in {"svg": ElementTree.fromstring, "perfetto": json.loads}.items() if name == "timeline" else ():
-        assert len(parse(cpr.text(*words, "--format", form)))
+    if name == "timeline":
+        assert len(ElementTree.fromstring(cpr.text(*words, "--format", "svg")))
+        assert "traceEvents" in json.loads(cpr.text(*words, "--format", "perfetto"))
     if name == "kernels":
         assert len(cpr.text(*words, "--format", "folded").splitlines()) >= len(cpr.json(*words))
     monkeypatch.setenv("COLUMNS", "80")
-    assert "None" not in (text := cpr.text(*words))
-    assert [line for line in text.splitlines() if len(line) > 80 and not line.startswith(("  cpr", "/"))] == []
+    text = cpr.text(*words)
+    assert "None" not in text
+    assert [line for line in text.splitlines() if len(line) > 80 and not re.match(COMMAND_LINE, line)] == []
+
+
+@pytest.mark.parametrize(
+    "command", ["compare nights.jsonl:1 nights.jsonl --by setup", "sweep nights.jsonl", "sweep nights.jsonl --by query"]
+)
+def test_set_ups_that_differ_in_every_format(cpr, fixture, command):
+    fixture("nights.jsonl")
+    name, *_ = words = command.split()
+    assert cpr.json(*words)
+    check_formats(cpr, name, words)
 
 
 def test_the_variants_cover_the_commands():

@@ -1,10 +1,15 @@
 """Who holds the memory, and what moves it."""
 
+import itertools
 import random
 from collections import Counter
+from typing import NamedTuple
 
 import pytest
 from builder import Run
+
+MEMORY_KINDS = {"pinned": 1, "device": 2}  # CUPTI's codes
+GPU_OF_PROCESS = {1: 3, 2: 3, 3: 5}
 
 
 def test_the_peak_and_its_holders(cpr):
@@ -53,6 +58,74 @@ def test_against_a_naive_reading(cpr, seed, tmp_path):
     assert cpr.rows("peak_bytes", "memory", export) == [(peak.total(),) for peak in peaks]
     held = {row for row in cpr.rows("iteration operator held_bytes", "memory", export, "--by", "operator") if row[2]}
     assert held == {(iteration, *pair) for iteration, peak in enumerate(peaks) for pair in peak.items()}
+
+
+class Block(NamedTuple):
+    device: int
+    memory: str
+    operator: str
+    size: int
+    start: int
+
+
+def random_allocations(rng, run, end):
+    """Add allocations and frees of two GPUs to a run, and give the blocks that are live at each instant."""
+    live = {}  # by process and address
+    history = []
+    for now in range(end):
+        process = rng.randint(1, 3)
+        address = rng.randrange(8)
+        chance = rng.random()
+        if chance < 0.2:
+            run.free(now, address, process=process)
+            live.pop((process, address), None)
+        elif chance < 0.5 and (process, address) not in live:
+            memory = rng.choice(list(MEMORY_KINDS))
+            block = Block(GPU_OF_PROCESS[process], memory, rng.choice("ABC"), rng.choice([1, 7, 8, 4096]), now)
+            run.range(block.operator, now, now + 1, process=process)
+            run.allocate(now, address, block.size, kind=MEMORY_KINDS[memory], process=process)
+            live[process, address] = block
+        history.append(list(live.values()))
+    return history
+
+
+def bytes_by_operator(blocks):
+    sizes = Counter()
+    for block in blocks:
+        sizes[block.operator] += block.size
+    return sizes
+
+
+@pytest.mark.parametrize("seed", range(6))
+def test_every_key_against_a_naive_reading_of_several_gpus_and_kinds_of_memory(cpr, seed, tmp_path):
+    rng = random.Random(seed)
+    run = Run()
+    for process, device in GPU_OF_PROCESS.items():
+        run.gpu(device, "A", process=process)
+    history = random_allocations(rng, run, 300)
+    edges = sorted(rng.sample(range(300), 20))  # there are gaps between the windows, and some are very short
+    peaks = set()
+    holders = set()
+    for iteration, (start, end) in enumerate(zip(edges[::2], edges[1::2], strict=True)):
+        run.window(0, iteration, start, end)
+        for pool in itertools.product(set(GPU_OF_PROCESS.values()), MEMORY_KINDS):
+            live = {now: [b for b in history[now] if (b.device, b.memory) == pool] for now in range(start, end)}
+            if not any(live.values()):
+                continue
+            totals = {now: bytes_by_operator(blocks).total() for now, blocks in live.items()}
+            peak_time = max(totals, key=totals.get)
+            new_blocks = [block for now, blocks in live.items() for block in blocks if block.start == now]
+            held = bytes_by_operator(live[peak_time])
+            allocated = bytes_by_operator(new_blocks)
+            peaks.add((iteration, *pool, held.total(), peak_time, allocated.total(), len(new_blocks)))
+            holders |= {(iteration, *pool, name, held[name], allocated[name]) for name in held | allocated}
+
+    export = run.save(tmp_path / "r.sqlite")
+    place = "iteration device memory"
+    assert set(cpr.rows(f"{place} peak_bytes peak_ns allocated_bytes allocation_count", "memory", export)) == peaks
+    assert (
+        set(cpr.rows(f"{place} operator held_bytes allocated_bytes", "memory", export, "--by", "operator")) == holders
+    )
 
 
 def test_a_migration_takes_the_operator_of_the_kernels_running(cpr):

@@ -19,21 +19,23 @@ class Logged:
             key: {"type": words.split()[0], "children": words.split()[1:], "properties": dict(*more)}
             for key, (words, *more) in nodes.items()
         }
-        self.run, self.traces = (
-            Run().window(1, 0, 0, 100 * MS),
-            [{"scope": "plan", "plan": {"nodes": plan}}, {"scope": "plan"}],
-        )
+        self.run = Run().window(1, 0, 0, 100 * MS)
+        self.traces = [{"scope": "plan", "plan": {"nodes": plan}}, {"scope": "plan"}]
 
     def log(self, scope, node, process=1, **entry):
+        """Add a record to the traces. Its times are given in ms."""
         times = {key: entry[key] * MS + process * 10**12 for key in ("start", "stop", "admitted") if key in entry}
         self.traces.append({"scope": scope, "event": "", "actor_ir_id": node, "process": process, **entry, **times})
         return self
 
     def evaluate(self, node, label, start, end, kernel=0, **where):
+        """Log a node's evaluation, and record its range 900 ns inside that, with a kernel of some ns."""
         self.run.range(label, start * MS + 900, end * MS - 900, **where).kernel("k", start * MS + 999, kernel, **where)
-        return self.log("evaluate_ir_node", node, where.get("process", 1), type=label, start=start, stop=end)
+        process = where.get("process", 1)
+        return self.log("evaluate_ir_node", node, process, type=label, actor_ir_type=label, start=start, stop=end)
 
     def words(self):
+        """Save both files, and give the command line of `plan` on them."""
         record = {"iteration": 0, "duration": 0.1, "traces": self.traces, "traceback": "SECRET"}
         Path("r.jsonl").write_text(
             json.dumps({"records": {"1": [record]}, "extra_info": "SECRET", "command_line": "SECRET"})
@@ -135,3 +137,64 @@ def test_an_iteration_that_the_file_calls_failed_is_no_sample(cpr, runner):
     Path("failed").write_text(json.dumps(run))
     words = "plan", runner("traces.sqlite"), "--query", 3, "--results"
     assert cpr.json(*words, "traces.jsonl", "--iteration", 2) == cpr.json(*words, "failed") and "failures" in cpr.notes
+
+
+def scan_and_join():
+    return Logged(join=["Join scan"], scan=["Scan"])
+
+
+def test_a_nodes_figures_are_those_of_all_ranks(cpr):
+    logged = scan_and_join().evaluate("scan", "Scan", 0, 10, 1).evaluate("join", "Join", 20, 30, 2)
+    logged.evaluate("its scan", "Scan", 5, 15, 10, process=2).evaluate("its join", "Join", 40, 60, 20, process=2)
+    logged.log("actor", "join", row_count=3).log("actor", "its join", process=2, actor_ir_type="Join", row_count=4)
+    assert cpr.rows("node count rows host_time_ns wall_time_ns device_time_ns", *logged.words()) == [
+        ("join", 2, 7, 30 * MS - 3600, 30 * MS - 3600, 22),
+        ("scan", 2, None, 20 * MS - 3600, 15 * MS - 1800, 11),
+    ]
+    assert "node" not in cpr.notes
+
+
+def test_another_ranks_joins_are_matched_in_the_order_that_data_passes_through_them(cpr):
+    logged = two_joins().evaluate("b", "Join", 10, 20, 1).evaluate("a", "Join", 30, 50, 2)
+    logged.evaluate("its b", "Join", 10, 20, 10, process=2).evaluate("its a", "Join", 30, 50, 20, process=2)
+    assert cpr.rows("node device_time_ns", *logged.words())[:2] == [("a", 22), ("b", 11)]
+
+
+def test_another_ranks_nodes_that_cannot_be_told_apart_get_a_row_of_their_own(cpr):
+    logged = Logged(union=["Union left right"], left=["Filter"], right=["Filter"])
+    logged.evaluate("left", "Filter", 10, 20, 1).evaluate("right", "Filter", 30, 50, 2)
+    logged.evaluate("one", "Filter", 10, 20, 10, process=2).evaluate("other", "Filter", 30, 50, 20, process=2)
+    assert cpr.rows("node type device_time_ns", *logged.words()) == [
+        ("union", "Union", 0),
+        ("left", "Filter", 1),
+        ("right", "Filter", 2),
+        (None, "Filter", 30),
+    ]
+    assert "cannot be told apart" in cpr.notes
+
+
+def test_a_scans_wait_for_memory(cpr):
+    logged = scan_and_join().evaluate("scan", "Scan", 10, 20).evaluate("scan", "Scan", 35, 40)
+    logged.log("io_task", "scan", start=3, admitted=10, stop=20).log("io_task", "scan", start=5, admitted=35, stop=40)
+    assert cpr.rows("node wait_ns", *logged.words()) == [("join", None), ("scan", 37 * MS)]
+    assert "37.0 ms" in cpr.text(*logged.words())
+
+
+def test_shuffle_kernels_have_a_row_so_that_no_kernel_is_lost(cpr):
+    logged = scan_and_join().evaluate("join", "Join", 10, 20, 5)
+    logged.run.range("cudf_streaming::partition_and_pack", 30 * MS, 40 * MS, domain="rapidsmpf", thread=2)
+    logged.run.kernel("copy_partitions", 31 * MS, 70, thread=2)
+    *nodes, shuffles = cpr.json(*logged.words())
+    assert [node["device_time_ns"] for node in nodes] == [5, 0]
+    assert (shuffles["node"], shuffles["host_time_ns"], shuffles["device_time_ns"]) == (None, 0, 70)
+    assert "partition_and_pack" in shuffles["detail"]
+
+
+def test_each_of_many_threads_in_one_operator_finds_its_own_node(cpr):
+    """The ranges nest in time, so that most records enclose many ranges besides their own."""
+    logged = two_joins()
+    threads = 48
+    for thread in range(1, threads + 1):
+        node, kernel_ns = ("a", 1) if thread % 3 else ("b", 1000)
+        logged.evaluate(node, "Join", thread, 100 - thread, kernel_ns, thread=thread)
+    assert cpr.rows("node count device_time_ns", *logged.words())[:2] == [("a", 32, 32), ("b", 16, 16_000)]

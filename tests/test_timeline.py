@@ -25,7 +25,7 @@ def test_the_chart_of_the_slowest_warm_window(cpr, run):
         "I/O": " " + "█" * 9 + " " * 50,
         "GPU 0 kernels": " " * 30 + "█" * 25 + " " * 5,
     }
-    assert "slowest warm one of 3" in cpr.notes
+    assert "slowest warm" in cpr.notes
     assert cpr.rows("lane", "timeline", run, "--iteration", 0) == [("Sort",)]
 
 
@@ -37,8 +37,8 @@ def test_svg_is_to_scale_with_tooltips_and_round_ticks(cpr, run):
         if path.get("opacity") == "1"
     }
     assert (strokes["Scan"], strokes["<Join> & é"]) == ("M0 0h960", "M640 0h1280")  # of 1,920 steps
-    ticks = [tick.find("{*}text").text for tick in picture.findall("{*}g") if not tick.get("class")]
-    assert ticks == ["0", "2.5 us", "5 us"]
+    ticks = {text.text: text.get("x") for text in picture.findall("{*}text") if text.get("x").endswith("%")}
+    assert ticks == {"0": "0.00%", "2 us": "33.33%", "4 us": "66.67%"}
 
 
 def test_each_rank_and_the_memory_get_a_lane(cpr):

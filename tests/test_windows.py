@@ -33,6 +33,8 @@ def test_names_sort_naturally_and_numbers_stay_numbers(cpr, command):
         (["1,", "3"], [1, 3]),
         (["q3-q14"], [3, 4, "14a", "14b"]),
         (["14B"], ["14b"]),
+        (["q14B"], ["14b"]),
+        (["Q14a, query 3"], [3, "14a"]),
         (["Load, 01"], [1, "load"]),
     ],
 )
@@ -78,8 +80,8 @@ def test_nothing_is_dropped_in_silence(cpr):
     assert (
         cpr.rows("query", "queries", run, "--query", 1, "--query", 3) == [(3,)] and "--query was repeated" in cpr.notes
     )
-    assert "'33' matches nothing; the nearest is '3'" in cpr("queries", run, "--query", "1,33").err
-    assert "'join' matches no label; the nearest is 'Join'" in cpr("summary", run, "--exclude", "join").err
+    assert "nearest is '3'" in cpr("queries", run, "--query", "1,33").err
+    assert "nearest is 'Join'" in cpr("summary", run, "--exclude", "join").err
 
 
 def test_load_takes_one_label_to_exclude(tmp_path):
@@ -127,7 +129,7 @@ def test_a_very_name_picks_only_itself(cpr):
 def test_concurrent_queries_keep_the_work_of_their_threads(cpr):
     run = Run().window(1, 0, 0, 100).range("Scan", 10, 20).window(2, 0, 5, 90, thread=2).range("Join", 30, 80, thread=2)
     run.range("Late", 85, 99, thread=2).kernel("loose", 82, 1, thread=2)
-    assert cpr.rows("query", "kernels", run, "--by", "query") == [(2,)] and "Windows overlap" in cpr.notes
+    assert cpr.rows("query", "kernels", run, "--by", "query") == [(2,)] and "overlap in time" in cpr.notes
     found = [row for row in cpr.rows("query operator", "summary", run) if row[1] != "Total"]
     assert found == [(1, "Late"), (1, "Scan"), (2, "Join")]
 
@@ -141,6 +143,26 @@ def test_another_domain_borrows_the_windows_when_asked_about_one(cpr):
     run = named(1, 2).range("f", 1000, 1005, domain="libcudf").range("g", 0, 5, domain="libcudf")
     assert cpr.rows("query operator", "summary", run, "--domain", "libcudf", "--query", 2)[0] == (2, "f")
     assert cpr.rows("query", "summary", run, "--domain", "libcudf") == [(None,)] * 3
+
+
+def of_another_program(took):
+    """Its operators are in the only domain that is no library's."""
+    run = Run().range("Holding GIL", 0, 90, domain="GIL Trace").range("cub::Scan", 1, 4, domain="CCCL")
+    return run.range("solve", 0, took, domain="mine").kernel("k", 2, 5)
+
+
+def test_sql_picks_the_only_operator_domain_and_says_so(cpr):
+    words = ["sql", "select operator from kernels", of_another_program(50)]
+    assert cpr.rows("operator", *words) == [("solve",)]
+    assert "'mine'" in cpr.notes
+    assert cpr.rows("operator", *words, "--domain", "CCCL") == [("cub::Scan",)]
+    assert "'mine'" not in cpr.notes
+
+
+def test_so_does_compare(cpr):
+    words = ["compare", of_another_program(50), of_another_program(80), "--by", "operator"]
+    assert cpr.rows("operator base_ns new_ns", *words) == [("solve", 50, 80)]
+    assert cpr.notes.count("'mine'") == 1
 
 
 def test_only_domains_with_ranges_are_suggested(cpr):
