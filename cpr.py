@@ -12762,6 +12762,11 @@ def measure_name(key: str) -> str:
     return name.title()
 
 
+def full_title(column: Column) -> str:
+    """A title that needs no neighbour to be understood: `Wall %` for `%`."""
+    return f"{measure_name(column.key)} %" if column.title == "%" else column.title
+
+
 def is_stacked(table: Table) -> bool:
     return len(table.bar) > 1
 
@@ -13083,8 +13088,7 @@ def markdown_rows(columns: Sequence[Column], lines: Iterable[Line]) -> Iterator[
     def row(cells: Iterable[str]) -> str:
         return f"| {' | '.join(cells)} |"
 
-    titles = [f"{measure_name(column.key)} %" if column.title == "%" else column.title for column in columns]
-    yield row(map(markdown_text, titles))
+    yield row(markdown_text(full_title(column)) for column in columns)
     yield row("---" if is_left_aligned(column) else "---:" for column in columns)
     for line in lines:
         strong = "**" if line.style.startswith("bold") else ""
@@ -13691,7 +13695,7 @@ def html_cell(table: Table, row: Row, cell: Cell, anchors: set[str], guide: str 
     }
     attributes = {"class": " ".join(name for name, holds in classes.items() if holds)}
     if not names_the_row:
-        attributes["data-title"] = markup_text(f"{measure_name(column.key)} %" if column.title == "%" else column.title)
+        attributes["data-title"] = markup_text(full_title(column))
     number = leading_number(value) if isinstance(value, str) else value
     if column.unit != "text" and number not in (None, math.inf):
         attributes["data-value"] = str(number)
@@ -13739,7 +13743,7 @@ def html_table(table: Table, anchors: set[str]) -> Iterator[str]:
     titles = []
     for column in (cell.column for cell in table.cells()):
         alignment = ' class="text"' if column.unit == "text" else ""
-        titles.append(f'<th scope="col"{alignment}>{markup_text(column.title)}</th>')
+        titles.append(f'<th scope="col"{alignment}>{markup_text(full_title(column))}</th>')
     if table.bar:
         titles.append(f'<th class="text chart">{bar_title(table)}</th>')
     opening = "<table>" if table.margin else '<table class="sorts">'  # a tree cannot be sorted
