@@ -1,124 +1,412 @@
-"""Time cpr on synthetic runs, beside its peers and its floors: `uv run python tests/benchmark.py --help`."""
+"""Time cpr on synthetic inputs, beside its peers and its floors.
+
+Each part prints one Markdown table on stdout as soon as it is measured. Single measurements go to stderr.
+"""
 
 import argparse
-import os
+import multiprocessing
+import shlex
 import shutil
-import statistics
-import subprocess
 import sys
 import tempfile
-import time
+from collections import defaultdict
+from concurrent.futures import ProcessPoolExecutor
 from pathlib import Path
 
-from large import SHAPES
+import large
+from shapes import SHAPES
+from timing import measure, measure_in_turns, print_table, progress, time_ratio, typical, with_ratio
 
-CPR = [sys.executable, str(Path(__file__).parent.parent / "cpr.py")]
-ENVIRONMENT = {key: value for key, value in os.environ.items() if key != "PYTHONDONTWRITEBYTECODE"}
-COMMANDS = [
-    *("summary", "io", "io --by file,size", "queries", "kernels", "kernels --format folded", "copies", "idle"),
-    *("idle --gaps", "idle --by operator", "timeline", "timeline --format perfetto", "info"),
-    *("api", "api --by operator,kind", "summary --detail", "diagnose"),
-]
+CPR = Path(__file__).resolve().parent.parent / "cpr.py"
+MIB = 2**20
+CACHED_SUMMARY = "`summary`, cached"  # the title of the row that repeated questions are held against
+
+# Above these numbers of kernels, a measurement takes too long.
+REPEATED_FIRST_READ_LIMIT = 5_000_000
+EVERY_GAP_LIMIT = 5_000_000
+NSYS_LIMIT = 5_000_000
+BASELINE_LIMIT = 500_000  # its time and memory grow quadratically
+
+QUESTIONS = (
+    "summary --detail",
+    "diagnose",
+    "diagnose --by cause,query",
+    "queries",
+    "queries --by iteration",
+    "kernels",
+    "kernels --by query,operator,functor",
+    "api",
+    "api --by operator,kind",
+    "api --by operator,function --warm",
+    "io",
+    "copies",
+    "idle",
+    "idle --by operator",
+    "idle --gaps",
+    "timeline",
+)
 SQL = "select kernel, sum(duration_ns) from kernels group by kernel"
+SHAPE_QUESTIONS = (
+    "summary --detail",
+    "queries",
+    "kernels",
+    "kernels --format folded",
+    "api --by operator,kind",
+    "io --by file,size",
+    "idle --by operator",
+    "idle --gaps",
+    "timeline",
+    "timeline --format perfetto",
+    "info",
+)
+
+BARE_IMPORTS = [sys.executable, "-c", "import polars, rich.table"]
 # The least that any reader must do: have SQLite visit, on one core, the columns that cpr needs of the two big tables.
 BARE_SCAN = """
 import sqlite3, sys
-kernel = "start end deviceId streamId correlationId globalPid demangledName shortName mangledName"
-for table, columns in (("KERNEL", kernel), ("RUNTIME", "start globalTid correlationId")):
+needed = {
+    "KERNEL": "start end deviceId streamId correlationId globalPid demangledName shortName mangledName",
+    "RUNTIME": "start globalTid correlationId",
+}
+for table, columns in needed.items():
     sums = ", ".join(f"total([{column}])" for column in columns.split())
     sqlite3.connect(sys.argv[1]).execute(f"SELECT {sums} FROM CUPTI_ACTIVITY_KIND_{table}").fetchall()
 """
 
 
-def measure(command, runs=1):
-    """The median time and the peak memory of a command."""
-    times, peaks = [], []
-    for _ in range(runs):
-        began = time.perf_counter()
-        child = subprocess.Popen(command, env=ENVIRONMENT, stdout=subprocess.DEVNULL, stderr=subprocess.DEVNULL)
-        _, status, usage = os.wait4(child.pid, 0)
-        if status:
-            return "failed"
-        times.append(time.perf_counter() - began)
-        peaks.append(usage.ru_maxrss / 1024)
-    return f"{statistics.median(times):8.2f} s {max(peaks):7,.0f} MiB"
+# ---- Commands and their inputs
 
 
-def show(name, figures):
-    print(f"  {name:<36}{figures}", flush=True)
+def cpr(question, *arguments, script=CPR):
+    """The command that asks cpr a question, such as "idle --gaps", with further arguments."""
+    return [sys.executable, script, *shlex.split(question), *arguments]
 
 
-def generate(call, export):
-    """In another process, since a child's peak memory starts from its parent's."""
-    program = f"import pathlib, sys, large; export = pathlib.Path(sys.argv[1]); large.{call}"
-    subprocess.run([sys.executable, "-c", program, export], cwd=Path(__file__).parent, check=True)
+def cache_of(export):
+    return export.with_suffix(".parquet")
 
 
-def peers(export, kernels, baseline):
-    reason = "nsys is not on PATH" if not shutil.which("nsys") else kernels > 5_000_000 and "too slow at this size"
-    for report in ("nvtx_kern_sum", "cuda_api_sum"):
-        stats = ["nsys", "stats", "-q", "-r", report, "-f", "csv", export]
-        show(f"nsys stats -r {report}", f"left out: {reason}" if reason else measure(stats))
-    if baseline and kernels > 500_000:
-        show("baseline", "left out: its time and memory grow quadratically")
-    elif baseline:
-        report = export.with_name("baseline.nsys-rep")
-        report.touch()
-        for name, command in (("first read", "summary"), ("cached", "summary"), ("io", "io")):
-            show(
-                f"baseline, {name}",
-                measure([sys.executable, baseline, command, report, "--sqlite", export, "--no-export"]),
-            )
+def drop_cache(export):
+    shutil.rmtree(cache_of(export), ignore_errors=True)
 
 
-def by_size(export, kernels, baseline):
-    generate(f"big_run(export, {kernels})", export)
-    print(f"{kernels:,} kernels, {export.stat().st_size / 2**20:,.0f} MiB of SQLite")
-    show("bare imports", measure([sys.executable, "-c", "import polars, rich.table"], 5))
-    show("bare SQLite scan", measure([sys.executable, "-c", BARE_SCAN, export]))
-    runs = 3 if kernels < 5_000_000 else 1
-    for command in ("api", "diagnose"):  # each after a first `summary`, and without what the other would have cached
-        measure([*CPR, "clean", export])
-        show("cpr summary, first read", measure([*CPR, "summary", export, "--no-use-cache"], runs))
-        show(f"cpr {command}, first run", measure([*CPR, command, export]))
-    measure([*CPR, "api", export])
-    for command in COMMANDS:
-        show(f"cpr {command}", measure([*CPR, *command.split(), export], runs))
+def first_read(export, script=CPR):
+    """The cost of `summary` with no cache. It leaves a cache that holds nothing else."""
+    drop_cache(export)
+    return measure(cpr("summary", export, script=script))
+
+
+def generate(write, path, size):
+    """Write an input in another process, since a measured child's peak memory starts from that of this one."""
+    progress(f"writing {path.parent.name}")
+    with ProcessPoolExecutor(max_workers=1, mp_context=multiprocessing.get_context("spawn")) as pool:
+        pool.submit(write, path, size).result()
+
+
+def load_into_page_cache(path):
+    with path.open("rb") as file:
+        while file.read(MIB):
+            pass
+
+
+class Bench:
+    """What the parts share: the options, the inputs and the first reads."""
+
+    def __init__(self, options, folder):
+        self.options = options
+        self.folder = folder
+        self.first_reads = {}  # by the number of kernels
+
+    def input(self, write, size, name="run.sqlite"):
+        """The path of what a generator writes at a size. It is written only if the folder does not have it yet."""
+        path = self.folder / f"{write.__name__.removeprefix('write_')}-{size}" / name
+        finished = path.with_name("finished")
+        if not finished.exists():
+            path.parent.mkdir(parents=True, exist_ok=True)
+            generate(write, path, size)
+            finished.touch()
+        load_into_page_cache(path)
+        return path
+
+    def suite(self, kernels):
+        return self.input(large.write_suite, kernels)
+
+    def scaled(self, size):
+        """A size that `--kernels` does not set, after `--scale`."""
+        return max(round(size * self.options.scale), 1)
+
+    def first_read_runs(self, kernels):
+        return self.options.runs if kernels <= REPEATED_FIRST_READ_LIMIT else 1
+
+    def first_read_of_suite(self, kernels):
+        """The typical cost of `first_read` on a suite. Only the first part that asks for it measures it."""
+        if kernels not in self.first_reads:
+            export = self.suite(kernels)
+            self.first_reads[kernels] = typical([first_read(export) for _ in range(self.first_read_runs(kernels))])
+        return self.first_reads[kernels]
+
+    def repeated_cells(self, commands):
+        """The typical cost of each named command after it has been run once, as cells by name.
+
+        A cell also has the ratio to the command named `CACHED_SUMMARY`.
+        """
+        for command in commands.values():
+            measure(command)
+        return self.cells_in_turns(commands)
+
+    def cells_in_turns(self, commands):
+        """The cells of `repeated_cells`, for commands that have all been run once already."""
+        costs = measure_in_turns(commands, self.options.runs, reference=CACHED_SUMMARY)
+        return {title: with_ratio(cost, costs[CACHED_SUMMARY]) for title, cost in costs.items()}
+
+    def print_by_kernels(self, corner, measure_cells):
+        """Print a table with a column for each size of suite. `measure_cells` takes the bench and a size."""
+        columns = {f"{kernels:,} kernels": measure_cells(self, kernels) for kernels in self.options.kernels}
+        print_table(corner, columns)
+
+
+# ---- A column of a table about the suite. Each function returns its cells, by row title.
+
+
+def first_read_cells(bench, kernels):
+    export = bench.suite(kernels)
+    cells = {
+        "Size of the export": f"{export.stat().st_size / MIB:,.0f} MiB",
+        "Floor: SQLite scans the columns of `summary`, on one core": measure([sys.executable, "-c", BARE_SCAN, export]),
+        "`summary`, first read": bench.first_read_of_suite(kernels),
+    }
+    # `api` and `diagnose` both start from the cache that `summary` left, so that neither gains from the other.
+    with tempfile.TemporaryDirectory(dir=bench.folder) as folder:
+        summary_cache = shutil.copytree(cache_of(export), Path(folder, "cache"))
+        cells["Then the first `api`"] = measure(cpr("api", export))
+        drop_cache(export)
+        shutil.move(summary_cache, cache_of(export))
+    cells["Or the first `diagnose`"] = measure(cpr("diagnose", export))
+    return cells
+
+
+def question_cells(bench, kernels):
+    export = bench.suite(kernels)
+    summary_first = bench.first_read_of_suite(kernels)
+    commands = {"Floor: `import polars, rich.table`": BARE_IMPORTS, CACHED_SUMMARY: cpr("summary", export)}
+    commands |= {f"`{question}`": cpr(question, export) for question in QUESTIONS}
+    commands["`sql`"] = cpr("sql", SQL, export)
+    commands["`compare`"] = cpr("compare", export, export)
+    cells = bench.repeated_cells(commands)
+
     page = export.with_suffix(".html")
-    show("cpr html", f"{measure([*CPR, 'html', export, '-o', page])}, a page of {page.stat().st_size / 2**20:.1f} MiB")
-    if runs > 1:
-        show("cpr idle --gaps --format json", measure([*CPR, "idle", "--gaps", "--format", "json", export]))
-    show("cpr sql", measure([*CPR, "sql", SQL, export], runs))
-    show("cpr compare", measure([*CPR, "compare", export, export], runs))
-    peers(export, kernels, baseline)
+    html = measure(cpr("html", export, "-o", page))
+    cells["`html`, once, after those"] = html
+    cells["Its time over `summary`'s first read"] = time_ratio(html, summary_first)
+    cells["Size of that page"] = "failed" if html.failed else f"{page.stat().st_size / MIB:.1f} MiB"
+    if kernels <= EVERY_GAP_LIMIT:
+        cells["`idle --gaps --format json`, which lists every gap"] = measure(cpr("idle --gaps --format json", export))
+    return cells
 
 
-def by_shape(export):
-    print("Awkward shapes, at a tenth of the size and in full: first read, then the slowest command from the cache")
-    for name, (_, size) in SHAPES.items():
-        for part in (size // 10, size):
-            generate(f"SHAPES[{name!r}][0](export, {part})", export)
-            first = measure([*CPR, "summary", export, "--no-use-cache"])
-            measure([*CPR, "diagnose", export])
-            cached = max((measure([*CPR, *command.split(), export]), command) for command in COMMANDS)
-            show(f"{part:,} {name}", f"{first} {cached[0]} ({cached[1]})")
+def peer_cells(bench, kernels):
+    export = bench.suite(kernels)
+    summary_first = bench.first_read_of_suite(kernels)
+    costs = {"cpr's `summary`, first read": summary_first}
+    if not shutil.which("nsys"):
+        progress("nsys is not on PATH, so it is left out")
+    elif kernels <= NSYS_LIMIT:
+        for report in ("nvtx_kern_sum", "cuda_api_sum"):
+            costs[f"`nsys stats -r {report}`"] = measure(["nsys", "stats", "-q", "-r", report, "-f", "csv", export])
+    if bench.options.baseline and kernels <= BASELINE_LIMIT:
+        costs |= baseline_costs(bench.options.baseline, export)
+    return {title: with_ratio(cost, summary_first) for title, cost in costs.items()}
+
+
+def baseline_costs(script, export):
+    """The costs of NVIDIA's script, by row title. It wants a report even when it is given an export."""
+    with tempfile.TemporaryDirectory(dir=export.parent) as folder:
+        report = Path(folder, "baseline.nsys-rep")  # its cache goes beside this
+        report.touch()
+        inputs = (report, "--sqlite", export, "--no-export")
+        return {
+            "NVIDIA's `summary`, first read": measure(cpr("summary", *inputs, script=script)),
+            "NVIDIA's `summary`, cached": measure(cpr("summary", *inputs, script=script)),
+            "NVIDIA's `io`": measure(cpr("io", *inputs, script=script)),
+        }
+
+
+def against_cells(bench, kernels):
+    export = bench.suite(kernels)
+    other_costs = []
+    this_costs = []
+    for _ in range(bench.first_read_runs(kernels)):
+        other_costs.append(first_read(export, script=bench.options.against))
+        this_costs.append(first_read(export))
+    other = typical(other_costs)
+    return {"The other `cpr.py`": other, "This one": with_ratio(typical(this_costs), other)}
+
+
+# ---- The parts. Each prints one table, and its docstring is its help.
+
+
+def first_part(bench):
+    """The first read of the suite, and the first `api` and `diagnose`."""
+    bench.print_by_kernels("First time", first_read_cells)
+
+
+def questions_part(bench):
+    """Each question about the suite when it is asked again, and then `html`."""
+    bench.print_by_kernels("Asked again (times a cached `summary`)", question_cells)
+
+
+def peers_part(bench):
+    """`nsys stats` on the suite, and the script given as --baseline."""
+    bench.print_by_kernels("Peer (times cpr's first read)", peer_cells)
+
+
+def against_part(bench):
+    """The first read of the suite, in turns with the script given as --against."""
+    bench.print_by_kernels("`summary`, first read, in turns", against_cells)
+
+
+def first_and_repeated_cells(bench, export, commands):
+    """The cells of some named commands on one export: each one's first run after `summary`'s, and its later runs."""
+    cells = {"`summary`, first read": first_read(export)}
+    first_runs = {title: measure(command) for title, command in commands.items()}
+    later_runs = bench.cells_in_turns({CACHED_SUMMARY: cpr("summary", export)} | commands)
+    cells[CACHED_SUMMARY] = later_runs[CACHED_SUMMARY]
+    for title in commands:
+        cells[f"{title}, first"] = first_runs[title]
+        cells[f"{title}, repeated"] = later_runs[title]
+    return cells
+
+
+def cpu_part(bench):
+    """`cpu` on a suite with CPU samples and OS calls."""
+    columns = {}
+    for samples in map(bench.scaled, (20_000, 200_000)):
+        export = bench.input(large.write_sampled_suite, samples)
+        commands = {"`cpu`": cpr("cpu", export), "`cpu --os`": cpr("cpu --os", export)}
+        columns[f"{samples:,} samples"] = first_and_repeated_cells(bench, export, commands)
+    print_table("CPU samples (times a cached `summary`)", columns)
+
+
+def memory_part(bench):
+    """`memory` with many windows and live allocations."""
+    columns = {}
+    for windows in map(bench.scaled, (200, 2000)):
+        export = bench.input(large.write_leak, windows)
+        heading = f"{windows:,} windows, {windows * large.ALLOCATIONS_PER_WINDOW:,} allocations"
+        columns[heading] = first_and_repeated_cells(bench, export, {"`memory`": cpr("memory", export)})
+    print_table("Live allocations (times a cached `summary`)", columns)
+
+
+def plan_part(bench):
+    """`plan` with many threads."""
+    columns = {}
+    for threads in map(bench.scaled, (51, 512)):
+        export = bench.input(large.write_threaded_plan, threads)
+        plan = cpr("plan", export, "--results", export.with_suffix(".jsonl"))
+        columns[f"{threads:,} threads"] = first_and_repeated_cells(bench, export, {"`plan`": plan})
+    print_table("Concurrent operators (times a cached `summary`)", columns)
+
+
+def results_part(bench):
+    """`trend` and `sweep` on long results files."""
+    small_suite = bench.suite(bench.scaled(20_000))  # a cached `summary` takes as long at any size
+    columns = {}
+    for runs in map(bench.scaled, (365, 1000)):
+        commands = {
+            CACHED_SUMMARY: cpr("summary", small_suite),
+            "`trend`": cpr("trend", bench.input(large.write_history, runs, "results.jsonl")),
+            "`sweep`": cpr("sweep", bench.input(large.write_sweep, runs, "results.jsonl")),
+        }
+        columns[f"{runs:,} runs of {large.QUERIES} queries"] = bench.repeated_cells(commands)
+    print_table("Results files (times a cached `summary`)", columns)
+
+
+def slowest_question(export):
+    """The cost and the words of the slowest of `SHAPE_QUESTIONS`, each asked once. One that fails is named instead."""
+    costs = {question: measure(cpr(question, export)) for question in SHAPE_QUESTIONS}
+    failures = [question for question, cost in costs.items() if cost.failed]
+    if failures:
+        return f"failed: `{failures[0]}`"
+    slowest = max(costs, key=lambda question: costs[question].seconds)
+    return f"{costs[slowest]}: `{slowest}`"
+
+
+def shapes_part(bench):
+    """Exports of awkward shapes."""
+    columns = defaultdict(dict)
+    for shape in SHAPES:
+        size = bench.scaled(shape.size)
+        title = shape.title.format(size)
+        smaller_export = bench.input(shape.write, bench.scaled(shape.size // 10))
+        export = bench.input(shape.write, size)
+        columns["First read at a tenth of the size"][title] = first_read(smaller_export)
+        columns["First read"][title] = first_read(export)
+        columns["Then `diagnose`"][title] = measure(cpr("diagnose", export))
+        columns["Slowest command after those"][title] = slowest_question(export)
+    print_table("Awkward shape", columns)
+
+
+# They run in this order, since `first` needs the cache as `summary`'s first read leaves it.
+PARTS = {
+    "first": first_part,
+    "questions": questions_part,
+    "peers": peers_part,
+    "against": against_part,
+    "cpu": cpu_part,
+    "memory": memory_part,
+    "plan": plan_part,
+    "results": results_part,
+    "shapes": shapes_part,
+}
+
+
+# ---- Command line
+
+
+def parse_options():
+    part_list = "\n".join(f"  {name:<11}{part.__doc__}" for name, part in PARTS.items())
+    parser = argparse.ArgumentParser(
+        description=__doc__, epilog=f"parts:\n{part_list}", formatter_class=argparse.RawDescriptionHelpFormatter
+    )
+    parser.add_argument(
+        "--parts", nargs="+", choices=PARTS, metavar="PART", help="the tables to measure (default: all)"
+    )
+    parser.add_argument(
+        "--kernels",
+        type=int,
+        nargs="+",
+        default=[200_000, 2_000_000, 20_000_000],
+        metavar="N",
+        help="the sizes of the suite (default: 200,000, 2 million and 20 million)",
+    )
+    parser.add_argument("--scale", type=float, default=1, help="a factor on the size of every other input (default: 1)")
+    parser.add_argument("--runs", type=int, default=3, help="how many runs give a median (default: 3)")
+    parser.add_argument("--baseline", type=Path, metavar="SCRIPT", help="NVIDIA's cpr.py, to time as a peer")
+    parser.add_argument("--against", type=Path, metavar="SCRIPT", help="another cpr.py, such as an older release")
+    parser.add_argument("--folder", type=Path, help="keep the inputs here, and use those that an earlier run left")
+    options = parser.parse_args()
+
+    if options.runs < 1:
+        parser.error("--runs must be at least 1")
+    for script in (options.baseline, options.against):
+        if script and not script.is_file():
+            parser.error(f"{script} is not a file")
+    if options.parts is None:
+        options.parts = [name for name in PARTS if name != "against" or options.against]
+    if "against" in options.parts and not options.against:
+        parser.error("the part `against` needs --against SCRIPT")
+    return options
 
 
 def main():
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--kernels", type=int, nargs="*", default=[200_000, 2_000_000, 20_000_000], help="the sizes")
-    parser.add_argument("--baseline", type=Path, help="a script with the original's interface, to time as well")
-    parser.add_argument("--shapes", action="store_true", help="also time the awkward shapes")
-    options = parser.parse_args()
-    with tempfile.TemporaryDirectory() as folder:
-        export = Path(folder, "run.sqlite")
-        for kernels in options.kernels:
-            by_size(export, kernels, options.baseline)
-        generate("year_of_nights(export)", results := Path(folder, "results.jsonl"))
-        print("365 runs of 22 queries")
-        show("cpr trend", measure([*CPR, "trend", results], 3))
-        if options.shapes:
-            by_shape(export)
+    options = parse_options()
+    with tempfile.TemporaryDirectory() as scratch:
+        bench = Bench(options, options.folder or Path(scratch))
+        # A small first read compiles the libraries to bytecode and loads them, so that no measured run pays for that.
+        first_read(bench.suite(kernels=1))
+        for name, part in PARTS.items():
+            if name in options.parts:
+                part(bench)
 
 
 if __name__ == "__main__":

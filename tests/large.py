@@ -1,141 +1,249 @@
-"""Large synthetic exports for the benchmark. Each function writes one, of a given size, to a path."""
+"""Large synthetic inputs for the benchmark. Each `write_` function takes a path and a size."""
 
 import random
 import sqlite3
 from contextlib import closing
+from datetime import timedelta
 
-from builder import API, KERNEL, MEMCPY, NVTX, Run
-from synthetic import OPERATORS, US, results_text
+from builder import API, CALL_CHAINS, KERNEL, KINDS, MEMCPY, NVTX, OS_CALLS, SAMPLES, Run
+from synthetic import MIB, MS, OPERATORS, US
+from synthetic_results import FIRST_NIGHT, noisy_iterations, results_line, results_text, setup_fields
+
+QUERIES = 22
+ITERATIONS = 3
+WINDOWS = QUERIES * ITERATIONS
 
 
-def repeat(path, run, table, times, steps, where="1"):
-    """Have SQLite copy a saved table's rows, each time adding a step to some columns."""
+def repeat_rows(path, run, table, times, steps, only="TRUE"):
+    """Have SQLite copy the rows that `run` saved in a table, which is far faster than making them in Python.
+
+    The rows end up there `times` times. `steps` maps a column to what each further copy adds to it. `only` is an SQL
+    condition on the rows to copy.
+    """
+    saved = f"rowid <= {len(run.rows[table])}"
+    columns = run.columns(table)
     with closing(sqlite3.connect(path)) as database, database:
         database.execute("PRAGMA journal_mode = OFF")
         database.execute("PRAGMA synchronous = OFF")
-        for number in range(1, times):
-            values = ", ".join(
-                f"[{key}] + {steps[key] * number}" if key in steps else key for key in run.columns(table)
-            )
-            database.execute(
-                f"INSERT INTO {table} SELECT {values} FROM {table} WHERE rowid <= {len(run.rows[table])} AND {where}"
-            )
+        for copy in range(1, times):
+            values = [f"[{name}] + {steps[name] * copy}" if name in steps else f"[{name}]" for name in columns]
+            database.execute(f"INSERT INTO {table} SELECT {', '.join(values)} FROM {table} WHERE {saved} AND {only}")
 
 
-def big_window(calls):
-    """One window of operator calls on four threads, each call with 30 kernels and twice as many CUDA calls.
+# ---- A suite with many kernels
+
+KERNELS_PER_OPERATOR = 30
+WORKER_THREADS = (2, 3, 4, 5)
+KVIKIO_THREAD = 9
+FRAMES_PER_SAMPLE = 20
+SAMPLED_FUNCTIONS = 500
+
+
+def add_operator(run, rng, thread, start):
+    """Add a random operator that allocates before each launch and waits at the end. Returns when it stops waiting.
 
     As on a real GPU, most kernels have a gap before them, which is what makes `idle` and `queries` costly.
     """
-    run, choose, clocks = Run(), random.Random(0), dict.fromkeys(range(2, 6), 100 * US)
-    for call in range(calls):
-        name, thread = choose.choice(list(OPERATORS)), 2 + call % 4
-        function, kernels = OPERATORS[name]
-        start = now = busy = clocks[thread]
-        if name == "Scan":
-            run.read(now + 10, 4 << 20, thread=thread).range("task", now + 20, now + 900, domain="libkvikio", thread=9)
-            run.copy(now + 30, 80 * US, 4 << 20, thread=9)
-        for _ in range(30):
-            now, took = now + choose.randrange(20 * US, 60 * US), choose.randrange(US, 6 * US)
-            busy = max(busy, now + 4 * US) + took
-            run.call("cudaMallocFromPoolAsync_v11020", now - US, now - 100, thread=thread)
-            run.kernel(choose.choice(list(kernels)), now, took, start=busy - took, thread=thread, stream=thread)
-        run.sync(now + US, busy, thread=thread).range(function, start + 5, busy + US, domain="libcudf", thread=thread)
-        run.range(name, start, busy + 2 * US, thread=thread)
-        clocks[thread] = busy + 20 * US
-    return run, max(clocks.values())
+    name = rng.choice(list(OPERATORS))
+    operator = OPERATORS[name]
+    if name == "Scan":
+        run.read(start + 10, 4 * MIB, thread=thread)
+        run.range("task", start + 20, start + 900, domain="libkvikio", thread=KVIKIO_THREAD)
+        run.copy(start + 30, 80 * US, 4 * MIB, thread=KVIKIO_THREAD)
+
+    launched = start
+    stream_free_at = start
+    for _ in range(KERNELS_PER_OPERATOR):
+        launched += rng.randrange(20 * US, 60 * US)
+        took = rng.randrange(US, 6 * US)
+        kernel = rng.choice(list(operator.kernels))
+        kernel_start = max(stream_free_at, launched + 4 * US)
+        run.call("cudaMallocFromPoolAsync_v11020", launched - US, launched - 100, thread=thread)
+        run.kernel(kernel, launched, took, start=kernel_start, thread=thread, stream=thread)
+        stream_free_at = kernel_start + took
+
+    run.sync(launched + US, stream_free_at, thread=thread)
+    run.range(operator.function, start + 5, stream_free_at + US, domain="libcudf", thread=thread)
+    run.range(name, start, stream_free_at + 2 * US, thread=thread)
+    return stream_free_at
 
 
-def big_run(path, kernels):
-    """22 queries of 3 iterations with about that many kernels: one window, which SQLite repeats."""
-    run, length = big_window(max(kernels // (66 * 30), 1))
-    for number, name in ((59, "NvtxPushPopRange"), (75, "NvtxDomainCreate")):  # the original script needs these
-        run.add("ENUM_NSYS_EVENT_TYPE", id=number, name=name, label=name)
-    for number in range(66):
-        run.window(number // 3, number % 3, number * length, (number + 1) * length - 1)
+def add_first_window(run, kernels):
+    """Add one window's share of that many kernels, in operators that the threads take in turn. Returns its length."""
+    rng = random.Random(0)
+    free_at = dict.fromkeys(WORKER_THREADS, 100 * US)
+    operators = max(kernels // (WINDOWS * KERNELS_PER_OPERATOR), 1)
+    for number in range(operators):
+        thread = WORKER_THREADS[number % len(WORKER_THREADS)]
+        free_at[thread] = add_operator(run, rng, thread, free_at[thread]) + 20 * US
+    return max(free_at.values())
+
+
+def save_suite(path, run, window_ns):
+    """Save a run that holds the events of one window, with its ranges and CUDA events repeated in every window."""
+    last_work_row = len(run.rows[NVTX])
+    for number in range(WINDOWS):
+        query, iteration = divmod(number, ITERATIONS)
+        run.window(query, iteration, number * window_ns, (number + 1) * window_ns - 1)
+    # NVIDIA's script finds the event types by these names.
+    run.add("ENUM_NSYS_EVENT_TYPE", id=KINDS["push"], name="NvtxPushPopRange", label="NvtxPushPopRange")
+    run.add("ENUM_NSYS_EVENT_TYPE", id=KINDS["domain"], name="NvtxDomainCreate", label="NvtxDomainCreate")
     run.save(path)
-    steps = {"start": length, "end": length, "correlationId": run.correlations[1]}
-    repeat(path, run, NVTX, 66, steps, f"eventType != 75 AND rowid <= {len(run.rows[NVTX]) - 66}")
+
+    steps = {"start": window_ns, "end": window_ns, "correlationId": run.correlations[1]}
+    work_ranges = f"eventType != {KINDS['domain']} AND rowid <= {last_work_row}"
+    repeat_rows(path, run, NVTX, WINDOWS, steps, only=work_ranges)
     for table in (API, KERNEL, MEMCPY):
-        repeat(path, run, table, 66, steps)
+        if table in run.rows:  # a tiny window can have no scan, and so no copies
+            repeat_rows(path, run, table, WINDOWS, steps)
 
 
-def year_of_nights(path):
-    noise = random.Random(0).lognormvariate
-    runs = ({query: [100 * noise(0, 0.02) for _ in range(4)] for query in range(22)} for _ in range(365))
-    path.write_text(results_text(*runs))
-
-
-def scan(run, start, **where):
-    run.range("Scan", start + 1, start + 90, **where).read(start + 2, 1000, **where)
-    return run.kernel("decode", start + 10, 50, **where)
-
-
-def callbacks(path, count):
-    run = scan(Run(), 0)
-    for at in range(1000):
-        run.transfer("detail::callback_host_memory", at, 16384, thread=2)
-    repeat(run.save(path), run, NVTX, count // 1000, {"start": 1000, "end": 1000}, "uint64Value = 16384")
-
-
-def scan_labels(path, count):
+def write_suite(path, kernels):
+    """An export of 22 queries of 3 iterations, with about that many kernels."""
     run = Run()
-    for at in range(count):
-        scan(run, 100 * at).range(f"SplitScan: /data/part.{at}.parquet [1/2]", 100 * at, 100 * at + 95)
-    run.save(path)
+    window_ns = add_first_window(run, kernels)
+    save_suite(path, run, window_ns)
 
 
-def fused_files(path, count):
-    run = Run().range("FusedScan: " + ", ".join(f"/data/part.{at}.parquet" for at in range(count)), 0, 10**6)
-    run.range("Scan", 1, 10**6 - 1)
-    for at in range(20_000):
-        run.read(2 + 10 * at, 1000)
-    run.save(path)
+def add_deep_sample(run, rng, at, thread):
+    """Add a CPU sample with a call chain of random functions."""
+    innermost, *callers = (f"cudf::function_{rng.randrange(SAMPLED_FUNCTIONS)}()" for _ in range(FRAMES_PER_SAMPLE))
+    run.sample(at, innermost, module="/usr/lib/libcudf.so", thread=thread)
+    innermost_frame = run.rows[CALL_CHAINS][-1]
+    for depth, caller in enumerate(callers, start=1):
+        run.add(CALL_CHAINS, **innermost_frame | {"stackDepth": depth, "symbol": run.string(caller)})
 
 
-def windows(path, count):
+def write_sampled_suite(path, samples):
+    """The export of `write_suite` with about that many kernels, and as many CPU samples and OS calls."""
     run = Run()
-    for at in range(count):
-        scan(run, 100 * at).window(at // 4, at % 4, 100 * at, 100 * at + 99)
-    run.save(path)
+    window_ns = add_first_window(run, kernels=samples)
+    rng = random.Random(0)
+    samples_per_window = max(samples // WINDOWS, 1)
+    for number in range(samples_per_window):
+        at = number * window_ns // samples_per_window
+        thread = rng.choice(WORKER_THREADS)
+        add_deep_sample(run, rng, at, thread)
+        run.os_call(rng.choice(("pthread_mutex_lock", "pread", "ioctl")), at, at + 2 * US, thread=thread)
+    save_suite(path, run, window_ns)
+
+    steps = {"start": window_ns, "end": window_ns, "id": samples_per_window}
+    for table in (SAMPLES, CALL_CHAINS, OS_CALLS):
+        repeat_rows(path, run, table, WINDOWS, steps)
 
 
-def processes(path, count):
+# ---- Many live allocations
+
+ALLOCATIONS_PER_WINDOW = 24
+
+
+def write_leak(path, windows):
+    """An export in which each window allocates and nothing is freed, so that live allocations grow with the windows."""
     run = Run()
-    for process in range(1, count + 1):
-        run.gpu(process, "Simulated GPU", process)
-        for at in range(66):
-            run.window(at // 3, at % 3, 5000 * at + process, 5000 * at + 4900, process=process)
-            for step in range(1, 48):
-                scan(run, 5000 * at + 100 * step, process=process)
+    for number in range(windows):
+        start = number * MS
+        iteration, query = divmod(number, QUERIES)
+        run.window(query, iteration, start, start + 900 * US)
+        run.range("Join", start + 10 * US, start + 800 * US)
+        for position in range(ALLOCATIONS_PER_WINDOW):
+            at = start + (position + 1) * 20 * US
+            run.allocate(at, address=at, size=4096)
     run.save(path)
 
 
-def depth(path, count):
+# ---- A plan that runs on many threads
+
+PLAN = ("Scan", "Filter", "Select", "GroupBy")  # each node is the child of the next; its id is its position
+CHUNKS_PER_THREAD = 10
+LOG_CLOCK_OFFSET = 600_000 * MS  # the log's clock is ahead of the report's
+
+
+def plan_entry():
+    """The log entry that holds `PLAN`."""
+    nodes = {}
+    for node, name in enumerate(PLAN):
+        children = [str(node - 1)] if node else []
+        nodes[str(node)] = {"id": str(node), "type": name, "children": children, "properties": {}}
+    return {"scope": "plan", "plan": {"roots": [str(len(PLAN) - 1)], "nodes": nodes}}
+
+
+def evaluation_entry(node, start, end):
+    """The log entry of a node's operator range. It encloses that range, on the log's clock."""
+    return {
+        "scope": "evaluate_ir_node",
+        "type": PLAN[node],
+        "actor_ir_type": PLAN[node],
+        "actor_ir_id": node,
+        "process": 1,
+        "start": LOG_CLOCK_OFFSET + start - 5 * US,
+        "stop": LOG_CLOCK_OFFSET + end + 5 * US,
+    }
+
+
+def add_plan_thread(run, rng, thread, start, entries):
+    """Add a thread that takes its chunks through `PLAN`, and log them in `entries`. Returns when it ends."""
+    now = start + rng.randrange(100 * US, MS)
+    for _chunk in range(CHUNKS_PER_THREAD):
+        for node, name in enumerate(PLAN):
+            end = now + rng.randrange(MS, 5 * MS)
+            run.range(name, now, end, thread=thread)
+            run.kernel("for_each_kernel", now + 10 * US, 2 * US, thread=thread, stream=thread)
+            entries.append(evaluation_entry(node, now, end))
+            now = end + 50 * US
+    return now
+
+
+def write_threaded_plan(path, threads):
+    """An export of one query whose operators run on that many threads at once.
+
+    Its results file, with the plan and the traces, has the same name with the suffix `.jsonl`.
+    """
     run = Run()
-    for start in range(0, 200 * 10 * count, 10 * count):
-        for level in range(count):
-            run.range(f"Level{level % 7}", start + 4 * level, start + 9 * count - 4 * level)
-            run.kernel("k", start + 9 * count - 4 * level - 1, 2)
+    rng = random.Random(0)
+    records = []
+    start = 0
+    for iteration in range(ITERATIONS):
+        entries = [plan_entry()]
+        end = max(add_plan_thread(run, rng, thread, start, entries) for thread in range(2, 2 + threads))
+        run.window(1, iteration, start, end)
+        seconds = (end - start) / 1e9
+        records.append({"query": 1, "iteration": iteration, "duration": seconds, "traces": entries})
+        start = end + MS
     run.save(path)
+    path.with_suffix(".jsonl").write_text(results_text({}, records={1: records}))
 
 
-def under_one_range(path, count):
-    run = Run().range("Long", 0, 10 * count)
-    for at in range(1000):
-        run.range("Short", 10 * at + 1, 10 * at + 5).kernel("k", 10 * at + 6, 2)
-    run.save(path)
-    for table in (NVTX, API, KERNEL):
-        steps = {"start": 10_000, "end": 10_000, "correlationId": 1000}
-        repeat(path, run, table, count // 1000, steps, "[end] - start < 5")
+# ---- Long results files
 
 
-SHAPES = {
-    "kvikio callbacks": (callbacks, 10_000_000),
-    "scan labels": (scan_labels, 100_000),
-    "files in one scan": (fused_files, 500),
-    "windows": (windows, 10_000),
-    "processes": (processes, 64),
-    "levels of nesting": (depth, 1000),
-    "ranges under one": (under_one_range, 1_000_000),
-}
+def suite_durations(rng, factor):
+    """The iterations' times of each of 22 queries, in ms. The higher a query's number, the longer it takes."""
+    return {query: noisy_iterations(100 * query * factor, rng, drift=0.015) for query in range(1, QUERIES + 1)}
+
+
+def write_history(path, runs):
+    """A results file of nightly runs. Halfway through, a new Polars makes every query 15% slower."""
+    rng = random.Random(0)
+    lines = []
+    for night in range(runs):
+        upgraded = night >= runs // 2
+        durations = suite_durations(rng, factor=1.15 if upgraded else 1)
+        setup = setup_fields(polars="1.43.0" if upgraded else "1.42.1")
+        lines.append(results_line(durations, FIRST_NIGHT + timedelta(days=night), **setup))
+    path.write_text("".join(lines))
+
+
+def write_sweep(path, runs):
+    """A results file of runs that cycle through 50 set-ups of two settings. Each has a random effect."""
+    rng = random.Random(0)
+    setups = []
+    for io_tasks in (1, 2, 4, 8, 16):
+        for step in range(1, 11):
+            setups.append(setup_fields(io_tasks=io_tasks, partition_size=step * 250_000_000))
+    factors = [rng.uniform(0.8, 1.2) for _ in setups]
+    lines = []
+    for number in range(runs):
+        choice = number % len(setups)
+        durations = suite_durations(rng, factors[choice])
+        lines.append(results_line(durations, FIRST_NIGHT + timedelta(minutes=number), **setups[choice]))
+    path.write_text("".join(lines))
