@@ -3847,10 +3847,11 @@ def flat_settings(options: Row, prefix: str = "") -> dict[str, Value]:
 
 
 def hardware_names(hardware: Row) -> Row:
-    gpus = [str(gpu["name"]) for gpu in hardware.get("gpus") or ()]
+    gpus = hardware.get("gpus") or ()
+    models = {str(gpu["name"]) for gpu in gpus if gpu.get("name")}
     cpu = hardware.get("cpu") or {}
     return {
-        "gpu": ", ".join(sorted(set(gpus))) or None,
+        "gpu": ", ".join(sorted(models)) or None,
         "gpu_count": len(gpus) or None,
         "cpu": cpu.get("model"),
         "cpu_cores": cpu.get("logical_cores"),
@@ -4110,7 +4111,7 @@ class ResultsFile:
             ) from None
 
     def run_on(self, number: int, text: str) -> LoggedRun:
-        if not self.runs and re.match(r"\s*\[", text):
+        if not self.runs and re.match(r"\s*\[\s*(\{|$)", text):
             raise CprError(f"{self.path} is one JSON array; give it a line for each run with `jq -c '.[]'`")
         with self.reading_line(number):
             line = json.loads(text)
@@ -11390,11 +11391,16 @@ def sweep_blocks(sweep: Sweep, title: str, rows: Mapping[Candidate, Row], displa
 def candidate_note(sweep: Sweep, candidate: Candidate) -> Note | None:
     """Why a set-up has no total, or why some of its runs do not count."""
     runs = listed((summary.run.name for summary in candidate.runs), 3)
+    failing_runs = listed((summary.run.name for summary in candidate.runs if summary.run.failed), 3)
     if candidate.failed:
-        fact = f"{capitalised(queries_text(candidate.failed))} failed in {runs}"
+        fact = f"{capitalised(queries_text(candidate.failed))} failed in {failing_runs}"
         return Note(fact, "that set-up has no total and cannot win")
     if failed_elsewhere := sorted({query for each in candidate.runs for query in each.run.failed}, key=query_order):
-        return Note(f"{capitalised(queries_text(failed_elsewhere))}, which --query leaves out, failed in {runs}")
+        return Note(
+            f"{capitalised(queries_text(failed_elsewhere))}, which --query leaves out, failed in {failing_runs}"
+        )
+    if not sweep.queries and candidate.queries_run():
+        return None  # the set-ups have no query in common, which another note says
     if not candidate.totals:
         fact = f"Not every query has a warm iteration in {runs}"
         return Note(fact, "that set-up has no total", "Record at least 2 iterations")
@@ -11425,7 +11431,10 @@ def sweep_view(inputs: SweepRuns, selection: Selection, display: Display) -> Doc
         if base is None:
             base = summary_of(inputs.base, selection)
             summaries.insert(0, base)
-    notes += unmatched_notes("query", selection.query, queries_in(summaries))
+    queries = queries_in(summaries)
+    if selection.query and not picked(selection.query, queries):
+        raise CprError(f"no run has query {','.join(selection.query)}; choose --query from {listed(queries, 30)}")
+    notes += unmatched_notes("query", selection.query, queries)
     groups = [SameWork({}, summaries)] if selection.ignore_setup else by_work(summaries)
     if len(groups) > 1:
         fact = f"The runs did different work ({listed(varying_names([group.work for group in groups]))})"
