@@ -168,29 +168,35 @@ def plan_entry():
 
 
 def evaluation_entry(node, start, end):
-    """The log entry of a node's operator range. It encloses that range, on the log's clock."""
+    """The log entry of a node's evaluation, given its times on the report's clock."""
     return {
         "scope": "evaluate_ir_node",
         "type": PLAN[node],
         "actor_ir_type": PLAN[node],
         "actor_ir_id": node,
         "process": 1,
-        "start": LOG_CLOCK_OFFSET + start - 5 * US,
-        "stop": LOG_CLOCK_OFFSET + end + 5 * US,
+        "start": LOG_CLOCK_OFFSET + start,
+        "stop": LOG_CLOCK_OFFSET + end,
     }
 
 
 def add_plan_thread(run, rng, thread, start, entries):
-    """Add a thread that takes its chunks through `PLAN`, and log them in `entries`. Returns when it ends."""
-    now = start + rng.randrange(100 * US, MS)
+    """Add a thread that takes its chunks through `PLAN`, and log them in `entries`. Returns when it ends.
+
+    All threads keep in step, and an entry is wider than its range, as when threads wait for the GIL. So each entry
+    encloses the ranges of many threads, which is the hard case for pairing them.
+    """
+    slot_ns = 5 * MS
+    slot_start = start
     for _chunk in range(CHUNKS_PER_THREAD):
         for node, name in enumerate(PLAN):
-            end = now + rng.randrange(MS, 5 * MS)
-            run.range(name, now, end, thread=thread)
-            run.kernel("for_each_kernel", now + 10 * US, 2 * US, thread=thread, stream=thread)
-            entries.append(evaluation_entry(node, now, end))
-            now = end + 50 * US
-    return now
+            range_start = slot_start + MS + rng.randrange(200 * US)
+            range_end = range_start + 2 * MS
+            run.range(name, range_start, range_end, thread=thread)
+            run.kernel("for_each_kernel", range_start + 10 * US, 2 * US, thread=thread, stream=thread)
+            entries.append(evaluation_entry(node, range_start - rng.randrange(MS), range_end + rng.randrange(MS)))
+            slot_start += slot_ns
+    return slot_start
 
 
 def write_threaded_plan(path, threads):
