@@ -72,6 +72,11 @@ def test_a_failed_iteration_is_in_no_mean(cpr):
     assert cpr.rows("device_time_ns", "kernels", run, "--mean") == [(3 + 10,)]
 
 
+def test_the_footer_of_idle_is_a_mean_too(cpr):
+    """Each window's last gap follows its copy, and lasts 500 ns less its size."""
+    assert "977 ns ran to the end" in " ".join(cpr.text("idle", suite(), "--by", "operator", "--mean").split())
+
+
 def test_mean_gives_the_figure_of_diagnose(cpr):
     assert dict(cpr.rows("cause at_most_ns", "diagnose", suite(), "--by", "cause"))["kernel"] == 23
 
@@ -92,7 +97,7 @@ def test_each_table_names_its_average_of_the_warm_iterations(cpr, command, time,
     for iteration, took in enumerate([900 * MS, 100 * MS, 100 * MS, 1000 * MS]):
         start = 2000 * MS * iteration
         run.window(1, iteration, start, start + took).range("Join", start, start + took)
-    flags = [run, "--warmup", 1] if command == "compare" else []
-    text = " ".join(cpr.text(command, run, *flags).split())
+    runs = [run, run] if command == "compare" else [run]
+    text = " ".join(cpr.text(command, *runs).split())
     assert time in text
     assert average in text.lower()

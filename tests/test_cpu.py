@@ -67,6 +67,20 @@ def test_a_function_is_named_as_a_person_would(cpr, symbol, function):
     assert cpr.rows("function", "cpu", Run().sample(5, symbol)) == [(function,)]
 
 
+@pytest.mark.parametrize(
+    ("symbol", "words"),
+    [
+        ("operator new(unsigned long)", ["operator new"]),
+        ("operator delete(void*)", ["operator delete"]),
+        ("a::Flag::operator bool() const", ["Flag", "operator"]),
+        ("<polars_core::Series as core::clone::Clone>::clone", ["Series", "clone"]),
+    ],
+)
+def test_names_that_are_no_plain_function_keep_their_meaning(cpr, symbol, words):
+    ((function,),) = cpr.rows("function", "cpu", Run().sample(5, symbol))
+    assert [word for word in words if word not in function] == []
+
+
 def test_addresses_without_a_symbol_are_grouped_by_module(cpr):
     run = Run().sample(1, "0x7f0012", module="/lib/libcuda.so").sample(2, "0x7f0ABC", module="/lib/libcuda.so")
     ((function, samples),) = cpr.rows("function samples", "cpu", run)

@@ -190,6 +190,19 @@ def test_shuffle_kernels_have_a_row_so_that_no_kernel_is_lost(cpr):
     assert "partition_and_pack" in shuffles["detail"]
 
 
+def test_a_row_without_a_node_keeps_its_key(cpr):
+    def key_of_last_row():
+        *_, last = json.loads(cpr.text(*logged.words(), "--format", "envelope"))["data"]["rows"]
+        assert last["device_time_ns"] == 70
+        return last["key"]
+
+    logged = scan_and_join().evaluate("join", "Join", 10, 20, 5)
+    logged.run.kernel("copy_partitions", 31 * MS, 70, thread=2)
+    key = key_of_last_row()
+    logged.run.range("collect_statistics", 0, 5)
+    assert key_of_last_row() == key
+
+
 def test_each_of_many_threads_in_one_operator_finds_its_own_node(cpr):
     """The ranges nest in time, so that most records enclose many ranges besides their own."""
     logged = two_joins()
