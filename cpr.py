@@ -32,6 +32,16 @@ The file is in sections. Each uses only those above it.
     Nsight Compute  the reader and the views of `cpr ncu`
     Rendering       one renderer per format, the page among them, for any `Document`
     Command line    the table of commands, the parser and `main`
+
+The code uses these words throughout.
+
+    window      one iteration of one query: a `Query N - Iteration M` range, or else the whole capture
+    operator    any other NVTX range of cudf-polars, such as Join
+    pass        every query once; its figures are each query's mean, summed over the queries
+    cause       what a thread or a GPU is doing at an instant, such as `scan` or `kernel`
+    evidence    the events behind a cause, summed by their name
+    logged      from the benchmark runner's results file, as against recorded, which is from a report
+    set-up      what a run was made with: its work, hardware, versions and settings
 """
 
 from __future__ import annotations
@@ -675,7 +685,7 @@ class Selection(NamedTuple):
 
     @property
     def only_warm(self) -> bool:
-        """A mean is over the warm iterations, unless others are asked for."""
+        """Whether to leave out the warm-up: with `--warm`, and with `--mean` unless `--iteration` chooses."""
         return self.warm or (self.mean and not self.iteration)
 
     @property
@@ -1471,8 +1481,9 @@ KERNEL_MEASURES = (
 )
 GRID_MEASURES = (
     Measure("blocks", "longest", ("blocks",)),
-    sum_of("filled_ns"),  # each launch's time, scaled by the share of the SMs that it can fill
-    Measure("sm_fill_pct", "percent", ("filled_ns", "device_time_ns")),
+    Measure("filled_ns", "known", ("filled_ns",)),  # each launch's time, scaled by the share of the SMs that it fills
+    sum_of("with_grid_ns"),  # the time of the launches for which that share is known
+    Measure("sm_fill_pct", "percent", ("filled_ns", "with_grid_ns")),
 )
 COPY_MEASURES = (
     sum_of("count"),
@@ -1509,7 +1520,7 @@ GAP_MEASURES = (
     Measure("mean_ns", "mean", ("idle_ns", "gap_count")),
 )
 NODE_MEASURES = (COUNT, HOST_TIME, WALL_TIME, sum_of("device_time_ns"))
-BRACKET_MEASURES = (sum_of("at_least_ns"), sum_of("at_most_ns"), sum_of("active_ns"), sum_of("busiest_gpu_ns"))
+GAIN_MEASURES = (sum_of("at_least_ns"), sum_of("at_most_ns"), sum_of("active_ns"), sum_of("busiest_gpu_ns"))
 EVIDENCE_MEASURES = (  # `Events` says what each is
     sum_of("count"),
     total_time("time_ns"),
@@ -1766,7 +1777,10 @@ class ThreadAxis:
         return np.asarray(np.append(rows, -1)[found])
 
     def outermost(self, among: Array, points: Array, inside: Array) -> Array:
-        """Likewise the outermost, leaving out ranges that began before, or enclose, each point's row in `inside`."""
+        """For each point, the row of the outermost range that is open there, or -1. `among` is a mask of the rows.
+
+        `inside` has a row for each point, or -1. Ranges that began before that row's, or enclose it, are left out.
+        """
         rows = np.flatnonzero(among)
         differs_from_previous = np.append(True, (self.start[1:] != self.start[:-1]) | (self.end[1:] != self.end[:-1]))
         places = np.arange(len(differs_from_previous))
@@ -1828,7 +1842,7 @@ class Pieces(NamedTuple):
 
     @classmethod
     def union_of(cls, starts: Array, ends: Array) -> Pieces:
-        """For a union, starts and ends can be sorted apart, which is far cheaper than sorting the intervals."""
+        """The union of some intervals. It sorts their starts and their ends apart, which is enough and far cheaper."""
         starts = np.sort(starts)
         ends = np.sort(ends)
         breaks = np.flatnonzero(starts[1:] > ends[:-1])
@@ -2090,7 +2104,7 @@ class RunNoise(NamedTuple):
 
     @classmethod
     def pooled(cls, totals: Sequence[Sequence[float]], drift: float) -> RunNoise:
-        """From the totals of each set-up's runs. The sigma is never under `drift`."""
+        """The noise in the totals of each set-up's runs, pooled. The sigma is never under `drift`."""
         freedom = sum(len(runs) - 1 for runs in totals)
         variance = math.fsum(map(log_squares, totals)) / freedom if freedom else 0
         return cls(max(math.sqrt(variance), drift), freedom, max(len(totals) - 1, 1))
@@ -2684,7 +2698,7 @@ class Export:
 
     @cached_property
     def incomplete(self) -> bool:
-        """Whether a folder of tables has lost some on its way, going by the events that nsys says it collected."""
+        """Whether an export's folder lacks tables that nsys says it collected, as after an incomplete copy."""
         if not self.path.is_dir() or self.partial:
             return False
         if "ENUM_DIAGNOSTIC_SEVERITY_LEVEL" in self.schema and "DIAGNOSTIC_EVENT" not in self.schema:
@@ -2797,7 +2811,7 @@ class SqliteExport(Export):
         return int(last_row or 0)
 
     def pieces(self, table: str, *, sample: bool = False) -> Sequence[int]:
-        """A piece is known by its first rowid."""
+        """The first rowid of each piece of a table, or with `sample` of a few of them."""
         if sample:
             rows = self.row_count(table)
             return range(1, rows, max(rows // 8, self.PIECE))
@@ -2905,7 +2919,7 @@ class ParquetExport(Export):
             return int(parquet.metadata.num_rows)
 
     def pieces(self, table: str, *, sample: bool = False) -> Sequence[int]:
-        """A piece is a row group."""
+        """The number of each row group of a table, or with `sample` of a few of them."""
         with self.open_table(table) as parquet:
             groups = parquet.num_row_groups
         return range(0, groups, max(groups // 4, 1) if sample else 1)
@@ -3363,7 +3377,7 @@ class LaunchFinder:
         self.threads[slots[is_earliest]] = calls["thread"][hits[is_earliest]]
         for process in pl.Series(calls["process"]).unique():
             latest = int(calls["start"][calls["process"] == process].max())
-            self.last_calls[process] = max(latest, self.last_calls.get(process, NO_END))
+            self.last_calls[process] = max(latest, self.last_calls.get(process, -FOREVER))
 
     def link(self) -> None:
         """Give the work its `thread` and `launch`. Where no call was seen, these are -1 and the work's own start."""
@@ -3517,9 +3531,8 @@ def read_warnings(export: Export) -> list[NsysWarning]:
 def read_gpus(export: Export, used: Iterable[int]) -> list[Gpu]:
     key = "id" if export.has("TARGET_INFO_GPU", "id") else "deviceId"
     described = {}
-    for number, name, uuid, sms, memory in export.small(
-        "TARGET_INFO_GPU", key, "name", "uuid", "smCount", "totalMemory"
-    ):
+    rows = export.small("TARGET_INFO_GPU", key, "name", "uuid", "smCount", "totalMemory")
+    for number, name, uuid, sms, memory in rows:
         described[number] = Gpu(number, name, uuid or None, sms or None, memory or None)
     return [described.get(number, Gpu(number)) for number in used]
 
@@ -3541,7 +3554,7 @@ def read_cuda_use(export: Export, tables: Frames, last_calls: Mapping[int, int])
     uses = []
     for process in sorted({*by_process, *last_calls}):
         work = by_process.get(process, [])
-        last = max([last_calls.get(process, NO_END), *(row["end"] for row in work)])
+        last = max([last_calls.get(process, -FOREVER), *(row["end"] for row in work)])
         uses.append(CudaUse(process, last, sorted({row["device"] for row in work}), process in lost_kernels))
     return uses
 
@@ -3684,7 +3697,7 @@ def read_calls(export: Export) -> pl.DataFrame:
 
 
 def read_allocations(export: Export) -> pl.DataFrame:
-    """A free ends the live allocation at its address in its process. So does another allocation there."""
+    """The table `ALLOCATIONS`. Each lasts until the next free, or allocation, at its address in its process."""
     wanted = {
         "bytes": Wanted(("bytes",), 0),
         "address": Wanted(("address",), 0),
@@ -3733,6 +3746,15 @@ def without_folder(path: str) -> str:
     return name or "unknown"
 
 
+def without_rust_trait(symbol: str) -> str:
+    """A Rust method by its type alone, and less its hash: `<a::B<T> as c::D>::e::h0123456789abcdef` is `a::B::e`."""
+    name = re.sub(r"::h[0-9a-f]{16}$", "", symbol)
+    if not name.startswith("<"):
+        return name
+    name = without_brackets(name.removeprefix("<"), r"<[^<>]*>")
+    return re.sub(r"( as [^>]*)?>", "", name, count=1)
+
+
 def spoken_function(symbol: str) -> str:
     """A symbol as a person would say it: `void a::b<int>(char) const` is `a::b`."""
     if re.fullmatch(r"0x[0-9a-fA-F]+", symbol):
@@ -3742,15 +3764,15 @@ def spoken_function(symbol: str) -> str:
     is_cpp = re.search(r"[\w>)]\(|::", name)
     if not is_cpp:
         return name
-    name = re.sub(r"\boperator(\(\)|\[\]|[-<>=!+*/%&|^~]+| new| delete)", "operator", name)
+    name = re.sub(r"\boperator(\(\)|\[\]|[-<>=!+*/%&|^~]+)", "operator", without_rust_trait(name))
     name = without_brackets(name, r"<[^<>]*>|\([^()]*\)|\[[^][]*\]")
     name = re.sub(r" (const|volatile|&+)(?=::| |$)", "", name.strip())
-    *_return_type, function = name.split() or ["unknown"]
-    return function
+    after_return_type = re.search(r"(\S*\boperator )?\S+$", name)  # `operator new` is one name
+    return after_return_type.group() if after_return_type else "unknown"
 
 
 def read_samples(export: Export) -> pl.DataFrame:
-    """Rows that are no sample, but a switch of context, have no CPU cycles."""
+    """The table `CPU_SAMPLES`. The export's rows with no CPU cycles are context switches, and are left out."""
     samples = read_instants(export, SAMPLES, {"id": Wanted(("id",))}, RowFilter("cpuCycles", [1]))
     wanted = {"id": Wanted(("id",)), "symbol": Wanted(("symbol",)), "module": Wanted(("module",))}
     frames = pl.DataFrame(export.read(CALL_CHAINS, wanted, RowFilter("stackDepth", [0]))).unique("id")
@@ -3910,7 +3932,7 @@ class LoggedRun(NamedTuple):
         return min(self.lines)
 
     def is_continued_by(self, later: LoggedRun) -> bool:
-        """People also run one query at a time. Those lines have one set-up, and no query in common."""
+        """Whether a later line is more of this run, made a query at a time: same set-up, and no query in common."""
         if not (self.records and later.records and self.setup == later.setup):
             return False
         return {record.query for record in self.records}.isdisjoint(record.query for record in later.records)
@@ -4254,7 +4276,7 @@ def workspace(folder: Path) -> Iterator[Path]:
 
 
 def check_page_target(target: Path) -> None:
-    """A page replaces only an earlier page, or an empty file such as `mktemp` makes."""
+    """Refuse a path that holds anything but an earlier page, or an empty file such as `mktemp` makes."""
     is_empty_file = target.is_file() and not target.stat().st_size
     if os.path.lexists(target) and not (is_page(target) or is_empty_file):
         raise CprError(
@@ -4396,7 +4418,7 @@ def replaceable(path: Path, report: Path, storage: Storage) -> bool:
 
 class Located(NamedTuple):
     export: Path
-    certain: bool  # that it holds the whole of this report
+    known_complete: bool  # whether it is known to hold the whole of this report
 
 
 def need_nsys(report: Path, storage: Storage, why: str) -> None:
@@ -4422,10 +4444,10 @@ def named_export(report: Path, target: Path, storage: Storage) -> Located:
         need_nsys(report, storage, state.said_of(target))
         target.parent.mkdir(parents=True, exist_ok=True)
         export_to(target, report, "sqlite", storage.tell)
-        return Located(target, certain=True)
+        return Located(target, known_complete=True)
     if state == ExportState.DOUBTFUL and is_older(target, report):
         storage.tell(Note(state.said_of(target), remedy=renew))
-    return Located(target, certain=False)
+    return Located(target, known_complete=False)
 
 
 def new_export(report: Path, storage: Storage) -> Located:
@@ -4435,12 +4457,12 @@ def new_export(report: Path, storage: Storage) -> Located:
     if replaceable(near, report, storage):
         with suppress(OSError):
             export_to(near, report, storage.export_type, storage.tell)
-            return Located(near, certain=True)
+            return Located(near, known_complete=True)
     far = user_folder(report) / f"export{suffix}"
     far.parent.mkdir(parents=True, exist_ok=True, mode=0o700)  # an export holds the recorded environment
     export_to(far, report, storage.export_type, storage.tell)
     storage.tell(Note(f"{near} cannot be written or is not cpr's to replace", f"the export is {far}"))
-    return Located(far, certain=True)
+    return Located(far, known_complete=True)
 
 
 def usual_export(report: Path, storage: Storage) -> Located:
@@ -4456,13 +4478,15 @@ def usual_export(report: Path, storage: Storage) -> Located:
     for place in near + far:
         state = export_state(place, report)
         if state == ExportState.FRESH:
-            return Located(place, certain=not place.is_dir())  # a folder can lose a small table on its way, unnoticed
+            return Located(
+                place, known_complete=not place.is_dir()
+            )  # a folder can lose a small table on its way, unnoticed
         if state != ExportState.ABSENT:
             unfit[place] = state
     for place, state in unfit.items():
         if state == ExportState.DOUBTFUL and not storage.may_export():
             storage.tell(Note(f"{state.said_of(place)}; it was read as it is"))
-            return Located(place, certain=False)
+            return Located(place, known_complete=False)
     target = beside(report, asked_suffix)
     place, state = next(iter(unfit.items()), (target, ExportState.ABSENT))
     need_nsys(report, storage, state.said_of(place))
@@ -4479,7 +4503,7 @@ def export_of_unreadable(source: Path, named: Path | None, storage: Storage, err
     if not (named or storage.no_export):
         raise CprError(f"{error}; or read its earlier export, {export.name}") from None
     storage.tell(Note(f"{source.name} cannot be read", f"{export.name} was not checked against it"))
-    return Located(export, certain=False)
+    return Located(export, known_complete=False)
 
 
 def locate_export(source: Path, storage: Storage) -> Located:
@@ -4499,7 +4523,7 @@ def locate_export(source: Path, storage: Storage) -> Located:
         raise CprError(f"{source} is an export already; drop --sqlite, or give the .nsys-rep")
     if storage.force_export:
         storage.tell(Note(f"{source.name} is an export", "--force-export did nothing", "Give the .nsys-rep instead"))
-    return Located(source, certain=False)
+    return Located(source, known_complete=False)
 
 
 class ProfiledCommand(NamedTuple):
@@ -4524,7 +4548,7 @@ RETIRED_TABLES = ("known", "marks", "call_totals", "brackets", "evidence")  # of
 
 
 def cache_version() -> str:
-    """Copies of a script get edited without a new version number, so the checksum of this file counts too."""
+    """The version and this file's checksum, since copies of a script get edited without a new version number."""
     with suppress(NameError, OSError):
         return f"{__version__}/{zlib.crc32(Path(__file__).read_bytes()):08x}"
     return __version__
@@ -4691,6 +4715,7 @@ class CachedTables:
         raise NotImplementedError
 
     def hold(self, tables: Frames, facts: Row, origin: Mapping[str, str]) -> None:
+        """Cache some newly read tables, and use them from now on. `origin` has the fingerprints of their sources."""
         self.entry = None
         self.tables = self.cache.store(tables, facts, origin)
 
@@ -4709,7 +4734,7 @@ class Capture(CachedTables):
     """One Nsight Systems report, as tables. `prepare` adds the attribution that is cached with them."""
 
     facts: Facts
-    origin: str  # the fingerprint of the export that they came from
+    export_fingerprint: str  # of the export that they came from
 
     def __init__(self, source: Path, storage: Storage, prepare: Callable[[Frames, Facts], Frames]) -> None:
         super().__init__(source, storage)
@@ -4727,7 +4752,7 @@ class Capture(CachedTables):
     def adopt(self, entry: CacheEntry) -> None:
         self.entry = entry
         self.facts = Facts.from_json(entry.facts)
-        self.origin = entry.origin["export"]
+        self.export_fingerprint = entry.origin["export"]
 
     def cached_for_report(self) -> CacheEntry | None:
         """A cache that fits the report itself. Then no export or nsys is needed, wherever the two were copied."""
@@ -4754,27 +4779,32 @@ class Capture(CachedTables):
             return read(locate_export(self.source, self.storage._replace(force_export=True)))
 
     def read(self, located: Located) -> None:
-        self.origin = fingerprint(located.export)
-        origin = {"export": self.origin}
-        if located.certain:
+        """Read an export, attribute its events and cache the tables.
+
+        The cache is filed under the export's fingerprint. If the export is known to be complete, it is filed under the
+        report's too, and later runs then need no export.
+        """
+        self.export_fingerprint = fingerprint(located.export)
+        origin = {"export": self.export_fingerprint}
+        if located.known_complete:
             origin["report"] = fingerprint(self.source)
         export = open_export(located.export)
         with room_to_read(export, FIRST_READ, insist=self.storage.ignore_memory_limit):
             facts, tables = read_export(export)
-            self.facts = facts._replace(incomplete=facts.incomplete and not located.certain)
+            self.facts = facts._replace(incomplete=facts.incomplete and not located.known_complete)
             progress(f"Attributing the kernels of {self.source.name}")
             self.hold(self.prepare(tables, self.facts), self.facts._asdict(), origin)
 
     def remembered(self, name: str, depends_on: str, make: Callable[[], pl.DataFrame]) -> pl.LazyFrame:
         """A table that is made when first needed, and cached until the export or `depends_on` changes."""
         cache = Cache(self.source, self.storage, name)
-        origin = {"export": self.origin, "depends": depends_on}
+        origin = {"export": self.export_fingerprint, "depends": depends_on}
         entry = cache.find(**origin)
         table = entry.table(name) if entry else None
         return cache.store({name: make()}, {}, origin)[name] if table is None else table
 
     def has_cached(self, kind: Kind) -> bool:
-        return bool(Cache(self.source, self.storage, kind.name).find(export=self.origin))
+        return bool(Cache(self.source, self.storage, kind.name).find(export=self.export_fingerprint))
 
     def read_on_demand(self, kind: Kind) -> pl.DataFrame:
         def read(located: Located) -> pl.DataFrame:
@@ -5476,7 +5506,7 @@ class Trace:
         variant = (arguments, self.rules, [report.name for report in self.reports])
         key = json.dumps([name, variant])
         if key not in self.sums:
-            depends_on = json.dumps([variant, [report.capture.origin for report in self.reports]])
+            depends_on = json.dumps([variant, [report.capture.export_fingerprint for report in self.reports]])
             self.sums[key] = self.first_report.capture.remembered(sums_name(name, variant), depends_on, make).collect()
         return self.sums[key]
 
@@ -5632,11 +5662,11 @@ class Trace:
     def select(self, selection: Selection) -> pl.DataFrame:
         """The selected rows of `windows.distinct`, with what each is fit for.
 
-        turn    its place among its query's windows, from 0
-        failed  the runner reported it as failed
-        sound   it neither failed nor was cut short
-        warm    it is sound, and after the warm-up
-        sample  it is warm, or else sound in a query that has no warm window
+        turn      its place among its query's windows, from 0
+        failed    the runner reported it as failed
+        sound     it neither failed nor was cut short
+        warm      it is sound, and after the warm-up
+        measured  it counts in its query's figures: it is warm, or else sound in a query that has no warm window
         """
         key = (selection.query, selection.iteration, selection.only_warm, selection.warmup)
         if key not in self.selections:
@@ -5647,7 +5677,7 @@ class Trace:
         every = self.windows.distinct
         failures = set(self.failures)
         failed = [name in failures or name._replace(iteration=None) in failures for name in as_failures(every)]
-        is_sample = (pl.col("warm") | (pl.col("sound") & ~pl.col("warm").any())).over("query")
+        is_measured = (pl.col("warm") | (pl.col("sound") & ~pl.col("warm").any())).over("query")
         windows = (
             every.lazy()
             .with_columns(failed=pl.Series(failed), turn=pl.int_range(pl.len()).over("query"))
@@ -5655,10 +5685,10 @@ class Trace:
             .with_columns(warm=pl.col("sound") & (pl.col("turn") >= selection.warmup))
         )
         if selection.only_warm:
-            windows = windows.filter(is_sample)
+            windows = windows.filter(is_measured)
         for key, terms in selection.terms.items():
             windows = windows.filter(pl.col(key).is_in(picked(terms, every[key].drop_nulls())))
-        return windows.with_columns(sample=is_sample).collect()
+        return windows.with_columns(measured=is_measured).collect()
 
     def keep(self, frame: Frame, selection: Selection) -> Frame:
         """The rows whose `window` is selected. With no selection that is all, also those in no window."""
@@ -5685,7 +5715,7 @@ class Trace:
     # What it cannot show
 
     @cached_property
-    def unrecorded(self) -> pl.DataFrame:
+    def outside_recording(self) -> pl.DataFrame:
         """Each `window` and `process` whose GPU no report was recording for a good part of that window.
 
         That is a worker or a rank whose report began late or ended early.
@@ -5729,14 +5759,16 @@ class Trace:
         )
 
     @cached_property
-    def blind(self) -> pl.DataFrame:
+    def gpu_unknown(self) -> pl.DataFrame:
         """Each `window` and `process` whose GPU work may be missing, so that its GPU is unknown there and not idle.
 
-        That is one that went `unrecorded`, one with launches and no kernels, and one that runs operators without CUDA
-        records: none at all while others have some, or none from some window on.
+        That is so in three cases:
+        - its report missed a good part of the window (`outside_recording`);
+        - it has launches, and no kernel at all;
+        - it runs operators, but its CUDA records are absent or have stopped, though the run has some.
         """
         windows = self.windows.distinct
-        parts = [self.unrecorded]
+        parts = [self.outside_recording]
         for use in self.cuda.values():
             if use.lost_kernels:
                 parts.append(windows.select("window", process=pl.lit(use.process, pl.Int64)))
@@ -6110,31 +6142,34 @@ def of_sums(measure: Measure) -> Measure:
 
 
 def added_up(
-    rows: pl.DataFrame, by: Sequence[str], measures: Sequence[Measure], *, apart: bool = False
+    rows: pl.DataFrame, by: Sequence[str], measures: Sequence[Measure], *, disjoint: bool = False
 ) -> pl.DataFrame:
-    """Rows that `summed` gave, summed again by fewer keys. A union is then unknown, unless they are `apart` in time."""
-    unknown = [unknown_integer().alias(measure.key) for measure in measures if measure.rule == "union" and not apart]
+    """Rows that `summed` gave, summed again by fewer keys.
+
+    Wall times cannot be added, so they become null, unless the rows are of `disjoint` stretches of time.
+    """
+    unknown = [unknown_integer().alias(measure.key) for measure in measures if measure.rule == "union" and not disjoint]
     return summed(rows.lazy().with_columns(unknown), by, [of_sums(measure) for measure in measures])
 
 
 # ---- Means over iterations
 
 
-def samples_of(trace: Trace, selection: Selection) -> pl.DataFrame:
+def measured_windows(trace: Trace, selection: Selection) -> pl.DataFrame:
     """The windows that stand for each selected query: its warm ones, or those that `--iteration` picks."""
-    return trace.select(selection).filter("sound" if selection.iteration else "sample", pl.col("duration_ns") > 0)
+    return trace.select(selection).filter("sound" if selection.iteration else "measured", pl.col("duration_ns") > 0)
 
 
-def whole_samples(trace: Trace, selection: Selection, *, on_gpu: bool = False) -> pl.DataFrame:
-    """The samples whose operators were all recorded. With `on_gpu`, all their GPU work was too."""
-    missing = trace.blind if on_gpu else trace.unrecorded
-    return samples_of(trace, selection).filter(~in_windows(trace.on_cpu), ~in_windows(missing))
+def recorded_windows(trace: Trace, selection: Selection, *, on_gpu: bool = False) -> pl.DataFrame:
+    """The `measured_windows` whose operators were all recorded. With `on_gpu`, all their GPU work was too."""
+    missing = trace.gpu_unknown if on_gpu else trace.outside_recording
+    return measured_windows(trace, selection).filter(~in_windows(trace.on_cpu), ~in_windows(missing))
 
 
-def trusted_samples(trace: Trace, selection: Selection) -> pl.DataFrame:
+def trusted_windows(trace: Trace, selection: Selection) -> pl.DataFrame:
     """The windows that findings and `--mean` rest on. Those with an unknown GPU are used only if all have one."""
-    with_gpu = whole_samples(trace, selection, on_gpu=True)
-    return with_gpu if len(with_gpu) else whole_samples(trace, selection)
+    with_gpu = recorded_windows(trace, selection, on_gpu=True)
+    return with_gpu if len(with_gpu) else recorded_windows(trace, selection)
 
 
 def query_means(
@@ -6146,10 +6181,10 @@ def query_means(
     window's maximum, so that it never exceeds the mean total beside it.
     """
     keys = unique(["query", *by])
-    by_window = added_up(among(sums, windows), unique(["window", *keys]), measures, apart=True)
+    by_window = added_up(among(sums, windows), unique(["window", *keys]), measures, disjoint=True)
     averaged = [measure.key for measure in measures if measure.rule in ("count", "sum", "known", "union", "max")]
     adding_maxima = [sum_of(measure.key) if measure.rule == "max" else measure for measure in measures]
-    totals = added_up(by_window, keys, adding_maxima, apart=True)
+    totals = added_up(by_window, keys, adding_maxima, disjoint=True)
     averaged_over = [key for key in keys if key in WINDOW]
     counts = attach(totals.select(averaged_over), windows.group_by(averaged_over).len("windows"), averaged_over)
     return totals.with_columns(pl.col(averaged) / counts["windows"])
@@ -6162,7 +6197,7 @@ def in_whole_units(rows: pl.DataFrame) -> pl.DataFrame:
 
 def per_pass(sums: pl.DataFrame, windows: pl.DataFrame, by: Sequence[str], measures: Sequence[Measure]) -> pl.DataFrame:
     """Each group's measures for one pass of the suite: the `query_means`, summed over the queries."""
-    return in_whole_units(added_up(query_means(sums, windows, by, measures), by, measures, apart=True))
+    return in_whole_units(added_up(query_means(sums, windows, by, measures), by, measures, disjoint=True))
 
 
 def pass_time(windows: pl.DataFrame) -> int:
@@ -6176,8 +6211,8 @@ def selected_totals(
     """Sums by `window`, as a row for each group of `by`: added over the selected windows, or with `--mean` per pass."""
     sums = trace.windows.named(trace.keep(sums, selection))
     if selection.mean:
-        return per_pass(sums, trusted_samples(trace, selection), by, measures)
-    return added_up(sums, by, measures, apart=True)
+        return per_pass(sums, trusted_windows(trace, selection), by, measures)
+    return added_up(sums, by, measures, disjoint=True)
 
 
 def by_window(by: Sequence[str]) -> list[str]:
@@ -6242,7 +6277,7 @@ def operator_times(trace: Trace, selection: Selection, *, by_process: bool = Fal
     needs_gpu = [*CUDA_SUMS, API_TIME.key]
     if by_process:  # otherwise an unknown device time stays 0, as in NVIDIA's script
         needs_gpu.append("device_time_ns")
-    rows = unknown_where(rows, trace.blind.select(group), needs_gpu)
+    rows = unknown_where(rows, trace.gpu_unknown.select(group), needs_gpu)
     if selection.total or selection.mean:
         rows = selected_totals(trace, selection, rows, [*by, "operator"], [*OPERATOR_MEASURES, API_TIME])
         rows = rows.with_columns(unknown_integer().alias(key) for key in ("window", *WINDOW))
@@ -6282,7 +6317,7 @@ def process_wall_times(trace: Trace) -> pl.DataFrame:
 def slowest_processes(trace: Trace, windows: pl.DataFrame) -> pl.DataFrame:
     """For each `query`, the `process` that is in operators longest. Its `lag` is that time over the others' median."""
     times = trace.windows.named(among(process_wall_times(trace), windows))
-    slowest_first = ranked(added_up(times, ["query", "process"], [WALL_TIME], apart=True), WALL_TIME.key)
+    slowest_first = ranked(added_up(times, ["query", "process"], [WALL_TIME], disjoint=True), WALL_TIME.key)
     lag = pl.first(WALL_TIME.key) / pl.col(WALL_TIME.key).slice(1).median()
     return grouped(slowest_first, ["query"], process=pl.first("process"), lag=lag).drop_nulls("lag")
 
@@ -6317,7 +6352,7 @@ def scanless_windows(trace: Trace) -> pl.DataFrame:
 def window_reads(trace: Trace) -> pl.DataFrame:
     """Each `window`'s `bytes_read`."""
     sums = summed(trace.transfers.filter(write=False), ["window"], READ_MEASURES)
-    read_nothing = pl.col("read_count").is_null() & ~in_windows(trace.unrecorded) & trace.sizes_known()
+    read_nothing = pl.col("read_count").is_null() & ~in_windows(trace.outside_recording) & trace.sizes_known()
     rows = attach(trace.windows.distinct.select("window"), sums, ["window"])
     return rows.select("window", bytes_read=pl.when(read_nothing).then(0).otherwise("bytes_read"))
 
@@ -6331,7 +6366,7 @@ def io_totals(trace: Trace, selection: Selection) -> pl.DataFrame:
     if row["total_bytes"] is not None and not len(trace.keep(scanless_windows(trace), selection)):
         for name, key in IO_TIMES.items():
             row[f"throughput_bytes_per_ns_{name}"] = row["total_bytes"] / row[key] if row[key] else None
-    if len(trace.blind.join(scans, on=["window", "process"])):
+    if len(trace.gpu_unknown.join(scans, on=["window", "process"])):
         row["throughput_bytes_per_ns_sum_device"] = None
     return frame_of([row], IO_KEYS)
 
@@ -6437,7 +6472,7 @@ def window_splits(trace: Trace) -> pl.DataFrame:
     }
     parts = split_by_priority(windows, [layers[key] for key in SPLIT if key in layers])
     rows = windows.select("window", **dict(zip(SPLIT, parts, strict=True)))
-    gpu_is_known = ~in_windows(trace.blind) & trace.has_cuda
+    gpu_is_known = ~in_windows(trace.gpu_unknown) & trace.has_cuda
     return rows.with_columns(pl.when(gpu_is_known | (pl.col(key) > 0)).then(key) for key in ("kernel_ns", "copy_ns"))
 
 
@@ -6459,7 +6494,7 @@ def query_times(windows: pl.DataFrame) -> dict[Query, Row]:
     """For each query of some `iteration_costs`, its iteration counts and its cold and warm durations."""
     times = {}
     for query, iterations in windows.rows_by_key("query", named=True).items():
-        samples = [row["duration_ns"] for row in iterations if row["sample"]]
+        samples = [row["duration_ns"] for row in iterations if row["measured"]]
         times[as_query(query)] = {
             "iterations": len(iterations),
             "failed": sum(row["failed"] for row in iterations),
@@ -6473,7 +6508,7 @@ def query_times(windows: pl.DataFrame) -> dict[Query, Row]:
 
 def query_costs(trace: Trace, selection: Selection, windows: pl.DataFrame) -> pl.DataFrame:
     """The QUERY_KEYS of each query, from its `iteration_costs`. One that failed before its first window has a row."""
-    samples = windows.filter("sample")
+    samples = windows.filter("measured")
     parts = [sum_of(key) for key in (*SPLIT, "bytes_read", "spill_ns", "spilled_bytes")]
     means = query_means(samples, samples, [], parts).with_columns(rounded(pl.col(measure_keys(*parts))))
     rows = query_times(windows)
@@ -6587,7 +6622,8 @@ def grid_sums(trace: Trace, keys: Sequence[str]) -> pl.DataFrame:
     """The KERNEL_MEASURES and GRID_MEASURES by some keys."""
     kernels = trace.events(KERNELS, [*keys, "device", "duration_ns", "blocks"]).with_columns(blocks=known_blocks())
     filled = pl.col("duration_ns") * (pl.col("blocks") / sm_count(trace)).clip(upper_bound=1)
-    return summed(kernels.with_columns(filled_ns=filled), keys, (*KERNEL_MEASURES, *GRID_MEASURES))
+    kernels = kernels.with_columns(filled_ns=filled, with_grid_ns=pl.col("duration_ns") * filled.is_not_null())
+    return summed(kernels, keys, (*KERNEL_MEASURES, *GRID_MEASURES))
 
 
 def kernel_sums(trace: Trace, selection: Selection, by: Sequence[str]) -> pl.DataFrame:
@@ -6606,7 +6642,7 @@ def kernel_sums(trace: Trace, selection: Selection, by: Sequence[str]) -> pl.Dat
 def kernel_times(trace: Trace, selection: Selection, sums: pl.DataFrame, by: Sequence[str]) -> pl.DataFrame:
     """The rows of `kernels` from its `kernel_sums`, the costliest first."""
     rows = selected_totals(trace, selection, sums, by, kernel_measures(selection))
-    return ranked(rows, "device_time_ns").drop("filled_ns", strict=False)
+    return ranked(rows, "device_time_ns").drop("filled_ns", "with_grid_ns", strict=False)
 
 
 # ---- CUDA calls
@@ -6662,8 +6698,8 @@ def gpu_users(trace: Trace) -> list[GpuUsers]:
 def call_times_in(users: Sequence[GpuUsers], by: Sequence[str], part: TimeSlice) -> pl.DataFrame:
     """The CALL_MEASURES of the call pieces in one slice of time.
 
-    Idle time is wall time on a clock that stands still while the GPUs work. Where processes use different GPUs there is
-    no such clock, and each call is cut to the gaps of its own GPUs instead.
+    For the idle time, the GPUs' busy time so far is taken off every timestamp. The union of the calls so shifted is
+    their idle time. Where processes use different GPUs, each call is cut to the gaps of its own GPUs instead.
     """
     begins_here = pl.col("start") >= part.start
     clipped = pl.col("start", "end").clip(part.start, part.end)
@@ -6686,9 +6722,12 @@ def call_times_in(users: Sequence[GpuUsers], by: Sequence[str], part: TimeSlice)
 
 @remembered
 def call_sums(trace: Trace, by: Sequence[str], windows: list[int] | None = None) -> pl.DataFrame:
-    """The CALL_MEASURES by some keys: of all calls, or of those in some windows."""
+    """All CUDA calls, or those of some windows, summed by some keys: `count host_time_ns wall_time_ns idle_ns max_ns`.
+
+    `idle_ns` is the part of the wall time in which the caller's GPUs had no work. It is null if that work is unknown.
+    """
     keys = unique([*by, "process", "start", "end"])
-    if windows is not None or len(trace.blind):
+    if windows is not None or len(trace.gpu_unknown):
         keys = unique([*keys, "window"])
     users = gpu_users(trace)
     pieces = []
@@ -6698,10 +6737,10 @@ def call_sums(trace: Trace, by: Sequence[str], windows: list[int] | None = None)
     calls = by_start(pl.concat(pieces, rechunk=False))
     del pieces  # sorting may have copied them
     by_slice = in_parallel(partial(call_times_in, users, by), time_slices({"calls": calls}))
-    rows = added_up(pl.concat(by_slice), by, CALL_MEASURES, apart=True)
-    if not len(trace.blind):
+    rows = added_up(pl.concat(by_slice), by, CALL_MEASURES, disjoint=True)
+    if not len(trace.gpu_unknown):
         return rows
-    with_unknown_gpu = calls.join(trace.blind, on=["window", "process"], how="semi").select(by)
+    with_unknown_gpu = calls.join(trace.gpu_unknown, on=["window", "process"], how="semi").select(by)
     return unknown_where(rows, plain_text(with_unknown_gpu), ["idle_ns"])
 
 
@@ -6840,7 +6879,7 @@ def work_by_gpu(trace: Trace, kernel_keys: Sequence[str], copy_keys: Sequence[st
     if not trace.gpus:
         yield GpuWork(None, windows.clear(), part_of(kernels, None), part_of(copies, None))
     for device in trace.gpus:
-        unknown = trace.blind.filter(pl.col("process").is_in(trace.users_of(device)))
+        unknown = trace.gpu_unknown.filter(pl.col("process").is_in(trace.users_of(device)))
         yield GpuWork(device, windows.filter(~in_windows(unknown)), part_of(kernels, device), part_of(copies, device))
 
 
@@ -6902,7 +6941,7 @@ def longest_first(gaps: pl.DataFrame) -> pl.DataFrame:
 
 
 def longest_gaps(gaps: pl.DataFrame, count: int) -> pl.DataFrame:
-    """There is about one gap for each kernel, so only as many as are wanted are sorted."""
+    """The `count` longest gaps, longest first. There is about one for each kernel, so only those are sorted."""
     shortest_wanted = pl.col("duration_ns").top_k(min(count, len(gaps))).min()
     return longest_first(gaps.filter(pl.col("duration_ns") >= shortest_wanted)).head(count)
 
@@ -6945,8 +6984,8 @@ def open_ranges_in(trace: Trace, gaps: pl.DataFrame) -> pl.Series:
     edges = pl.concat([spans["start"], spans["end"]]).sort()
     first_edge = edges.search_sorted(gaps["start"], side="right")
     holds_an_edge = first_edge != edges.search_sorted(gaps["end"], side="left")
-    gaps = gaps.with_columns(first_edge=first_edge, own_answer=pl.when(holds_an_edge).then(pl.int_range(pl.len())))
-    key = ["device", "first_edge", "own_answer"]
+    gaps = gaps.with_columns(first_edge=first_edge, unshared=pl.when(holds_an_edge).then(pl.int_range(pl.len())))
+    key = ["device", "first_edge", "unshared"]
     distinct = gaps.unique(key)
     answers = distinct.select(*key, open_ranges=labels_filling(trace, distinct, spans, NEGLIGIBLE, most=4))
     return attach(gaps.select(key), answers, key)["open_ranges"]
@@ -7053,7 +7092,10 @@ HOST_KINDS = (CPU_SAMPLES, OS_CALLS, PROFILER_WORK)  # what says which host code
 
 
 def evidence_of(events: pl.DataFrame, noun: str, name: pl.Expr) -> pl.DataFrame:
-    """The EVIDENCE_MEASURES of some events, by EVIDENCE_KEYS and thread. A measure that they lack a column for is 0."""
+    """Some events summed by `window cause operator noun name thread_key`: `count time_ns max_ns`, and more.
+
+    Those are the EVIDENCE_MEASURES. One that the events have no column for is 0.
+    """
     defaults = {column: pl.lit(0, pl.Int64) for measure in EVIDENCE_MEASURES for column in measure.of}
     defaults |= {"count": pl.lit(1, pl.Int64), "duration_ns": length()}
     lacking = {column: value for column, value in defaults.items() if column not in events}
@@ -7114,6 +7156,7 @@ class CauseEvents:
         return self.running[process]
 
     def read_ranges(self) -> pl.DataFrame:
+        """The ranges that have a cause: `row process thread start end cause operator`. It adds to the evidence."""
         trace = self.trace
         columns = ["row", "process", "thread", "start", "end", "cause"]
         ranges = trace.table(RANGES).filter(~pl.col("crossed")).with_columns(cause=range_cause(trace.rules))
@@ -7127,7 +7170,7 @@ class CauseEvents:
         return in_order.select(*columns, "operator").sort("start")
 
     def add_scan_evidence(self, scans: pl.DataFrame) -> None:
-        """Scans count twice: by their file, and by their transport."""
+        """Add the scans to the evidence twice, by their file and by their transport, and then kvikio's writes."""
         reads = self.trace.transfers.filter(write=False)
         by_scan = reads.group_by(row="scan_row").agg(pl.sum("bytes"), pl.max("transport"))
         file = self.trace.pointed_to("file").cast(pl.String)
@@ -7140,7 +7183,10 @@ class CauseEvents:
         self.evidence.append(evidence_of(writes, "write", pl.col("transport")))
 
     def read_kernels(self) -> pl.DataFrame:
-        """Launches with fewer blocks than their GPU has SMs count twice: also as a `small kernel`."""
+        """The kernels: `process device start end cause operator`, by start. They are added to the evidence too.
+
+        There, a launch with fewer blocks than its GPU has SMs counts both as a `kernel` and as a `small kernel`.
+        """
         functor = pl.lit(functors(self.trace)["functor"].cast(pl.Categorical)).gather(pl.col("name_row"))
         columns = ["process", "device", "start", "end"]
         parts = []
@@ -7155,6 +7201,7 @@ class CauseEvents:
         return by_start(pl.concat(parts))
 
     def read_copies(self) -> pl.DataFrame:
+        """The copies and memsets, in the form of `read_kernels`. It adds to the evidence, and sets `read_backs`."""
         keys = "process thread device start end launch operator_row window direction memory reason bytes count"
         copies = self.with_cause(self.trace.events(COPIES, keys.split()).collect(), "launch", copy_cause())
         name = pl.concat_str("direction", pl.coalesce("reason", "memory"), separator=", ", ignore_nulls=True)
@@ -7186,6 +7233,7 @@ class CauseEvents:
         return pl.concat([calls.clear(), *waits]).with_columns(cause=cause_code(WAITING))
 
     def read_calls(self) -> pl.DataFrame:
+        """The CUDA calls: `process thread start end cause`, by start. It adds to the evidence."""
         columns = ["process", "thread", "start", "end"]
         parts = []
         for_evidence = ["operator_row", "window", "function", "kind", "load_ns"]
@@ -7250,9 +7298,12 @@ def in_background(trace: Trace) -> pl.Expr:
     return (pl.col("noun") == "os call") & pl.col("name").str.contains(IDLE_WAITS) & ~drives_the_run
 
 
-def explaining(activity: pl.DataFrame, cause: str, overlap: pl.Series) -> pl.DataFrame:
-    """Host activity as evidence for a cause, given how much of each row lies in that cause's time."""
-    rows = activity.with_columns(duration_ns=overlap, cause=cause_code(cause)).filter(pl.col("duration_ns") > 0)
+def activity_evidence(activity: pl.DataFrame, cause: str, overlap_ns: pl.Series) -> pl.DataFrame:
+    """The `host_activity` during a cause, as rows of `evidence_of`. `overlap_ns` is how much of each row is during it.
+
+    CPU samples also get a total, under the noun `all samples`. The operator is 0, for none, unless the cause is `host`.
+    """
+    rows = activity.with_columns(duration_ns=overlap_ns, cause=cause_code(cause)).filter(pl.col("duration_ns") > 0)
     if cause != "host":  # only host code has the operator of its own thread
         rows = rows.with_columns(operator=0)
     parts = [evidence_of(rows.filter(noun="sample"), "all samples", pl.lit(""))]
@@ -7272,12 +7323,15 @@ def explanations(activity: pl.DataFrame, windows: pl.DataFrame, stretches: pl.Da
 
     if len(foreground := activity.filter(~pl.col("in_background"))):
         untraced = coverage_of(stretches.filter(has_cause("untraced")))
-        yield explaining(foreground, "untraced", untraced.within(foreground))
+        yield activity_evidence(foreground, "untraced", untraced.within(foreground))
     if len(outside_cuda := activity.filter(pl.col("noun") != "call")):
-        yield explaining(outside_cuda, "host", overlap_on_thread(outside_cuda, stretches.filter(has_cause("host"))))
+        yield activity_evidence(
+            outside_cuda, "host", overlap_on_thread(outside_cuda, stretches.filter(has_cause("host")))
+        )
     if len(holders := activity.filter(noun="gil holder")):
-        waits = stretches.filter(has_cause("gil")).with_columns(thread=0)  # as one thread, so that a process is a lane
-        yield explaining(holders, "gil", overlap_on_thread(holders.with_columns(thread=0), waits))
+        # A process has one GIL, so holds are matched to waits across all of its threads.
+        waits = stretches.filter(has_cause("gil")).with_columns(thread=0)
+        yield activity_evidence(holders, "gil", overlap_on_thread(holders.with_columns(thread=0), waits))
 
 
 def sampling_period(trace: Trace) -> int:
@@ -7337,8 +7391,8 @@ def sum_slice(windows: pl.DataFrame, has_ranks: bool, part: TimeSlice) -> SliceS
     )
 
 
-def cause_brackets(events: CauseEvents, activity: pl.DataFrame, windows: pl.DataFrame) -> pl.DataFrame:
-    """The rows of `brackets` for the causes that threads and GPUs have."""
+def cause_bounds(events: CauseEvents, activity: pl.DataFrame, windows: pl.DataFrame) -> pl.DataFrame:
+    """The rows of `gain_bounds` for the causes that threads and GPUs have."""
     busiest = activity.filter(of="device").group_by("window").agg(busiest_gpu_ns=pl.max("active"))
     rows = attach(activity.filter(pl.col("of").is_in(["cause", "operator"])), busiest, ["window"])
     cause = cause_name(pl.col("group") % len(CAUSE_CODES))
@@ -7358,7 +7412,11 @@ def cause_brackets(events: CauseEvents, activity: pl.DataFrame, windows: pl.Data
 
 
 def imbalances(activity: pl.DataFrame, windows: pl.DataFrame, ranks: pl.DataFrame) -> pl.DataFrame:
-    """For each window, by how much its slowest rank works longer than the mean. A rank lasts as its operators do."""
+    """A row of `gain_bounds` for each window with several ranks: `window cause at_least_ns at_most_ns`.
+
+    The upper bound is how much longer the busiest rank works, on the host or on its GPU, than the mean rank. `ranks`
+    has each process's span from its first operator to its last, which says in which windows it takes part.
+    """
     pairs = overlaps(windows, ranks)
     present = pairs.select(windows["window"].gather(pairs["left"]), group=ranks["process"].gather(pairs["right"]))
     working = attach(present, activity.filter(of="process"), ["window", "group"])
@@ -7376,7 +7434,7 @@ def startup_spans(trace: Trace, stretch: Bounds) -> pl.DataFrame:
 
 @remembered
 def cause_sums(trace: Trace, host_kinds: Sequence[str]) -> pl.DataFrame:
-    """The rows of both `brackets` and `evidence`, from one pass over the events. Only the evidence has a `noun`."""
+    """The rows of both `gain_bounds` and `evidence`, from one pass over the events. Only the evidence has a `noun`."""
     events = CauseEvents(trace)
     windows = trace.windows.distinct
     if events.stretch:
@@ -7403,8 +7461,8 @@ def cause_sums(trace: Trace, host_kinds: Sequence[str]) -> pl.DataFrame:
         times = dict.fromkeys(("active_ns", "at_least_ns", "at_most_ns"), startup.select(length().sum()).item())
         of_no_operator.append(windows.select("window", cause=pl.lit("startup"), **times))
         foreground = host_activity.filter(~pl.col("in_background")).with_columns(window=pl.lit(0, pl.UInt32))
-        found.append(explaining(foreground, "startup", Coverage(startup).within(foreground)))
-    parts = [cause_brackets(events, activity, windows), finished_evidence(events, found)]
+        found.append(activity_evidence(foreground, "startup", Coverage(startup).within(foreground)))
+    parts = [cause_bounds(events, activity, windows), finished_evidence(events, found)]
     parts += [rows.with_columns(by_operator=level) for rows in of_no_operator for level in (False, True)]
     return pl.concat(parts, how="diagonal_relaxed")
 
@@ -7413,18 +7471,19 @@ def readable_host_kinds(trace: Trace) -> list[str]:
     return [kind.name for kind in HOST_KINDS if trace.recorded(kind) and not trace.obstacle(kind)]
 
 
-def brackets(trace: Trace, by: Sequence[str]) -> pl.DataFrame:
-    """The BRACKET_MEASURES of each `cause` in each window, and in each `operator` if that is among `by`.
+def gain_bounds(trace: Trace, by: Sequence[str]) -> pl.DataFrame:
+    """The least and the most that removing a `cause` would save: `at_least_ns` and `at_most_ns`.
 
+    There is a row for each cause in each window, and in each `operator` if that is among `by`.
     `active_ns` is the length of the row's union. `busiest_gpu_ns` is the kernel time of the window's busiest GPU.
     """
     sums = cause_sums(trace, readable_host_kinds(trace))
     rows = sums.filter(pl.col("noun").is_null(), by_operator="operator" in by)
-    return trace.windows.named(rows.select("window", "cause", "operator", *measure_keys(*BRACKET_MEASURES)))
+    return trace.windows.named(rows.select("window", "cause", "operator", *measure_keys(*GAIN_MEASURES)))
 
 
 def evidence(trace: Trace, by: Sequence[str]) -> pl.DataFrame:
-    """Likewise the EVIDENCE_MEASURES and the `threads` of the events behind each, by their `noun` and `name`."""
+    """The events behind each row of `gain_bounds`, by `noun` and `name`: their EVIDENCE_MEASURES and `threads`."""
     sums = cause_sums(trace, readable_host_kinds(trace))
     rows = sums.filter(pl.col("noun").is_not_null(), by_operator="operator" in by)
     return trace.windows.named(rows.select(*EVIDENCE_KEYS, *measure_keys(*EVIDENCE_MEASURES, THREADS)))
@@ -7435,24 +7494,24 @@ def evidence(trace: Trace, by: Sequence[str]) -> pl.DataFrame:
 
 def gpu_is_known(trace: Trace, windows: pl.DataFrame) -> bool:
     """Whether all of the GPUs' work in some windows was recorded and read."""
-    return trace.has_cuda and not trace.unknown_work and among(trace.blind, windows).is_empty()
+    return trace.has_cuda and not trace.unknown_work and among(trace.gpu_unknown, windows).is_empty()
 
 
 def savings(trace: Trace, windows: pl.DataFrame, by: Sequence[str]) -> pl.DataFrame:
-    """For each row of `by`, its BRACKET_MEASURES for one pass of some windows, the largest saving first.
+    """For each row of `by`, its GAIN_MEASURES for one pass of some windows, the largest saving first.
 
     It also has `at_least_pct`, `at_most_pct`, the `top_query`, and that query's `top_query_share` of the saving.
     """
-    rows = brackets(trace, by)
+    rows = gain_bounds(trace, by)
     if not gpu_is_known(trace, windows):  # a kernel may have run at any time, so nothing is known to have run alone
         rows = rows.filter(pl.col("cause") != "imbalance").with_columns(at_least_ns=0)
     gain = pl.col("at_least_ns") + pl.col("at_most_ns")
-    means = query_means(rows, windows, by, BRACKET_MEASURES)
+    means = query_means(rows, windows, by, GAIN_MEASURES)
     best_first = ranked(means.with_columns(gain=gain), "gain")
     top_share = pl.first("gain") / pl.sum("gain")
     top_queries = grouped(best_first, by, top_query=pl.first("query"), top_query_share=top_share)
     whole = pl.lit(pass_time(windows))
-    totals = in_whole_units(added_up(means, by, BRACKET_MEASURES)).with_columns(
+    totals = in_whole_units(added_up(means, by, GAIN_MEASURES)).with_columns(
         at_least_pct=percent(pl.col("at_least_ns"), whole),
         at_most_pct=percent(pl.col("at_most_ns"), whole),
     )
@@ -7473,11 +7532,11 @@ class ColdExcess(NamedTuple):
 
 
 def cold_excess(trace: Trace, selection: Selection) -> ColdExcess:
-    all_warm = trusted_samples(trace, selection).filter("warm")
-    all_cold = trusted_samples(trace, selection._replace(warm=False, warmup=0)).filter(turn=0)
+    all_warm = trusted_windows(trace, selection).filter("warm")
+    all_cold = trusted_windows(trace, selection._replace(warm=False, warmup=0)).filter(turn=0)
     cold = all_cold.join(all_warm, on="query", how="semi")
     warm = all_warm.join(all_cold, on="query", how="semi")
-    rows = brackets(trace, ["cause"]).drop_nulls("active_ns")
+    rows = gain_bounds(trace, ["cause"]).drop_nulls("active_ns")
     excess = Counter(dict(per_pass(rows, cold, ["cause"], [sum_of("active_ns")]).rows()))
     excess.subtract(dict(per_pass(rows, warm, ["cause"], [sum_of("active_ns")]).rows()))
     return ColdExcess(pass_time(cold) - pass_time(warm), dict(excess.most_common()))
@@ -7812,7 +7871,7 @@ def warm_spills(run: Run, selection: Selection) -> dict[Query, int]:
     """The bytes that a warm iteration spills, as a mean, for the queries in which that is known."""
     sizes: dict[Query, list[int | None]] = defaultdict(list)
     if run.trace:
-        spills = attach(whole_samples(run.trace, selection), window_spills(run.trace), ["window"])
+        spills = attach(recorded_windows(run.trace, selection), window_spills(run.trace), ["window"])
         for query, size in spills.select("query", "spilled_bytes").rows():
             sizes[as_query(query)].append(size)
     elif run.logged and any(record.spilled_bytes is not None for record in run.logged.run.records):
@@ -7861,11 +7920,11 @@ class Costs(NamedTuple):
 
 
 def recorded_costs(trace: Trace, selection: Selection, by: Sequence[str]) -> Costs:
-    """From a report, for all queries. A row's `ns` is its device time, its time active, or else its host time."""
+    """The `Costs` of all of a report's queries. `ns` is a kernel's device time, a cause's time, or else host time."""
     selection = selection._replace(query=())
-    windows = whole_samples(trace, selection, on_gpu="kernel" in by or "cause" in by)
+    windows = recorded_windows(trace, selection, on_gpu="kernel" in by or "cause" in by)
     if "cause" in by:
-        rows = brackets(trace, by).drop_nulls("active_ns")
+        rows = gain_bounds(trace, by).drop_nulls("active_ns")
         rows = rows.with_columns(ns="active_ns", count=unknown_integer(), wall_ns=unknown_integer())
     elif "kernel" in by:
         rows = trace.windows.named(kernel_sums(trace, selection, by))
@@ -7883,7 +7942,7 @@ def logged_operators(traces: Traces) -> pl.DataFrame:
 
 
 def logged_costs(run: LoggedRun, traces: Traces, warmup: int) -> Costs:
-    """From the traces in a results file. Clocks can differ between ranks, so wall time is that of the longest rank."""
+    """The operators' `Costs`, from a run's traces. The ranks' clocks differ, so wall time is the longest rank's."""
     names = [(str(record.query), record.iteration, True) for record in warm_records(run, warmup)]
     windows = pl.DataFrame(names, {"query": pl.String, "iteration": pl.Int64, "warm": pl.Boolean}, orient="row")
     operators = logged_operators(traces).with_columns(operator="label", duration_ns=length())
@@ -7944,8 +8003,8 @@ def strategy_changes(base: Traces, new: Traces) -> dict[Query, list[str]]:
 
 def reads_and_idle_times(trace: Trace, selection: Selection) -> dict[Query, Row]:
     """For each query, the `bytes_read` of a warm iteration, and the `idle_ns` of an average GPU in one."""
-    reads = trace.windows.named(among(window_reads(trace), whole_samples(trace, selection)))
-    idle = trace.windows.named(among(busy_times(trace), whole_samples(trace, selection, on_gpu=True)))
+    reads = trace.windows.named(among(window_reads(trace), recorded_windows(trace, selection)))
+    idle = trace.windows.named(among(busy_times(trace), recorded_windows(trace, selection, on_gpu=True)))
     rows = attach(
         grouped(reads, ["query"], bytes_read=pl.mean("bytes_read")),
         grouped(idle, ["query"], idle_ns=pl.mean("idle_ns")),
@@ -8171,7 +8230,7 @@ class Candidate:
         self.totals: list[float] = []  # of those runs; none if a query failed
 
     def add(self, summary: RunSummary) -> None:
-        """Add a run. A loop over the queries around a loop over the settings gives runs in parts, which are joined."""
+        """Add a run. If it shares no query with an earlier one, the two are merged: a script may run each apart."""
         for place, earlier in enumerate(self.runs):
             if earlier.run.iterations.keys().isdisjoint(summary.run.iterations):
                 self.runs[place] = earlier.joined_with(summary)
@@ -8243,7 +8302,7 @@ class Sweep:
         self.candidates = [*self.timed, *sorted(untimed, key=lambda candidate: bool(candidate.failed))]
 
     def judgement(self, candidate: Candidate, against: Candidate | None = None) -> Judgement:
-        """On a set-up's total, against the base or another set-up."""
+        """The judgement on a set-up's total, against the base or another set-up."""
         against = against or self.base
         if not candidate.totals:
             return Judgement("failed" if candidate.failed else "unknown")
@@ -8252,7 +8311,7 @@ class Sweep:
         return self.noise.judge(against.totals, candidate.totals, self.selection.threshold)
 
     def query_judgements(self, candidate: Candidate) -> dict[Query, Judgement]:
-        """On each query, by the rule of `compare`. The samples are the runs, or without repeats the iterations."""
+        """Each query's judgement, as in `compare`. The samples are the runs, or without repeats the iterations."""
         if not candidate.totals:
             return {query: Judgement("failed" if query in candidate.failed else "unknown") for query in self.selected}
         if candidate is self.base:
@@ -8641,7 +8700,7 @@ def node_times(plans: Plans, latest: QueryPlans) -> pl.DataFrame:
     rows = pl.concat([rows, kernels_outside_operators(trace, windows)], how="diagonal")
     rows = rows.sort("query", maintain_order=True)
     rows = rows.with_columns(pl.when(~is_ambiguous).then("node"), pl.col(measure_keys(*NODE_MEASURES)).fill_null(0))
-    without_gpu = among(windows, trace.blind) if trace.has_cuda else windows
+    without_gpu = among(windows, trace.gpu_unknown) if trace.has_cuda else windows
     return unknown_where(rows, without_gpu.select("query"), ["device_time_ns"]).select(PLAN_KEYS)
 
 
@@ -8725,13 +8784,14 @@ def iterations_text(windows: pl.DataFrame) -> str:
     return counted(len(windows), "warm iteration" if windows["warm"].all() else "iteration")
 
 
-def scope_footer(trace: Trace, selection: Selection, by: Sequence[str]) -> list[str]:
+def scope_footer(trace: Trace, selection: Selection, by: Sequence[str], *, has_max: bool = False) -> list[str]:
     """A line that says what a table's figures are of, if that is more than one iteration."""
-    windows = trusted_samples(trace, selection) if selection.mean else trace.select(selection)
+    windows = trusted_windows(trace, selection) if selection.mean else trace.select(selection)
     if len(windows) <= 1 or "iteration" in by:
         return []
     if selection.mean:
-        return [f"One pass: each query's mean, from {iterations_text(windows)} in all. Max is a mean too."]
+        line = f"One pass: each query's mean, from {iterations_text(windows)} in all."
+        return [f"{line} Max is a mean too." if has_max else line]
     which = "warm iterations" if selection.warm else "iterations, warm or not"
     return [f"Sums over {len(windows):,} {which}; --mean gives one pass."]
 
@@ -8769,7 +8829,7 @@ def windows_text(trace: Trace, windows: pl.DataFrame) -> str:
     return listed(itertools.starmap(window_name, unique(names)), 3)
 
 
-def why_blind(trace: Trace, process: int) -> str:
+def why_gpu_is_unknown(trace: Trace, process: int) -> str:
     use = trace.cuda.get(process)
     if use is None:
         return "no CUDA records"
@@ -8779,18 +8839,20 @@ def why_blind(trace: Trace, process: int) -> str:
 
 
 def missing_work_notes(trace: Trace, selection: Selection) -> Iterator[Note]:
-    """Notes on GPU work that is missing, in a run that has CUDA records."""
+    """Notes on GPU work that cpr cannot read, and on the processes whose CUDA records are absent or stop early."""
     if trace.unknown_work:
         fact = f"The report has GPU work that cpr cannot read ({listed(trace.unknown_work, 3)})"
         yield Note(fact, "busy and device times are too low, and idle times too high")
-    if trace.blind.is_empty():
+    if trace.gpu_unknown.is_empty():
         return
-    blind = trace.keep(trace.blind.join(trace.unrecorded, on=["window", "process"], how="anti"), selection)
+    # A report that began late or ended early has a note of its own, in `window_doubts`.
+    unknown = trace.gpu_unknown.join(trace.outside_recording, on=["window", "process"], how="anti")
+    unknown = trace.keep(unknown, selection)
     processes_by_reason = defaultdict(list)
-    for process in blind["process"].unique().sort():
-        processes_by_reason[why_blind(trace, process)].append(process)
+    for process in unknown["process"].unique().sort():
+        processes_by_reason[why_gpu_is_unknown(trace, process)].append(process)
     if reasons := [f"process {listed(processes, 4)} has {reason}" for reason, processes in processes_by_reason.items()]:
-        where = f" in {windows_text(trace, blind)}" if trace.windows else ""
+        where = f" in {windows_text(trace, unknown)}" if trace.windows else ""
         effect = f"the GPU is unknown{where}, not idle. Its figures are null or too low"
         yield Note(capitalised(listed(reasons, 3)), effect)
 
@@ -8830,7 +8892,7 @@ def window_doubts(trace: Trace, selection: Selection) -> Iterator[Note]:
     if len(on_cpu := among(trace.on_cpu, windows)):
         fact = f"{windows_text(trace, on_cpu)} fell back to the CPU (ConvertIR ran without ExecuteIR)"
         yield Note(fact, "no verdict or finding rests on it")
-    if len(missed := among(trace.unrecorded, windows)):
+    if len(missed := among(trace.outside_recording, windows)):
         reports = listed((report.name for report in trace.reports if report.has_any_of(missed["process"])), 3)
         fact = f"{windows_text(trace, missed)} ran outside the recording of {reports}"
         yield Note(fact, "that GPU is unknown there, not idle. Its figures are null or too low")
@@ -8872,7 +8934,7 @@ def window_notes(trace: Trace) -> list[Note]:
 
 
 def cold_notes(trace: Trace, selection: Selection, windows: pl.DataFrame) -> list[Note]:
-    if selection.iteration or not trace.windows or not (windows["sample"] & ~windows["warm"]).any():
+    if selection.iteration or not trace.windows or not (windows["measured"] & ~windows["warm"]).any():
         return []
     return [Note("Not every query has an iteration after its warm-up", "cold iterations stand in for warm ones there")]
 
@@ -8935,10 +8997,11 @@ def summary_table(trace: Trace, selection: Selection) -> Table:
     by = ["process"] if "process" in asked else []
     rows = operator_times(trace, selection, by_process=bool(by))
     rows = rows.select(*by, *SUMMARY_KEYS, *(DETAIL_KEYS if selection.detail else ()))
+    all_windows = "One pass" if selection.mean else "All selected iterations"
     table = Table(
         rows,
         (*by, *WINDOW, "operator"),
-        heading=partial(window_heading, whole="All selected iterations") if trace.windows else window_heading,
+        heading=partial(window_heading, whole=all_windows) if trace.windows else window_heading,
         has_totals=True,
         measures=[sum_of(key) for key in keys_of("count host_time_ns host_pct device_time_ns device_pct")],
     )
@@ -9044,7 +9107,7 @@ def iterations_view(trace: Trace, selection: Selection, display: Display) -> Doc
 def query_cells(trace: Trace, rows: pl.DataFrame, windows: pl.DataFrame) -> list[str | Cell]:
     if not trace.windows:
         return [cell("Time", lambda row: row["median_ns"], "ns", "median_ns"), "bytes_read", "top_operator"]
-    sample_counts = Counter(map(as_query, windows.filter("sample")["query"]))
+    sample_counts = Counter(map(as_query, windows.filter("measured")["query"]))
 
     def spread(row: Row) -> float | None:
         if sample_counts[as_query(row["query"])] < 2 or not row["median_ns"]:
@@ -9086,7 +9149,7 @@ COPY_COLUMNS = (  # Nsight Compute has keys of the same names
 
 
 def kernels_footer(trace: Trace, selection: Selection, by: Sequence[str], sums: pl.DataFrame) -> Iterator[Block]:
-    yield from scope_footer(trace, selection, by)
+    yield from scope_footer(trace, selection, by, has_max=True)
     if "operator" not in by:
         return
     calls = kernel_times(trace, selection, sums.filter(pl.col("operator").is_null()), ["call"])
@@ -9124,8 +9187,9 @@ def kernel_notes(trace: Trace, selection: Selection, by: Sequence[str], sums: pl
     if selection.pattern and not any(sums[key].count() for key in pattern_groups(selection.pattern)):
         remedy = "`cpr kernels --full-names` shows the names that it is tried on"
         yield Note("--pattern matches no kernel", remedy=remedy)
-    if selection.detail and sums["filled_ns"].has_nulls():
-        yield Note("The grid of some work, or the size of its GPU, was not recorded", "its SM fill is unknown")
+    if selection.detail and (sums["with_grid_ns"] < sums["device_time_ns"]).any():
+        fact = "The grid of some work, or the size of its GPU, was not recorded"
+        yield Note(fact, "its SM fill is unknown, and a row's SM fill leaves it out")
 
 
 def with_long_names(table: Table, traces: Iterable[Trace]) -> Table:
@@ -9201,7 +9265,7 @@ def api_view(trace: Trace, selection: Selection, display: Display) -> Document:
     notes = [*selection_notes(trace, selection), *missing_work_notes(trace, selection), *domain_notes(trace, by)]
     if not trace.recorded(CUDA_CALLS):
         notes.append(Note("No CUDA calls were recorded", remedy="Record on a GPU, with `cuda` in nsys's --trace"))
-    return listing(table, display, notes, [*scope_footer(trace, selection, by), *api_footer(table.rows)])
+    return listing(table, display, notes, [*scope_footer(trace, selection, by, has_max=True), *api_footer(table.rows)])
 
 
 def sampling_refusal(trace: Trace) -> str | None:
@@ -9240,7 +9304,7 @@ def cpu_view(trace: Trace, selection: Selection, display: Display) -> Document:
     if lacking := [report.name for report in trace.reports if not report.facts.source_rows[kind.name]]:
         notes.append(Note(f"{listed(lacking, 3)} has no such events", "its processes are missing here"))
     table = Table(rows, by, CPU_COLUMNS, bar=[size], default_limit=30)
-    return listing(table, display, notes, [*scope_footer(trace, selection, by), remark])
+    return listing(table, display, notes, [*scope_footer(trace, selection, by, has_max=selection.os), remark])
 
 
 def memory_notes(trace: Trace, peaks: pl.DataFrame) -> Iterator[Note]:
@@ -9355,7 +9419,7 @@ class Case(NamedTuple):
         return self.run.case_of(names | {"query": self.row["top_query"]})
 
     def is_writing(self) -> bool:
-        """Whether a case of `scan` is more writes than reads. kvikio's threads go by the whole cause."""
+        """Whether a case of `scan` is more writes than reads. One with neither is judged by all operators together."""
         if self.cause != "scan":
             return False
         if not self.leading("scan", "write") and "operator" in self.row:
@@ -9371,7 +9435,7 @@ class Diagnosis:
         self.results = results
         self.selection = selection
         self.display = display
-        self.windows = trusted_samples(trace, selection)
+        self.windows = trusted_windows(trace, selection)
         self.queries = unique(map(as_query, self.windows["query"]))
         self.cases_by_keys: dict[tuple[str, ...], list[Case]] = {}
 
@@ -10271,7 +10335,7 @@ def diagnosis_notes(diagnosis: Diagnosis) -> Iterator[Note]:
     yield from window_notes(trace) + selection_notes(trace, selection) + domain_notes(trace)
     yield from gpu_notes(trace, selection, "waiting for the GPU cannot be told from host work")
     yield from cold_notes(trace, selection, windows)
-    if len(unused := samples_of(trace, selection).filter(~in_windows(windows))):
+    if len(unused := measured_windows(trace, selection).filter(~in_windows(windows))):
         yield Note(f"Left out of the findings, for the reasons above: {windows_text(trace, unused)}")
     if len(among(windows, trace.windows.overlapping)):
         yield Note("While iterations overlap, the findings of each take in all that runs, whichever query it is for")
@@ -10340,9 +10404,11 @@ def gaps_view(trace: Trace, selection: Selection, display: Display, notes: list[
     return listing(table, display, notes + unreadable)
 
 
-def unowned_gaps_text(sums: pl.DataFrame) -> str:
-    """What can be said of the gaps that no operator's work ended, from some `gap_sums`."""
-    parts = {"had a scan open": sums["in_scan_ns"].sum(), "ran to the end of an iteration": sums["trailing_ns"].sum()}
+def unowned_gaps_text(trace: Trace, selection: Selection) -> str:
+    """What can be said of the selected gaps that no operator's work ended."""
+    unowned = gap_sums(trace).filter(pl.col("operator").is_null())
+    times = selected_totals(trace, selection, unowned, [], [sum_of("in_scan_ns"), sum_of("trailing_ns")])
+    parts = {"had a scan open": times["in_scan_ns"].sum(), "ran to the end of an iteration": times["trailing_ns"].sum()}
     phrases = [f"{time_text(int(time))} {what}" for what, time in parts.items() if time]
     text = "A gap counts for the operator whose work ended it. Shuffles and kvikio's copies have no operator."
     return f"{text} Of the idle time with none, {' and '.join(phrases)}." if phrases else text
@@ -10351,20 +10417,20 @@ def unowned_gaps_text(sums: pl.DataFrame) -> str:
 def idle_by_operator_view(
     trace: Trace, selection: Selection, display: Display, by: Sequence[str], notes: list[Note]
 ) -> Document:
-    sums = trace.keep(gap_sums(trace), selection)
-    rows = ranked(selected_totals(trace, selection, sums, by, GAP_MEASURES), "idle_ns")
+    rows = ranked(selected_totals(trace, selection, gap_sums(trace), by, GAP_MEASURES), "idle_ns")
     footer = []
     if len(rows):
         footer = [
             *scope_footer(trace, selection, by),
-            unowned_gaps_text(sums),
+            unowned_gaps_text(trace, selection),
             "Many short gaps mean that launches cannot keep up; --gaps describes the long ones.",
         ]
     return listing(Table(rows, by, bar=["idle_pct"], default_limit=40), display, notes + domain_notes(trace), footer)
 
 
 def idle_view(trace: Trace, selection: Selection, display: Display) -> Document:
-    by = chosen_keys(selection.by, (*WINDOW, "device", "operator"), (*WINDOW, "device"))
+    default = ("query", "device") if selection.mean else (*WINDOW, "device")
+    by = chosen_keys(selection.by, (*WINDOW, "device", "operator"), default)
     notes = window_notes(trace) + selection_notes(trace, selection)
     notes += gpu_notes(trace, selection, "idle time is unknown")
     if selection.gaps and (selection.by or selection.mean):
@@ -10394,7 +10460,7 @@ def timeline_spans(trace: Trace, bounds: Bounds, *, with_memory: bool) -> pl.Dat
 
 def timeline_view(trace: Trace, selection: Selection, display: Display) -> Document:
     windows = trace.select(selection)
-    window = windows.sort("sample", "duration_ns", descending=True, maintain_order=True).row(0, named=True)
+    window = windows.sort("measured", "duration_ns", descending=True, maintain_order=True).row(0, named=True)
     title = window_name(window["query"], window["iteration"])
     narrowed = only_window(trace, selection, window)
     notes = window_notes(trace) + selection_notes(trace, narrowed) + domain_notes(trace)
@@ -10596,14 +10662,14 @@ class Comparison:
         return [query for query, judged in self.judgements.items() if judged.verdict in verdicts]
 
     def can_break_down(self, by: Sequence[str]) -> bool:
-        """Two reports can be compared by anything, and two logged runs with traces by operator."""
+        """Whether the runs have what `--by` needs. Two reports do; two logged runs with traces do for operators."""
         if len(self.traces) == len(self.sides):
             return True
         both_have_traces = all(side.run.logged and side.run.logged.run.has_traces for side in self.sides)
         return both_have_traces and list(by) == ["operator"]
 
     def obstacles(self, by: Sequence[str]) -> Iterator[Note]:
-        """What one run did not record has neither appeared nor vanished. So then no change is given, but a note."""
+        """A note for each reason why the runs cannot be compared by some dimensions: one did not record them."""
         for side, other_side in itertools.permutations(self.sides):
             trace = side.run.trace
             other = other_side.run.trace
@@ -10618,7 +10684,7 @@ class Comparison:
                 yield trouble._replace(effect="operators cannot be compared")
 
     def costs(self, by: Sequence[str]) -> list[Costs]:
-        """Those of both runs, or of neither."""
+        """The `Costs` of the base and of the new run, or none if the two cannot be compared by these dimensions."""
         if not self.can_break_down(by) or any(self.obstacles(by)):
             return []
         return [costs for side in self.sides if (costs := side.costs(by))]
@@ -10640,7 +10706,7 @@ class Comparison:
 
     @cached_property
     def cause_changes(self) -> dict[Query, list[Row]]:
-        """They need the CUDA calls, so they are found only when a query that moved is shown to a person."""
+        """For each query, the `cost_changes` of its causes. Only people see them, as they need the CUDA calls."""
         return {} if any(trace.obstacle(CUDA_CALLS) for trace in self.traces) else self.changes_by_query("cause")
 
     @cached_property
@@ -10783,15 +10849,13 @@ def side_notes(comparison: Comparison, side: Side) -> Iterator[Note]:
         yield note._replace(run=side.title)
 
 
-def sample_notes(comparison: Comparison) -> Iterator[Note]:
-    """Where there are too few iterations, how many would do."""
+def iteration_notes(comparison: Comparison) -> Iterator[Note]:
+    """Notes on the queries with too few iterations, with new spikes or with an unclear change, and what would help."""
     warmup = comparison.selection.warmup
     if few := comparison.queries_judged("unknown"):
-        yield Note(
-            f"Too few iterations to judge {counted(len(few), 'query', 'queries')}: each run needs 2 warm ones, and "
-            "without any the figures are cold",
-            remedy=f"Record at least {warmup + 2} iterations, and better {warmup + 5}",
-        )
+        fact = f"Too few iterations to judge {counted(len(few), 'query', 'queries')}: each run needs 2 warm ones"
+        remedy = f"Record at least {warmup + 2} iterations, and better {warmup + 5}"
+        yield Note(f"{fact}. A run with none shows its cold time", remedy=remedy)
     if spiky := [row["query"] for row in comparison.rows if row["new_spikes"] > row["base_spikes"]]:
         fact = f"NEW has more spikes than BASE in {queries_text(spiky)}"
         yield Note(f"{fact}. Such slow iterations are ignored, but could be the change")
@@ -10822,7 +10886,7 @@ def comparison_notes(comparison: Comparison, by: Sequence[str]) -> Iterator[Note
         yield from gpu_notes(base.trace, comparison.selection, "waiting for the GPU cannot be told from host work")
     yield from comparison.unmatched
     yield from comparison.obstacles(by)
-    yield from sample_notes(comparison)
+    yield from iteration_notes(comparison)
 
 
 def moved_text(rows: Sequence[Row], verdict: str) -> Iterator[str]:
@@ -11546,7 +11610,7 @@ def plan_view(recording: Recording, selection: Selection, display: Display) -> D
     if results.why_no_plans:
         raise CprError(results.why_no_plans)
     plans = Plans(trace, results)
-    samples = samples_of(trace, selection)
+    samples = measured_windows(trace, selection)
     latest = query_plans(plans, samples)
     rows = node_times(plans, latest)
     notes = selection_notes(trace, selection) + gpu_notes(trace, selection, "device times are unknown")
@@ -11613,7 +11677,7 @@ class Page:
             self.notes.append(Note(f"There are no plans: {results.why_no_plans}"))
             return
         plans = Plans(self.trace, results)
-        samples = samples_of(self.trace, self.selection)
+        samples = measured_windows(self.trace, self.selection)
         latest = query_plans(plans, samples)
         self.notes += plan_notes(plans, samples, latest)
         for (query,), rows in node_times(plans, latest).group_by("query"):
@@ -11696,7 +11760,7 @@ class Page:
                 yield Section(title, [table])
 
     def query_section(self, windows: pl.DataFrame) -> QuerySection:
-        samples = windows.filter("sample") if windows["sample"].any() else windows
+        samples = windows.filter("measured") if windows["measured"].any() else windows
         middle = samples.sort("duration_ns").row(len(samples) // 2, named=True)
         query = as_query(middle["query"])
         if not middle["sound"]:
@@ -12584,7 +12648,10 @@ def row_keys(table: Table, *, single: bool) -> pl.Series:
     """What identifies each row, as `query=3/operator=Join`. Rows that this leaves alike are numbered."""
     if not table.keys:
         return pl.Series("key", ["total"] if single else map(str, range(len(table.rows))), pl.String)
-    parts = [pl.lit(f"{key}=") + pl.col(key).cast(pl.String).fill_null("") for key in table.keys]
+    values = {key: pl.col(key).cast(pl.String) for key in table.keys}
+    if "node" in values and "type" in table.rows:  # the rows of `plan` that have no node differ in their type
+        values["node"] = pl.coalesce("node", "type")
+    parts = [pl.lit(f"{key}=") + value.fill_null("") for key, value in values.items()]
     repeat = pl.int_range(pl.len()).over("key")
     numbered = pl.when(repeat > 0).then(pl.format("{}#{}", "key", repeat + 1)).otherwise("key")
     return table.rows.select(key=pl.concat_str(parts, separator="/")).select(key=numbered).to_series()
@@ -13117,7 +13184,7 @@ def markdown_details(table: Table, lines: Iterable[Line]) -> Iterator[str]:
 
 
 def markdown_table(table: Table) -> Iterator[str]:
-    """Markdown has room for every row and, unless the table is `brief`, for every key."""
+    """A table's lines. They have every row and, unless the table is `brief`, every key."""
     table = table.whole()
     cells = table.cells() if table.brief else [table.cell(key) for key in table.rows.columns]
     columns, lines = plain_grid(table, cells)
@@ -13162,7 +13229,7 @@ def markdown_paragraphs(block: Block, document: Document) -> list[str]:
 
 
 def render_markdown(document: Document) -> str:
-    """It is posted where no one sees stderr, so it has the notes too."""
+    """A document as Markdown. That is posted where no one sees stderr, so it has the notes too."""
     paragraphs = [paragraph for block in document.blocks for paragraph in markdown_paragraphs(block, document)]
     warnings_first = [f"> **{markdown_sentence(str(note))}**" for note in unique(document.notes) if note.urgent]
     notes = [f"> - {markdown_sentence(str(note))}" for note in unique(document.notes) if not note.urgent]
@@ -13722,7 +13789,7 @@ def html_bar(table: Table, row: Row, longest: float) -> str:
 
 
 def html_rows(table: Table, rest_place: int | None, anchors: set[str]) -> Iterator[str]:
-    """Each row is a body of its own, so that its details move with it when the table is sorted."""
+    """A `<tbody>` for each row, so that the row's details move with it when the table is sorted."""
     first_cell, *other_cells = table.cells()
     rows = table.rows.to_dicts()
     longest = max((sum(row[key] or 0 for key in table.bar) for row in rows if not is_total(table, row)), default=0)
@@ -14257,7 +14324,7 @@ def distinct_inputs(texts: Sequence[str]) -> list[str]:
 
 
 def many_runs(request: Request) -> Iterator[Run]:
-    """One after another, so that only one report is in memory. A run goes by its file's name, if no other has that."""
+    """The runs that the arguments name, one at a time to bound memory. A run is named by its file, less any folder."""
     texts = distinct_inputs(request.names)
     if not texts:
         command = request.options["command"]
@@ -15154,6 +15221,8 @@ def main(argv: Sequence[str] | None = None) -> int:
 def flag_words(keyword: str, value: object) -> list[str]:
     """A keyword argument of `frame` as the words of a command line."""
     flag = keyword.replace("_", "-")
+    if isinstance(value, np.generic | np.ndarray):
+        value = value.tolist()
     if value is True:
         return [f"--{flag}"]
     if value is False:
