@@ -176,6 +176,15 @@ def test_another_set_up_begins_the_next_run(cpr):
     assert cpr.rows("query run", "trend", runs, "--by", "run") == [(1, "r.jsonl:1"), (2, "r.jsonl:2")]
 
 
+def test_queries_that_only_earlier_lines_have_are_noted(cpr):
+    newer = {"polars": "1.43.0"}
+    runs = save(
+        "r.jsonl", line({1: 100}), line({1: 200}, versions=newer), line({2: 100}), line({2: 100}, versions=newer)
+    )
+    assert cpr.rows("query", "compare", runs) == [(2,)]
+    assert "query 1" in cpr.notes
+
+
 def test_a_failure_on_an_earlier_line_of_the_run_stops_the_gate(cpr):
     base = save("base.jsonl", line({1: 100, 2: 100}))
     new = save("new.jsonl", line({1: [None] * 4}), line({2: 100}))

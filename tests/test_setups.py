@@ -45,9 +45,9 @@ def test_ignore_setup_judges_the_times_alone(cpr, name):
     assert cpr("compare", "r.jsonl:1", "r.jsonl:3", "--gate", "--ignore-setup").status == 3
 
 
-def test_more_work_that_takes_longer_is_no_pass(cpr):
+def test_a_slower_query_fails_the_gate_even_if_the_work_differs(cpr):
     done = cpr("compare", save("r.jsonl", line({1: 100}), line({1: 200}, scale_factor=200)), "--gate")
-    assert done.status in (3, 4)
+    assert done.status == 3
     assert "scale_factor 100 -> 200" in done.out
 
 
@@ -99,6 +99,11 @@ def test_what_one_run_does_not_record_has_not_changed(cpr, name):
 def test_a_setting_or_library_that_only_one_run_has_is_no_change(cpr):
     newer = line(SUITE, executor={"kvikio_reactor_count": 24}, versions={"duckdb": "1.4.0"})
     assert differences(cpr, line(SUITE), newer) == []
+
+
+@pytest.mark.parametrize("gpu", [{"name": None}, {"index": 0}])
+def test_a_gpu_without_a_name_is_not_another_gpu(cpr, gpu):
+    assert differences(cpr, line(SUITE, hardware={"gpus": [gpu]}), line(SUITE)) == []
 
 
 def test_a_scale_factor_that_an_old_runner_rounded_to_zero_is_unknown(cpr, runner):
@@ -175,6 +180,11 @@ def test_a_commit_is_shown_where_only_that_differs(cpr):
 )
 def test_what_is_no_difference(cpr, change):
     assert differences(cpr, line(SUITE), line(SUITE, **change)) == []
+
+
+def test_a_report_that_is_given_with_its_results_file_has_that_set_up(cpr, runner):
+    runs = [runner("base.sqlite"), runner("base.jsonl"), runner("statistics.jsonl")]
+    assert sorted(cpr.rows("statistics runs", "sweep", *runs)) == [(False, 1), (True, 1)]
 
 
 def test_a_setting_given_as_a_whole_stands_for_each_part(cpr):

@@ -94,6 +94,11 @@ def test_repeats_are_pooled_across_files(cpr):
     assert cpr.rows("kvikio_nthreads runs total_ns", "sweep", monday, tuesday) == [(8, 2, 100 * MS), (4, 2, 110 * MS)]
 
 
+def test_a_default_that_is_spelled_out_is_the_same_set_up(cpr):
+    runs = sweep_file(threads(None, 100), threads(4, 100), threads(8, 80))
+    assert cpr.rows("kvikio_nthreads runs", "sweep", runs) == [(8, 1), (4, 2)]
+
+
 def test_a_copy_of_a_run_is_no_repeat(cpr):
     runs = [threads(4, 100), threads(8, 80)]
     assert cpr.rows("runs", "sweep", save("first", *runs), save("copy", *runs)) == [(1,), (1,)]
@@ -103,6 +108,12 @@ def test_a_copy_of_a_run_is_no_repeat(cpr):
 def test_a_line_for_each_query_is_one_run_of_its_set_up(cpr):
     runs = sweep_file(threads(4, {1: 100}), threads(4, {2: 200}), threads(8, {1: 90}), threads(8, {2: 150}))
     assert cpr.rows("runs total_ns", "sweep", runs) == [(1, 240 * MS), (1, 300 * MS)]
+
+
+def test_a_loop_with_the_query_outermost_gives_one_run_of_each_set_up(cpr):
+    runs = sweep_file(threads(4, {1: 100}), threads(8, {1: 90}), threads(4, {2: 200}), threads(8, {2: 150}))
+    assert cpr.rows("runs total_ns", "sweep", runs) == [(1, 240 * MS), (1, 300 * MS)]
+    assert cpr.notes == ""
 
 
 def test_totals_leave_out_a_query_that_some_set_up_did_not_run(cpr):
@@ -217,6 +228,8 @@ def test_a_set_up_that_failed_a_query_is_last_and_never_wins(cpr):
 def test_one_failed_iteration_in_one_repeat_fails_the_set_up(cpr):
     runs = sweep_file(threads(4, 100), threads(64, 10), threads(64, [20, 10, 10, None]))
     assert cpr.rows("kvikio_nthreads runs verdict", "sweep", runs) == [(4, 1, "~"), (64, 2, "failed")]
+    assert "r.jsonl:3" in cpr.notes
+    assert "r.jsonl:2" not in cpr.notes
 
 
 def test_a_base_that_failed_gives_way_to_the_next_set_up(cpr):
@@ -283,6 +296,10 @@ def test_by_query(cpr, trade_off):
         (3, 8, 100 * MS, 0, "~"),
         (3, 4, 100 * MS, 0, "~"),
     ]
+
+
+def test_a_query_that_no_run_has_is_refused(cpr, trade_off):
+    assert "choose --query from 1, 2, 3" in cpr.refuses("sweep", trade_off, "--query", 9)
 
 
 def test_by_query_shows_which_query_failed(cpr):

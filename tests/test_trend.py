@@ -180,7 +180,8 @@ def test_one_change_of_a_setting_is_no_sweep(cpr):
 )
 def test_last_runs_that_are_far_off_are_noted(cpr, last_runs, since, change):
     assert cpr.json("trend", history(*[100] * 8, *last_runs)) == []
-    assert f"since {since}: query 2 ({change})" in cpr.notes
+    assert since in cpr.notes
+    assert f"query 2 ({change})" in cpr.notes
     assert "query 1" not in cpr.notes
 
 
@@ -200,7 +201,7 @@ def test_last_runs_that_are_not_far_off(cpr, levels):
 
 def test_a_late_change_is_not_measured_against_a_mix_of_two_levels(cpr):
     cpr.text("trend", history(100, 100, 200, 200, 200))
-    assert "since r.jsonl:5" not in cpr.notes
+    assert "r.jsonl:5" not in cpr.notes
 
 
 def test_a_late_change_is_in_the_formats_that_carry_notes(cpr):
