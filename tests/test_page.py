@@ -1,144 +1,459 @@
-"""The HTML page, as a file and in a real browser."""
+"""What the HTML page holds, read from its file. How it looks and behaves is in test_browser.py."""
 
 import os
+import re
 import shutil
+from html.parser import HTMLParser
 from pathlib import Path
+from xml.etree.ElementTree import TreeBuilder
 
 import pytest
+from browsers import QUIET  # noqa: F401 (make_fixtures.py takes it from here)
 from builder import Run
-from conftest import require
-from playwright.sync_api import sync_playwright
+from conftest import ROOT
+from results_files import line, save
+from synthetic import MS, Simulation
 from test_formats import RUNS
 
-QUIET = "--disable-gpu --disable-quic --no-first-run "
-QUIET += "--disable-background-networking --disable-component-update --disable-sync"
+# ---- Sample pages. Each function writes its inputs to the current folder, and returns the arguments of `html`.
+
+OLD_GPU = "NVIDIA A100-SXM4-80GB"
+NEW_GPU = "NVIDIA H100 80GB HBM3"
+HOSTILE_LABEL = '</script></title><img src=x onerror="alert(1)">`&amp;'
+LONG_LABEL = "ConditionalJoin" * 6
 
 
-@pytest.fixture(scope="module")
-def browser():
-    require(shutil.which("chromium"), "chromium on PATH")
-    with sync_playwright() as playwright:
-        yield playwright.chromium.launch(executable_path=shutil.which("chromium"), args=QUIET.split())
+def copy_of(name):
+    return Path(shutil.copy(ROOT / "fixtures" / name, ".")).name
+
+
+def on_gpu(run, name):
+    for gpu in run.rows["TARGET_INFO_GPU"]:
+        gpu["name"] = name
+    return run
+
+
+def regression():
+    """Three queries. The joins of query 2 got slower, and the GPU is another."""
+    base = Simulation(seed=1, slow_reads=1).suite(queries=3)
+    new = Simulation(seed=2, slow_reads=1, slow={(2, "Join"): 1.4}).suite(queries=3)
+    return [on_gpu(new, NEW_GPU).save(Path("new.sqlite")), "--base", on_gpu(base, OLD_GPU).save(Path("base.sqlite"))]
+
+
+def ranks():
+    """Two queries on four ranks. In query 1, process 7200 has three times the data."""
+    run = Simulation(processes=4, lagging=(1, 2)).suite(queries=2, iterations=3)
+    return [run.save(Path("ranks.sqlite"))]
+
+
+def plans():
+    """A real run with its results file, recorded without a GPU."""
+    return [copy_of("runner/traces.sqlite"), "--results", copy_of("runner/traces.jsonl")]
+
+
+def memory():
+    """Two queries that allocate and spill."""
+    return [copy_of("host.sqlite")]
+
+
+def capture():
+    """A second without iterations. It has 30 kernels of 1 to 30 ms, two sorts, and labels that are long or hostile."""
+    run = Run().range(HOSTILE_LABEL, 0, 500 * MS).range(LONG_LABEL, 500 * MS, 1000 * MS)
+    for number in range(1, 31):
+        run.kernel(f"<blink>k{number}", launch=30 * number * MS, took=number * MS)
+    run.range("Sort", 100 * MS, 140 * MS, thread=3).range("Sort", 700 * MS, 780 * MS, thread=3)
+    run.range("GET https://h/p?sig=SECRET", 3, 9, thread=2)
+    return [run.save(Path("capture.sqlite"))]
+
+
+SAMPLES = [regression, ranks, plans, memory, capture]
+
+
+def written_page(sample, cpr, tmp_path_factory):
+    """The path of a sample's page. It is written once, and shared between tests."""
+    path = tmp_path_factory.getbasetemp() / f"{sample.__name__}.html"
+    if not path.exists():
+        cpr.text("html", *sample(), "-o", path)
+    return path
+
+
+# ---- Reading a page
+
+
+class PageParser(HTMLParser):
+    """Builds the tree of a page, and fails on a tag that is closed out of turn."""
+
+    NEVER_CLOSED = ("meta", "link", "br")
+
+    def __init__(self):
+        super().__init__()
+        self.tree = TreeBuilder()
+
+    def handle_starttag(self, tag, attributes):
+        self.tree.start(tag, dict(attributes))
+        if tag in self.NEVER_CLOSED:
+            self.handle_endtag(tag)
+
+    def handle_endtag(self, tag):
+        assert self.tree.end(tag).tag == tag
+
+    def handle_data(self, data):
+        self.tree.data(data)
+
+
+def parsed(markup):
+    """The `main` element of a page."""
+    parser = PageParser()
+    parser.feed(markup)
+    return parser.tree.close().find("main")
 
 
 @pytest.fixture
-def visit(cpr, browser):
-    """Opens the page of some arguments. Every test fails on a console message or a request for anything else."""
-    trouble, pages = [], []
-
-    def open_page(*words, **context):
-        address = Path(cpr.text("html", *words).strip()).absolute().as_uri()
-        pages.append(page := browser.new_page(**context))
-        page.on("console", lambda message: trouble.append(message.text))
-        page.on("pageerror", lambda error: trouble.append(error))
-        page.on("request", lambda request: request.url.startswith(address) or trouble.append(request.url))
-        page.goto(address)
-        return page
-
-    yield open_page
-    for page in pages:
-        page.close()
-    assert trouble == []
+def read(cpr, tmp_path_factory):
+    """A function from a sample to its parsed page."""
+    return lambda sample: parsed(written_page(sample, cpr, tmp_path_factory).read_text())
 
 
-def table_under(page, title, within="main"):
-    return page.locator(f"{within} section:has(> :text-is('{title}')) table")
+def page_of(cpr, *words):
+    return parsed(cpr.text("html", *words, "-o", "-"))
 
 
-def figures(table):
-    """Each row's cells: their exact values, or else their text."""
-    cells = "rows => rows.map(row => [...row.cells].map(c => c.dataset.value ? +c.dataset.value : c.textContent))"
-    return [tuple(row) for row in table.locator("tbody tr:first-child").evaluate_all(cells)]
+def plain(text):
+    """Text with single spaces and ASCII arrows."""
+    return " ".join(text.replace("→", "->").split())
 
 
-def test_its_figures_are_the_commands(cpr, visit, fixture):
-    base, new = fixture("demo.sqlite"), fixture("demo-slower.sqlite")
-    page = visit(new, "--base", base)
-    assert page.locator("h2").all_inner_texts() == ["What to fix first", "What changed", "Queries", "In detail"]
-    assert [row[:4] for row in figures(table_under(page, "Queries"))] == cpr.rows(
-        "query iterations cold_ns median_ns", "queries", new
-    )
-    assert [row[:4] for row in figures(table_under(page, "What changed"))] == cpr.rows(
-        "query base_ns new_ns change_pct", "compare", base, new
-    )
-    warm = cpr.rows("duration_ns iteration", "queries", new, "--by", "iteration", "--query", 2, "--warm")
-    _, median = sorted(warm)[1]
-    one = new, "--query", 2, "--iteration", median
-    for title, keys, words in [
-        ("Operators", "operator count host_time_ns host_pct", ["summary", "--sort", "host"]),
-        ("Kernels", "operator functor count device_time_ns", ["kernels", "--by", "operator,functor"]),
+def text_of(element):
+    return plain("".join(element.itertext()))
+
+
+def overview(page):
+    return page.find(".//div[@class='overview']")
+
+
+def section(parent, title):
+    """The section under a heading."""
+    (found,) = [candidate for candidate in parent.iter("section") if text_of(candidate[0]) == title]
+    return found
+
+
+def query_section(page, query):
+    return page.find(f".//div[@id='query-{query}']/..")
+
+
+def top_findings(page):
+    return section(page, "What to fix first").findall("article")
+
+
+def column_titles(parent):
+    return [text_of(header) for header in parent.findall(".//th[@scope]")]
+
+
+def figure_of(cell):
+    """A cell's exact value, or else its text."""
+    if "data-value" in cell.attrib:
+        return float(cell.get("data-value"))
+    return text_of(cell)
+
+
+def figures(parent, columns):
+    """The first few figures of each row of a table."""
+    return [tuple(map(figure_of, row[:columns])) for row in parent.findall(".//tbody/tr[1]")]
+
+
+def cell_under(parent, title):
+    """A cell of a table's first row."""
+    return parent.find(".//tbody/tr")[column_titles(parent).index(title)]
+
+
+def style_value(element, name):
+    """The value of a property in an element's own style, or None."""
+    match = re.search(rf"{name}:([^;]+)", element.get("style", ""))
+    return match and match[1]
+
+
+def iterations(*durations_ms):
+    """A run of query 1. The first duration is the cold iteration's."""
+    run = Run()
+    for number, duration_ms in enumerate(durations_ms):
+        start = 1000 * number * MS
+        end = start + duration_ms * MS
+        run.window(1, number, start, end).range("Join", start + 1, end - 1).kernel("probe", start + 2, 5 * MS)
+    return run
+
+
+# ---- Its figures are those of the commands
+
+
+def test_its_sections_come_in_order(read):
+    titles = [text_of(heading) for heading in read(regression).iter("h2")]
+    assert titles == ["What cannot be trusted", "What changed", "What to fix first", "Queries", "In detail"]
+
+
+def test_its_queries_and_changes_are_those_of_the_commands(cpr, read):
+    page = read(regression)
+    new, _, base = regression()
+    assert figures(section(page, "Queries"), 4) == cpr.rows("query iterations cold_ns median_ns", "queries", new)
+    unchanged_0, unchanged_1, slower = cpr.rows("query base_ns new_ns change_pct", "compare", base, new)
+    assert figures(section(page, "What changed"), 4) == [slower, unchanged_0, unchanged_1]
+
+
+@pytest.mark.parametrize(
+    ("title", "keys", "command"),
+    [
+        ("Operators", "operator count host_time_ns host_pct", "summary --sort host"),
+        ("Kernels", "operator functor count device_time_ns", "kernels --by operator,functor"),
         (
             "CUDA calls",
             "operator kind function count host_time_ns wall_time_ns idle_ns",
-            ["api", "--by", "operator,kind,function"],
+            "api --by operator,kind,function",
         ),
-    ]:
-        expected = [(row[0] or "(no operator)", *row[1:]) for row in cpr.rows(keys, *words, *one)]
-        assert [row[: len(keys.split())] for row in figures(table_under(page, title, "#query-2"))] == expected
-    kernel = next(row for row in cpr.json("diagnose", new) if row["cause"] == "kernel")
-    card = page.locator("article").nth(1).inner_text()
-    assert kernel["evidence"] in card and f"saves {kernel['at_least_ns'] / 1e6:.1f} ms" in card
+    ],
+)
+def test_the_tables_of_a_query_are_those_of_its_median_iteration(cpr, read, title, keys, command):
+    new, *_ = regression()
+    warm = cpr.rows("duration_ns iteration", "queries", new, "--by", "iteration", "--query", 2, "--warm")
+    _fastest, (_, median), _slowest = sorted(warm)
+    rows = cpr.rows(keys, *command.split(), new, "--query", 2, "--iteration", median)
+    expected = [(operator or "(no operator)", *rest) for operator, *rest in rows]
+    table = section(query_section(read(regression), 2), title)
+    assert figures(table, len(keys.split())) == expected
 
 
-def test_sorting_links_and_zoom(visit, fixture):
-    page = visit(fixture("demo.sqlite"))
-    queries = table_under(page, "Queries")
-    for order in ([1, 2, 0, 4, 5, 3], [3, 5, 4, 0, 2, 1]):
-        queries.get_by_role("button", name="Warm").press("Enter")
-        assert [row[0] for row in figures(queries)] == order
-    chart = page.locator("#query-1 .scroll > svg")
-    assert not chart.is_visible()
-    page.locator("article a").first.click()
-    chart.wait_for()
-    width = chart.bounding_box()["width"]
-    chart.locator("path[opacity='1']", has_text="read_parquet").scroll_into_view_if_needed()
-    box = chart.locator("path[opacity='1']", has_text="read_parquet").bounding_box()
-    page.mouse.move(box["x"] + box["width"] / 2, box["y"] + box["height"] / 2)
-    assert page.locator("#query-1 output").inner_text() == "read_parquet"
-    page.locator("#query-1").get_by_role("button", name="Zoom in").click()
-    assert chart.bounding_box()["width"] == pytest.approx(2 * width)
+def test_a_query_has_its_plan_if_the_results_file_does(read):
+    assert "c_custkey = o_custkey" in text_of(section(query_section(read(plans), 3), "Plan"))
 
 
-def test_it_reads_on_a_phone_in_the_dark_without_scripts(visit, runner):
-    context = {"viewport": {"width": 360, "height": 700}, "color_scheme": "dark", "java_script_enabled": False}
-    page = visit(runner("traces.sqlite"), "--results", runner("traces.jsonl"), **context)
-    page.locator("#query-3 summary").click()
-    assert "c_custkey = o_custkey" in table_under(page, "Plan", "#query-3").inner_text()
-    assert page.evaluate("document.documentElement.scrollWidth") == 360
-    assert page.evaluate("getComputedStyle(document.body).backgroundColor") == "rgb(15, 19, 24)"
-    assert page.locator("h2").first.inner_text() == "What cannot be trusted"
+# ---- Findings
 
 
-def test_labels_stay_text(visit):
-    label = '</script></title><img src=x onerror="alert(1)">`&amp;'
-    run = Run().window('a"><img src=y>', 0, 0, 100).range(label, 1, 99).kernel("<blink>", 2, 50)
-    page = visit(run.range("GET https://h/p?sig=SECRET", 3, 9, thread=2))
-    assert label in page.locator("main").inner_text() and "SECRET" not in page.content()
-    assert page.locator("img, blink").count() == 0
+def test_each_finding_names_its_query_and_gives_its_evidence(cpr, read):
+    new, *_ = regression()
+    cards = top_findings(read(regression))
+    diagnosis = cpr.json("diagnose", new, "--by", "cause")
+    assert len(cards) >= 2
+    for card, finding in zip(cards, diagnosis, strict=False):
+        assert text_of(card.find("header/a")) == f"query {finding['top_query']}"
+        assert finding["evidence"].lower() in text_of(card).lower()
 
 
-def test_long_lists_are_cut_with_a_row_for_the_rest(visit):
+def test_the_two_tones_of_a_finding_are_its_least_and_greatest_saving(cpr, read):
+    new, *_ = regression()
+    finding, *_ = cpr.json("diagnose", new, "--by", "cause")
+    card, *_ = top_findings(read(regression))
+    strong, faint = card.find("div[@class='bar']")
+    strong_pct = float(style_value(strong, "width").rstrip("%"))
+    faint_pct = float(style_value(faint, "width").rstrip("%"))
+    assert strong_pct == pytest.approx(finding["at_least_pct"], abs=0.1)
+    assert strong_pct + faint_pct == pytest.approx(finding["at_most_pct"], abs=0.1)
+
+    key = card.find("p[@class='key']")
+    assert f"saves at least {finding['at_least_ns'] / MS:.0f} ms ({strong_pct}%)" in text_of(key[0])
+    assert f"at most {finding['at_most_ns'] / MS:.0f} ms" in text_of(key[1])
+    assert [swatch.get("class") for swatch in key.iter("i")] == [strong.get("class"), faint.get("class")]
+
+
+def test_the_finding_of_a_single_query_names_it(cpr):
+    card, *_ = top_findings(page_of(cpr, iterations(90, 30, 30)))
+    assert "query 1" in text_of(card.find("header"))
+
+
+def test_uneven_ranks_are_a_finding_of_the_page_and_of_their_query(read):
+    page = read(ranks)
+    (card,) = [card for card in top_findings(page) if text_of(card).startswith("Uneven ranks")]
+    assert card.find("header/a").get("href") == "#query-1-imbalance"
+    assert "process 7200" in text_of(query_section(page, 1).find(".//article[@id='query-1-imbalance']"))
+
+
+# ---- Links
+
+
+@pytest.mark.parametrize("sample", [regression, ranks, plans, memory])
+def test_every_link_leads_to_the_one_query_that_it_names(read, sample):
+    page = read(sample)
+    links = page.findall(".//a[@href]")
+    assert links
+    for link in links:
+        target = link.get("href").removeprefix("#")
+        assert len(page.findall(f".//*[@id='{target}']")) == 1, target
+        if named := re.search(r"(?:^|query )(\d+)\.?$", text_of(link)):
+            assert query_section(page, named[1]).find(f".//*[@id='{target}']") is not None, target
+
+
+def assert_findings_link_to_themselves(page):
+    cards = top_findings(page)
+    assert cards
+    for card in cards:
+        target = card.find("header/a").get("href").removeprefix("#")
+        title = text_of(page.find(f".//article[@id='{target}']/header"))
+        assert text_of(card.find("header")).startswith(f"{title},")
+    first_link = cards[0].find("header/a").get("href")
+    assert overview(page).find(f".//a[@href='{first_link}']") is not None
+
+
+@pytest.mark.parametrize("sample", [regression, ranks, plans, memory])
+def test_the_link_of_a_finding_lands_on_that_finding(read, sample):
+    assert_findings_link_to_themselves(read(sample))
+
+
+def test_a_query_keeps_a_minor_finding_that_the_page_links_to(cpr):
+    """Query 1 has four causes. Allocation is the least of them, and query 2 has none of it."""
     run = Run()
-    for number in range(1, 31):
-        run.kernel(f"k{number}", 100 * number, number)
-    rows = figures(table_under(visit(run), "Kernels"))
-    assert len(rows) == 13 and rows[-1][1:4] == ("(18 more)", 18, sum(range(19)))
+    for iteration in range(2):
+        start = 1000 * iteration * MS
+        run.window(1, iteration, start, start + 400 * MS)
+        run.range("ConvertIR", start, start + 110 * MS)
+        run.range("Scan", start + 110 * MS, start + 220 * MS)
+        run.range("Join", start + 220 * MS, start + 400 * MS)
+        run.call("cudaMalloc_v3020", start + 220 * MS, start + 280 * MS)
+        run.kernel("probe", start + 280 * MS, 119 * MS).sync(start + 281 * MS, start + 400 * MS)
+        run.window(2, iteration, start + 500 * MS, start + 510 * MS).kernel("probe", start + 500 * MS, 9 * MS)
+    page = page_of(cpr, run)
+    assert len(query_section(page, 1).findall(".//article")) == 4
+    assert_findings_link_to_themselves(page)
 
 
-def test_it_goes_beside_the_report_and_replaces_only_its_own_pages(cpr, fixture):
-    export = fixture("host.sqlite")
-    assert cpr.text("html", "host.sqlite") == cpr.text("html") == "host.html\n"
-    assert cpr.text("summary", *Path().glob("host.*")) and cpr.text("html", "-o", "new/") == "new/host.html\n"
+def test_queries_with_odd_names_have_links_of_their_own(cpr):
+    run = Run()
+    for place, name in enumerate(["a b", "a-b", "a_20b", 'a"><img src=y>']):
+        run.window(name, 0, 100 * place, 100 * place + 90).kernel("k", 100 * place, 50)
+    page = page_of(cpr, run)
+    links = section(page, "Queries").findall(".//a")
+    assert len(links) == 4
+    for link in links:
+        (details,) = page.findall(f".//div[@id='{link.get('href').removeprefix('#')}']/..")
+        assert text_of(details.find("summary/h3")) == f"Query {text_of(link)}"
+
+
+# ---- Against a base
+
+
+def test_the_lead_names_the_slower_query_and_its_operator(read):
+    lead = overview(read(regression)).find("p")
+    assert "Query 2 is 18% slower" in text_of(lead)
+    assert "Join" in text_of(lead)
+    assert lead.find("a").get("href") == "#query-2"
+
+
+def test_only_the_section_of_the_slower_query_says_so(read):
+    page = read(regression)
+    slower = query_section(page, 2)
+    assert "slower, +18%" in text_of(slower.find("summary"))
+    assert "Join: 69.8 ms -> 95.1 ms" in text_of(slower)
+    assert "slower" not in text_of(query_section(page, 0))
+
+
+def test_a_difference_of_set_up_is_in_the_overview_and_the_comparison(read):
+    page = read(regression)
+    difference = f"{OLD_GPU} -> {NEW_GPU}"
+    assert difference in text_of(overview(page))
+    assert difference in text_of(section(page, "What changed"))
+    assert difference in text_of(section(page, "What cannot be trusted"))
+
+
+def compared_with_results(cpr, **new_setup):
+    """The page of a run and its results file, against a results file in which the query took five times as long."""
+    base = save("base.jsonl", line({1: [450, 150, 151, 152]}))
+    results = save("new.jsonl", line({1: [90, 30, 31, 32]}, **new_setup))
+    return page_of(cpr, iterations(90, 30, 31, 32), "--results", results, "--base", base)
+
+
+def test_a_setting_that_differs_between_results_files_is_in_the_overview(cpr):
+    page = compared_with_results(cpr, executor={"kvikio_nthreads": 64})
+    assert re.search(r"kvikio_nthreads \w+ -> 64", text_of(overview(page)))
+
+
+def test_different_work_is_not_shown_as_a_speed_up(cpr):
+    page = compared_with_results(cpr, scale_factor=10)
+    assert "scale_factor 100 -> 10" in text_of(overview(page))
+    assert "faster" not in text_of(overview(page))
+    assert "faster" not in text_of(query_section(page, 1))
+
+
+# ---- Tables and timelines
+
+
+def test_a_long_list_is_cut_with_a_row_for_the_rest(read):
+    rows = figures(section(read(capture), "Kernels"), 4)
+    assert len(rows) == 13
+    assert rows[-1] == ("", "(18 more)", 18, sum(range(1, 19)) * MS)
+
+
+def test_a_spread_of_zero_is_a_figure(cpr):
+    spread = cell_under(section(page_of(cpr, iterations(90, 30, 30, 30)), "Queries"), "Spread")
+    assert figure_of(spread) == 0
+    assert text_of(spread).startswith("0")
+
+
+def test_a_capture_without_iterations_is_neither_cold_nor_warm(read):
+    page = read(capture)
+    assert figure_of(cell_under(section(page, "Where the time went"), "Time")) == 1000 * MS
+    assert not re.search("cold|warm", text_of(page), re.IGNORECASE)
+
+
+@pytest.mark.parametrize(("warm_ms", "slower_iteration"), [((20, 40), 2), ((40, 20), 1)])
+def test_of_two_iterations_the_timeline_is_the_slower_and_says_so(cpr, warm_ms, slower_iteration):
+    details = query_section(page_of(cpr, iterations(90, *warm_ms)), 1)
+    assert "median 30.0 ms" in text_of(details.find("summary"))
+    assert f"iteration {slower_iteration} (40.0 ms)" in text_of(details)
+    assert details.find(".//figure").get("data-ns") == str(40 * MS)
+
+
+def test_the_timeline_has_a_lane_for_each_rank(read):
+    labels = " ".join(label.text for label in query_section(read(ranks), 1).iter("text"))
+    assert re.findall(r"process (\d+)", labels) == ["7000", "7100", "7200", "7300"]
+
+
+def colour_names(key):
+    """By colour, what a key calls it."""
+    return {style_value(entry.find("i"), "background"): text_of(entry) for entry in key.findall("span[i]")}
+
+
+def test_a_colour_means_the_same_in_the_split_and_in_the_timeline(read):
+    page = read(ranks)
+    in_split = colour_names(section(page, "Queries").find(".//p[@class='key']"))
+    in_timeline = colour_names(section(query_section(page, 1), "Timeline").find(".//p[@class='key']"))
+    shared = in_split.keys() & in_timeline.keys()
+    first_words = {colour: in_timeline[colour].split()[0] for colour in shared}
+    assert set(first_words.values()) == {"planning", "scan", "operator", "kernel", "copy"}
+    assert all(in_split[colour].startswith(word) for colour, word in first_words.items())
+
+
+# ---- The file
+
+
+def test_labels_stay_text_and_urls_lose_their_query_strings(cpr, tmp_path_factory):
+    markup = written_page(capture, cpr, tmp_path_factory).read_text()
+    page = parsed(markup)
+    assert HOSTILE_LABEL in text_of(page)
+    assert not {"img", "blink"} & {element.tag for element in page.iter()}
+    assert "https://h/p" in markup
+    assert "SECRET" not in markup
+
+
+def test_it_goes_beside_the_report_or_into_a_folder(cpr):
+    export = copy_of("host.sqlite")
+    assert cpr.text("html", export) == "host.html\n"
+    assert cpr.text("html") == "host.html\n"  # it finds the report, and replaces its own page
+    assert cpr.text("html", "-o", "new/") == "new/host.html\n"
     assert "Memory" in Path("host.html").read_text()
+    assert cpr.text("summary", *Path().glob("host.*")) == cpr.text("summary", export)
+
+
+def test_it_replaces_no_other_file(cpr, fixture):
+    export = fixture("host.sqlite")
     Path("mine.html").write_text("<html>mine</html>")
     os.symlink(export, "link.html")
-    before = {path: path.read_bytes() for path in (Path("mine.html"), export, Path("link.html"))}
-    assert all("will not write over" in cpr.refuses("html", export, "-o", path) for path in before)
-    assert {path: path.read_bytes() for path in before} == before
+    for path in (Path("mine.html"), export, Path("link.html")):
+        before = path.read_bytes()
+        assert "will not write over" in cpr.refuses("html", export, "-o", path)
+        assert path.read_bytes() == before
 
 
 @pytest.mark.parametrize("kind", RUNS)
 def test_any_run_has_a_page(cpr, kind):
     (written,) = cpr.json("html", RUNS[kind]())
-    text = Path(written["path"]).read_text()
-    assert len(text.encode()) == written["bytes"] and "What to fix first" in text and ">None<" not in text
+    markup = Path(written["path"]).read_text()
+    assert len(markup.encode()) == written["bytes"]
+    assert "What to fix first" in text_of(parsed(markup))
+    assert ">None<" not in markup

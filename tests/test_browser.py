@@ -1,0 +1,345 @@
+"""How the HTML page looks and behaves, in Chromium and in Firefox."""
+
+import shutil
+import time
+from typing import NamedTuple
+
+import browsers
+import pytest
+from browsers import Size
+from conftest import require
+from test_page import HOSTILE_LABEL, SAMPLES, capture, memory, plain, plans, ranks, regression, written_page
+
+SMALL_PHONE = Size(320, 568)
+PHONE = Size(390, 664)
+DESKTOP = Size(1100, 700)
+SIZES = {"small phone": SMALL_PHONE, "phone": PHONE, "desktop": DESKTOP}
+LAUNCHERS = {"chromium": browsers.chromium, "firefox-esr": browsers.firefox}  # by the program's name
+ZOOM_IN = "button[aria-label='Zoom in']"
+ZOOM_OUT = "button[aria-label='Zoom out']"
+
+
+class Box(NamedTuple):
+    """Where an element is in the viewport, in pixels."""
+
+    left: float
+    top: float
+    right: float
+    bottom: float
+
+    @property
+    def width(self):
+        return self.right - self.left
+
+
+class Tab:
+    """An open page. A CSS selector stands for the first element that it matches, except in `each` and `texts`."""
+
+    def __init__(self, browser, size):
+        self.browser = browser
+        self.size = size
+
+    def ask(self, selector, function):
+        """The result of a JavaScript function of an element."""
+        return self.browser.evaluate(f"selector => ({function})(document.querySelector(selector))", selector)
+
+    def each(self, selector, function):
+        """Like `ask`, for every element that matches."""
+        return self.browser.evaluate(f"selector => [...document.querySelectorAll(selector)].map({function})", selector)
+
+    def text(self, selector):
+        return plain(self.ask(selector, "element => element.textContent"))
+
+    def texts(self, selector):
+        return [plain(text) for text in self.each(selector, "element => element.textContent")]
+
+    def style(self, selector, name):
+        return self.ask(selector, f"element => getComputedStyle(element).{name}")
+
+    def box(self, selector):
+        edges = self.ask(selector, "element => element.getBoundingClientRect().toJSON()")
+        return Box(*(edges[side] for side in Box._fields))
+
+    def shows(self, selector):
+        """Whether all of an element is on the screen."""
+        if not self.ask(selector, "element => element.checkVisibility()"):
+            return False
+        box = self.box(selector)
+        return box.left >= 0 and box.top >= 0 and box.right <= self.size.width and box.bottom <= self.size.height
+
+    def scroll_to(self, selector):
+        self.ask(selector, "element => element.scrollIntoView({block: 'center'})")
+
+    def click(self, selector):
+        """Click with the pointer, on the first line of an element."""
+        self.scroll_to(selector)
+        line = self.ask(selector, "element => element.getClientRects()[0].toJSON()")
+        self.browser.click(line["x"] + line["width"] / 2, line["y"] + line["height"] / 2)
+
+    def press(self, selector, times=1):
+        """Use a link or a button from the keyboard."""
+        self.ask(selector, "element => element.focus()")
+        for _ in range(times):
+            self.browser.press_enter()
+
+    def open_sections(self):
+        self.each("details", "details => details.open = true")
+
+
+def eventually(holds):
+    """Whether a condition comes to hold. A browser may scroll and draw after it has answered."""
+    deadline = time.monotonic() + 10
+    while not holds():
+        if time.monotonic() > deadline:
+            return False
+        time.sleep(0.02)
+    return True
+
+
+@pytest.fixture(scope="module", params=LAUNCHERS)
+def browser(request, tmp_path_factory):
+    name = request.param
+    program = shutil.which(name)
+    require(program, f"{name} on PATH")
+    with LAUNCHERS[name](program, tmp_path_factory.mktemp(name)) as running:
+        yield running
+
+
+@pytest.fixture
+def visit(browser, cpr, tmp_path_factory):
+    """A function that opens a sample's page afresh. The test fails if the browser complains about it."""
+
+    def open_page(sample, size=DESKTOP, **settings):
+        browser.open(written_page(sample, cpr, tmp_path_factory), size, **settings)
+        return Tab(browser, size)
+
+    yield open_page
+    assert browser.complaints() == []
+
+
+def test_the_browser_has_the_size_asked_for_and_reports_errors(browser, tmp_path):
+    """The other tests rest on both."""
+    page = tmp_path / "broken.html"
+    page.write_text("<!doctype html><meta charset=utf-8><script>missing()</script>")
+    browser.open(page, SMALL_PHONE)
+    assert Size(*browser.evaluate("() => [innerWidth, innerHeight]")) == SMALL_PHONE
+    assert eventually(lambda: "missing is not defined" in "".join(browser.complaints()))
+
+
+# ---- The first screen
+
+
+@pytest.mark.parametrize("size", SIZES.values(), ids=SIZES)
+def test_the_first_screen_has_the_change_the_query_and_what_to_try(visit, size):
+    tab = visit(regression, size)
+    assert tab.shows(".overview")
+    assert "Query 2 is 18% slower" in tab.text(".overview")
+    assert "Fix first: Kernels" in tab.text(".overview .lead")
+    assert tab.text(".overview .lead a") == "query 2"
+    assert tab.text(".overview .paste").startswith("cpr ncu command new.sqlite")
+
+
+# ---- Every sample on a small phone, with all its sections open
+
+# Each of these is a function of an element, and lists what is wrong inside it.
+CUT_OR_OFF_SCREEN = """parent => {
+  const isOffScreen = element => {
+    const box = element.getBoundingClientRect();
+    return box.left < -1 || box.right > innerWidth + 1;
+  };
+  const overflows = element => element instanceof HTMLElement && element.scrollWidth > element.clientWidth + 1
+    && getComputedStyle(element).display !== "inline";
+  return [...parent.querySelectorAll("*:not(path, title)")]
+    .filter(element => isOffScreen(element) || overflows(element))
+    .map(element => `${element.tagName}: ${element.textContent.slice(0, 60)}`);
+}"""
+HIDDEN_CELLS = """parent => [...parent.querySelectorAll("td:not(:empty), .bar")]
+  .filter(element => !element.getBoundingClientRect().width)
+  .map(element => element.outerHTML)"""
+TINY_TEXT = """parent => [...parent.querySelectorAll("*")]
+  .filter(element => parseFloat(getComputedStyle(element).fontSize) < 12)
+  .map(element => element.textContent)"""
+PAINTS_WITHOUT_KEY = """parent => {
+  const paintOf = element => {
+    const style = getComputedStyle(element);
+    return `${element.matches("svg") ? style.stroke : style.backgroundColor} at ${style.opacity}`;
+  };
+  const isInKey = piece => {
+    const entries = [...piece.closest("article, section").querySelectorAll(".key span:has(i)")];
+    return entries.some(entry => entry.innerText.trim() && paintOf(entry.querySelector("i")) === paintOf(piece));
+  };
+  return [...parent.querySelectorAll(".bar i, figure svg[stroke]")].filter(piece => !isInKey(piece)).map(paintOf);
+}"""
+
+
+@pytest.mark.parametrize("sample", SAMPLES)
+def test_on_a_small_phone_nothing_is_cut_and_every_colour_has_a_key(visit, sample):
+    tab = visit(sample, SMALL_PHONE)
+    assert tab.shows(".overview")
+    tab.open_sections()
+    assert tab.ask("html", "page => page.scrollWidth") == SMALL_PHONE.width
+    assert tab.box("td .bar").width > 0
+    assert tab.ask("main", PAINTS_WITHOUT_KEY) == []
+    assert tab.ask("main", HIDDEN_CELLS) == []
+    assert tab.ask("main", TINY_TEXT) == []
+    assert tab.ask("main", CUT_OR_OFF_SCREEN) == []
+
+
+def pixels(length):
+    return float(length.removesuffix("px"))
+
+
+def test_on_a_small_phone_the_cause_of_a_change_reads_like_other_text(visit):
+    tab = visit(regression, SMALL_PHONE)
+    assert "Join: 69.8 ms -> 95.1 ms" in tab.text("td.details")
+    assert pixels(tab.style("td.details", "fontSize")) >= pixels(tab.style("body", "fontSize"))
+    assert tab.style("td.details", "color") == tab.style("body", "color")
+
+
+# ---- Light and dark
+
+
+def luminance(colour):
+    """WCAG's relative luminance of a CSS `rgb(...)`."""
+    channels = [int(part) / 255 for part in colour.removeprefix("rgb(").removesuffix(")").split(",")]
+    red, green, blue = (part / 12.92 if part <= 0.04045 else ((part + 0.055) / 1.055) ** 2.4 for part in channels)
+    return 0.2126 * red + 0.7152 * green + 0.0722 * blue
+
+
+def contrast(colour, other):
+    darker, lighter = sorted([luminance(colour), luminance(other)])
+    return (lighter + 0.05) / (darker + 0.05)
+
+
+@pytest.mark.parametrize("dark", [False, True], ids=["light", "dark"])
+def test_text_stands_out_from_the_page_and_its_cards(visit, dark):
+    tab = visit(regression, dark=dark)
+    paper = tab.style("body", "backgroundColor")
+    card = tab.style("article", "backgroundColor")
+    assert (luminance(paper) < 0.5) == dark
+    for ink in set(tab.each("p, a, td, th, pre, summary span", "element => getComputedStyle(element).color")):
+        assert contrast(ink, paper) >= 4.5, ink
+        assert contrast(ink, card) >= 4.5, ink
+
+
+# ---- Links
+
+
+@pytest.mark.parametrize("scripts", [True, False], ids=["scripts", "no scripts"])
+def test_a_link_opens_and_marks_its_section(visit, scripts):
+    tab = visit(ranks, PHONE, scripts=scripts)
+    assert bool(tab.texts("th button")) == scripts
+    title = "details:has(#query-1) > summary"
+    finding = "#query-1-imbalance"
+    assert not tab.ask(finding, "element => element.checkVisibility()")
+    assert tab.style(title, "outlineStyle") == "none"
+
+    tab.click(f"article a[href='{finding}']")
+    assert eventually(lambda: tab.shows(finding))
+    assert tab.text(f"{finding} header") == "Uneven ranks"
+    assert tab.style(finding, "outlineStyle") == "solid"
+    assert tab.style(title, "outlineStyle") == "solid"
+
+    tab.press("td a[href='#query-0']")
+    assert eventually(lambda: tab.shows("#query-0 article header"))
+    assert tab.shows("details:has(#query-0) > summary")
+    assert tab.style(title, "outlineStyle") == "none"
+
+
+def test_without_scripts_a_section_opens_by_hand_and_has_no_dead_controls(visit):
+    tab = visit(plans, SMALL_PHONE, scripts=False)
+    tab.click("details:has(#query-3) > summary")
+    assert "c_custkey = o_custkey" in tab.ask("#query-3", "element => element.innerText")
+    assert len(tab.texts("#query-3 .axis span")) >= 2
+    assert not any(tab.each("button", "button => button.checkVisibility()"))
+    tab.open_sections()
+    assert tab.ask("main", CUT_OR_OFF_SCREEN) == []
+
+
+# ---- Tables
+
+
+def test_a_table_sorts_both_ways_and_details_follow_their_row(visit):
+    tab = visit(regression)
+    changes = "table:has(td.details)"
+    by_base_time = f"{changes} th:nth-child(2) button"
+    queries = f"{changes} td:first-child a"
+    tab.press(by_base_time)
+    assert tab.texts(queries) == ["1", "2", "0"]
+    tab.click(by_base_time)
+    assert tab.texts(queries) == ["0", "2", "1"]
+    assert tab.texts(f"{changes} th[aria-sort=ascending]") == ["Base"]
+    assert tab.text(f"{changes} tr:has(+ tr td.details) a") == "2"
+
+
+def test_the_rest_of_a_list_and_a_total_stay_last_in_any_order(visit):
+    tab = visit(capture)
+    kernels = "table:has(.rest)"
+    for first_kernel in ("k30", "k19"):
+        tab.click(f"{kernels} th:nth-child(4) button")  # by device time, of which the rest has most
+        names = tab.texts(f"{kernels} td:nth-child(2)")
+        assert names[0].endswith(first_kernel)
+        assert names[-1] == "(18 more)"
+
+    operators = "table:has(.total)"
+    tab.click(f"{operators} th:nth-child(2) button")  # by count, of which the total has most
+    names = tab.texts(f"{operators} td:first-child")
+    assert names[-1] == "Total"
+    assert HOSTILE_LABEL in names
+
+
+# ---- The timeline
+
+TIMELINE = "#query-1 figure"
+LANES = f"{TIMELINE} .scroll > svg"
+TICKS = f"{TIMELINE} .axis span"
+
+
+def tick_ms(label):
+    number, _, unit = label.partition(" ")
+    return float(number) * {"": 0, "us": 0.001, "ms": 1}[unit]
+
+
+@pytest.mark.parametrize("size", [SMALL_PHONE, DESKTOP], ids=["small phone", "desktop"])
+def test_at_full_zoom_the_axis_has_true_ticks_and_stays_on_the_screen(visit, size):
+    tab = visit(ranks, size)
+    tab.open_sections()
+    whole = tab.box(LANES)
+    tab.press(f"{TIMELINE} {ZOOM_IN}", times=5)  # one more than it takes
+    zoomed = tab.box(LANES)
+    assert zoomed.width == pytest.approx(16 * whole.width)
+
+    duration_ms = tab.ask(TIMELINE, "figure => figure.dataset.ns / 1e6")
+    ticks = tab.each(TICKS, "tick => [tick.textContent, tick.getBoundingClientRect().left]")
+    assert len(ticks) >= 2
+    for label, left in ticks:
+        assert left == pytest.approx(zoomed.left + zoomed.width * tick_ms(plain(label)) / duration_ms, abs=2)
+    assert tab.ask(f"{TIMELINE} figcaption", CUT_OR_OFF_SCREEN) == []
+
+    last_lane = f"{TIMELINE} .labels text:last-child"
+    tab.ask(TIMELINE, "figure => scrollBy(0, figure.getBoundingClientRect().bottom - 200)")
+    assert tab.shows(last_lane)
+    assert tab.shows(f"{TICKS}:first-child")
+    assert tab.shows(f"{TICKS}:last-child")
+
+    tab.press(f"{TIMELINE} {ZOOM_OUT}", times=5)
+    assert tab.box(LANES).width == whole.width
+
+
+def test_the_axis_follows_the_lanes_when_they_scroll(visit):
+    tab = visit(memory)
+    tab.open_sections()
+    tab.click(f"{TIMELINE} {ZOOM_IN}")
+    assert "0" not in tab.texts(TICKS)
+    tab.ask(f"{TIMELINE} .scroll", "view => view.scrollLeft = 0")
+    assert eventually(lambda: tab.text(TICKS) == "0")
+
+
+def test_pointing_at_a_span_gives_its_name_and_duration(visit):
+    tab = visit(capture)
+    tab.scroll_to("figure")
+    lanes = tab.box("figure .scroll")
+    lane_middles = dict(tab.each("figure path", "path => [path.textContent, path.getScreenCTM().f]"))
+    for at_ms, expected in [(120, "Sort: 40 ms"), (740, "Sort: 80 ms")]:
+        tab.browser.move(lanes.left + lanes.width * at_ms / 1000, lane_middles["Sort"])
+        assert tab.text("output").startswith(expected)
