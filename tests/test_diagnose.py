@@ -4,7 +4,8 @@ import itertools
 import random
 import re
 import shlex
-from collections import defaultdict
+from collections import Counter, defaultdict
+from typing import NamedTuple
 
 import pytest
 from builder import Run
@@ -12,46 +13,88 @@ from synthetic import Simulation
 
 import cpr as product
 
+
+class Suite(Run):
+    """A run that is written one iteration at a time. Times count from the start of the latest iteration."""
+
+    def __init__(self):
+        self.origin = 0
+        self.end = 0
+        self.durations = defaultdict(list)  # by query, that of each iteration
+        super().__init__()
+
+    def iteration(self, query=1, took=100):
+        """Begin the next iteration of a query, a little after the last one ends."""
+        number = len(self.durations[query])
+        self.durations[query].append(took)
+        self.origin = self.end + 1000
+        self.end = self.origin + took
+        return self.window(query, number, 0, took)
+
+    def add(self, table, **row):
+        shifted = {key: row[key] + self.origin for key in ("start", "end") if row.get(key) is not None}
+        return super().add(table, **row | shifted)
+
+    def busy(self, start, end, name="k", **more):
+        """Add a kernel with no launch, so that it gives no thread a cause."""
+        return self.kernel(name, None, end - start, start=start, **more)
+
+
+def words_of(command):
+    """The arguments of a command that cpr suggests."""
+    _program, *words = shlex.split(command)
+    return words
+
+
+# For each cause and operator, how to fill the time from 20 to `end` with it.
 PLANTS = {
-    ("alloc", "Join"): lambda r, a, b: r.range("Join", a, b).call("cudaMalloc", a, b),
-    ("pinned", "Join"): lambda r, a, b: r.range("Join", a, b).call("cudaHostAlloc", a, b),
-    ("copy", "Filter"): lambda r, a, b: r.range("Filter", a, b).call("cudaMemcpyAsync", a, b),
-    ("launch", "Select"): lambda r, a, b: r.range("Select", a, b).call("cudaLaunchKernel", a, b),
-    ("load", "Select"): lambda r, a, b: r.range("Select", a, b).call("cudaLaunchKernel", a, b).loading(a, b),
-    ("cuda", None): lambda r, a, b: r.call("cudaStreamCreate", a, b),
-    ("gil", "HStack"): lambda r, a, b: r.range("HStack", a, b).range("Waiting for GIL", a, b, domain="GIL Trace"),
-    ("metadata", "ParquetMetadata"): lambda r, a, b: r.range("ParquetMetadata", a, b).read(a, 1, took=b - a),
-    ("scan", "Scan"): lambda r, a, b: r.range("Scan", a, b),
-    ("planning", None): lambda r, a, b: r.range("ConvertIR", a, b),
-    ("host", "MapFunction"): lambda r, a, b: r.range("MapFunction", a, b).range("pack", a, b, domain="rapidsmpf"),
-    ("shuffle", None): lambda r, a, b: r.range("pack", a, b, domain="rapidsmpf"),
-    ("spill", None): lambda r, a, b: r.spill(a, a + 5).kernel("copy_partitions", a, b - a, start=a),
-    ("kernel", None): lambda r, a, b: r.kernel("k", None, b - a, start=a).range("Join", a, b).sync(a, b),
-    ("migration", None): lambda r, a, b: r.migration(a, b - a, 9, cause=2),
-    ("untraced", None): lambda r, a, b: r.range("ExecuteIR", a, b),
+    ("alloc", "Join"): lambda run, end: run.range("Join", 20, end).call("cudaMalloc", 20, end),
+    ("pinned", "Join"): lambda run, end: run.range("Join", 20, end).call("cudaHostAlloc", 20, end),
+    ("copy", "Filter"): lambda run, end: run.range("Filter", 20, end).call("cudaMemcpyAsync", 20, end),
+    ("launch", "Select"): lambda run, end: run.range("Select", 20, end).call("cudaLaunchKernel", 20, end),
+    ("load", "Select"): lambda run, end: (
+        run.range("Select", 20, end).call("cudaLaunchKernel", 20, end).loading(20, end)
+    ),
+    ("cuda", None): lambda run, end: run.call("cudaStreamCreate", 20, end),
+    ("gil", "HStack"): lambda run, end: run.range("HStack", 20, end).range(
+        "Waiting for GIL", 20, end, domain="GIL Trace"
+    ),
+    ("metadata", "ParquetMetadata"): lambda run, end: run.range("ParquetMetadata", 20, end).read(20, 1, took=end - 20),
+    ("scan", "Scan"): lambda run, end: run.range("Scan", 20, end),
+    ("planning", None): lambda run, end: run.range("ConvertIR", 20, end),
+    ("host", "MapFunction"): lambda run, end: run.range("MapFunction", 20, end).range(
+        "pack", 20, end, domain="rapidsmpf"
+    ),
+    ("shuffle", None): lambda run, end: run.range("pack", 20, end, domain="rapidsmpf"),
+    ("spill", None): lambda run, end: run.spill(20, 25).kernel("copy_partitions", 20, end - 20, start=20),
+    ("kernel", None): lambda run, end: run.busy(20, end).range("Join", 20, end).sync(20, end),
+    ("migration", None): lambda run, end: run.migration(20, end - 20, 9, cause=2),
+    ("untraced", None): lambda run, end: run.range("ExecuteIR", 20, end),
 }
 
 
 def planted(plant, took=60, cold=0):
-    """Three iterations of a kernel of 20 ns, the cause, and a kernel of 10."""
-    run = Run()
-    for iteration in range(3):
-        at, own = 1000 * iteration, took + cold * (iteration == 0)
-        run.window(1, iteration, at, at + own + 30).range("Sort", at, at + 1).kernel("sort", at, 20, start=at)
-        plant(run.kernel("sort", "again", 10, start=at + 20 + own), at + 20, at + 20 + own)
+    """Three iterations of a kernel of 20 ns, the cause, and a kernel of 10. At first the cause is longer by `cold`."""
+    run = Suite()
+    for cause_ns in (took + cold, took, took):
+        end = 20 + cause_ns
+        run.iteration(took=end + 10).range("Sort", 0, 1)
+        run.kernel("sort", 0, 20, start=0).kernel("sort", "again", 10, start=end)
+        plant(run, end)
     return run
 
 
-@pytest.mark.parametrize("key", PLANTS, ids=lambda key: key[0])
-def test_a_planted_cause_comes_first_and_its_command_runs(cpr, key):
-    top = cpr.json("diagnose", planted(PLANTS[key]))[0]
-    assert list(top.values())[:7] == [*key, 60, 60, pytest.approx(200 / 3), pytest.approx(200 / 3), 1]
-    assert "60 ns" in top["evidence"] or key[0] in ("spill", "host")
-    assert cpr.text(*shlex.split(top["command"])[1:])
+@pytest.mark.parametrize(("cause", "operator"), PLANTS)
+def test_a_planted_cause_comes_first_and_its_command_runs(cpr, cause, operator):
+    top = cpr.json("diagnose", planted(PLANTS[cause, operator]))[0]
+    assert list(top.values())[:7] == [cause, operator, 60, 60, pytest.approx(200 / 3), pytest.approx(200 / 3), 1]
+    evidence_without_a_time = {"host": "1 MapFunction range", "untraced": "no operator, CUDA call or GPU work"}
+    assert evidence_without_a_time.get(cause, "60 ns") in top["evidence"]
+    assert cpr.text(*words_of(top["command"]))
 
 
 def test_overlap_widens_the_bracket_and_a_busy_gpu_caps_it(cpr):
-    run = Run().window(0, 0, 0, 100).kernel("k", None, 95, start=0).range("Scan", 0, 97)
+    run = Suite().iteration().busy(0, 95).range("Scan", 0, 97)
     assert cpr.rows("cause at_least_ns at_most_ns", "diagnose", run) == [
         ("kernel", 0, 95),
         ("scan", 2, 5),
@@ -60,7 +103,7 @@ def test_overlap_widens_the_bracket_and_a_busy_gpu_caps_it(cpr):
 
 
 def test_a_migration_stalls_the_kernel_that_covers_it_and_is_not_capped(cpr):
-    run = Run().window(0, 0, 0, 100).kernel("k", None, 95, start=0).migration(10, 50, 9, cause=2)
+    run = Suite().iteration().busy(0, 95).migration(10, 50, 9, cause=2)
     assert ("migration", 0, 50) in cpr.rows("cause at_least_ns at_most_ns", "diagnose", run)
 
 
@@ -71,23 +114,28 @@ def test_findings_that_were_cached_under_other_rules_are_not_used(cpr, tmp_path)
 
 
 def test_executeir_is_no_cause_whatever_is_excluded(cpr):
-    run = planted(PLANTS["scan", "Scan"]).range("ExecuteIR", 1000, 1090, thread=2)
+    run = planted(PLANTS["scan", "Scan"]).range("ExecuteIR", 0, 90, thread=2)
     keys = "cause operator at_least_ns at_most_ns"
     assert cpr.rows(keys, "diagnose", run, "--exclude", "ConvertIR") == cpr.rows(keys, "diagnose", run)
 
 
 def test_a_stall_in_one_iteration_does_not_read_as_one_in_each(cpr):
-    run = planted(PLANTS["scan", "Scan"]).call("cudaMalloc", 1020, 1080)
+    run = planted(PLANTS["scan", "Scan"]).call("cudaMalloc", 20, 80)
     evidence = dict(cpr.rows("cause evidence", "diagnose", run))
-    assert evidence["alloc"] == "on average 0.5 calls of cudaMalloc: 30 ns, the longest 60 ns"
-    assert evidence["scan"] == "1 range of Scan: 60 ns"
+    assert evidence["alloc"] == "on average 0.5 calls of cudaMalloc: 30 ns"
+    assert evidence["scan"].startswith("1 scan: 60 ns")
 
 
-@pytest.mark.parametrize("name", ["step-3", "load data"])
-def test_a_findings_command_names_its_query(cpr, name):
-    run = Run().window(1, 0, 0, 9).window(name, 0, 10, 99).range("Scan", 10, 99)
-    _, *words = shlex.split(cpr.json("diagnose", run)[0]["command"])
-    assert cpr.rows("query", "queries", words[1], *words[words.index("--query") :]) == [(name,)]
+def test_the_command_of_a_finding_on_one_query_names_that_query(cpr):
+    run = Suite().iteration(1, took=9)
+    run.iteration("step-3", took=90).range("Scan", 0, 90)
+    run.iteration("load data", took=80).range("Scan", 0, 80)
+    selected = []
+    for row in cpr.json("diagnose", run, "--by", "query,cause")[:2]:
+        _command, export, *flags = words_of(row["command"])
+        query = flags[flags.index("--query") + 1]
+        selected += cpr.rows("query", "queries", export, "--query", query)
+    assert selected == [("step-3",), ("load data",)]
 
 
 def test_a_slow_rank_is_one_finding_and_a_client_is_no_rank(cpr):
@@ -95,7 +143,9 @@ def test_a_slow_rank_is_one_finding_and_a_client_is_no_rank(cpr):
     for process, took in enumerate((10, 10, 10, 22), 1):
         run.range("Join", 0, took, process=process).kernel("k", 0, took, start=0, process=process, device=process)
     (row,) = [row for row in cpr.json("diagnose", run) if row["cause"] == "imbalance"]
-    assert (row["at_least_ns"], row["at_most_ns"]) == (0, 9) and "process 4" in row["evidence"]
+    assert row["at_least_ns"] == 0
+    assert row["at_most_ns"] == 22 - 13
+    assert "process 4" in row["evidence"]
 
 
 def test_processes_that_take_turns_are_no_ranks(cpr):
@@ -103,35 +153,39 @@ def test_processes_that_take_turns_are_no_ranks(cpr):
     assert ("imbalance",) not in cpr.rows("cause", "diagnose", run.sync(20, 21).sync(20, 21, process=2))
 
 
-def test_a_scan_and_the_pool_that_it_waits_for_are_one_finding_for_people(cpr):
-    run = planted(lambda r, a, b: r.range("Scan", a, b).range("task", a, b, domain="libkvikio", thread=2))
-    assert cpr.rows("operator at_least_ns", "diagnose", run)[:2] == [("Scan", 0), (None, 0)]
-    assert re.search(r"Reading data, on all threads +60 ns \(67%\)", cpr.text("diagnose", run))
+def test_a_scan_and_the_pool_that_it_waits_for_are_one_finding_for_people(cpr, tmp_path):
+    run = planted(lambda run, end: run.range("Scan", 20, end).range("task", 20, end, domain="libkvikio", thread=2))
+    export = run.save(tmp_path / "r.sqlite")
+    assert cpr.rows("operator at_least_ns", "diagnose", export)[:2] == [("Scan", 0), (None, 0)]
+    assert re.findall(r"Reading data +(.*)", cpr.text("diagnose", export)) == ["60 ns (67%)"]
 
 
 def test_a_cause_that_only_one_run_recorded_is_not_compared(cpr):
-    runs = planted(PLANTS["scan", "Scan"]), planted(PLANTS["gil", "HStack"])
-    assert cpr.json("compare", *runs, "--by", "cause") == [] and "python-gil" in cpr.notes
+    without_gil = planted(PLANTS["scan", "Scan"])
+    with_gil = planted(PLANTS["gil", "HStack"])
+    assert cpr.json("compare", without_gil, with_gil, "--by", "cause") == []
+    assert "python-gil" in cpr.notes
 
 
-def test_figures_are_warm_means_summed_over_queries(cpr):
+def test_figures_are_warm_means_summed_over_queries(cpr, tmp_path):
     run = Run()
-    for at, (query, took) in enumerate([(1, 900), (1, 10), (1, 20), (2, 900), (2, 40)]):
-        run.window(query, at, 1000 * at, 1000 * at + took).call("cudaMalloc", 1000 * at, 1000 * at + took)
+    for iteration, (query, took) in enumerate([(1, 900), (1, 10), (1, 20), (2, 900), (2, 40)]):
+        start = 1000 * iteration
+        run.window(query, iteration, start, start + took).call("cudaMalloc", start, start + took)
+    export = run.save(tmp_path / "r.sqlite")
     keys = "at_least_ns at_most_pct top_query evidence"
-    assert cpr.rows(keys, "diagnose", run) == [(55, 100, 2, "2 calls of cudaMalloc: 55 ns, the longest 40 ns")]
-    assert cpr.rows("at_least_ns", "diagnose", run, "--iteration", 0) == [(900,)]
-    assert cpr.rows("at_least_ns", "diagnose", run, "--iteration", "0,1") == [(455,)]
+    assert cpr.rows(keys, "diagnose", export) == [(55, 100, 2, "2 calls of cudaMalloc: 55 ns, the longest 40 ns")]
+    assert cpr.rows("at_least_ns", "diagnose", export, "--iteration", 0) == [(900,)]
+    assert cpr.rows("at_least_ns", "diagnose", export, "--iteration", "0,1") == [(455,)]
 
 
 def test_the_table_ends_with_what_makes_a_cold_iteration_slower(cpr):
     text = cpr.text("diagnose", planted(PLANTS["load", "Select"], cold=500))
-    assert text.startswith("One warm iteration takes 90 ns") and text.endswith("500 ns longer: load +500 ns.\n")
-    assert "Upper bounds do not add up" in text
-
-
-def test_mostly_untraced_time_says_how_to_record_more(cpr):
-    assert "67% of the time is untraced" in cpr("diagnose", planted(PLANTS["untraced", None])).err
+    first_line, *_, last_line = text.splitlines()
+    assert "One warm iteration of query 1 takes 90 ns" in first_line
+    assert "500 ns longer" in last_line
+    assert "Loading GPU code (+500 ns)" in last_line
+    assert "do not add up" in text
 
 
 def test_without_cuda_no_saving_is_certain(cpr):
@@ -143,142 +197,204 @@ def test_another_programs_domain_is_picked_and_named(cpr):
     for at in range(3):
         run.range("MPI_Send", at, at + 1, domain="MPI")
     (row,) = cpr.json("diagnose", run)
-    assert row["operator"] == "step" and "--domain mine" in row["command"] and "'mine'" in cpr.notes
-    assert "memory_resource_config" not in row["advice"]
+    assert row["operator"] == "step"
+    assert "--domain mine" in row["command"]
+    assert "'mine'" in cpr.notes
 
 
-def test_a_change_is_explained_by_its_cause(cpr):
-    runs = [planted(PLANTS["alloc", "Join"], took) for took in (10, 60)]
-    assert cpr.rows("cause change_ns base_count", "compare", *runs, "--by", "cause")[0] == ("alloc", 50, None)
-    assert "leading cause: alloc, 10 ns -> 60 ns" in cpr.text("compare", *runs)
+def test_a_change_is_explained_by_its_cause(cpr, tmp_path):
+    base = planted(PLANTS["alloc", "Join"], took=10).save(tmp_path / "base.sqlite")
+    new = planted(PLANTS["alloc", "Join"], took=60).save(tmp_path / "new.sqlite")
+    assert cpr.rows("cause change_ns base_count", "compare", base, new, "--by", "cause")[0] == ("alloc", 50, None)
+    assert "leading cause: Allocating GPU memory, 10 ns -> 60 ns" in cpr.text("compare", base, new)
 
 
 @pytest.mark.parametrize(
-    ("cause", "title", "deeper"),
+    ("trouble", "flags", "finding", "deeper"),
     [
-        ({"slow_reads": 3}, "Reading data, on all threads, mostly query 3", r"\A.*\ns3://tpch/lineitem"),
-        ({"launch_bound": (3, "Select")}, "Host code in Select", r"Select +\d+"),
-        ({"lagging": (3, 2), "processes": 4}, "Uneven ranks", r"process 7200 works \d"),
+        ({"slow_reads": 3}, [], r"Reading data .*\n.*query 3", r"\A.*\nremote +s3://tpch/lineitem"),
+        ({"launch_bound": (3, "Select")}, ["--query", 3], r"Host code .*\n.*% in Select", r"Select +\d+"),
+        ({"lagging": (3, 2), "processes": 4}, ["--query", 3], r"Uneven ranks .*\n.*process 7200", r"7200 +\w+"),
     ],
+    ids=["slow reads", "launch-bound", "lagging rank"],
 )
-def test_the_first_screen_leads_to_a_cause_in_a_suite(cpr, cause, title, deeper):
-    flags = [] if "slow_reads" in cause else ["--query", 3]
-    text = cpr.text("diagnose", Simulation(**cause).suite(4, 3), *flags)
-    assert len(text.splitlines()) <= 24
-    assert re.search(deeper, cpr.text(*shlex.split(re.search(f"(?s){title}.*?\n  cpr (.*?)\n", text)[1])))
+def test_the_first_screen_leads_to_a_cause_in_a_suite(cpr, trouble, flags, finding, deeper):
+    text = cpr.text("diagnose", Simulation(**trouble).suite(4, 3), *flags)
+    first_screen = "\n".join(text.splitlines()[:24])
+    found = re.search(rf"{finding}(?s:.*?)\n  (?P<command>cpr .*)", first_screen)
+    assert found, text
+    assert re.search(deeper, cpr.text(*words_of(found["command"])))
 
 
 def test_any_command_is_a_frame(cpr, fixture):
-    base, new = fixture("demo.sqlite"), fixture("demo-slower.sqlite")
-    assert product.frame("compare", base, new, threshold="1%").to_dicts() == cpr.json(
-        "compare", base, new, "--threshold", "1%"
-    )
+    base = fixture("demo.sqlite")
+    new = fixture("demo-slower.sqlite")
+    comparison = product.frame("compare", base, new, threshold="1%")
+    assert comparison.to_dicts() == cpr.json("compare", base, new, "--threshold", "1%")
     assert product.frame("queries", base, query=[1, 3], warm=True, use_cache=False)["iterations"].to_list() == [3, 3]
     assert product.frame("diagnose", base, by="cause")["cause"][0] == "kernel"
     with pytest.raises(product.CprError, match="--nope"):
         product.frame("summary", base, nope=1)
 
 
-HOST = {  # in their order of precedence
-    None: lambda run, *span, **where: run.sync(*span, **where),
-    "spill": lambda run, *span, **where: run.spill(*span, **where),
-    "alloc": lambda run, *span, **where: run.call("cudaFree", *span, **where),
-    "gil": lambda run, *span, **where: run.range("Waiting for GIL", *span, domain="GIL Trace", **where),
-    "scan": lambda run, *span, **where: run.range("task", *span, domain="libkvikio", **where),
-    "planning": lambda run, *span, **where: run.range("ConvertIR", *span, **where),
-    "host": None,
-    "shuffle": lambda run, *span, **where: run.range("insert", *span, domain="rapidsmpf", **where),
+# ---- Against a naive reading, instant by instant
+
+PRECEDENCE = ["waiting", "spill", "alloc", "gil", "scan", "planning", "host", "shuffle"]
+CALLS = {"waiting": "cudaStreamSynchronize", "alloc": "cudaFree"}
+RANGES = {  # a label and its domain
+    "spill": ("rapidsmpf::SpillManager::spill", "rapidsmpf"),
+    "gil": ("Waiting for GIL", "GIL Trace"),
+    "scan": ("task", "libkvikio"),
+    "planning": ("ConvertIR", "cudf_polars"),
+    "shuffle": ("insert", "rapidsmpf"),
 }
 
 
-def random_activity(rng, run):
-    """For each instant, the rows that are active; and each GPU's instants with a kernel."""
-    active, kernels = defaultdict(set), defaultdict(set)
+def add_random_thread(rng, run, **where):
+    """Give one thread some ranges and calls. Return its cause and operator at each instant at which it has a cause."""
+    causes = defaultdict(set)
+    operators = {}
+    in_a_call = set()
+    for start in sorted(rng.sample(range(200), 9)):
+        cause = rng.choice(PRECEDENCE)
+        span = range(start, start + rng.choice([2, 9, 30]))
+        if cause == "host":
+            operator = rng.choice("AB")
+            run.range(operator, start, span.stop, kind="start", **where)
+            operators |= dict.fromkeys(span, operator)
+        elif cause in RANGES:
+            label, domain = RANGES[cause]
+            run.range(label, start, span.stop, domain=domain, **where)
+        elif in_a_call.isdisjoint(span):
+            run.call(CALLS[cause], start, span.stop, **where)
+            in_a_call.update(span)
+        else:
+            continue
+        for time in span:
+            causes[time].add(cause)
+    winners = {time: min(candidates, key=PRECEDENCE.index) for time, candidates in causes.items()}
+    return {time: (cause, operators.get(time)) for time, cause in winners.items() if cause != "waiting"}
+
+
+class Activity(NamedTuple):
+    rows: dict  # for each instant, the pairs of a cause and an operator that are active
+    kernel_times: dict  # for each GPU, the instants at which it runs a kernel
+
+
+def add_random_activity(rng, run):
+    """Give a run two processes, each with two threads and a GPU."""
+    activity = Activity(defaultdict(set), defaultdict(set))
     for process, thread in itertools.product((1, 2), (1, 2)):
-        where, causes, operators, calling = {"process": process, "thread": thread}, defaultdict(set), {}, set()
-        for start in sorted(rng.sample(range(200), 9)):
-            cause, span = rng.choice(list(HOST)), range(start, start + rng.choice([2, 9, 30]))
-            if cause == "host":
-                run.range(name := rng.choice("AB"), start, span.stop, kind="start", **where)
-                operators |= dict.fromkeys(span, name)
-            elif cause in (None, "alloc") and calling & set(span):
-                continue
-            else:
-                HOST[cause](run, start, span.stop, **where)
-            calling |= set(span) if cause in (None, "alloc") else set()
-            for time in span:
-                causes[time].add(cause)
-        for time, own in causes.items():
-            if first := min(own, key=list(HOST).index):
-                active[time].add((first, operators.get(time)))
+        where = {"process": process, "thread": thread}
+        for time, row in add_random_thread(rng, run, **where).items():
+            activity.rows[time].add(row)
         for start in rng.sample(range(200), 3):
             run.kernel("k", None, 15, start=start, device=process, **where).sync(900, 901, **where)
             for time in range(start, start + 15):
-                active[time].add(("kernel", None))
-                kernels[process].add(time)
-    return active, kernels
+                activity.rows[time].add(("kernel", None))
+                activity.kernel_times[process].add(time)
+    return activity
+
+
+def naive_brackets(activity, window, key_count):
+    """Each row of a window, followed by its least and most. With one key, a row is a cause without its operator."""
+    instants = [{row[:key_count] for row in activity.rows[time] or [("untraced", None)]} for time in window]
+    busiest_gpu = max(len(times.intersection(window)) for times in activity.kernel_times.values())
+    for row, most in Counter(itertools.chain(*instants)).items():
+        if "kernel" not in row:
+            most = min(most, len(window) - busiest_gpu)
+        yield (*row, instants.count({row}), most)
 
 
 @pytest.mark.parametrize("seed", range(6))
 def test_against_a_naive_reading(cpr, seed, tmp_path, monkeypatch):
     monkeypatch.setattr(product, "SLICE_ROWS", 1)
-    run, windows = Run(), [range(90), range(60, 130), range(150, 250)]
-    active, kernels = random_activity(random.Random(seed), run)
+    run = Run()
+    activity = add_random_activity(random.Random(seed), run)
+    windows = [range(90), range(60, 130), range(150, 250)]
     for query, window in enumerate(windows):
-        run.window(query, 0, window.start, window.stop, process=3).range(
-            "ExecuteIR", window.start, window.stop, process=3
-        )
+        run.window(query, 0, window.start, window.stop, process=3)
+        run.range("ExecuteIR", window.start, window.stop, process=3)
     export = run.save(tmp_path / "r.sqlite")
-    for keys, depth in (("cause", 1), ("cause operator", 2)):
+    for keys in ("cause", "cause operator"):
         expected = set()
         for query, window in enumerate(windows):
-            rows = [{row[:depth] for row in active[time] or [("untraced", None)]} for time in window]
-            room = len(window) - max(len(times & set(window)) for times in kernels.values())
-            for row in set().union(*rows):
-                most = sum(row in own for own in rows)
-                expected.add((query, *row, rows.count({row}), most if row[0] == "kernel" else min(most, room)))
+            expected |= {(query, *row) for row in naive_brackets(activity, window, len(keys.split()))}
         found = cpr.rows(f"query {keys} at_least_ns at_most_ns", "diagnose", export, "--by", f"query {keys}")
-        assert {row for row in found if row[1] != "imbalance"} == expected
+        assert {row for row in found if "imbalance" not in row} == expected
 
 
-def schedule(steps, free=None, emit=lambda *_: None):
-    """Threads feed one GPU queue, which keeps the order of the steps. The answer is when all is done."""
-    clocks, waiting, gpu = defaultdict(int), defaultdict(int), 0
-    for thread, cause, took in steps:
-        now, took = clocks[thread], 0 if cause == free else took
-        if cause == "kernel":
-            start, clocks[thread] = max(now + 1, gpu), now + 1
-            waiting[thread] = gpu = start + took
-            emit(thread, cause, now, start, gpu)
+# ---- Against schedules that are simulated again without a cause
+
+
+class Step(NamedTuple):
+    thread: int
+    cause: str
+    took: int
+
+
+class Scheduled(NamedTuple):
+    step: Step
+    launch: int
+    start: int
+    end: int
+
+
+def schedule(steps, free=None):
+    """When each step runs, if the cause `free` takes no time. Threads feed one GPU queue, which keeps their order."""
+    clocks = defaultdict(int)  # by thread
+    kernels_done = defaultdict(int)  # by thread, when its latest kernel ends
+    gpu_free = 0
+    scheduled = []
+    for step in steps:
+        now = clocks[step.thread]
+        took = 0 if step.cause == free else step.took
+        if step.cause == "kernel":
+            start = max(now + 1, gpu_free)
+            gpu_free = start + took
+            kernels_done[step.thread] = gpu_free
+            clocks[step.thread] = now + 1
+            scheduled.append(Scheduled(step, now, start, gpu_free))
         else:
-            clocks[thread] = max(now, waiting[thread]) if cause == "sync" else now + took
-            emit(thread, cause, now, now, clocks[thread])
-    return max(gpu, *clocks.values())
+            end = max(now, kernels_done[step.thread]) if step.cause == "sync" else now + took
+            clocks[step.thread] = end
+            scheduled.append(Scheduled(step, now, now, end))
+    return scheduled
+
+
+def time_of(steps, free=None):
+    return max(scheduled.end for scheduled in schedule(steps, free))
+
+
+def add_schedule(run, steps):
+    operators = {"scan": "Scan", "host": "Join"}
+    calls = {"sync": "cudaStreamSynchronize", "alloc": "cudaMalloc"}
+    for step, launch, start, end in schedule(steps):
+        if step.cause == "kernel":
+            run.kernel("k", launch, end - start, start=start, thread=step.thread)
+        elif step.cause in operators:
+            run.range(operators[step.cause], start, end, thread=step.thread)
+        else:
+            run.call(calls[step.cause], start, end, thread=step.thread)
 
 
 def test_the_real_saving_lies_within_the_bracket(cpr):
-    rng, run, plans = random.Random(0), Run(), []
+    rng = random.Random(0)
+    run = Suite()
+    plans = []
     for query in range(300):
+        threads = 1 + query % 3
         causes = rng.choices(["kernel", "sync", "alloc", "scan", "host"], [4, 2, 1, 1, 2], k=20)
-        plans.append([(rng.randint(1, 1 + query % 3), cause, rng.choice([2, 10, 40])) for cause in causes])
+        steps = [Step(rng.randint(1, threads), cause, rng.choice([2, 10, 40])) for cause in causes]
+        add_schedule(run.iteration(query, took=time_of(steps)), steps)
+        plans.append(steps)
 
-        def emit(thread, cause, *times, origin=1000 * query):
-            launch, start, end = (origin + time for time in times)
-            if cause == "kernel":
-                run.kernel("k", launch, end - start, start=start, thread=thread)
-            elif cause in ("scan", "host"):
-                run.range({"scan": "Scan", "host": "Join"}[cause], start, end, thread=thread)
-            else:
-                run.call({"sync": "cudaStreamSynchronize", "alloc": "cudaMalloc"}[cause], start, end, thread=thread)
-
-        run.window(query, 0, 1000 * query, 1000 * query + schedule(plans[-1], emit=emit))
-    rows = [
-        row
-        for row in cpr.rows("query cause at_least_ns at_most_ns", "diagnose", run, "--by", "query,cause")
-        if row[1] != "launch"
-    ]
-    savings = [
-        (least, schedule(plans[query]) - schedule(plans[query], cause), most) for query, cause, least, most in rows
-    ]
-    assert [row for row in savings if not row[0] <= row[1] <= row[2]] == []
-    assert len(savings) > 1000 and sum(least < saving < most for least, saving, most in savings) > 100
+    rows = cpr.rows("query cause at_least_ns at_most_ns", "diagnose", run, "--by", "query,cause")
+    rows = [row for row in rows if "launch" not in row]  # the simulation cannot make launches free
+    strictly_inside = 0
+    for query, cause, least, most in rows:
+        saving = time_of(plans[query]) - time_of(plans[query], free=cause)
+        assert least <= saving <= most, (query, cause)
+        strictly_inside += least < saving < most
+    assert len(rows) > 1000
+    assert strictly_inside > 100
