@@ -52,6 +52,7 @@ if __name__ == "__main__":  # until `run` takes over, Ctrl-C ends the program at
     signal.signal(signal.SIGINT, signal.SIG_DFL)
 
 import argparse
+import bisect
 import contextvars
 import enum
 import fnmatch
@@ -310,7 +311,7 @@ COLUMN_ROWS = [
     ("count", "Count", "count", "how many"),
     ("host_time_ns", "Host", "ns", "time of the ranges or calls, summed over all threads"),
     ("host_pct", "%", "pct", "share of the iteration's host time"),
-    ("wall_time_ns", "Wall", "ns", "time in which at least one was open; for Total, first start to last end"),
+    ("wall_time_ns", "Wall", "ns", "time in which at least one was open; in a Total row, first start to last end"),
     ("wall_pct", "%", "pct", "wall time as a share of the Total row's"),
     ("device_time_ns", "Device", "ns", "time of the kernels; each counts for the innermost operator that launched it"),
     ("device_pct", "%", "pct", "share of the total device time"),
@@ -327,7 +328,12 @@ COLUMN_ROWS = [
     ("min_ns", "Min", "ns", "duration of the shortest warm iteration"),
     ("max_ns", "Max", "ns", "duration of the longest one"),
     ("mean_ns", "Mean", "ns", "mean duration"),
-    ("top_operator", "Top operator", "text", "operator with the most host time, memory or change"),
+    (
+        "top_operator",
+        "Top operator",
+        "text",
+        "operator with the most host time; or that holds most memory, or moved most",
+    ),
     ("kernel_ns", "Kernel", "ns", "wall time in which a kernel ran on any GPU"),
     ("copy_ns", "Copy", "ns", "of the rest, time in which a copy or memset ran"),
     ("planning_ns", "Plan", "ns", "of the rest, time spent planning the query (ConvertIR)"),
@@ -346,7 +352,7 @@ COLUMN_ROWS = [
     ("direction", "Direction", "text", "HtoD (host to device), DtoH, DtoD, PtoP and so on"),
     ("memory", "Memory", "text", "kind of memory; for a copy, that of the side which is not plain device memory"),
     ("target", "To GPU", "id", "physical GPU that was copied to; null for the host"),
-    ("bytes", "Bytes", "bytes", "bytes moved, or allocated"),
+    ("bytes", "Bytes", "bytes", "size in bytes"),
     ("time_ns", "Time", "ns", "sum of the durations"),
     ("bytes_per_s", "Rate", "B/s", "bytes divided by time"),
     # CUDA calls, CPU samples and memory
@@ -370,7 +376,7 @@ COLUMN_ROWS = [
     ("throughput_bytes_per_ns_sum_host", "Bytes / host time", "B/ns", "bytes divided by host time"),
     ("throughput_bytes_per_ns_union_wall", "Bytes / wall time", "B/ns", "bytes divided by wall time"),
     ("throughput_bytes_per_ns_sum_device", "Bytes / device time", "B/ns", "bytes divided by device time"),
-    ("file", "File", "text", "path of the file; a fused scan gives all of its paths"),
+    ("file", "File", "text", "path of the file, or all the paths of a fused scan; in ncu, the source file"),
     ("transport", "Transport", "text", "local, mmap or remote"),
     ("size", "Size up to", "bytes", "request size, rounded up to a power of two"),
     ("write", "Write", "bool", "true for a write, false for a read"),
@@ -389,9 +395,9 @@ COLUMN_ROWS = [
     ("next_kernel", "Next kernel", "text", "first kernel on the GPU after the gap"),
     ("lane", "Lane", "text", "row of the chart"),
     # Findings
-    ("cause", "Cause", "text", "what a thread or a GPU was doing; `cpr diagnose --help` lists the causes"),
+    ("cause", "Cause", "text", "what a thread or a GPU was doing, such as kernel, scan or spill"),
     ("at_least_ns", "At least", "ns", "least that removing the cause would save: the time in which nothing else ran"),
-    ("at_most_ns", "At most", "ns", "most that it would save: all its time, capped at the time with no kernel running"),
+    ("at_most_ns", "At most", "ns", "most that it would save: all its time, capped by the kernels that still must run"),
     ("at_least_pct", "Least %", "pct", "at_least_ns as a share of one pass of the selected queries"),
     ("at_most_pct", "Most %", "pct", "at_most_ns as such a share; these can add up to more than 100"),
     ("top_query", "Top query", "id", "the query that would gain most"),
@@ -421,7 +427,7 @@ COLUMN_ROWS = [
     ("new_n", "New n", "count", "warm iterations in NEW"),
     ("base_spikes", "Base spikes", "count", "warm iterations of BASE that were ignored as spikes"),
     ("new_spikes", "New spikes", "count", "warm iterations of NEW that were ignored as spikes"),
-    ("verdict", "Verdict", "text", "slower, faster, unclear, ~ (no change seen), failed, unknown or missing"),
+    ("verdict", "Verdict", "text", "slower, faster, unclear, ~ (under the threshold), failed, unknown or missing"),
     ("base_count", "Base #", "number", "calls per warm iteration in BASE"),
     ("new_count", "New #", "number", "calls per warm iteration in NEW"),
     ("base_wall_ns", "Base wall", "ns", "wall time per warm iteration in BASE"),
@@ -891,6 +897,8 @@ class Finding(NamedTuple):
     def gain(self) -> str:
         """`138 ms to 160 ms (34 to 40%)`, with one figure where the two are the same."""
         bounds = (self.least, self.most)
+        if self.most and not self.least:
+            return f"up to {time_text(self.most)} ({100 * self.most / max(self.whole, 1):.0f}%)"
         times = unique(time_text(bound) for bound in bounds)
         shares = unique(f"{100 * bound / max(self.whole, 1):.0f}" for bound in bounds)
         return f"{' to '.join(times)} ({' to '.join(shares)}%)"
@@ -933,6 +941,8 @@ class Overview(NamedTuple):
     changed_query: Query  # the one that changed most, if any did
     limit: str  # whether the GPU limits the run
     finding: Finding | None
+    queries: int  # how many the finding is summed over
+    caveats: int  # how many notes follow
 
 
 Block = Table | Chart | Finding | Lead | Shell | Section | QuerySection | Overview | str
@@ -2121,6 +2131,14 @@ class RunNoise(NamedTuple):
         return Judgement(verdict_on(change, margin, threshold), change, margin, base=base, new=new)
 
 
+def total_noise(runs: Sequence[Iterable[Sequence[float]]]) -> float:
+    """The sigma that the noise of iterations alone gives a run's total. Each run is its queries' warm durations."""
+    sigma = iteration_noise(durations for run in runs for durations in run)
+    first_run, *_ = map(list, runs)
+    variance = math.fsum((sigma * warm_median(durations)) ** 2 / len(durations) for durations in first_run)
+    return math.sqrt(variance) / math.fsum(map(warm_median, first_run))
+
+
 # ---- A history: the rule of `trend`
 
 SHORTEST_STRETCH = 3  # runs that a change must last to be a step
@@ -2345,7 +2363,9 @@ def refuse_compressed(path: Path, head: bytes) -> None:
 def identify(path: Path) -> str:
     """As `sniff`, but a path that cpr cannot read is an error that says why."""
     if not path.exists():
-        raise CprError(f"{path} does not exist; check the path")
+        with_suffixes = [f"{path}{suffix}" for suffix in (*NSYS_SUFFIXES, ".sqlite")]
+        remedy = next((f"try {name}" for name in with_suffixes if os.path.exists(name)), "check the path")
+        raise CprError(f"{path} does not exist; {remedy}")
     kind = sniff(path)
     if kind == "report" and read_at(path, path.stat().st_size - len(REPORT_END), len(REPORT_END)) != REPORT_END:
         raise CprError(f"{path} is truncated; copy it again, or wait until nsys has finished writing it")
@@ -5388,7 +5408,7 @@ def align(reports: Sequence[Report]) -> Iterator[Note]:
         report.offsets["names row"] = previous.offsets["names row"] + name_count
     if len(reports) == 1:
         return
-    remedy = "They are read as one run; for two runs, use `compare`"
+    remedy = "They are read as one run; for separate runs, use `cpr compare` or `cpr trend`"
     if undated := [report.name for report in reports if report.facts.utc_ns is None]:
         fact = f"No UTC start is recorded in {listed(undated, 3)}"
         yield Note(fact, "the reports are taken to start together", remedy)
@@ -5881,11 +5901,9 @@ def looks_like_many_runs(trace: Trace) -> bool:
 
 def report_notes(trace: Trace) -> Iterator[Note]:
     if looks_like_many_runs(trace):
-        yield Note(
-            f"These {len(trace.reports)} reports look like separate runs, but are added up as one",
-            remedy="To see how they changed, name each to `trend`, as in `cpr trend FOLDER/*`",
-            urgent=True,
-        )
+        fact = f"These {len(trace.reports)} reports look like separate runs, but are added up as one"
+        command = "cpr compare BASE NEW" if len(trace.reports) < 2 * SHORTEST_STRETCH else "cpr trend FOLDER/*"
+        yield Note(fact, remedy=f"To see how they changed, use `{command}`", urgent=True)
     for report in trace.reports:
         if report.facts.partial:
             fact = f"The export of {report.name} was made with {report.facts.partial}"
@@ -6780,6 +6798,12 @@ def allocations_of(trace: Trace) -> pl.DataFrame:
     """Every allocation: `window device memory operator start end bytes`. One that is never freed lasts forever."""
     events = trace.events(ALLOCATIONS, [*PEAK, "operator", "start", "end", "bytes"]).drop_nulls(["bytes", "memory"])
     return plain_text(events.with_columns(pl.col("end").fill_null(FOREVER))).collect()
+
+
+@remembered
+def unmatched_frees(trace: Trace) -> pl.DataFrame:
+    """One cell: the number of frees for which no allocation was recorded."""
+    return trace.table(ALLOCATIONS).select(pl.col("bytes").null_count()).collect()
 
 
 def allocation_steps(allocations: pl.DataFrame, *keys: str) -> pl.DataFrame:
@@ -8297,6 +8321,9 @@ class Sweep:
         timed = [candidate for candidate in in_order if candidate.totals]
         self.base = self.asked_base if self.asked_base.totals or not timed else timed[0]
         self.noise = RunNoise.pooled([candidate.totals for candidate in timed], selection.drift)
+        if timed and not self.noise.freedom:  # noisy iterations can show that --drift is too low
+            from_iterations = total_noise([candidate.warm_durations().values() for candidate in timed])
+            self.noise = self.noise._replace(sigma=max(self.noise.sigma, from_iterations))
         self.timed = sorted(timed, key=lambda candidate: log_mean(candidate.totals))
         untimed = [candidate for candidate in in_order if not candidate.totals]
         self.candidates = [*self.timed, *sorted(untimed, key=lambda candidate: bool(candidate.failed))]
@@ -8370,7 +8397,7 @@ class Results:
         errors = [(error, run) for run in candidates if (error := clock_error(trace, run)) is not None]
         if not errors:
             remedy = "drop --window" if trace.rules.window else "give the results file of that very run"
-            raise CprError(f"no run in {file.path} has the durations of the iterations of {trace.name}; {remedy}")
+            raise CprError(f"no run in {file.path} is that of {trace.name}, as their durations differ; {remedy}")
         self.file = file
         _, self.run = min(errors, key=lambda pair: pair[0])
         failed = [record for record in self.run.records if record.duration_ns is None]
@@ -8429,19 +8456,44 @@ def nearby_pairs(records: pl.DataFrame, ranges: pl.DataFrame) -> pl.DataFrame:
     return enclosing.sort(early.abs() + late.abs(), "row", "record").select("record", "row")
 
 
+def closest_pairs(records: pl.DataFrame, ranges: pl.DataFrame) -> dict[int, int]:
+    """For some records, the row of the nearby range that each fits best. No range is taken twice."""
+    row_by_record: dict[int, int] = {}
+    taken = set()
+    for record, row in nearby_pairs(records, ranges).iter_rows():
+        if record not in row_by_record and row not in taken:
+            row_by_record[record] = row
+            taken.add(row)
+    return row_by_record
+
+
+def enclosing_pairs(records: pl.DataFrame, ranges: pl.DataFrame) -> dict[int, int]:
+    """As `closest_pairs`, for records that each enclose the ranges of many threads, so that none fits best.
+
+    In order of their ends, each record takes the earliest free range inside it. That pairs as many as can be paired.
+    """
+    to_come = deque(ranges.sort("end").select("start", "end", "row").to_dicts())
+    ended: list[tuple[int, int]] = []  # the start and the row of each free range that has ended, in order
+    widened = records.select("record", pl.col("start") - pl.col("slack"), pl.col("end") + pl.col("slack"))
+    row_by_record = {}
+    for record, start, end in widened.sort("end").rows():
+        while to_come and to_come[0]["end"] <= end:
+            finished = to_come.popleft()
+            bisect.insort(ended, (finished["start"], finished["row"]))
+        place = bisect.bisect_left(ended, (start,))
+        if place < len(ended):
+            _, row_by_record[record] = ended.pop(place)
+    return row_by_record
+
+
 def ranges_of_records(records: pl.DataFrame, ranges: pl.DataFrame) -> pl.DataFrame:
     """The `row` of the range that each `record` encloses, paired one to one. All are of one process and label."""
     row_by_record: dict[int, int] = {}
-    while len(records) and len(ranges):
-        taken = set()
-        for record, row in nearby_pairs(records, ranges).iter_rows():
-            if record not in row_by_record and row not in taken:
-                row_by_record[record] = row
-                taken.add(row)
-        if not taken:
-            break
-        records = records.filter(~pl.col("record").is_in(list(row_by_record)))
-        ranges = ranges.filter(~pl.col("row").is_in(list(taken)))
+    for pair_off in (closest_pairs, closest_pairs, enclosing_pairs):  # each takes what those before it have left
+        if len(records) and len(ranges):
+            row_by_record |= pair_off(records, ranges)
+            records = records.filter(~pl.col("record").is_in(list(row_by_record)))
+            ranges = ranges.filter(~pl.col("row").is_in(list(row_by_record.values())))
     return pl.DataFrame(list(row_by_record.items()), {"record": pl.UInt32, "row": pl.UInt32}, orient="row")
 
 
@@ -8790,8 +8842,8 @@ def scope_footer(trace: Trace, selection: Selection, by: Sequence[str], *, has_m
     if len(windows) <= 1 or "iteration" in by:
         return []
     if selection.mean:
-        line = f"One pass: each query's mean, from {iterations_text(windows)} in all."
-        return [f"{line} Max is a mean too." if has_max else line]
+        line = f"One pass: each query's mean, summed. That is from {iterations_text(windows)}."
+        return [f"{line} Max is averaged over the iterations too." if has_max else line]
     which = "warm iterations" if selection.warm else "iterations, warm or not"
     return [f"Sums over {len(windows):,} {which}; --mean gives one pass."]
 
@@ -8805,7 +8857,10 @@ def domain_trouble(trace: Trace) -> Note | None:
         return None
     if with_ranges := [name for name, count in trace.domains.items() if count]:
         fact = f"{trace.name} has no NVTX domain '{trace.rules.domain}'"
-        return Note(fact, "no operators are known", f"Choose --domain from {listed(with_ranges)}")
+        remedy = f"Choose --domain from {listed(with_ranges)}"
+        if len(with_ranges) == 1:
+            remedy = f"Add `--domain {shell_word(listed(with_ranges))}`, its only one"
+        return Note(fact, "no operators are known", remedy)
     remedy = "Record with `nsys profile --trace=cuda,nvtx`"
     return Note(f"{trace.name} has no NVTX ranges", "no operators are known", remedy)
 
@@ -8934,9 +8989,11 @@ def window_notes(trace: Trace) -> list[Note]:
 
 
 def cold_notes(trace: Trace, selection: Selection, windows: pl.DataFrame) -> list[Note]:
-    if selection.iteration or not trace.windows or not (windows["measured"] & ~windows["warm"]).any():
+    """A note on the queries whose figures are of cold iterations, as they have no warm one."""
+    cold = windows.filter("measured", ~pl.col("warm"))
+    if selection.iteration or not trace.windows or cold.is_empty():
         return []
-    return [Note("Not every query has an iteration after its warm-up", "cold iterations stand in for warm ones there")]
+    return [Note(f"There is no warm iteration of {queries_text(unique(cold['query']))}", "those figures are cold")]
 
 
 def byte_notes(trace: Trace, selection: Selection) -> Iterator[Note]:
@@ -8955,13 +9012,20 @@ def byte_notes(trace: Trace, selection: Selection) -> Iterator[Note]:
         yield Note(fact, "there is no scan time or rate")
 
 
-def attribution_notes(trace: Trace) -> Iterator[Note]:
-    """Notes on the ranges and kernels that `summary` leaves out."""
+def stray_notes(trace: Trace) -> Iterator[Note]:
+    """A note on the operator ranges that are in no window, if there are any."""
     for strays in stray_totals(trace).to_dicts():
         ranges = counted(strays["count"], "operator range")
         yield Note(f"Left out: {ranges} outside every iteration, with {time_text(strays['host_time_ns'])} of host time")
+
+
+def attribution_notes(trace: Trace) -> Iterator[Note]:
+    """Notes on the ranges and kernels that `summary` leaves out."""
+    yield from stray_notes(trace)
     if outside := trace.kernel_ns - attributed_ns(trace):
-        fact = f"{time_and_share(outside, trace.kernel_ns)} of the run's kernel time is outside every operator"
+        fact = (
+            f"In the whole report, {time_and_share(outside, trace.kernel_ns)} of kernel time is outside every operator"
+        )
         if unlaunched := sum(facts.unlaunched_ns for facts in trace.facts):
             fact += f", {time_text(unlaunched)} of it with no launch call recorded"
         yield Note(fact, remedy="`cpr kernels` shows it")
@@ -9080,6 +9144,7 @@ def cost_notes(trace: Trace, selection: Selection, windows: pl.DataFrame) -> lis
         *selection_notes(trace, selection),
         *domain_notes(trace),
         *byte_notes(trace, selection),
+        *stray_notes(trace),
     ]
     notes += gpu_notes(trace, selection, "kernel and copy time are unknown, and count under the other parts")
     if len(unsized := windows.filter("unsized")):
@@ -9311,7 +9376,7 @@ def memory_notes(trace: Trace, peaks: pl.DataFrame) -> Iterator[Note]:
     using_cuda = [report for report in trace.reports if report.facts.cuda]
     if silent := [report.name for report in using_cuda if not report.facts.source_rows[ALLOCATIONS.name]]:
         yield Note(f"{listed(silent, 3)} has no allocation events", "peaks may be too low")
-    if unmatched := trace.table(ALLOCATIONS).select(pl.col("bytes").null_count()).collect().item():
+    if unmatched := unmatched_frees(trace).item():
         yield Note(f"Ignored: {counted(unmatched, 'free')} with no recorded allocation", "peaks may be too low")
     pools = ranked(peaks.filter(pl.col("largest") >= POOL_SHARE * pl.col("peak_bytes")), "largest")
     for memory, size in pools.unique("memory", keep="first", maintain_order=True).select("memory", "largest").rows():
@@ -9510,9 +9575,18 @@ class Diagnosis:
         value = self.current(name)
         return value if isinstance(value, int) else self.default_number(name)
 
+    def has_cause(self, *causes: str) -> bool:
+        return any(case.cause in causes and case.row["at_most_ns"] for case in self.cases(["cause"]))
+
     @cached_property
     def spills(self) -> bool:
         return any(case.cause == "spill" for case in self.cases(["cause"]))
+
+    @cached_property
+    def transports(self) -> set[str]:
+        """Which of local and remote files the scans read, as far as that is known."""
+        scans = [events for case in self.cases(["cause"]) for events in case.all_of("scan") if events.name]
+        return {"remote" if events.name == "remote" else "local" for events in scans}
 
 
 def count_text(events: Events, noun: str, plural: str = "") -> str:
@@ -9529,7 +9603,7 @@ def duration_text(case: Case, events: Events, *, with_longest: bool = True) -> s
         text += f" summed over {events.threads} threads"
     elif events.time_ns > 1.05 * case.active_ns:
         on_gpu = events.noun in ("kernel", "copy")
-        text += " summed over streams that run at once" if on_gpu else " with the other work inside"
+        text += " summed over streams or GPUs" if on_gpu else " including the work inside"
     if with_longest and events.number > 1 and events.max_ns <= events.time_ns:
         text += f", the longest {time_text(events.max_ns)}"
     return text
@@ -9573,7 +9647,7 @@ def events_text(case: Case, events: Events) -> str:
         case "file":
             return file_text(case, events)
         case "write":
-            return f"{count_text(events, f'{name} write')} of {size_text(events.bytes)} in all"
+            return f"{count_text(events, f'{name} write')}, {size_text(events.bytes)} in total"
     if case.cause == "scan" and name == TASK_LABEL:
         return f"{count_text(events, 'kvikio task')}: {duration_text(case, events)}"
     return f"{count_text(events, 'range')} of {name}: {duration_text(case, events)}"
@@ -9593,6 +9667,8 @@ def filler_text(case: Case, events: Events) -> str:
     match events.noun:
         case "os call":
             what = f"in the OS call {events.name}"
+        case "call" if case.cause == "untraced":
+            what = f"waiting in {events.name} with no recorded GPU work"
         case "call":
             what = f"in {events.name}"
         case "profiler":
@@ -9663,6 +9739,14 @@ def telling_events(case: Case) -> list[Events]:
     return [events for events in chosen if events]
 
 
+def is_one_of_several(case: Case) -> bool:
+    """Whether a case's evidence is its leading kernel or CUDA function, and others make up a good part of it."""
+    if case.cause not in ("kernel", *CALL_CAUSES) or len(telling_events(case)) != 1:
+        return False
+    (events,) = telling_events(case)
+    return events.noun != "loading" and events.time_ns < (1 - NEGLIGIBLE) * case.time_of(events.noun)
+
+
 def evidence_text(case: Case) -> str:
     """What the report shows of a case, as a sentence without its full stop."""
     if case.cause in ("host", "untraced", "startup"):
@@ -9674,6 +9758,8 @@ def evidence_text(case: Case) -> str:
     else:
         phrases = [events_text(case, events) for events in telling_events(case)]
     text = "; ".join(phrases) or f"it is active for {time_text(case.active_ns)}"
+    if is_one_of_several(case):
+        text = f"the largest part is {text}"
     if case.active_ns > 1.25 * case.row["at_most_ns"]:
         active = time_text(case.active_ns)
         text += f". It is active for {active}, but the gain is capped at the time in which no kernel runs"
@@ -9690,6 +9776,7 @@ class Advice(NamedTuple):
     setting: str | None = None
     current: Value | None = None
     proposed: Value | None = None
+    default: Value = DEFAULT  # what the setting is taken to be where `current` is unknown
     command: str = ""
 
     @property
@@ -9700,14 +9787,17 @@ class Advice(NamedTuple):
     def sentences(self) -> str:
         if not self.setting:
             return self.text
-        now = DEFAULT if self.current is None else value_text(self.current)
+        now = f"{DEFAULT}, taken as {value_text(self.default)}" if self.current is None else value_text(self.current)
         return f"{self.text} Try {self.setting} = {value_text(self.proposed)} (now: {now})."
 
 
 def change_setting(case: Case, name: str, proposed: Value, text: str) -> Advice | None:
     """Advice on a setting, if the run has that setting and it is not at this value already."""
     current = case.run.current(name)
-    return Advice(text, name, current, proposed) if case.run.has_setting(name) and current != proposed else None
+    if not case.run.has_setting(name) or current == proposed:
+        return None
+    default = case.run.default_number(name) if name in DEFAULT_SHARES_OF_GPU else SETTINGS[name].default
+    return Advice(text, name, current, proposed, default)
 
 
 def is_repeated(case: Case, call: Events) -> bool:
@@ -9724,12 +9814,14 @@ def paid_once(case: Case) -> Advice | None:
     call = case.leading("call", "loading")
     if not call or call.max_ns <= 0.8 * case.active_ns or is_repeated(case, call):
         return None
+    if call.max_ns < 0.01 * working_ns(case.run):
+        return None  # too short to be worth a second run
     if case.time_of("copy") > 0.2 * call.max_ns:
         return None  # the call was long because data moved
     if not case.run.trace.select(Selection())["warm"].any():
         return Advice(
-            "One call is nearly all of it, as when CUDA starts up. If so it is paid once: "
-            "time a second run in the same process, and see whether it is gone."
+            "One call is nearly all of it. That is probably CUDA starting up, which is paid once. "
+            "To check, time a second run in the same process."
         )
     seen = "One call is nearly all of it, and no other iteration has one like it."
     return Advice(f"{seen} It is paid once: warm up before timing.")
@@ -9738,6 +9830,12 @@ def paid_once(case: Case) -> Advice | None:
 def loaded_on_first_use(case: Case) -> Advice | None:
     if case.windows()["warm"].any():
         return None
+    trace = case.run.trace
+    warm = trace.select(Selection(warmup=case.run.selection.warmup)).filter("warm")
+    warm = warm.join(case.windows(), on="query", how="semi")
+    loading = per_pass(gain_bounds(trace, ["cause"]).filter(cause="load"), warm, ["cause"], [sum_of("active_ns")])
+    if loading["active_ns"].sum() > case.whole_cause().active_ns / 2:
+        return None  # the warm iterations load nearly as much
     return Advice("GPU code is loaded when it is first used, so this is paid once in a process: warm up before timing.")
 
 
@@ -9749,6 +9847,8 @@ def more_kvikio_threads(case: Case) -> Advice | None:
     configured = case.run.current("kvikio_nthreads")
     if not threads or full <= reading / 2 or configured not in (None, threads):
         return None
+    if case.run.settings and threads < case.run.number("kvikio_nthreads"):
+        return None  # some of the pool's threads never worked
     pool = f"kvikio's pool of {counted(threads, 'thread')}"
     text = f"All of {pool} is busy for {full / reading:.0%} of the reading, so reads wait for a free thread."
     advice = change_setting(case, "kvikio_nthreads", 4 * threads, text)
@@ -9765,10 +9865,12 @@ def more_reads_at_once(case: Case) -> Advice | None:
     current = case.run.current(f"{IO_TASKS}.{transport}")
     in_force = current if isinstance(current, int) else DEFAULT_IO_TASKS[transport]
     text = (
-        f"Each scan reads at most {in_force} {transport} files or splits at once. "
-        "If it has more than that, reading more at once can hide the wait. That takes more GPU memory."
+        f"A scan runs at most {counted(in_force, f'{transport} read')} at a time. "
+        "Where it has more to do, a higher limit can hide the wait, but takes more GPU memory."
     )
-    return Advice(text, IO_TASKS, current, 2 * in_force)
+    if len(case.run.transports) > 1:
+        text += " The variable sets both the local and the remote limit."
+    return Advice(text, IO_TASKS, current, 2 * in_force, DEFAULT_IO_TASKS[transport])
 
 
 def fewer_samples(case: Case) -> Advice | None:
@@ -9776,6 +9878,8 @@ def fewer_samples(case: Case) -> Advice | None:
     footers = case.time_of("range", f"^{FOOTER_SAMPLING_LABEL}$")
     name = "max_row_group_samples" if row_groups > footers else "max_footer_samples"
     in_force = case.run.number(name)
+    if name == "max_footer_samples" and case.run.current(name) is None and case.run.transports == {"remote"}:
+        in_force = 0  # the default for remote files
     if max(row_groups, footers) <= case.active_ns / 2 or in_force < 1:
         return None
     sampled = "row groups" if row_groups > footers else "file footers"
@@ -9787,13 +9891,18 @@ def fewer_samples(case: Case) -> Advice | None:
 
 
 def most_spilled(case: Case) -> int:
-    """The most bytes that any of a case's iterations spilled, or 0 if nothing says."""
+    """The most bytes that one process spilled in one of a case's iterations, or 0 if nothing says."""
+    trace = case.run.trace
     windows = case.windows()
-    sizes = list(among(window_spills(case.run.trace), windows)["spilled_bytes"])
+    marks = among(trace.windows.locate(trace.table(SPILLS).filter("is_mark").collect()), windows)
+    sizes = list(marks.group_by("window", "process").agg(pl.sum("bytes"))["bytes"])
     if case.run.results:
         names = set(as_failures(windows))
-        records = case.run.results.run.records
-        sizes += [record.spilled_bytes for record in records if (record.query, record.iteration) in names]
+        logged = case.run.results.run
+        workers = logged.setup.work.get("n_workers")
+        for record in logged.records:
+            if record.spilled_bytes and (record.query, record.iteration) in names:  # it is the sum over the workers
+                sizes.append(record.spilled_bytes // (workers if isinstance(workers, int) and workers > 0 else 1))
     return max(filter(None, sizes), default=0)
 
 
@@ -9952,7 +10061,7 @@ def profile_the_kernel(case: Case) -> Advice | None:
     flags = [f"--kernel=*{kernel.name}*" if is_functor else f"--kernel={kernel.name}"]
     if (operator := leading_operator(case)) and "://" not in operator:
         flags.insert(0, f"--operator={operator}")
-    text = f"Nsight Compute can say why {kernel.name} is slow. This prints the ncu command that profiles it:"
+    text = f"Nsight Compute can say why the kernel {kernel.name} is slow. For the ncu line that profiles it, run:"
     return Advice(text, command=case.run.display.suggest("ncu command", *flags))
 
 
@@ -10022,28 +10131,32 @@ class Rule(NamedTuple):
 
 
 RULES = (  # for each case, the first that holds
-    Rule(CALL_CAUSES, "one call is over 80% of it, and is not repeated: it is paid once", paid_once),
-    Rule(["load"], "it is in no warm iteration: it is paid once", loaded_on_first_use),
-    Rule(["scan"], "kvikio's threads are all busy most of the time: kvikio_nthreads, times 4", more_kvikio_threads),
-    Rule(["scan"], f"other reads: {IO_TASKS}, doubled. Writes get no setting", more_reads_at_once),
-    Rule(["metadata"], "sampling leads: max_row_group_samples or max_footer_samples, halved", fewer_samples),
-    Rule(["spill"], "over a quarter is allocation: pinned_initial_pool_size, the bytes spilled", larger_pinned_pool),
-    Rule(["spill"], "spill_device_limit is under its default: that default", default_spill_limit),
-    Rule(["spill"], "otherwise: target_partition_size, halved", smaller_partitions),
-    Rule(["alloc"], "many calls of cudaMalloc and cudaFree: use a pool", use_a_pool),
-    Rule(["alloc"], "slow calls of a pool: give it an initial size", presize_the_pool),
-    Rule(["copy"], "large pageable transfers: pin them", pin_host_memory),
-    Rule(["copy"], "large pinned transfers beside no kernel: overlap them, or move less", overlap_transfers),
-    Rule(["copy"], "many small transfers: batch them", batch_transfers),
-    Rule(["kernel"], "the leading kernel mostly has fewer blocks than the GPU has SMs: give it more", fill_the_gpu),
-    Rule(["kernel"], "otherwise: profile it with Nsight Compute", profile_the_kernel),
+    Rule(CALL_CAUSES, "if one call takes over 80% of the time and never recurs: warm up before timing", paid_once),
+    Rule(["load"], "if no warm iteration was measured: warm up before timing", loaded_on_first_use),
+    Rule(["scan"], "if kvikio's threads are mostly all busy: multiply kvikio_nthreads by 4", more_kvikio_threads),
+    Rule(["scan"], f"for other reads: double {IO_TASKS}. Writes get no setting", more_reads_at_once),
+    Rule(["metadata"], "if sampling takes most: halve max_row_group_samples or max_footer_samples", fewer_samples),
+    Rule(
+        ["spill"],
+        "if allocating takes over a quarter: set pinned_initial_pool_size to the bytes spilled",
+        larger_pinned_pool,
+    ),
+    Rule(["spill"], "if spill_device_limit is under its default: restore the default", default_spill_limit),
+    Rule(["spill"], "otherwise: halve target_partition_size", smaller_partitions),
+    Rule(["alloc"], "if there are many calls of cudaMalloc and cudaFree: use a pool", use_a_pool),
+    Rule(["alloc"], "if a pool's calls are slow: give the pool an initial size", presize_the_pool),
+    Rule(["copy"], "if large transfers use pageable memory: pin it", pin_host_memory),
+    Rule(["copy"], "if no kernel runs during large pinned transfers: overlap them, or move less", overlap_transfers),
+    Rule(["copy"], "if there are many small transfers: batch them", batch_transfers),
+    Rule(["kernel"], "if the top kernel has fewer blocks than the GPU has SMs: launch more blocks", fill_the_gpu),
+    Rule(["kernel"], "otherwise: profile the top kernel with Nsight Compute", profile_the_kernel),
     Rule(
         ["launch", "host"],
-        "hundreds of operators, most under 1 ms, and no spills: target_partition_size, doubled",
+        "if hundreds of operators run, most under 1 ms, and nothing spills: double target_partition_size",
         larger_partitions,
     ),
-    Rule(["shuffle"], "broadcast_limit is under its default, or a join shuffled: raise it", broadcast_more),
-    Rule(["host", "untraced"], "nothing says what fills it: record CPU samples", record_cpu_samples),
+    Rule(["shuffle"], "if broadcast_limit is under its default, or a join shuffled: raise it", broadcast_more),
+    Rule(["host", "untraced"], "if nothing shows what fills the time: record CPU samples", record_cpu_samples),
 )
 
 
@@ -10059,8 +10172,11 @@ ADVICE_KEYS = keys_of("evidence advice command setting current proposed env")
 MATTERS = 0.05  # the share of a run that a cause must be able to save for a table to show it
 GPU_BOUND = 0.7  # the share of a run in which kernels must run for the GPU to be called its limit
 ASSUMPTIONS = (
-    "Each finding gives the least and the most that removing its cause would save. That assumes that all other work "
-    "keeps its order and length, and that the run waited for nothing unrecorded. The upper figures do not add up."
+    "Causes overlap, so do not add their savings. Each assumes that all other work keeps its order and length, and "
+    "that the run waited for nothing unrecorded."
+)
+NOTHING_TO_DIAGNOSE = (
+    "There is nothing to diagnose: no selected iteration finished, on the GPU, and was recorded whole."
 )
 
 
@@ -10073,6 +10189,14 @@ def host_command(case: Case) -> str:
     if case.cause == "host":
         return "summary --total --detail"
     return "idle --gaps" if case.run.trace.gpus else "timeline"
+
+
+def scan_command(case: Case) -> str:
+    """The command that digs into reading or writing, by whichever of transport and file the report has."""
+    keys = ["transport"] if len(case.run.trace.transfers) else []
+    if case.leading("file"):
+        keys.append("file")
+    return f"io --by {','.join(keys)}" if keys else "summary --total"
 
 
 def deeper_command(case: Case) -> str:
@@ -10092,7 +10216,7 @@ def deeper_command(case: Case) -> str:
             "spill": "queries",
             "copy": f"copies {by}direction,memory",
             "metadata": "summary --total",
-            "scan": "io --by transport,file" if case.leading("file") else "io --by transport",
+            "scan": scan_command(case),
             "planning": "summary --total --all-types",
             "kernel": f"kernels {by}functor --detail",
             "migration": f"copies {by}direction,reason",
@@ -10114,14 +10238,16 @@ def deeper_command(case: Case) -> str:
 def operators_text(case: Case) -> str:
     """`45% in Join, 20% in Scan`: the operators in which a whole cause is active longest."""
     parts = sorted(parts_of(case), key=lambda part: -part.active_ns)
+    helpers = ""
     if case.cause == "scan":  # kvikio's threads have no operator, and only work for those that have
+        helpers = "" if all(part.row["operator"] for part in parts) else " and on kvikio's threads"
         parts = [part for part in parts if part.row["operator"]]
     whole = sum(part.active_ns for part in parts)
     leading = [part for part in parts[:3] if part.active_ns >= NEGLIGIBLE * whole] or parts[:1]
     if not whole or not any(part.row["operator"] for part in leading):
         return ""
     if len(parts) == 1:
-        return f"in {parts[0].row['operator']}"
+        return f"in {parts[0].row['operator']}{helpers}"
     phrases = []
     for part in leading:
         place = f"in {part.row['operator']}" if part.row["operator"] else "outside operators"
@@ -10137,7 +10263,7 @@ def where_text(case: Case) -> str:
     if "query" not in case.row and len(case.run.queries) > 1 and case.row["at_most_ns"]:
         query = case.row["top_query"]
         share = case.row["top_query_share"]
-        phrases.append(f"only in query {query}" if share >= 0.995 else f"query {query} has {share:.0%} of the gain")
+        phrases.append(f"only in query {query}" if share >= 0.995 else f"most in query {query} ({share:.0%})")
     return f"{capitalised('; '.join(phrases))}." if phrases else ""
 
 
@@ -10218,14 +10344,13 @@ def pass_text(diagnosis: Diagnosis) -> str:
     time = time_text(diagnosis.pass_ns)
     if not diagnosis.trace.windows:
         return f"The capture takes {time}."
-    warm = "warm " if windows["warm"].all() else ""
     if len(diagnosis.queries) > 1:
-        subject = f"One {warm}pass of {len(diagnosis.queries)} queries"
+        text = f"One pass, which runs each of the {len(diagnosis.queries)} queries once, takes {time}"
     else:
-        subject = f"One {warm}iteration of {queries_text(diagnosis.queries)}"
-    if len(windows) == len(diagnosis.queries):
-        return f"{subject} takes {time}."
-    return f"{subject} takes {time}. Figures are means, from {counted(len(windows), 'iteration')}."
+        text = f"One iteration of {queries_text(diagnosis.queries)} takes {time}"
+    if len(windows) > len(diagnosis.queries):
+        return f"{text}. Figures are means, from {iterations_text(windows)}."
+    return f"{text} when warm." if windows["warm"].all() else f"{text}."
 
 
 def limit_text(diagnosis: Diagnosis, of_what: str) -> str:
@@ -10237,14 +10362,18 @@ def limit_text(diagnosis: Diagnosis, of_what: str) -> str:
     kernel_ns = sum(case.row["busiest_gpu_ns"] or 0 for case in diagnosis.cases(["cause"]) if case.cause == "kernel")
     share = kernel_ns / max(working, 1)
     fact = f"Kernels run for {share:.0%} of {of_what}"
+    if working < diagnosis.pass_ns / 2:
+        fact = f"Start-up and shut-down cost most. {fact}"
     if len(trace.gpus) > 1:
         fact += " on the busiest GPU"
-    if share >= 0.995:
-        return f"{fact}, so the GPU is the limit."
+    there = " there" if working < diagnosis.pass_ns else ""
+    if share >= 0.995 or (share >= GPU_BOUND and diagnosis.has_cause("imbalance", "migration")):  # these slow kernels
+        return f"{fact}, so the GPU is the limit{there}."
     if share >= GPU_BOUND:
-        return f"{fact}, so the GPU is the limit: fixing all else saves at most {time_text(working - kernel_ns)}."
+        rest = time_text(working - kernel_ns)
+        return f"{fact}, so the GPU is the limit{there}: fixing all else saves at most {rest}."
     if share >= 1 - GPU_BOUND:
-        return f"{fact}, so they and the time between them both matter."
+        return f"{fact}: both they and the gaps between them matter."
     return f"{fact}, so the limit is elsewhere."
 
 
@@ -10252,10 +10381,10 @@ def diagnosis_leads(diagnosis: Diagnosis) -> Iterator[Block]:
     """How long the run takes, how much of that is start-up, and whether the GPU limits the rest."""
     yield pass_text(diagnosis)
     if startup := startup_case(diagnosis):
-        amount = time_and_share(startup.active_ns, diagnosis.pass_ns)
+        amount = f"{time_text(startup.active_ns)} ({startup.active_ns / diagnosis.pass_ns:.0%})"
         yield f"Start-up and shut-down take {amount}: {evidence_text(startup)}."
-        yield f"The findings and their shares are of the other {time_text(working_ns(diagnosis))}."
-    yield Lead(limit_text(diagnosis, "that time"))
+        yield "The findings and their shares leave that out. The commands under them include it."
+    yield Lead(limit_text(diagnosis, f"the other {time_text(working_ns(diagnosis))}" if startup else "that time"))
 
 
 def cases_that_matter(cases: Sequence[Case], whole: int) -> list[Case]:
@@ -10273,24 +10402,22 @@ def cold_text(diagnosis: Diagnosis) -> Iterator[str]:
         return
     leading = dict(itertools.islice(excess.by_cause.items(), 3))
     leading = {cause: time for cause, time in leading.items() if time > NEGLIGIBLE * excess.total}
-    text = f"The cold first pass takes {time_text(excess.total)} longer."
+    text = f"The cold first pass takes {time_text(excess.total)} longer"
     if sum(leading.values()) > excess.total:  # they overlap other work, so their figures would seem too large
-        text += f" It has more of: {listed(CAUSES[cause].title for cause in leading)}."
+        text += f", with more time in {' and '.join(CAUSES[cause].title for cause in leading)}"
     elif leading:
         parts = [f"{CAUSES[cause].title} (+{time_text(time)})" for cause, time in leading.items()]
-        text += f" It has more of: {listed(parts)}."
-    yield f"{text} To diagnose it, add `--iteration 0`."
+        text += f", with more time in {' and '.join(parts)}"
+    yield f"{text}. To diagnose it, add `--iteration 0`."
 
 
 def how_to_confirm(diagnosis: Diagnosis, findings: Sequence[Finding]) -> Iterator[Block]:
     if not any(finding.paste.startswith((ENGINE_PREFIX, RAPIDSMPF_PREFIX)) for finding in findings):
         return
-    results = diagnosis.results
-    file = str(results.file.path) if results and results.file.piped is None else "pdsh_results.jsonl"
     yield Shell(
-        diagnosis.display._replace(carried={}).suggest("sweep", inputs=[file]),
+        diagnosis.display._replace(carried={}).suggest("sweep", inputs=["trial.jsonl"]),
         "The effect of a setting is untested. To see whether it helps, run the benchmark twice with it and twice "
-        "without, into one results file and without nsys. Then:",
+        "without, each time with `-o trial.jsonl` and without nsys. Then:",
     )
 
 
@@ -10312,9 +10439,9 @@ def in_order_of(cases: Sequence[Case], by: Sequence[str], sort: str) -> list[Cas
 def diagnosis_blocks(diagnosis: Diagnosis, by: Sequence[str]) -> Iterator[Block]:
     """What limits the run, the findings that matter, how to confirm one, and what makes a cold pass slower."""
     display = diagnosis.display
-    cases = [case for case in diagnosis.cases(by) if case.cause != "startup"]
+    cases = [case for case in diagnosis.cases(by) if case.cause != "startup" and case.row["at_most_ns"]]
     if not cases:
-        yield "There is nothing here that findings could rest on."
+        yield NOTHING_TO_DIAGNOSE
         return
     shown = cases if display.limit is not None else cases_that_matter(cases, working_ns(diagnosis))
     if display.sort is not None:
@@ -10333,13 +10460,16 @@ def diagnosis_notes(diagnosis: Diagnosis) -> Iterator[Note]:
     selection = diagnosis.selection
     windows = diagnosis.windows
     yield from window_notes(trace) + selection_notes(trace, selection) + domain_notes(trace)
-    yield from gpu_notes(trace, selection, "waiting for the GPU cannot be told from host work")
+    yield from gpu_notes(
+        trace, selection, "waiting for the GPU cannot be told from host work, and no saving is certain"
+    )
     yield from cold_notes(trace, selection, windows)
+    yield from stray_notes(trace)
     if len(unused := measured_windows(trace, selection).filter(~in_windows(windows))):
         yield Note(f"Left out of the findings, for the reasons above: {windows_text(trace, unused)}")
     if len(among(windows, trace.windows.overlapping)):
         yield Note("While iterations overlap, the findings of each take in all that runs, whichever query it is for")
-    if len(windows) and not gpu_is_known(trace, windows):
+    if len(windows) and trace.has_cuda and not gpu_is_known(trace, windows):
         yield Note("Without all of the GPU's work no saving is certain", "every lower bound is 0")
     for kind, what in ((CPU_SAMPLES, "The CPU samples"), (OS_CALLS, "The OS calls")):
         if trace.recorded(kind):
@@ -10853,7 +10983,7 @@ def iteration_notes(comparison: Comparison) -> Iterator[Note]:
     """Notes on the queries with too few iterations, with new spikes or with an unclear change, and what would help."""
     warmup = comparison.selection.warmup
     if few := comparison.queries_judged("unknown"):
-        fact = f"Too few iterations to judge {counted(len(few), 'query', 'queries')}: each run needs 2 warm ones"
+        fact = f"Too few iterations to judge {counted(len(few), 'query', 'queries')}: a verdict needs 2 warm ones a run"
         remedy = f"Record at least {warmup + 2} iterations, and better {warmup + 5}"
         yield Note(f"{fact}. A run with none shows its cold time", remedy=remedy)
     if spiky := [row["query"] for row in comparison.rows if row["new_spikes"] > row["base_spikes"]]:
@@ -10908,7 +11038,7 @@ def headline(comparison: Comparison) -> str:
     sentences = [*moved_text(comparison.rows, "slower"), *moved_text(comparison.rows, "faster")]
     others = {
         "failed": "failed",
-        "unclear": "moved, but within the noise",
+        "unclear": "moved, which may be only noise",
         "unknown": "cannot be judged",
         "missing": "ran on one side only",
     }
@@ -11254,16 +11384,17 @@ def shown_values(sweep: Sweep, candidate: Candidate) -> dict[str, Value | None]:
 
 
 def values_text(values: Mapping[str, Value | None]) -> str:
-    """`kvikio_nthreads 16, num_streams 32`."""
-    return ", ".join(f"{name} {'unknown' if value is None else value_text(value)}" for name, value in values.items())
+    """`kvikio_nthreads=16, num_streams=32`."""
+    return ", ".join(f"{name}={'unknown' if value is None else value_text(value)}" for name, value in values.items())
 
 
-def candidate_text(sweep: Sweep, candidate: Candidate) -> str:
+def candidate_text(sweep: Sweep, candidate: Candidate, separator: str = ", ") -> str:
     """What tells a set-up from the base."""
     if candidate is sweep.base:
         return "the base"
     base = shown_values(sweep, sweep.base)
-    return values_text({name: value for name, value in shown_values(sweep, candidate).items() if value != base[name]})
+    differing = {name: value for name, value in shown_values(sweep, candidate).items() if value != base[name]}
+    return separator.join(values_text({name: value}) for name, value in differing.items())
 
 
 def sweep_row(sweep: Sweep, candidate: Candidate) -> Row:
@@ -11311,7 +11442,8 @@ def setup_column(sweep: Sweep) -> Cell:
     """One column for how each row of `with_setups` differs from the base. A column for each name would not fit."""
     texts = {}
     for candidate in sweep.candidates:
-        texts[tuple(mixed(candidate.values[name]) for name in sweep.names)] = candidate_text(sweep, candidate)
+        values = tuple(mixed(candidate.values[name]) for name in sweep.names)
+        texts[values] = candidate_text(sweep, candidate, separator=" ")
     return cell("Set-up", lambda row: texts[tuple(row[setup_key(name)] for name in sweep.names)])
 
 
@@ -11366,7 +11498,8 @@ def grid_blocks(sweep: Sweep, down: str, across: str) -> Iterator[Block]:
     columns = [Column("side", down, "id", "")]
     columns += [Column(f"at {value}", value_text(value), "id", "") for value in sorted(top_values, key=value_order)]
     in_order = [rows[value] for value in sorted(rows, key=value_order)]
-    yield f"The change in the total, with {across} across the top. * marks the best, and = its ties."
+    key = "* is the best, and = is as good." if len(marks) > 1 else "* is the best."
+    yield f"The change in the total, with {across} across the top. {key}"
     yield Table(frame_of(in_order, [column.key for column in columns]), ["side"], columns)
 
 
@@ -11391,19 +11524,27 @@ def winner_text(sweep: Sweep, best: Candidate) -> str:
 def how_to_set(sweep: Sweep, candidate: Candidate) -> Iterator[Block]:
     """A set-up as a line to paste, and whatever that line cannot set."""
     values = {name: candidate.values[name] for name in sweep.names if candidate.values[name] is not None}
-    if variables := variables_for(values, candidate.runs[-1].run.setup):
+    variables = variables_for(values, candidate.runs[-1].run.setup)
+    if candidate is sweep.base:
+        if variables:
+            yield Shell(" ".join(variables), "The base's settings are:")
+        return
+    if variables:
         yield Shell(" ".join(variables))
     if unset := [name for name, value in values.items() if value == DEFAULT]:
         yield f"Leave {listed(unset)} unset."
     set_values = {name: value for name, value in values.items() if value != DEFAULT}
     if by_hand := {name: value for name, value in set_values.items() if not variables_for({name: value}, Setup())}:
-        yield f"It needs {values_text(by_hand)}, which no variable sets."
+        yield f"It also needs {values_text(by_hand)}, which no variable sets."
 
 
 def winner_blocks(sweep: Sweep, display: Display) -> Iterator[Block]:
     """The best set-up as a line to paste, its ties, the queries that it slows, and how to see why."""
     if not sweep.timed:
-        yield Lead("No set-up finished every query with a warm iteration, so none is best.")
+        why = "No set-up finished every query with a warm iteration"
+        if not sweep.queries and any(candidate.queries_run() for candidate in sweep.candidates):
+            why = "The set-ups have no query in common"
+        yield Lead(f"{why}, so none is best.")
         return
     best = sweep.timed[0]
     yield Lead(winner_text(sweep, best))
@@ -11425,29 +11566,39 @@ def winner_blocks(sweep: Sweep, display: Display) -> Iterator[Block]:
         yield Shell(command, "For each query's change:")
 
 
+def run_noise_text(sweep: Sweep) -> str:
+    sigma = f"{sweep.noise.sigma:.1%}"
+    if sweep.noise.sigma == sweep.selection.drift:
+        return f"Identical runs are taken to differ by {sigma}, as --drift says."
+    if sweep.noise.freedom:
+        return f"Repeated runs differ by about {sigma}."
+    return f"Going by their iterations, identical runs would differ by about {sigma}."
+
+
 def sweep_blocks(sweep: Sweep, title: str, rows: Mapping[Candidate, Row], display: Display) -> Iterator[Block]:
     if title:
         yield Lead(f"Runs with {title}")
     base_values = shown_values(sweep, sweep.base)
     if base_values:
-        yield f"The base has {values_text(base_values)}."
+        yield f"The base ({sweep.base.runs[0].run.name}) has {values_text(base_values)}."
         yield ""
     table = ranking_table(sweep, rows)
     with suppress(UsageError):  # --sort names a key that varies only between kinds of work
         table = arranged(table, display)
     yield table
     if len(sweep.candidates) == 1:
-        yield from ("These runs have one set-up, so there is nothing to rank.", "")
+        yield "These runs have one set-up, so there is nothing to rank."
+        if not any(summary.run.setup.settings for summary in sweep.base.runs):
+            yield "A report records no settings: give the runner's results file, or use `cpr compare`."
+        yield ""
         return
     if len(base_values) == 2:
         yield from grid_blocks(sweep, *base_values)
     queries = counted(len(sweep.queries), "query", "queries")
-    source = "measured, and at least --drift" if sweep.noise.freedom else "assumed, from --drift"
-    yield (
-        f"Total is the sum of the warm medians of {queries}, as a geometric mean over the runs. "
-        f"Identical runs differ by about {sweep.noise.sigma:.1%} ({source})."
-    )
-    yield ""
+    if sweep.queries:
+        total = f"Total is the sum of the warm medians of {queries}, as a geometric mean over the runs."
+        yield f"{total} {run_noise_text(sweep)}"
+        yield ""
     yield from winner_blocks(sweep, display)
     yield ""
 
@@ -11476,7 +11627,7 @@ def sweep_notes(sweep: Sweep) -> Iterator[Note]:
     yield from filter(None, (candidate_note(sweep, candidate) for candidate in sweep.candidates))
     if left_out := [query for query in sweep.selected if query not in sweep.queries]:
         fact = f"Not every set-up ran {queries_text(left_out)}"
-        yield Note(fact, "the totals leave that out, and the best set-up is untried there")
+        yield Note(f"{fact}. The totals cover only the queries that all ran, so check the best set-up on the rest")
     if sweep.base is not sweep.asked_base:
         yield Note("The base set-up has no total", f"changes are against that of {sweep.base.runs[0].run.name}")
 
@@ -11640,7 +11791,8 @@ def window_tables(trace: Trace, selection: Selection) -> Iterator[tuple[str, Tab
         operators = summary_table(trace, selection)
         if not trace.has_cuda:  # an unknown device time is 0 in these rows
             operators = operators._replace(shown=[key for key in OPERATOR_KEYS if not key.startswith("device")])
-        yield "Operators", sorted_table(operators._replace(heading=None), sort_order(operators, HOST_TIME.key))
+        operators = operators._replace(heading=None, bar=[HOST_TIME.key])
+        yield "Operators", sorted_table(operators, sort_order(operators, HOST_TIME.key))
     by = ("operator", "functor")
     yield "Kernels", kernel_table(trace, selection, kernel_sums(trace, selection, by), by)
     yield "CUDA calls", api_table(trace, selection, ("operator", "kind", "function"))
@@ -11663,6 +11815,8 @@ class Page:
         self.comparison = None
         if base:
             new = run_of_trace(self.trace, self.trace.name)
+            if self.results:
+                new = new._replace(setup=self.results.run.setup)
             self.comparison = Comparison(base, new, selection._replace(iteration=()))
         self.queries = queries_view(self.trace, selection, self.display)
         self.plan_tables: dict[Query, Table] = {}
@@ -11694,23 +11848,24 @@ class Page:
         limit = ""
         if self.findings:
             limit = limit_text(self.diagnosis, of_what=f"the {time_text(working_ns(self.diagnosis))} of work")
-        overview = Overview((), None, limit, next(iter(self.findings), None))
+        first_finding = next(iter(self.findings), None)
+        overview = Overview((), None, limit, first_finding, len(self.diagnosis.queries), len(self.distinct_notes()))
         if not (comparison := self.comparison):
             return overview
         if comparison.different_work:
             return overview._replace(change=[headline(comparison)])
         change = [headline(comparison)]
-        if comparison.differences:
-            change.append(f"Changed: {listed(comparison.differences, 3)}.")
         row = comparison.largest_change()
         if row and row["top_operator"]:
-            change.append(f"{row['top_operator']} moved most.")
+            change.append(f"In query {row['query']}, {row['top_operator']} changed most.")
+        if comparison.differences:
+            change.append(f"The set-up changed: {listed(comparison.differences, 3)}.")
         return overview._replace(change=change, changed_query=row["query"] if row else None)
 
     def run_text(self) -> str:
         trace = self.trace
         models = Counter(gpu.name or "GPU" for gpu in trace.gpus.values())
-        parts = [f"{count} x {model}" for model, count in models.items()]
+        parts = [model if count == 1 else f"{count} x {model}" for model, count in models.items()]
         parts.append(counted(len(trace.processes), "process", "processes"))
         parts.append(f"{time_text(trace.bounds.duration)} recorded")
         if trace.domains[trace.rules.domain] and trace.rules.domain != OPERATOR_DOMAIN:
@@ -11719,7 +11874,7 @@ class Page:
 
     def diagnosis_blocks(self) -> Iterator[Block]:
         if not self.findings:
-            yield "There is nothing here that findings could rest on."
+            yield NOTHING_TO_DIAGNOSE
             return
         yield from diagnosis_leads(self.diagnosis)
         yield from self.findings
@@ -11736,14 +11891,14 @@ class Page:
 
     def change_blocks(self, query: Query) -> tuple[list[str], list[Block]]:
         """How a query changed from the base: a few words for its title, and its blocks. Nothing if it did not."""
-        if not self.comparison:
+        if not self.comparison or self.comparison.different_work:
             return [], []
         moved = {row["query"]: row for row in self.comparison.rows if row["verdict"] in MOVED_VERDICTS}
         if query not in moved:
             return [], []
         row = moved[query]
         words = f"{row['verdict']}, {row['change_pct']:+.0f}%"
-        lead = Lead(f"Against the base: {words} ({times_text(row)}).")
+        lead = Lead(f"Against the base: {words} ({times_text(row)}, as geometric means).")
         return [words], [lead, *(f"{sentence(line)}." for line in explanation(self.comparison, row))]
 
     def window_blocks(self, window: Row, among_how_many: int) -> Iterator[Block]:
@@ -11773,7 +11928,7 @@ class Page:
         summary += change_words
         if len(self.diagnosis.queries) > 1 and (findings := self.query_findings(query, windows)):
             blocks.append(Section("Findings", findings))
-            summary += [finding.title for finding in findings[:1]]
+            summary += [f"top finding: {finding.title}" for finding in findings[:1]]
         if query in self.plan_tables:
             blocks.append(Section("Plan", [self.plan_tables[query], f"Means over {iterations_text(samples)}."]))
         blocks += self.window_blocks(middle, len(samples))
@@ -13097,6 +13252,13 @@ def table_text(table: Table, screen: Screen) -> Iterator[str]:
         yield from screen.wrap(remark)
 
 
+def findings_header(screen: Screen) -> list[str]:
+    left = "Cause"
+    right = "Removing it would save"
+    padding = max((screen.width or 80) - len(left) - len(right), GAP)
+    return screen.wrap(left + " " * padding + right, style="underline")
+
+
 def finding_text(finding: Finding, screen: Screen) -> Iterator[str]:
     title = screen.spell(printable(finding.title))
     padding = (screen.width or 80) - cell_width(title) - len(finding.gain)
@@ -13132,7 +13294,12 @@ def block_text(block: Block, screen: Screen, *, alone: bool) -> Iterable[str]:
 
 def render_text(document: Document, screen: Screen) -> str:
     blocks = list(document.blocks)
-    lines = [line for block in blocks for line in block_text(block, screen, alone=len(blocks) == 1)]
+    first_finding = next((block for block in blocks if isinstance(block, Finding)), None)
+    lines: list[str] = []
+    for block in blocks:
+        if block is first_finding:
+            lines += findings_header(screen)
+        lines += block_text(block, screen, alone=len(blocks) == 1)
     return "\n".join(lines).rstrip("\n")
 
 
@@ -13215,7 +13382,7 @@ def markdown_paragraphs(block: Block, document: Document) -> list[str]:
             return markdown_paragraphs(document.data, document)
         case Finding():
             return [
-                f"**{markdown_text(block.title)}: {block.gain}**",
+                f"**{markdown_text(block.title)}: removing it would save {block.gain}**",
                 markdown_text(f"{block.where} {block.evidence}".strip()),
                 markdown_code(block.command),
                 markdown_sentence(block.advice),
@@ -13243,19 +13410,20 @@ def render_markdown(document: Document) -> str:
 MOST_LANES = 60
 SVG_STEPS = 9000  # over all lanes, which bounds the size of a picture
 LANE_PITCH = 34  # pixels from one lane to the next
+SCAN_PAINT = SPLIT_PAINTS["scan_ns"]._replace(name="scan or I/O")
 LANE_PAINTS = {
     LaneGroup.OPERATOR: SPLIT_PAINTS["operator_ns"],
     LaneGroup.CALL: Paint("library call", "#8a6d4b", "white"),
-    LaneGroup.IO: SPLIT_PAINTS["scan_ns"],
+    LaneGroup.IO: SCAN_PAINT,
     LaneGroup.KERNEL: SPLIT_PAINTS["kernel_ns"]._replace(name="kernel"),
     LaneGroup.COPY: SPLIT_PAINTS["copy_ns"],
     LaneGroup.MEMORY: Paint("memory in use", "#c9403a", "red"),
-    LaneGroup.RANK: Paint("a rank's operators", "#8f9a1b", "yellow"),
+    LaneGroup.RANK: Paint("a process's operators", "#c9b800", "yellow"),
 }
 OPERATOR_PAINTS = {  # the operators that have a part of their own in the split
     PLANNING_LABEL: SPLIT_PAINTS["planning_ns"],
     **dict.fromkeys(METADATA_LABELS, SPLIT_PAINTS["metadata_ns"]),
-    **dict.fromkeys(SCAN_LABELS, SPLIT_PAINTS["scan_ns"]),
+    **dict.fromkeys(SCAN_LABELS, SCAN_PAINT),
 }
 
 
@@ -13391,7 +13559,7 @@ def axis_ticks(duration: int) -> Iterator[tuple[str, str]]:
     """Two to five round times: where each lies as a percentage, and its label."""
     sizes = (unit * 10**power for power in itertools.count() for unit in (1, 2, 5))
     step = next(size for size in sizes if 5 * size >= duration)
-    for tick in range(0, math.ceil(0.88 * duration), step):  # a later label would not fit
+    for tick in range(0, math.ceil(0.82 * duration), step):  # a later label would not fit
         yield f"{100 * tick / duration:.2f}%", re.sub(r"\.0+ |(\.\d)0 ", r"\1 ", time_text(tick)) if tick else "0"
 
 
@@ -13422,7 +13590,7 @@ def svg_strip(lane: Lane, cells: Sequence[Step], top: int) -> str:
     return f'{track}<svg {box} stroke="{lane.paint.colour}" stroke-width="2">{"".join(paths)}</svg>'
 
 
-def svg_lanes(lanes: Lanes, top: int) -> str:
+def svg_lanes(lanes: Lanes, top: int, longest_label: int | None = None) -> str:
     """The lanes, each under its label. Every horizontal place is a share of the width, so a page can stretch them."""
     steps = min(SVG_STEPS // max(len(lanes.lanes), 1), 1920)
     strips = []
@@ -13431,7 +13599,10 @@ def svg_lanes(lanes: Lanes, top: int) -> str:
         y = top + 16 + place * LANE_PITCH
         strips.append(svg_strip(lane, cells, y))
         figure = f'<tspan dx="8" opacity=".7">{lane.figure}</tspan>'
-        labels.append(f'<text x="4" y="{y - 4}">{markup_text(lane.name)}{figure}</text>')
+        name = markup_text(lane.name)
+        if longest_label and len(lane.name) > longest_label:
+            name = f"<title>{name}</title>{markup_text(without_credentials(lane.name)[: longest_label - 1])}&#8230;"
+        labels.append(f'<text x="4" y="{y - 4}">{name}{figure}</text>')
     return "\n".join([*strips, f'<g class="labels">{"".join(labels)}</g>'])
 
 
@@ -13529,6 +13700,7 @@ a { color: var(--accent); }
 section > p, .where, .key, summary span, output, .axis { color: var(--soft); }
 p.lead { color: var(--ink); font-weight: 600; }
 code, pre { font: .85rem ui-monospace, monospace; }
+code { display: inline-block; }
 pre { margin: .4rem 0; white-space: pre-wrap; color: var(--soft); }
 pre.deeper::before { content: "For the figures: "; font-family: system-ui, sans-serif; }
 pre.paste {
@@ -13650,7 +13822,7 @@ function drawAxis(figure) {
   const ticks = [];
   for (let ns = Math.ceil(view.scrollLeft * nsPerPixel / step) * step; ; ns += step) {
     const x = ns / nsPerPixel - view.scrollLeft;
-    if (x > view.clientWidth - 40) break;
+    if (x > view.clientWidth - 70) break;
     const tick = document.createElement("span");
     tick.style.left = `${x}px`;
     tick.textContent = timeText(ns, 6);
@@ -13709,9 +13881,14 @@ PAGE_ROWS = 12  # of a long list
 # ---- The page: tables and charts
 
 
+def html_prose(text: str) -> str:
+    """Text with a real arrow before each new figure, since a line can break inside `->`."""
+    return re.sub(r" -&gt; (?=\d)", " &#8594; ", markup_text(text))
+
+
 def html_sentence(text: str) -> str:
-    """Text in which flags, and what stands between backticks, are code."""
-    return re.sub(r"`([^`]+)`|(?<= )(--\w[\w=,-]*\w)", r"<code>\1\2</code>", markup_text(text))
+    """Prose in which flags, and what stands between backticks, are code."""
+    return re.sub(r"`([^`]+)`|(?<= )(--\w[\w=,-]*\w)", r"<code>\1\2</code>", html_prose(text))
 
 
 def anchor(query: object, cause: str = "") -> str:
@@ -13801,7 +13978,7 @@ def html_rows(table: Table, rest_place: int | None, anchors: set[str]) -> Iterat
             cells.append(html_bar(table, row, longest))
         lines = [f"<tr>{''.join(cells)}</tr>"]
         if details := table.details(row) if table.details else ():
-            content = "<br>".join(map(markup_text, details))
+            content = "<br>".join(map(html_prose, details))
             lines.append(f'<tr><td class="details" colspan="{len(cells)}">{content}</td></tr>')
         if is_total(table, row):
             opening = '<tbody class="total">'
@@ -13822,7 +13999,8 @@ def html_table(table: Table, anchors: set[str]) -> Iterator[str]:
         titles.append(f'<th scope="col"{alignment}>{markup_text(full_title(column))}</th>')
     if table.bar:
         titles.append(f'<th class="text chart">{bar_title(table)}</th>')
-    opening = "<table>" if table.margin else '<table class="sorts">'  # a tree cannot be sorted
+    can_be_sorted = len(table.rows) > 1 and not table.margin  # a tree cannot
+    opening = '<table class="sorts">' if can_be_sorted else "<table>"
     yield f'<div class="scroll" tabindex="0">{opening}<thead><tr>{"".join(titles)}</tr></thead>'
     yield from html_rows(table, rest_place, anchors)
     yield "</table></div>"
@@ -13835,13 +14013,13 @@ def html_table(table: Table, anchors: set[str]) -> Iterator[str]:
 def html_chart(chart: Chart) -> Iterator[str]:
     lanes = Lanes(chart)
     ticks = "".join(f'<span style="left:{x}">{label}</span>' for x, label in axis_ticks(lanes.duration))
+    yield html_key(unique(lane.paint for lane in lanes.lanes))
     yield f'<figure data-ns="{lanes.duration}"><figcaption>{ZOOM_CONTROLS}<div class="axis">{ticks}</div></figcaption>'
     label = f"{markup_text(chart.title)}: {time_text(lanes.duration)}"
     height = LANE_PITCH * len(lanes.lanes)
     yield f'<div class="scroll" tabindex="0"><svg height="{height}" role="img" aria-label="{label}">'
-    yield svg_lanes(lanes, top=0)
+    yield svg_lanes(lanes, top=0, longest_label=28)  # a longer one would run off a phone
     yield "</svg></div></figure>"
-    yield html_key(unique(lane.paint for lane in lanes.lanes))
     yield from (f"<p>{html_sentence(remark)}</p>" for remark in lanes.remarks())
 
 
@@ -13857,7 +14035,7 @@ def html_finding_title(finding: Finding, anchors: set[str]) -> str:
     target = anchor(finding.query, finding.cause)
     if target not in anchors:  # the page has only this query
         return f"{title}, {query}"
-    return f"{title}, most of all in {linked(query, target, anchors)}"
+    return f"{title} (most in {linked(query, target, anchors)})"
 
 
 def html_advice(finding: Finding) -> Iterator[str]:
@@ -13901,7 +14079,7 @@ def html_finding(finding: Finding, place: Place) -> Iterator[str]:
 
 def html_change(overview: Overview, place: Place) -> str:
     """The news against the base in bold, what explains it, and a link to the query that changed most."""
-    news, *explanations = map(markup_text, overview.change)
+    news, *explanations = map(html_prose, overview.change)
     query = overview.changed_query
     if query is not None:
         explanations.append(linked(markup_text(f"See query {query}."), anchor(query), place.anchors))
@@ -13915,10 +14093,13 @@ def html_overview(overview: Overview, place: Place) -> Iterator[str]:
     if finding := overview.finding:
         yield f"<p>{markup_text(overview.limit)}</p>"
         title = html_finding_title(finding, place.anchors)
-        yield f'<p class="lead">Fix first: {title}. It could save {finding.gain}.</p>'
+        subject = f"Over all {overview.queries} queries, that" if overview.queries > 1 else "That"
+        yield f'<p class="lead">Fix first: {title}. {subject} could save {finding.gain}.</p>'
         if not (finding.advice and overview.change):  # there is no room for everything on a phone's first screen
             yield f"<p>{markup_text(finding.evidence)}</p>"
         yield from html_advice(finding)
+    if overview.caveats:
+        yield f'<p class="unclear">{counted(overview.caveats, "caveat follows", "caveats follow")}.</p>'
     yield "</div>"
 
 
@@ -13954,7 +14135,7 @@ def block_html(block: Block, place: Place) -> Iterable[str]:
         case Chart():
             return html_chart(block)
         case Lead():
-            return [f'<p class="lead">{markup_text(block.text)}</p>']
+            return [f'<p class="lead">{html_prose(block.text)}</p>']
         case Shell():
             return [*block_html(block.purpose, place), f"<pre>{markup_text(block.line)}</pre>"]
     return [f"<p>{html_sentence(block)}</p>"] if block else []
@@ -14291,7 +14472,7 @@ def with_run_before(request: Request, text: str) -> TwoRuns:
     new = last_run(request, text)
     earlier = list(itertools.takewhile(lambda run: run.name != new.name, runs_named(request, name.file)))
     if not earlier:
-        raise CprError(f"{name.file} has no run before {new.name}; give BASE and NEW")
+        raise CprError(f"{new.name} is the first run in its file, so there is none before it; give BASE and NEW")
     *_, base = earlier
     same_work = [run for run in earlier if not work_differences(run.setup, new.setup)]
     if same_work and same_work[-1] is not base:
@@ -14485,7 +14666,7 @@ TERMS = {
 FILES = {
     "report.sqlite": "the export. cpr runs `nsys export` once to make it, and again if the report changes",
     "report.parquet/": "the cache. `cpr clean` removes it. Both go to ~/.cache/cpr if the report's folder is read-only",
-    "replacing": "cpr never replaces a file that you name, except that of --sqlite if it is damaged, or if you add "
+    "overwriting": "cpr never overwrites an input. It overwrites the file of --sqlite only if that is damaged, or with "
     "--force-export",
     "without nsys": "an export can be read on any machine. So can a report with its cache, for the questions that "
     "were asked before",
@@ -14503,8 +14684,15 @@ FORMAT_HELP = {
     "envelope": "JSON that holds the rows, each with a stable key, and the notes or the error",
 }
 DIAGNOSE_TOPICS: Topics = {
-    "causes (where several hold for a thread, it has the first)": {name: cause.doc for name, cause in CAUSES.items()},
-    "advice (the first rule that holds; with none, nothing is suggested)": {
+    "causes (for a thread, the first that applies wins)": {
+        name: f"{cause.title}: {cause.doc}" for name, cause in CAUSES.items()
+    },
+    "grouping": {
+        "tables": "have one finding for each cause, unless you give --by",
+        "json, csv": "have a row for each cause and operator. A cause's parts can hide each other, so their lower "
+        "bounds may sum to less than its own. `--by cause` gives the table's figures",
+    },
+    "advice (the first rule that applies; if none does, nothing is suggested)": {
         f"{number}. {'a CUDA call' if rule.causes == CALL_CAUSES else ', '.join(rule.causes)}": rule.doc
         for number, rule in enumerate(RULES, 1)
     },
@@ -14575,9 +14763,9 @@ SWEEP_TOPICS: Topics = {
     "how set-ups are ranked": {
         "total": "the sum of the warm medians of the queries that every set-up ran. The names that vary lead each row",
         "noise": "runs are the samples. Their noise is measured on the set-ups that were repeated, and is at least "
-        "--drift. So run each set-up twice",
-        "verdicts": "as in `compare`, against the first run's set-up or that of --base. The likely range is wider for "
-        "more set-ups",
+        "--drift. With no repeats it is --drift, or more if the iterations are noisy. So run each set-up twice",
+        "verdicts": "as in `compare`, against the earliest run's set-up or that of --base. The likely range is wider "
+        "for more set-ups",
         "failed": "a set-up in which a query failed has no total, and comes last",
     },
     "a run's set-up": SETUP_HELP,
@@ -14772,7 +14960,7 @@ COMMANDS = [
         by=["query"],
         inputs=MANY_RUNS._replace(open=sweep_runs),
         open_ended=True,
-        flag_help={"--base": "a run with the set-up to compare against, such as FILE:LINE (default: the first run)"},
+        flag_help={"--base": "a run with the set-up to compare against, such as FILE:LINE (default: the earliest run)"},
         topics=SWEEP_TOPICS,
     ),
     Command(
@@ -15044,21 +15232,25 @@ def check_command(first: str, second: str = "-", *_others: str) -> None:
         names = " ".join(QUESTIONS.values()).split()
     if word.startswith("-") or word in names:
         return
-    if os.path.exists(word):
-        guess = f"summary {word}"
+    if os.path.exists(word) and not prefix:
+        guess = f"diagnose {word}"
+    elif os.path.exists(word):
+        guess = f"summary {word}" if word.endswith(NCU_SUFFIXES) else f"command {word}"
     else:
         guess = next(iter(difflib.get_close_matches(word.lower(), names, n=1)), "--help")
     raise UsageError(f"there is no command '{prefix}{word}'; try `cpr {prefix}{guess}`")
 
 
 def with_lists_joined(words: Sequence[str]) -> list[str]:
-    """The words, where an unquoted `--query 1, 3` is taken as meant."""
+    """The words, where an unquoted `--query 1, 3` or `--query 1 3` is taken as meant."""
     joined_words: list[str] = []
     for word in words:
         flag, value = ["", "", *joined_words][-2:]
         continues_a_list = flag in ("--query", "--iteration", "--exclude") and value.endswith(",")
         if continues_a_list and not word.startswith("-") and not os.path.exists(word):
             joined_words[-1] += word
+        elif flag in ("--query", "--iteration") and word.isdecimal() and not os.path.exists(word):
+            joined_words[-1] += f",{word}"
         else:
             joined_words.append(word)
     return joined_words
@@ -15077,6 +15269,19 @@ def sort_positionals(options: Row) -> None:
         options["reports"] = [word for word in reports if word not in keys]
 
 
+def flag_remedy(command: Command | None, unknown: Sequence[str]) -> str:
+    """What to do about some words that a command does not take: the flag that was probably meant, or else its help."""
+    if command is None:
+        return "see `cpr schema --help`"
+    flags = [*command.flags.split(), *command.inputs.flags.split(), "--format", "--sort", "--limit"]
+    for word in unknown:
+        if word.startswith("--") and word.removeprefix("--") in (*FORMATS, *command.formats):
+            return f"try `--format {word.removeprefix('--')}`"
+        for flag in difflib.get_close_matches(word, flags, n=1, cutoff=0.8):
+            return f"try {flag}, or see `cpr {command.name} --help`"
+    return f"see `cpr {command.name} --help`"
+
+
 def parse(words: Sequence[str]) -> Row:
     """The options that were given. Reports may stand before, between or after the flags."""
     check_command(*words)
@@ -15085,7 +15290,7 @@ def parse(words: Sequence[str]) -> Row:
     command = options.get("command")
     name = command.name if command else "schema"
     if extra and (command is None or any(word.startswith("-") and word != "-" for word in extra)):
-        raise UsageError(f"`{name}` does not take {' '.join(extra)}; see `cpr {name} --help`")
+        raise UsageError(f"`{name}` does not take {' '.join(extra)}; {flag_remedy(command, extra)}")
     if command is None:
         return options
     takes_any_number = "reports" in options
