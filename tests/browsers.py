@@ -32,6 +32,8 @@ QUIET = (
     "--disable-gpu --disable-quic --no-first-run "
     "--disable-background-networking --disable-component-update --disable-sync"
 )
+# Even a quiet Chromium looks up Google's hosts, unless it is told that no name exists.
+CHROMIUM_FLAGS = [*QUIET.split(), "--host-resolver-rules=MAP * ~NOTFOUND"]
 
 
 class Chromium:
@@ -78,7 +80,7 @@ class Chromium:
 def chromium(program, folder):
     """A running Chromium. Playwright gives it a profile of its own, so only downloads would go to `folder`."""
     with sync_playwright() as playwright:
-        browser = playwright.chromium.launch(executable_path=program, args=QUIET.split(), downloads_path=folder)
+        browser = playwright.chromium.launch(executable_path=program, args=CHROMIUM_FLAGS, downloads_path=folder)
         yield Chromium(browser)
 
 
