@@ -227,7 +227,7 @@ def test_text_stands_out_from_the_page_and_its_cards(visit, dark):
 
 @pytest.mark.parametrize("scripts", [True, False], ids=["scripts", "no scripts"])
 def test_a_link_opens_and_marks_its_section(visit, scripts):
-    tab = visit(ranks, PHONE, scripts=scripts)
+    tab = visit(ranks, SMALL_PHONE, scripts=scripts)
     assert bool(tab.texts("th button")) == scripts
     title = "details:has(#query-1) > summary"
     finding = "#query-1-imbalance"

@@ -8,7 +8,6 @@ from pathlib import Path
 from xml.etree.ElementTree import TreeBuilder
 
 import pytest
-from browsers import QUIET  # noqa: F401 (make_fixtures.py takes it from here)
 from builder import Run
 from conftest import ROOT
 from results_files import line, save
@@ -286,7 +285,7 @@ def assert_findings_link_to_themselves(page):
     for card in cards:
         target = card.find("header/a").get("href").removeprefix("#")
         title = text_of(page.find(f".//article[@id='{target}']/header"))
-        assert text_of(card.find("header")).startswith(f"{title},")
+        assert text_of(card.find("header")).startswith(f"{title} (most in query ")
     first_link = cards[0].find("header/a").get("href")
     assert overview(page).find(f".//a[@href='{first_link}']") is not None
 
