@@ -10338,6 +10338,10 @@ def working_ns(diagnosis: Diagnosis) -> int:
     return diagnosis.pass_ns - (startup.active_ns if startup else 0)
 
 
+def is_mostly_startup(diagnosis: Diagnosis) -> bool:
+    return working_ns(diagnosis) < diagnosis.pass_ns / 2
+
+
 def pass_text(diagnosis: Diagnosis) -> str:
     """A sentence on how long the run takes, and of what that is the mean."""
     windows = diagnosis.windows
@@ -10362,8 +10366,6 @@ def limit_text(diagnosis: Diagnosis, of_what: str) -> str:
     kernel_ns = sum(case.row["busiest_gpu_ns"] or 0 for case in diagnosis.cases(["cause"]) if case.cause == "kernel")
     share = kernel_ns / max(working, 1)
     fact = f"Kernels run for {share:.0%} of {of_what}"
-    if working < diagnosis.pass_ns / 2:
-        fact = f"Start-up and shut-down cost most. {fact}"
     if len(trace.gpus) > 1:
         fact += " on the busiest GPU"
     there = " there" if working < diagnosis.pass_ns else ""
@@ -10382,7 +10384,8 @@ def diagnosis_leads(diagnosis: Diagnosis) -> Iterator[Block]:
     yield pass_text(diagnosis)
     if startup := startup_case(diagnosis):
         amount = f"{time_text(startup.active_ns)} ({startup.active_ns / diagnosis.pass_ns:.0%})"
-        yield f"Start-up and shut-down take {amount}: {evidence_text(startup)}."
+        text = f"Start-up and shut-down take {amount}: {evidence_text(startup)}."
+        yield Lead(text) if is_mostly_startup(diagnosis) else text
         yield "The findings and their shares leave that out. The commands under them include it."
     yield Lead(limit_text(diagnosis, f"the other {time_text(working_ns(diagnosis))}" if startup else "that time"))
 
@@ -11848,6 +11851,8 @@ class Page:
         limit = ""
         if self.findings:
             limit = limit_text(self.diagnosis, of_what=f"the {time_text(working_ns(self.diagnosis))} of work")
+        if is_mostly_startup(self.diagnosis):
+            limit = f"Start-up and shut-down take most of the capture. {limit}"
         first_finding = next(iter(self.findings), None)
         overview = Overview((), None, limit, first_finding, len(self.diagnosis.queries), len(self.distinct_notes()))
         if not (comparison := self.comparison):
@@ -15235,7 +15240,7 @@ def check_command(first: str, second: str = "-", *_others: str) -> None:
     if os.path.exists(word) and not prefix:
         guess = f"diagnose {word}"
     elif os.path.exists(word):
-        guess = f"summary {word}" if word.endswith(NCU_SUFFIXES) else f"command {word}"
+        guess = f"summary {word}" if means_profiles([word]) else f"command {word}"
     else:
         guess = next(iter(difflib.get_close_matches(word.lower(), names, n=1)), "--help")
     raise UsageError(f"there is no command '{prefix}{word}'; try `cpr {prefix}{guess}`")

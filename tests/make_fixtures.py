@@ -7,10 +7,10 @@ import sys
 import tempfile
 from pathlib import Path
 
+from browsers import QUIET
 from playwright.sync_api import sync_playwright
 from synthetic import Simulation, host_bound, rule_runner
 from synthetic_results import nights, sweep
-from test_page import QUIET
 
 ROOT = Path(__file__).parent.parent
 FIXTURES = ROOT / "fixtures"

@@ -10,9 +10,7 @@ from dataclasses import dataclass
 from typing import NamedTuple
 
 from builder import Run
-from synthetic_results import COLD_FACTOR, nights, results_text
-
-__all__ = ["MIB", "MS", "OPERATORS", "US", "Simulation", "host_bound", "nights", "results_text", "rule_runner"]
+from synthetic_results import COLD_FACTOR
 
 US = 1_000
 MS = 1_000_000

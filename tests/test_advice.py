@@ -176,7 +176,7 @@ def test_remote_reads_get_more_tasks_and_no_more_kvikio_threads(cpr, saved):
         assert change(finding(cpr, "scan", report, results=results)) == ("max_concurrent_io_tasks", "16", "32")
 
     text = cpr.text("diagnose", report)
-    assert "max_concurrent_io_tasks = 16 (now: default)" in text
+    assert "max_concurrent_io_tasks = 16 (now: default, taken as 8)" in text
     assert not re.search("(?i)kvikio_nthreads|pinned_memory|prefetch_file_metadata", text)
 
 
@@ -203,7 +203,7 @@ def test_writes_are_called_writing_and_get_no_setting_for_reads(cpr, saved):
 
     text = cpr.text("diagnose", report)
     assert "Writing data" in text
-    assert "1 local write of 8.0" in text
+    assert "1 local write, 8.0" in text
     assert "Reading data" not in text
 
 
@@ -572,7 +572,7 @@ def test_the_table_gives_advice_once_and_says_how_to_confirm_it(cpr):
     assert re.findall(r"(?m)^ *(CUDF_POLARS\S*)$", text) == ["CUDF_POLARS__EXECUTOR__TARGET_PARTITION_SIZE=2000"]
     assert 'The advice under "Launching kernels" holds here too' in text
     assert "untested" in text
-    assert "cpr sweep mine.jsonl" in text
+    assert "cpr sweep trial.jsonl" in text  # not mine.jsonl, whose run under nsys would be the base
 
 
 def test_each_setting_that_a_rule_names_has_its_variable():

@@ -8,7 +8,7 @@ from builder import Run
 
 import cpr as product
 
-EVENT_TABLES = {"kernels", "copies", "api", "samples", "os_calls"}
+EVENT_TABLES = {"kernels", "copies", "api", "samples", "os_calls", "allocations"}
 QUESTIONS = [
     "queries",
     "kernels",
@@ -66,7 +66,7 @@ def test_a_repeated_or_refiltered_question_reads_no_events_and_has_the_same_answ
     selections = [[], ["--query", 2], ["--warm"], ["--query", 1, "--iteration", 0]]
     uncached = [cpr.json(*words, *selection, "--no-parquet-cache") for selection in selections]
     assert all(uncached)
-    assert opened & (EVENT_TABLES | {"allocations"})
+    assert opened & EVENT_TABLES
     cpr.json(*words)
     cpr.json(*words, "--query", 1)
 

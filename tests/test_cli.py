@@ -89,7 +89,9 @@ def test_a_table_says_what_it_left_out_and_other_formats_leave_nothing(cpr):
         (["idle", "--gaps", "--by", "operator"], "--gaps lists single gaps"),
         (["schema"], "choose from diagnose, queries"),
         (["sumary"], "try `cpr summary`"),
-        (["ncu", "."], "try `cpr ncu summary .`"),
+        (["ncu", "."], "try `cpr ncu command .`"),
+        (["summary", "--qeury", "1"], "try --query"),
+        (["summary", "--json"], "try `--format json`"),
     ],
 )
 def test_usage_errors(cpr, run, words, said):
@@ -121,3 +123,12 @@ def test_the_help_lists_every_command_once(cpr):
     commands, _, _ = cpr.text("--help").partition("options:")
     listed = re.findall(r"(?m)^    (\w+)", commands)
     assert sorted(listed) == sorted({command.name.split()[0] for command in product.COMMANDS} | {"schema"})
+
+
+def test_queries_typed_with_a_space_between_them_are_a_list(cpr, fixture):
+    assert cpr.rows("query", "queries", fixture("demo.sqlite"), "--query", 1, 3) == [(1,), (3,)]
+
+
+def test_a_report_named_without_its_suffix_is_suggested(cpr, fixture):
+    fixture("demo.sqlite")
+    assert cpr.refuses("summary", "demo").endswith("try demo.sqlite\n")

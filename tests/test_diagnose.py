@@ -182,10 +182,10 @@ def test_figures_are_warm_means_summed_over_queries(cpr, tmp_path):
 def test_the_table_ends_with_what_makes_a_cold_iteration_slower(cpr):
     text = cpr.text("diagnose", planted(PLANTS["load", "Select"], cold=500))
     first_line, *_, last_line = text.splitlines()
-    assert "One warm iteration of query 1 takes 90 ns" in first_line
+    assert "One iteration of query 1 takes 90 ns" in first_line
     assert "500 ns longer" in last_line
     assert "Loading GPU code (+500 ns)" in last_line
-    assert "do not add up" in text
+    assert "do not add their savings" in text
 
 
 def test_without_cuda_no_saving_is_certain(cpr):

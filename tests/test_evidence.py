@@ -1,6 +1,7 @@
 """What `diagnose` says of a run: the lead on what limits it, start-up, and the evidence behind each finding."""
 
 import re
+import shlex
 
 import pytest
 from builder import Run
@@ -23,7 +24,8 @@ def deeper(cpr, keys, row):
 
 def paragraph(text, title):
     """The one finding of a table that has a title."""
-    (found,) = [block for block in text.split("\n\n") if block.startswith(title)]
+    without_header = re.sub(r"Cause +Removing it would save\n", "", text)
+    (found,) = [block for block in without_header.split("\n\n") if block.startswith(title)]
     return found
 
 
@@ -48,8 +50,8 @@ def test_the_lead_goes_by_the_share_in_which_kernels_run(cpr, tmp_path):
 
     assert lead_at(100).endswith("the GPU is the limit.")
     assert "the GPU is the limit: fixing all else saves at most 30 ns" in lead_at(70)
-    assert "both matter" in lead_at(69)
-    assert "both matter" in lead_at(31)
+    assert "both they and the gaps" in lead_at(69)
+    assert "both they and the gaps" in lead_at(31)
     assert "elsewhere" in lead_at(29)
 
 
@@ -77,7 +79,7 @@ def test_no_finding_saves_more_than_the_lead_allows(cpr):
         run.range("Join", 0, took, process=process).busy(0, took, process=process, device=process)
         run.sync(0, 100, process=process)
     text = cpr.text("diagnose", run)
-    assert "0 ns to 40 ns" in paragraph(text, "Uneven ranks")
+    assert "up to 40 ns" in paragraph(text, "Uneven ranks")
     assert "all else saves at most 10 ns" not in text
 
 
@@ -137,10 +139,10 @@ def test_the_table_has_one_finding_for_a_cause_with_its_operators_and_query(cpr,
     export = run.save(tmp_path / "r.sqlite")
 
     text = cpr.text("diagnose", export)
-    assert "pass of 2 queries takes 130 ns" in lead(text)
+    assert "each of the 2 queries once, takes 130 ns" in lead(text)
     kernels = paragraph(text, "Kernels")
     assert "50% in Join, 30% in Sort, 20% in Filter" in kernels
-    assert "query 2 has 70%" in kernels
+    assert "most in query 2 (70%)" in kernels
     assert "1 launch of probe: 50 ns" in kernels
     assert "In Scan; only in query 2" in paragraph(text, "Reading data")
     assert "Launching" not in text  # it could save under 5%
@@ -188,7 +190,9 @@ def test_a_wait_and_the_profiler_name_untraced_time(cpr):
     run = Suite().iteration().busy(0, 40).sync(0, 70).profiler_work(70, 90)
     untraced = by_cause(cpr, run)["untraced"]
     assert untraced["at_most_ns"] == 60
-    assert untraced["evidence"] == "30 ns in cudaStreamSynchronize; 20 ns of the profiler's own overhead"
+    assert untraced["evidence"] == (
+        "30 ns waiting in cudaStreamSynchronize with no recorded GPU work; 20 ns of the profiler's own overhead"
+    )
 
 
 def test_the_holder_of_the_gil_is_named(cpr):
@@ -244,7 +248,7 @@ def test_a_sum_that_is_longer_than_its_finding_says_why(cpr):
     assert rows["kernel"]["at_most_ns"] == 30
     assert "60 ns summed over streams" in rows["kernel"]["evidence"]
     assert rows["planning"]["at_most_ns"] == 30
-    assert "80 ns with the other work inside" in rows["planning"]["evidence"]
+    assert "80 ns including the work inside" in rows["planning"]["evidence"]
     assert "summed" not in rows["scan"]["evidence"]
 
 
@@ -307,9 +311,22 @@ def test_the_parts_of_a_cold_pass_never_exceed_it(cpr, tmp_path):
 
     apart = last_line("apart")
     assert "54.0 ms longer" in apart
-    assert "Loading GPU code (+40.0 ms), Allocating GPU memory (+14.0 ms)" in apart
+    assert "Loading GPU code (+40.0 ms) and Allocating GPU memory (+14.0 ms)" in apart
     overlapping = last_line("overlapping")
     assert "54.0 ms longer" in overlapping
     assert "Loading GPU code" in overlapping
     assert "61" not in overlapping
     assert "cold" not in last_line("steady")
+
+
+def test_the_command_under_a_scan_has_rows_though_kvikio_was_not_recorded(cpr, runner):
+    (scan,) = [row for row in cpr.json("diagnose", runner("base.sqlite"), "--by", "cause") if row["cause"] == "scan"]
+    _program, *words = shlex.split(scan["command"])
+    slowest, *_ = cpr.json(*words)
+    assert slowest["file"] in scan["evidence"]
+
+
+@pytest.mark.parametrize("command", ["diagnose", "queries"])
+def test_operators_outside_every_iteration_are_not_dropped_in_silence(cpr, fixture, command):
+    cpr.text(command, fixture("recorded/started-late.sqlite"))
+    assert "21 operator ranges outside every iteration" in cpr.notes

@@ -41,7 +41,7 @@ def test_missing_things_are_named(cpr):
     assert "no .nsys-rep" in cpr.refuses("summary")
     assert "absent.sqlite does not exist" in cpr.refuses("summary", "absent.sqlite")
     assert "no NVTX" in cpr.refuses("summary", Run().kernel("k", 0, 1))
-    assert "choose --domain from libcudf" in cpr.refuses("io", Run().range("x", 0, 1, domain="libcudf"))
+    assert "add `--domain libcudf`" in cpr.refuses("io", Run().range("x", 0, 1, domain="libcudf"))
     assert "use --window" in cpr.refuses("summary", Run().range("Scan", 0, 1), "--query", 0)
     run = Run().window(3, 0, 0, 5).window(3, 1, 5, 9)
     assert "no query 9; choose --query from 3" in cpr.refuses("kernels", run, "--query", 9)

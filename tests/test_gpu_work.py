@@ -89,3 +89,9 @@ def test_the_fill_of_a_gpu_of_unknown_size_is_null(cpr):
 def test_work_without_a_grid_has_no_blocks(cpr):
     run = Run().gpu(0, "B200", sms=148).graph(0, 30).decompress(40, 20)
     assert grids(cpr, run) == [(None, None), (None, None)]
+
+
+def test_sm_fill_leaves_out_work_that_has_no_grid(cpr):
+    run = Run().gpu(0, "A", sms=80).range("Scan", 0, 10).kernel("k", 0, 50, blocks=8).decompress(1, 500)
+    assert cpr.rows("blocks sm_fill_pct", "kernels", run, "--detail", "--by", "operator") == [(None, 10)]
+    assert "leaves it out" in cpr.notes

@@ -33,6 +33,12 @@ def test_a_flag_takes_any_collection(ranks, collection):
     assert rows.select("query", "device_time_ns").rows() == [(3, 3), (1, 1)]
 
 
+def test_numpys_scalars_are_taken_as_pythons_are(fixture):
+    report = fixture("demo.sqlite")
+    expected = product.frame("kernels", report, warm=True, query=2)
+    assert product.frame("kernels", report, warm=np.True_, query=np.array(2)).equals(expected)
+
+
 @pytest.mark.parametrize("collection", [list, set, iter, np.array])
 def test_reports_can_be_any_collection_of_paths(ranks, collection):
     assert product.frame("kernels", collection(ranks))["device_time_ns"].to_list() == [12]

@@ -211,3 +211,11 @@ def test_each_of_many_threads_in_one_operator_finds_its_own_node(cpr):
         node, kernel_ns = ("a", 1) if thread % 3 else ("b", 1000)
         logged.evaluate(node, "Join", thread, 100 - thread, kernel_ns, thread=thread)
     assert cpr.rows("node count device_time_ns", *logged.words())[:2] == [("a", 32, 32), ("b", 16, 16_000)]
+
+
+def test_records_that_each_enclose_the_ranges_of_a_hundred_threads_are_all_paired(cpr):
+    logged = Logged(a=["Scan"])
+    for thread in range(100):
+        logged.run.range("Scan", 20 * MS + thread, 30 * MS + thread, thread=thread + 2)
+        logged.log("evaluate_ir_node", "a", type="Scan", actor_ir_type="Scan", start=10, stop=40)
+    assert cpr.rows("node count host_time_ns", *logged.words()) == [("a", 100, 1000 * MS)]

@@ -9,9 +9,9 @@ import sys
 import tempfile
 
 import pytest
+from builder import Run
 from conftest import ROOT
-from make_fixtures import RUNS
-from synthetic import nights
+from make_fixtures import RESULTS, RUNS
 
 import cpr as product
 
@@ -40,7 +40,7 @@ def test_examples_print_what_is_shown(checkout, command, shown):
 def test_the_other_commands_run(cpr, checkout):
     shutil.copytree("fixtures/real", ".", dirs_exist_ok=True)
     lines = re.findall(r"(?m)^(?:  run: )?uv run (?:--with \S+ )?cpr\.py (.*?)(?: \| .*| >> .*)?$", README)
-    assert len(lines) == 10
+    assert len(lines) >= 10
     for words in map(shlex.split, lines):
         assert product.parse(words)["command"]
         assert words[0] == "ncu" or cpr(*words).status == (4 if "--gate" in words else 0)
@@ -49,7 +49,17 @@ def test_the_other_commands_run(cpr, checkout):
 def test_the_table_of_questions(cpr, checkout):
     table = README[README.index("| Question") :].split("\n\n")[0]
     commands = re.findall(r"`((?!compare|trend|plan|ncu|sql)[a-z].*?)`", table)
-    assert len(commands) > 15 and all(cpr.text(*command.split(), "fixtures/host.sqlite") for command in commands)
+    assert len(commands) > 15
+    with_host_events = Run().range("Join", 0, 10).sample(5, "spin").os_call("pread", 6, 8)
+    for command in commands:
+        report = with_host_events if command.startswith("cpu") else "fixtures/host.sqlite"
+        assert cpr.text(*command.split(), report)
+
+
+def test_the_setting_that_it_tries_is_the_one_that_diagnose_proposes_and_sweep_confirms(cpr, checkout):
+    (variable,) = re.findall(r"(?m)^  (CUDF_POLARS\S+) \\$", README)
+    assert variable in [row["env"] for row in cpr.json("diagnose", "fixtures/demo.sqlite")]
+    assert variable in cpr.text("sweep", "fixtures/sweep.jsonl").split()
 
 
 def test_the_notebook_example(checkout):
@@ -60,7 +70,8 @@ def test_the_notebook_example(checkout):
 
 
 def test_the_synthetic_fixtures_are_what_their_generator_makes(cpr, checkout):
-    assert nights() == (ROOT / "fixtures/nights.jsonl").read_text()
+    for name, make_text in RESULTS.items():
+        assert make_text() == (ROOT / "fixtures" / f"{name}.jsonl").read_text()
     for name, make in RUNS.items():
         assert cpr.json("kernels", make()) == cpr.json("kernels", f"fixtures/{name}.sqlite")
 

@@ -10,7 +10,7 @@ from pathlib import Path
 
 import pytest
 from results_files import MS, line, save, with_traces
-from synthetic import results_text
+from synthetic_results import results_text
 
 import cpr as product
 
@@ -150,7 +150,7 @@ def test_one_line_alone_is_compared_with_the_one_before(cpr, three_runs):
 
 
 def test_one_run_alone_has_nothing_to_be_compared_with(cpr, runner):
-    assert "no run before" in cpr.refuses("compare", runner("base.jsonl"))
+    assert "none before it" in cpr.refuses("compare", runner("base.jsonl"))
     assert "BASE and NEW" in cpr.refuses("compare", runner("base.sqlite"), status=2)
 
 

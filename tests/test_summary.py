@@ -67,7 +67,7 @@ def test_ranges_outside_windows_are_left_out_with_a_note(cpr):
 def test_a_launch_at_the_start_is_inside_and_at_the_end_outside(cpr):
     run = Run().range("Join", 10, 20).kernel("a", 9, 1).kernel("b", 10, 2).kernel("c", 19, 4).kernel("d", 20, 8)
     assert cpr.by_operator(DEVICE, run) == {"Join": 6}
-    assert "9 ns (60.0%) of the run's kernel time is outside every operator" in cpr.notes
+    assert "9 ns (60.0%) of kernel time is outside every operator" in cpr.notes
 
 
 def test_of_two_that_start_together_the_shorter_is_innermost(cpr):

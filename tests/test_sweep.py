@@ -65,6 +65,13 @@ def test_every_key(cpr):
     assert base["change_pct"] == 0
 
 
+def test_without_repeats_noisy_iterations_make_a_change_unclear(cpr):
+    steady = sweep_file(threads(4, 100), threads(8, 88))
+    assert cpr.rows("kvikio_nthreads verdict", "sweep", steady) == [(8, "faster"), (4, "~")]
+    noisy = sweep_file(threads(4, [150, 85, 100, 115]), threads(8, [150, 75, 88, 101]))
+    assert cpr.rows("kvikio_nthreads verdict", "sweep", noisy) == [(8, "unclear"), (4, "~")]
+
+
 def test_the_fastest_set_up_is_first(cpr):
     runs = sweep_file(threads(4, 100), threads(2, 150), threads(8, 80), threads(16, 97))
     assert cpr.rows("kvikio_nthreads change_pct verdict", "sweep", runs) == [
@@ -331,7 +338,7 @@ def test_the_suggested_command_compares_the_base_with_the_winner(cpr, trade_off)
 def test_set_ups_that_cannot_be_told_from_the_best_are_named(cpr):
     runs = sweep_file(*[threads(4, 100), threads(8, 80), threads(16, 81), threads(32, 90)] * 2)
     ties = line_with("It ties with", cpr.text("sweep", runs))
-    assert re.findall(r"kvikio_nthreads (\d+)", ties) == ["16"]
+    assert re.findall(r"kvikio_nthreads=(\d+)", ties) == ["16"]
 
 
 def test_a_base_that_nothing_beats_is_said_to_be_that(cpr):
@@ -381,7 +388,7 @@ def test_a_winner_at_its_default_needs_no_variable(cpr):
 def test_a_version_is_named_since_no_variable_sets_it(cpr):
     text = cpr.text("sweep", sweep_file(line({1: 100}), line({1: 80}, versions={"polars": "1.43.0"})))
     assert pasted_variables(text) == {}
-    assert "needs polars 1.43.0" in text
+    assert "needs polars=1.43.0" in text
 
 
 def test_two_settings_are_shown_as_a_grid(cpr):

@@ -168,7 +168,7 @@ def test_so_does_compare(cpr):
 def test_only_domains_with_ranges_are_suggested(cpr):
     run = Run().range("f", 0, 1, domain="libcudf")
     run.domain("MPI")
-    assert cpr.refuses("summary", run).endswith("choose --domain from libcudf\n")
+    assert cpr.refuses("summary", run).endswith("add `--domain libcudf`, its only one\n")
 
 
 def test_a_suggested_command_keeps_the_flags(cpr):
