@@ -13752,7 +13752,7 @@ details { border-top: 1px solid var(--line); }
 details[open] { padding-bottom: 1.5rem; }
 summary { padding: .5rem; cursor: pointer; }
 summary span { margin-left: .6rem; }
-:target { scroll-margin-top: 5rem; }
+:target { scroll-margin-top: 8rem; }
 article:target, details:has(:target) > summary {
   outline: 2px solid var(--accent); outline-offset: -2px; border-radius: 8px;
 }

@@ -7,7 +7,7 @@ import sys
 import tempfile
 from pathlib import Path
 
-from browsers import QUIET
+from browsers import CHROMIUM_FLAGS
 from playwright.sync_api import sync_playwright
 from synthetic import Simulation, host_bound, rule_runner
 from synthetic_results import nights, sweep
@@ -42,13 +42,15 @@ RESULTS = {"nights": nights, "sweep": demo_sweep}
 
 
 def take_picture():
-    """Save the top of the demo's page, for the README. It needs Chromium."""
+    """Save the top of a page that compares the two demos, for the README. It needs Chromium."""
     with tempfile.TemporaryDirectory() as folder, sync_playwright() as playwright:
-        shutil.copy(FIXTURES / "demo.sqlite", folder)
-        subprocess.run([sys.executable, ROOT / "cpr.py", "html", "demo.sqlite"], cwd=folder, check=True)
-        browser = playwright.chromium.launch(executable_path=shutil.which("chromium"), args=QUIET.split())
-        page = browser.new_page(viewport={"width": 1040, "height": 1380})
-        page.goto(Path(folder, "demo.html").as_uri())
+        for name in ("demo.sqlite", "demo-slower.sqlite"):
+            shutil.copy(FIXTURES / name, folder)
+        command = [sys.executable, ROOT / "cpr.py", "html", "demo-slower.sqlite", "--base", "demo.sqlite"]
+        subprocess.run(command, cwd=folder, check=True)
+        browser = playwright.chromium.launch(executable_path=shutil.which("chromium"), args=CHROMIUM_FLAGS)
+        page = browser.new_page(viewport={"width": 1040, "height": 1340})
+        page.goto(Path(folder, "demo-slower.html").as_uri())
         page.screenshot(path=FIXTURES / "page.png")
 
 
