@@ -595,6 +595,11 @@ def queries_text(queries: Iterable[Query]) -> str:
     return f"query {listed(names)}" if len(names) == 1 else f"queries {listed(names)}"
 
 
+def share_text(share: float) -> str:
+    """`53%`. A small share is not rounded to nothing."""
+    return "under 1%" if 0 < share < 0.01 else f"{share:.0%}"
+
+
 def time_and_share(part: float, whole: float) -> str:
     """`12.0 ms (3.0%)`."""
     share = 100 * part / whole if whole else None
@@ -3791,6 +3796,11 @@ def spoken_function(symbol: str) -> str:
     return after_return_type.group() if after_return_type else "unknown"
 
 
+def spoken_module() -> pl.Expr:
+    """A sample's `module` in a phrase. Linux's own is `[kernel.kallsyms]`, which could be taken for a GPU kernel."""
+    return pl.col("module").replace("[kernel.kallsyms]", "the operating system")
+
+
 def read_samples(export: Export) -> pl.DataFrame:
     """The table `CPU_SAMPLES`. The export's rows with no CPU cycles are context switches, and are left out."""
     samples = read_instants(export, SAMPLES, {"id": Wanted(("id",))}, RowFilter("cpuCycles", [1]))
@@ -3801,7 +3811,7 @@ def read_samples(export: Export) -> pl.DataFrame:
     symbol = words_of(export, samples["symbol"], spoken_function)
     samples = samples.with_columns(time="start", module=module, function=symbol)
     function = pl.col("function").cast(pl.String)
-    in_module = pl.format("(no symbol, in {})", "module")
+    in_module = pl.format("(no symbol, in {})", spoken_module())
     return samples.with_columns(function=pl.when(function == UNRESOLVED).then(in_module).otherwise(function))
 
 
@@ -7296,8 +7306,8 @@ class CauseEvents:
         if CPU_SAMPLES.name in kinds:
             samples = plain_text(trace.table(CPU_SAMPLES)).with_columns(start="time", end=pl.col("time") + 1)
             has_symbol = ~pl.col("function").str.starts_with("(no symbol")
-            name = pl.when(has_symbol).then(pl.format("{} ({})", "function", "module")).otherwise("module")
-            add(samples, "sample", name)
+            function_and_module = pl.format("{} ({})", "function", spoken_module())
+            add(samples, "sample", pl.when(has_symbol).then(function_and_module).otherwise(spoken_module()))
         if OS_CALLS.name in kinds:
             add(trace.table(OS_CALLS), "os call", pl.col("function"))
         if PROFILER_WORK.name in kinds:
@@ -9708,7 +9718,7 @@ def gil_evidence(case: Case) -> list[str]:
     whole = case.whole_cause()
     if holder := whole.leading("gil holder"):
         share = min(holder.time_ns / max(whole.active_ns, 1), 1)
-        phrases.append(f"for {share:.0%} of all waiting, the GIL is held by {holder.name}")
+        phrases.append(f"for {share_text(share)} of all waiting, the GIL is held by {holder.name}")
     return phrases
 
 
@@ -10365,7 +10375,7 @@ def limit_text(diagnosis: Diagnosis, of_what: str) -> str:
     working = working_ns(diagnosis)
     kernel_ns = sum(case.row["busiest_gpu_ns"] or 0 for case in diagnosis.cases(["cause"]) if case.cause == "kernel")
     share = kernel_ns / max(working, 1)
-    fact = f"Kernels run for {share:.0%} of {of_what}"
+    fact = f"Kernels run for {share_text(share)} of {of_what}"
     if len(trace.gpus) > 1:
         fact += " on the busiest GPU"
     there = " there" if working < diagnosis.pass_ns else ""
@@ -10383,7 +10393,7 @@ def diagnosis_leads(diagnosis: Diagnosis) -> Iterator[Block]:
     """How long the run takes, how much of that is start-up, and whether the GPU limits the rest."""
     yield pass_text(diagnosis)
     if startup := startup_case(diagnosis):
-        amount = f"{time_text(startup.active_ns)} ({startup.active_ns / diagnosis.pass_ns:.0%})"
+        amount = f"{time_text(startup.active_ns)} ({share_text(startup.active_ns / diagnosis.pass_ns)})"
         text = f"Start-up and shut-down take {amount}: {evidence_text(startup)}."
         yield Lead(text) if is_mostly_startup(diagnosis) else text
         yield "The findings and their shares leave that out. The commands under them include it."
@@ -13033,6 +13043,7 @@ def limit_remarks(table: Table) -> list[str]:
 
 GAP = 2  # between columns
 WORD = r" *[^ /]*[ /]+|[^ /]+"
+UNIT_AFTER_NUMBER = r"(?<=\d) (?:[num]?s|(?:[KMGT]i)?B)\b"
 Panel = dict[int, int]  # some columns of a table that stand side by side: the width of each, by its place
 
 
@@ -13065,10 +13076,13 @@ def cell_width(text: str) -> int:
 
 
 def wrapped(text: str, width: int | None) -> list[str]:
-    """Lines no wider than a width, broken at spaces or punctuation where there is any. No character is dropped."""
+    """Lines no wider than a width, broken at spaces or punctuation where there is any. No character is dropped.
+
+    A number stays with its unit.
+    """
     if width is None or cell_width(text) <= width:
         return [text]
-    at_spaces = re.compile(r" *[^ ]+ *").findall
+    at_spaces = re.compile(rf" *(?:[^ ]|{UNIT_AFTER_NUMBER})+ *").findall
     between_words = re.compile(WORD).findall
     after_punctuation = re.compile(r"[^._:,(<]*[._:,(<]+ *|.+").findall
     anywhere = partial(rich_cells.chop_cells, width=width)

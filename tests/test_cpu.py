@@ -88,6 +88,15 @@ def test_addresses_without_a_symbol_are_grouped_by_module(cpr):
     assert samples == 2
 
 
+def test_linux_is_not_called_a_kernel(cpr):
+    run = Run().range("Join", 0, 10)
+    for at in range(10):
+        run.sample(at, "0xffff0012", module="[kernel.kallsyms]")
+    found = cpr.rows("module function", "cpu", run, "--by", "module,function")
+    assert found == [("[kernel.kallsyms]", "(no symbol, in the operating system)")]
+    assert "100% are in the operating system" in cpr.text("diagnose", run)
+
+
 def test_os_calls_by_operator(cpr):
     run = Run().range("Scan", 0, 50).range("Scan", 0, 50, thread=2)
     run.os_call("pread", 5, 15).os_call("pread", 10, 40, thread=2).os_call("pthread_mutex_lock", 50, 57)

@@ -55,6 +55,11 @@ def test_the_lead_goes_by_the_share_in_which_kernels_run(cpr, tmp_path):
     assert "elsewhere" in lead_at(29)
 
 
+def test_a_small_share_of_kernels_is_not_rounded_to_none(cpr):
+    run = Run().window(0, 0, 0, 1000).kernel("k", 0, 2).sync(1, 1000)
+    assert "Kernels run for under 1% of that time" in lead(cpr.text("diagnose", run))
+
+
 def test_kernels_that_run_at_once_count_once_and_only_on_the_busiest_gpu(cpr):
     run = Suite().iteration().sync(0, 100)
     run.busy(0, 40).busy(0, 40, stream=8).busy(50, 85, device=1)

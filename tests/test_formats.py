@@ -191,6 +191,12 @@ def test_a_narrow_table_loses_nothing(cpr, monkeypatch, width):
     assert max(map(len, text.splitlines())) <= width
 
 
+def test_a_line_never_breaks_between_a_number_and_its_unit():
+    assert product.wrapped("the longest 44.1 us.", 18) == ["the longest", "44.1 us."]
+    assert product.wrapped("it reads 48.0 MiB/s", 15) == ["it reads", "48.0 MiB/s"]
+    assert product.wrapped("it has 48 scans", 12) == ["it has 48", "scans"]
+
+
 @pytest.mark.parametrize(
     ("value", "unit", "text"),
     [
