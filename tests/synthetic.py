@@ -118,7 +118,7 @@ class Simulation:
         self.durations_ms = defaultdict(list)  # of each query's iterations, as the runner would time them
         self.run = Run()
         for rank in self.ranks:
-            self.run.gpu(rank, "Simulated GPU", process_of(rank))
+            self.run.gpu(rank, "Simulated GPU", process_of(rank), sms=132)
             self.run.add("PROCESSES", pid=process_of(rank), name="python")
 
     def suite(self, queries=6, iterations=4):
@@ -336,7 +336,7 @@ def host_bound():
     copy. Kernels are loaded in the cold iterations.
     """
     run = Run()
-    run.gpu(0, "Simulated GPU")
+    run.gpu(0, "Simulated GPU", sms=132)
     run.add("PROCESSES", pid=1, name="python")
     now = MS
     for query in (1, 2):
