@@ -1,5 +1,8 @@
 """What counts as work of the GPU, and how much of the GPU a kernel can fill."""
 
+import sqlite3
+from contextlib import closing
+
 import pytest
 from builder import Run, global_id
 
@@ -30,6 +33,14 @@ def with_table(table):
 def test_a_table_of_unknown_gpu_work_is_named(cpr, command):
     cpr.text(command, with_table("CUPTI_ACTIVITY_KIND_NEW_ENGINE"))
     assert "CUPTI_ACTIVITY_KIND_NEW_ENGINE" in cpr.notes
+
+
+def test_an_empty_table_of_unknown_gpu_work_hides_nothing(cpr, tmp_path):
+    export = with_table("CUPTI_ACTIVITY_KIND_NEW_ENGINE").save(tmp_path / "r.sqlite")
+    with closing(sqlite3.connect(export)) as database, database:
+        database.execute("DELETE FROM CUPTI_ACTIVITY_KIND_NEW_ENGINE")
+    assert cpr.rows("busy_ns", "idle", export) == [(10,)]
+    assert cpr.notes == ""
 
 
 def test_synchronization_records_are_no_work(cpr):

@@ -170,6 +170,8 @@ def test_the_noise_of_repeats_is_never_under_the_drift(cpr):
     # The margin is t(0.975, 2) = 4.303 times the drift.
     assert interval_of_best(cpr, runs) == (percent(-23.37), percent(-16.48), "faster")
     assert interval_of_best(cpr, runs, "--drift", "6%") == (percent(-38.20), percent(3.56), "unclear")
+    nearly_equal = sweep_file(threads(4, 99.9), threads(8, 79.92), threads(4, 100.1), threads(8, 80.08))
+    assert interval_of_best(cpr, nearly_equal) == (percent(-23.37), percent(-16.48), "faster")
 
 
 def test_runs_are_the_samples_and_not_iterations(cpr):
