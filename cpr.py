@@ -2,7 +2,7 @@
 # /// script
 # requires-python = ">=3.11"
 # dependencies = [
-#     "polars>=1.32",
+#     "polars>=1.36",
 #     "numpy>=1.26",
 #     "rich>=13.7",
 #     "pyarrow>=15",
@@ -5068,7 +5068,7 @@ def find_transfers(ranges: pl.DataFrame, owners: Owners, rules: Rules) -> pl.Dat
 def with_migration_owners(copies: pl.DataFrame, kernels: pl.DataFrame, ranges: pl.DataFrame) -> pl.DataFrame:
     """The copies, where a migration has the operator of the kernels that run as it starts, if they have just one."""
     owners = copies["operator_row"].clone()
-    migrations = copies.with_row_index().filter(pl.col("reason").is_not_null())
+    migrations = copies.with_row_index("copy").filter(pl.col("reason").is_not_null())
     for (process,), process_migrations in migrations.group_by("process"):
         process_kernels = kernels.select("process", "start", "end", "operator_row").filter(process=process)
         running = overlaps(process_migrations.with_columns(end=pl.col("start") + 1), process_kernels)
@@ -5079,7 +5079,7 @@ def with_migration_owners(copies: pl.DataFrame, kernels: pl.DataFrame, ranges: p
             .agg(pl.min("operator_row"), labels=pl.n_unique("label"))
             .filter(labels=1)
         )
-        owners.scatter(process_migrations["index"].gather(agreed["left"]), agreed["operator_row"])
+        owners.scatter(process_migrations["copy"].gather(agreed["left"]), agreed["operator_row"])
     return copies.with_columns(owners)
 
 
@@ -5211,12 +5211,12 @@ class Windows:
         if not self:
             return pl.repeat(0, len(spans), dtype=pl.UInt32, eager=True).alias("window")
         chosen = unknown_rows(len(spans)).alias("window")
-        spans = spans.with_columns(end=pl.max_horizontal("end", pl.col("start") + 1)).with_row_index()
+        spans = spans.with_columns(end=pl.max_horizontal("end", pl.col("start") + 1)).with_row_index("span")
         for group, windows in self.candidates(spans):
-            chosen.scatter(group["index"], windows["window"].gather(most_overlapped(group, windows)))
+            chosen.scatter(group["span"], windows["window"].gather(most_overlapped(group, windows)))
         if len(self.overlapping):
             inside = self.inside_on_same_thread(spans)
-            chosen.scatter(inside["index"], inside["window"])
+            chosen.scatter(inside["span"], inside["window"])
         return chosen
 
     def candidates(self, spans: pl.DataFrame) -> Iterator[tuple[pl.DataFrame, pl.DataFrame]]:
@@ -5230,13 +5230,13 @@ class Windows:
             yield group, by_process.get(process, self.occurrences)
 
     def inside_on_same_thread(self, spans: pl.DataFrame) -> pl.DataFrame:
-        """The `index` and `window` of the spans that are inside a window on their own thread."""
+        """The `span` and `window` of the spans that are inside a window on their own thread."""
         axis = ThreadAxis(self.occurrences)
         windows = axis.spans(self.occurrences)
         places = most_overlapped(axis.spans(spans), windows)
         best = self.occurrences.select(pl.col("window", "start", "end").gather(places))
         is_inside = (best["start"] <= spans["start"]) & (spans["end"] <= best["end"])
-        return best.with_columns(spans["index"]).filter(is_inside)
+        return best.with_columns(spans["span"]).filter(is_inside)
 
     def name(self, key: str) -> pl.Expr:
         """The `query` or the `iteration` of a frame's `window`."""

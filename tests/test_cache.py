@@ -4,8 +4,10 @@ import errno
 import os
 from pathlib import Path
 
+import polars as pl
 import pytest
 from builder import Run
+from stored import cached_text
 
 import cpr as product
 
@@ -37,6 +39,15 @@ def test_one_cache_serves_every_filter(cpr, export, reads):
         cpr.text(*words, export)
     assert len(reads) == 1
     assert cpr.by_operator("device_time_ns", export) == {"Join": 5}
+
+
+def test_a_cache_holds_no_word_from_elsewhere_in_the_process(export):
+    """All categorical columns of a process share one dictionary, with those of a notebook's own frames."""
+    customers = pl.Series(["a customer's name"], dtype=pl.Categorical)
+    product.frame("api", export)
+    stored = cached_text("r.parquet")
+    assert "cudaLaunchKernel" in stored
+    assert customers[0] not in stored
 
 
 def test_the_cache_flags(cpr, export, reads):

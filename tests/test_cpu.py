@@ -1,11 +1,10 @@
 """Which host code ran: CPU samples and OS calls."""
 
 import os
-from pathlib import Path
 
-import polars as pl
 import pytest
 from builder import CALL_CHAINS, SAMPLES, Run, global_id
+from stored import cached_text
 
 import cpr as product
 
@@ -152,9 +151,9 @@ def test_no_modules_folder_reaches_the_output_or_the_cache(cpr, tmp_path):
     assert modules == [("libmine.so",), ("mine.dll",), ("python",)]
     for command in ("cpu --by module,function", "diagnose", "diagnose --format json", "html -o -", "info"):
         assert "alice" not in cpr.text(*command.split(), export) + cpr.notes
-    for path in Path("r.parquet").iterdir():
-        content = pl.read_parquet(path).write_json() if path.suffix == ".parquet" else path.read_text()
-        assert "alice" not in content, path
+    stored = cached_text("r.parquet")
+    assert "libmine.so" in stored
+    assert "alice" not in stored
 
 
 def test_samples_and_os_calls_are_read_when_first_needed_and_only_once(cpr, tmp_path, monkeypatch):

@@ -6,6 +6,7 @@ import shutil
 import pytest
 from builder import Run
 from results_files import line, save
+from stored import cached_text
 from test_compare import SLOW, STEADY, suite
 
 
@@ -70,7 +71,7 @@ def test_a_query_that_raises_is_failed_and_not_faster(cpr, runner):
     assert gate(cpr, new, base) == 4
     assert gate(cpr, base, new, "--query", 1, "--threshold", 50) == 0
     assert cpr.rows("query failed median_ns", "queries", new, "--query", 3) == [(3, 5, None)]
-    assert not any(b"MemoryError" in path.read_bytes() for path in new.with_suffix(".parquet").iterdir())
+    assert "MemoryError" not in cached_text(new.with_suffix(".parquet"))
 
 
 @pytest.mark.parametrize(

@@ -3,6 +3,7 @@
 import pytest
 from builder import NVTX, Run, kvikio
 from conftest import ROOT
+from stored import cached_text
 
 
 def total_bytes(cpr, run, *flags):
@@ -126,9 +127,12 @@ def test_by_file_transport_and_size(cpr):
 
 def test_url_signatures_reach_no_output_and_no_cache(cpr, tmp_path):
     label = "FusedScan: https://me:SECRET@host/a.parquet?sig=SECRET&x=1,2, s3://b/c d.parquet?k=SECRET, /e?f"
-    run = Run().range(label, 0, 9).range("Scan", 1, 8).read(2, 5)
+    run = Run().range(label, 0, 9).range("Scan", 1, 8).read(2, 5).save(tmp_path / "r.sqlite")
     assert cpr.rows("file", "io", run, "--by", "file") == [("https://host/a.parquet, s3://b/c d.parquet, /e?f",)]
     assert "SECRET" not in cpr.text("summary", run, "--all-types") + cpr.text("sql", "select * from ranges", run)
+    stored = cached_text("r.parquet")
+    assert "https://host/a.parquet" in stored
+    assert "SECRET" not in stored
 
 
 def test_writes_and_reads_decide_apart_whether_tasks_count(cpr):

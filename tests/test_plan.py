@@ -5,6 +5,7 @@ from pathlib import Path
 
 import pytest
 from builder import Run
+from stored import cached_text
 from test_formats import check_formats
 
 MS = 1_000_000
@@ -66,7 +67,8 @@ def test_nested_records_on_two_clocks_find_their_own_ranges(cpr):
     assert "1 of 4 operator ranges found no node" in cpr.notes
     assert "also reads Scan https://h/t" in cpr.text(*logged.words())
     cpr.text("html", *logged.words()[1:])
-    assert not any(b"SECRET" in path.read_bytes() for path in (Path("r.html"), *Path("r.parquet").iterdir()))
+    assert "SECRET" not in Path("r.html").read_text()
+    assert "SECRET" not in cached_text("r.parquet")
 
 
 def test_a_hybrid_scan_gets_a_node_only_where_the_tasks_agree(cpr):
