@@ -1584,7 +1584,7 @@ def starting_within(outer: pl.DataFrame, inner: pl.DataFrame, *, strictly: bool)
         .with_row_index("outer")
         .filter(pl.col("first") < pl.col("past"))
         .select("outer", inner=pl.int_ranges("first", "past", dtype=pl.UInt32))
-        .explode("inner")
+        .explode("inner", empty_as_null=False)
         .collect()
     )
     return pairs if order is None else pairs.with_columns(order.gather(pairs["inner"]).alias("inner"))
@@ -1665,7 +1665,7 @@ class Coverage:
             .with_columns(gap=pl.int_ranges("first", "past", dtype=pl.UInt32))
             .drop("first", "past")
             .lazy()
-            .explode("gap")
+            .explode("gap", empty_as_null=False)
         )
         of_gap = {column.name: pl.lit(column).gather(pl.col("gap")) for column in self.gaps}
         gap_start = of_gap.pop("start")
@@ -5655,7 +5655,7 @@ class Trace:
             return self.table(kind)
         if kind not in self.event_windows:
             self.event_windows[kind] = self.windows_of(kind)
-        return pl.concat([self.table(kind), self.event_windows[kind].to_frame().lazy()], how="horizontal")
+        return self.table(kind).with_columns(self.event_windows[kind])
 
     def events(self, kind: Kind, keys: Sequence[str]) -> pl.LazyFrame:
         """Some columns of all the events of a kind. `column` says which keys there are."""
@@ -8444,7 +8444,7 @@ def clock_offsets(records: pl.DataFrame, ranges: pl.DataFrame) -> pl.DataFrame:
         return grouped(spans, key, count=pl.len(), start=pl.col("start").sort(), end=pl.col("end").sort())
 
     pairs = times_by_label(records).join(times_by_label(ranges), on=[*key, "count"], suffix="_recorded")
-    pairs = pairs.explode("start", "end", "start_recorded", "end_recorded")
+    pairs = pairs.explode("start", "end", "start_recorded", "end_recorded", empty_as_null=False)
     offset = (pl.col("start") - pl.col("start_recorded") + pl.col("end") - pl.col("end_recorded")) // 2
     return pairs.group_by("window", "pid").agg(offset=offset.sort().get(pl.len() // 2))
 
@@ -8458,7 +8458,8 @@ def nearby_pairs(records: pl.DataFrame, ranges: pl.DataFrame) -> pl.DataFrame:
         first = (place - NEIGHBOURS).clip(lower_bound=0)
         past = (place + NEIGHBOURS).clip(upper_bound=len(ranges))
         neighbours = pl.int_ranges(first, past)
-        tried = records.select("record", "start", "end", "slack", neighbour=neighbours).explode("neighbour")
+        tried = records.select("record", "start", "end", "slack", neighbour=neighbours)
+        tried = tried.explode("neighbour", empty_as_null=False)
         pairs.append(tried.hstack(in_order.select("row", range_start="start", range_end="end")[tried["neighbour"]]))
     early = pl.col("range_start") - pl.col("start")
     late = pl.col("end") - pl.col("range_end")
