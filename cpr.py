@@ -5649,25 +5649,29 @@ class Trace:
         anchors = outside_operators.select("process", "thread", start=kind.anchor, end=kind.anchor).collect()
         return windows.scatter(operator_rows.is_null().arg_true(), self.windows.of(anchors)).alias("window")
 
-    def table_for(self, kind: Kind, keys: Sequence[str]) -> pl.LazyFrame:
-        """A table, with each event's `window` if some keys need it."""
+    def window_columns(self, kind: Kind, keys: Sequence[str]) -> list[pl.Series]:
+        """The column of each event's `window` if some keys need it, and otherwise no column."""
         if {"window", *WINDOW}.isdisjoint(keys):
-            return self.table(kind)
+            return []
         if kind not in self.event_windows:
             self.event_windows[kind] = self.windows_of(kind)
-        return self.table(kind).with_columns(self.event_windows[kind])
+        return [self.event_windows[kind]]
 
     def events(self, kind: Kind, keys: Sequence[str]) -> pl.LazyFrame:
         """Some columns of all the events of a kind. `column` says which keys there are."""
-        return self.table_for(kind, keys).select(self.columns(keys))
+        return self.table(kind).with_columns(self.window_columns(kind, keys)).select(self.columns(keys))
 
     def batches(self, kind: Kind, keys: Sequence[str]) -> Iterator[pl.DataFrame]:
         """The `events` in one or more parts, for work that keeps only some of their rows or columns."""
-        events = self.table_for(kind, keys)
+        table = self.table(kind)
+        window_columns = self.window_columns(kind, keys)
         columns = self.columns(keys)
-        count = self.table(kind).select(pl.len()).collect().item()
+        count = table.select(pl.len()).collect().item()
         size = 4 * SLICE_ROWS
-        return (events.slice(at, size).select(columns).collect() for at in range(0, max(count, 1), size))
+        for first in range(0, max(count, 1), size):
+            # Slice before adding the windows. Polars would otherwise read the whole table for every batch.
+            windows = [column.slice(first, size) for column in window_columns]
+            yield table.slice(first, size).with_columns(windows).select(columns).collect()
 
     # Its windows, and what each is fit for
 
@@ -5972,7 +5976,7 @@ def public_table(trace: Trace, kind: Kind, selection: Selection) -> pl.LazyFrame
     elif kind == RANGES:
         events = public_ranges(trace).collect().lazy()
     else:
-        events = trace.table_for(kind, keys)
+        events = trace.table(kind).with_columns(trace.window_columns(kind, keys))
     events = trace.keep(events, selection).select(trace.columns(keys))
     if kind == COPIES:
         events = only_copies(events)
