@@ -2765,12 +2765,22 @@ def dtypes_of(wanted: Mapping[str, Wanted]) -> dict[str, str]:
 
 
 def joined(pieces: Iterable[Arrays], dtypes: Mapping[str, str]) -> Arrays:
-    """The pieces of a table as whole columns. It joins one column at a time, and frees its pieces as it goes."""
-    kept = list(pieces)
-    return {
-        name: np.concatenate([np.empty(0, dtype), *(piece.pop(name) for piece in kept)])
-        for name, dtype in dtypes.items()
-    }
+    """The pieces of a table as whole columns.
+
+    Each piece is copied in as it arrives, while the next are being read, and its memory then serves a later one.
+    A full column moves to a much longer array. The room that stays unused is never touched, so it takes no memory.
+    """
+    columns = {name: np.empty(0, dtype) for name, dtype in dtypes.items()}
+    filled = 0
+    for piece in pieces:
+        past = filled + max(map(len, piece.values()))
+        for name, column in columns.items():
+            if past > len(column):
+                columns[name] = np.empty(4 * past, column.dtype)
+                columns[name][:filled] = column[:filled]
+            columns[name][filled:past] = piece[name]
+        filled = past
+    return {name: column[:filled] for name, column in columns.items()}
 
 
 class SqliteExport(Export):
@@ -2803,6 +2813,7 @@ class SqliteExport(Export):
         try:
             with closing(sqlite3.connect(address, uri=True)) as database:
                 database.text_factory = decoded
+                database.execute("PRAGMA cache_size = 16")  # pages. Each is read once, so keeping more only costs time.
                 return database.execute(sql).fetchall()
         except (sqlite3.DatabaseError, UnicodeDecodeError) as error:
             raise DamagedExportError(self.path, error) from None
@@ -3381,7 +3392,7 @@ class LaunchFinder:
         never = np.iinfo(np.int64).max
         self.works = works
         self.sought = np.concatenate([*map(self.keys, works), [never]])
-        self.sought.sort()
+        self.sought.sort(kind="stable")  # they are nearly in order, which only this kind of sort gains from
         self.launches = np.full(len(self.sought), never)
         self.threads = np.full(len(self.sought), -1, np.int32)
         self.last_calls: dict[int, int] = {}  # when each process made its last one
@@ -3400,14 +3411,23 @@ class LaunchFinder:
         np.minimum.at(self.launches, slots, starts)
         is_earliest = self.launches[slots] == starts
         self.threads[slots[is_earliest]] = calls["thread"][hits[is_earliest]]
-        for process in pl.Series(calls["process"]).unique():
-            latest = int(calls["start"][calls["process"] == process].max())
+        self.update_last_calls(calls["process"], calls["start"])
+
+    def update_last_calls(self, processes: Array, starts: Array) -> None:
+        """Take some calls into `last_calls`, one process at a time. Most pieces have only one."""
+        while len(processes):
+            process = int(processes[0])
+            is_from_process = processes == process
+            latest = int(starts[is_from_process].max())
             self.last_calls[process] = max(latest, self.last_calls.get(process, -FOREVER))
+            processes = processes[~is_from_process]
+            starts = starts[~is_from_process]
 
     def link(self) -> None:
         """Give the work its `thread` and `launch`. Where no call was seen, these are -1 and the work's own start."""
         for work in self.works:
-            slots = np.searchsorted(self.sought, self.keys(work))
+            keys = pl.Series(self.keys(work))  # Polars searches for millions of keys twice as fast as NumPy
+            slots = pl.Series(self.sought).search_sorted(keys, side="left").to_numpy()
             del work["correlation"]
             work["thread"] = self.threads[slots]
             work["launch"] = self.launches[slots]
