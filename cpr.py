@@ -3826,7 +3826,7 @@ def read_samples(export: Export) -> pl.DataFrame:
     samples = read_instants(export, SAMPLES, {"id": Wanted(("id",))}, RowFilter("cpuCycles", [1]))
     wanted = {"id": Wanted(("id",)), "symbol": Wanted(("symbol",)), "module": Wanted(("module",))}
     frames = pl.DataFrame(export.read(CALL_CHAINS, wanted, RowFilter("stackDepth", [0]))).unique("id")
-    samples = samples.join(frames, on="id", how="left").fill_null(-1).sort("start")
+    samples = by_start(samples.join(frames, on="id", how="left", maintain_order="left").fill_null(-1))
     module = words_of(export, samples["module"], without_folder).cast(pl.String)
     symbol = words_of(export, samples["symbol"], spoken_function)
     samples = samples.with_columns(time="start", module=module, function=symbol)
@@ -3841,7 +3841,7 @@ def on_working_threads(export: Export, events: pl.DataFrame) -> pl.DataFrame:
         return events
     with_ranges = threads_in(export, NVTX, RowFilter("eventType", PUSH_POP + START_END))
     working = pl.concat([with_ranges, threads_in(export, API)])
-    return events.join(working, on=["process", "thread"], how="semi").sort("start")
+    return by_start(events.join(working, on=["process", "thread"], how="semi", maintain_order="left"))
 
 
 def read_os_calls(export: Export) -> pl.DataFrame:
@@ -4594,6 +4594,7 @@ def profiled_command(source: Path, storage: Storage) -> ProfiledCommand:
 # ---- The cache
 
 SUMS_PREFIX = "sums-"  # begins the name of each table that an analysis has cached
+PART_ROWS = 1 << 21  # a longer table is kept in several files, so that all cores can read and check it
 RETIRED_TABLES = ("known", "marks", "call_totals", "brackets", "evidence")  # of earlier versions, for `clean`
 
 
@@ -4609,8 +4610,8 @@ def cache_folders(source: Path) -> Iterator[Path]:
     yield user_folder(source)
 
 
-def table_file(name: str) -> str:
-    return f"cpr-{name}.parquet"
+def table_file(name: str, part: int = 0) -> str:
+    return f"cpr-{name}.part{part}.parquet" if part else f"cpr-{name}.parquet"
 
 
 def manifest_file(group: str) -> str:
@@ -4621,10 +4622,14 @@ def checksum_of(manifest: Row) -> int:
     return zlib.crc32(json.dumps(manifest).encode())
 
 
-def as_parquet(frame: pl.DataFrame) -> bytes:
-    buffer = io.BytesIO()
-    frame.write_parquet(buffer, compression="lz4", statistics=False)
-    return buffer.getvalue()
+def as_parquet_parts(frame: pl.DataFrame) -> list[bytes]:
+    """The contents of a table's files. Even an empty table has one."""
+    parts = []
+    for first in range(0, max(len(frame), 1), PART_ROWS):
+        buffer = io.BytesIO()
+        frame.slice(first, PART_ROWS).write_parquet(buffer, compression="lz4", statistics=False)
+        parts.append(buffer.getvalue())
+    return parts
 
 
 class CacheEntry(NamedTuple):
@@ -4633,22 +4638,27 @@ class CacheEntry(NamedTuple):
     folder: Path
     origin: dict[str, str]  # the fingerprints of what they were made from
     facts: Row
-    checksums: dict[str, int]  # by table
+    checksums: dict[str, list[int]]  # of each table's parts
 
     def table(self, name: str) -> pl.LazyFrame | None:
         """The table, if it is whole. Polars gets the very bytes that were checked, and no file stays open."""
+        parts = all_at_once(partial(self.sound_part, name), range(len(self.checksums[name])))
+        return pl.scan_parquet(parts) if all(parts) else None
+
+    def sound_part(self, name: str, part: int) -> bytes:
+        """The contents of one file of a table, or no bytes if it is missing or damaged."""
         with suppress(OSError):
-            data = (self.folder / table_file(name)).read_bytes()
-            if zlib.crc32(data) == self.checksums[name]:
-                return pl.scan_parquet(data)
-        return None
+            data = (self.folder / table_file(name, part)).read_bytes()
+            if zlib.crc32(data) == self.checksums[name][part]:
+                return data
+        return b""
 
 
 class Cache:
     """A group of tables that are written together, in `<report>.parquet/` or in the user's cache folder.
 
     A manifest, written last, holds the version, the fingerprints of the files that the tables came from, and each
-    table's checksum. Whatever does not agree with it counts as absent.
+    file's checksum. Whatever does not agree with it counts as absent.
     """
 
     def __init__(self, source: Path, storage: Storage, group: str = "") -> None:
@@ -4675,10 +4685,11 @@ class Cache:
         if not self.storage.parquet_cache:
             return {name: frame.lazy() for name, frame in tables.items()}
         progress(f"Writing the cache of {self.source.name}")
-        files = dict(zip(tables, in_parallel(as_parquet, tables.values()), strict=True))
-        checksums = {name: zlib.crc32(data) for name, data in files.items()}
+        encoded = dict(zip(tables, in_parallel(as_parquet_parts, tables.values()), strict=True))
+        files = {table_file(name, part): data for name, parts in encoded.items() for part, data in enumerate(parts)}
+        checksums = {name: list(map(zlib.crc32, parts)) for name, parts in encoded.items()}
         self.write_somewhere(files, {"version": self.version, "origin": origin, "facts": facts, "tables": checksums})
-        return {name: pl.scan_parquet(data) for name, data in files.items()}
+        return {name: pl.scan_parquet(parts) for name, parts in encoded.items()}
 
     def write_somewhere(self, files: Mapping[str, bytes], manifest: Row) -> None:
         """Write to the first folder that takes it. If none does, that is a note and no error."""
@@ -4703,8 +4714,8 @@ class Cache:
 
     def write(self, folder: Path, files: Mapping[str, bytes], manifest: Row) -> None:
         folder.mkdir(parents=True, exist_ok=True)
-        contents = {table_file(name): data for name, data in files.items()}
-        contents[self.manifest_name] = json.dumps({"checksum": checksum_of(manifest), "manifest": manifest}).encode()
+        sealed_manifest = json.dumps({"checksum": checksum_of(manifest), "manifest": manifest}).encode()
+        contents = {**files, self.manifest_name: sealed_manifest}
         with workspace(folder) as temporary:
             for name, data in contents.items():
                 (temporary / name).write_bytes(data)
@@ -4717,14 +4728,13 @@ def stored_paths(source: Path, ncu_tables: Sequence[str] = ()) -> list[Path]:
 
     An export beside the report is the user's, and is not among them.
     """
-    if ncu_tables:
-        patterns = [*map(table_file, ncu_tables), manifest_file("ncu")]
-    else:
-        tables = [*KINDS, *RETIRED_TABLES, f"{SUMS_PREFIX}*"]
-        patterns = [*map(table_file, tables), *map(manifest_file, ["", *tables])]
+    tables = ncu_tables or [*KINDS, *RETIRED_TABLES, f"{SUMS_PREFIX}*"]
+    groups = ["ncu"] if ncu_tables else ["", *tables]
+    later_parts = [f"{name}.part[1-9]*" for name in tables]
+    patterns = [*map(table_file, [*tables, *later_parts]), *map(manifest_file, groups)]
     folders = list(cache_folders(source))
     paths = [path for folder in folders for pattern in patterns for path in sorted(folder.glob(pattern))]
-    paths = [path for path in paths if not path.is_dir()]
+    paths = [path for path in unique(paths) if not path.is_dir()]
     paths += [path for folder in (source.parent, *folders) for path in leftovers(folder)]
     if not ncu_tables:
         exports = [user_folder(source) / f"export{suffix}" for suffix in EXPORT_SUFFIXES.values()]
@@ -5494,7 +5504,6 @@ class Trace:
         for facts in self.facts:
             self.domains.update(facts.domains)
         # What has been worked out so far
-        self.event_windows: dict[Kind, pl.Series] = {}
         self.sums: dict[str, pl.DataFrame] = {}
         self.selections: dict[object, pl.DataFrame] = {}
 
@@ -5626,17 +5635,20 @@ class Trace:
         places.scatter(ranges["row"], pl.int_range(len(ranges), eager=True))
         return ranges.select(value).cast({pl.String: pl.Categorical}).to_series().gather(places)
 
+    def range_names(self, key: str) -> pl.Series:
+        """For each row of `RANGES`, the `operator`, `call` or `file` that it stands for, or else null."""
+        if key == "operator":
+            return self.by_range(self.operators, pl.col("operator"))
+        if key == "call":
+            calls = self.table(RANGES).filter(pl.col("role").is_in(["call", "io"])).select("row", "label")
+            return self.by_range(calls.collect(), pl.col("label"))
+        files = self.table(DOMAIN_RANGES).filter(is_file_label(self.rules)).select("row", "label")
+        return self.by_range(files.collect(), pl.col("label").str.extract(FILE_LABEL))
+
     def pointed_to(self, key: str) -> pl.Expr:
         """An event's `operator`, `call` or `file`, from its `operator_row`, `call_row` or `file_row`."""
-        if key == "operator":
-            values = self.by_range(self.operators, pl.col("operator"))
-        elif key == "call":
-            calls = self.table(RANGES).filter(pl.col("role").is_in(["call", "io"])).select("row", "label")
-            values = self.by_range(calls.collect(), pl.col("label"))
-        else:
-            files = self.table(DOMAIN_RANGES).filter(is_file_label(self.rules)).select("row", "label")
-            values = self.by_range(files.collect(), pl.col("label").str.extract(FILE_LABEL))
-        return pl.lit(values).gather(pl.col(f"{key}_row")).alias(key)
+        names = self.remember("range_names", key, lambda: self.range_names(key).to_frame()).to_series()
+        return pl.lit(names).gather(pl.col(f"{key}_row")).alias(key)
 
     def column(self, key: str) -> pl.Expr:
         """An event's value under a key: a field of its own, or an output key that follows from those."""
@@ -5670,12 +5682,13 @@ class Trace:
         return windows.scatter(operator_rows.is_null().arg_true(), self.windows.of(anchors)).alias("window")
 
     def window_columns(self, kind: Kind, keys: Sequence[str]) -> list[pl.Series]:
-        """The column of each event's `window` if some keys need it, and otherwise no column."""
+        """The column of each event's `window` if some keys need it, and otherwise no column.
+
+        It is cached apart from the events, so a reader must put the rows of an export in the same order every time.
+        """
         if {"window", *WINDOW}.isdisjoint(keys):
             return []
-        if kind not in self.event_windows:
-            self.event_windows[kind] = self.windows_of(kind)
-        return [self.event_windows[kind]]
+        return self.remember("windows_of", kind.name, lambda: self.windows_of(kind).to_frame()).get_columns()
 
     def events(self, kind: Kind, keys: Sequence[str]) -> pl.LazyFrame:
         """Some columns of all the events of a kind. `column` says which keys there are."""

@@ -39,7 +39,10 @@ BREAKS = {
     ],
     "cache cached_sums exports": [  # freshness
         (' and manifest["version"] == self.version', ""),
-        ("zlib.crc32(data) == self.checksums[name]", "True"),
+        ("zlib.crc32(data) == self.checksums[name][part]", "True"),
+        ("if all(parts) else None", "if parts[0] else None"),
+        ("[*tables, *later_parts]", "tables"),
+        ('self.remember("windows_of", kind.name, ', 'self.remember("windows_of", "", '),
         ('f"{size}:{checksum:08x}"', 'f"{size}"'),
         ("all(expected[name] in content", "any(expected[name] in content"),
         ("if located.known_complete:", "if True:"),

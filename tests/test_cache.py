@@ -98,6 +98,49 @@ def test_damage_heals(cpr, export, reads, tmp_path, name, damage):
     assert len(reads) == 1
 
 
+FIVE_KERNELS = [("Join", 1), ("Join", 2), ("Scan", 3), ("Scan", 4), (None, 5)]
+
+
+def every_kernel(cpr):
+    return cpr.rows("operator duration_ns", "sql", "select * from kernels", "r.sqlite")
+
+
+@pytest.fixture
+def in_three_parts(cpr, tmp_path, monkeypatch):
+    """A report whose five kernels have been cached, two to a file."""
+    monkeypatch.setattr(product, "PART_ROWS", 2)
+    run = Run().range("Join", 0, 25).range("Scan", 25, 45)
+    for took in range(1, 6):
+        run.kernel("k", 10 * took, took)
+    run.save(tmp_path / "r.sqlite")
+    assert every_kernel(cpr) == FIVE_KERNELS
+    assert len(list(Path("r.parquet").glob("cpr-kernels*"))) == 3
+
+
+def test_a_long_table_comes_back_whole_from_its_parts(cpr, in_three_parts, reads):
+    assert every_kernel(cpr) == FIVE_KERNELS
+    assert reads == []
+
+
+@pytest.mark.parametrize("damage", ["removed", "another part's"])
+def test_damage_to_a_later_part_heals(cpr, in_three_parts, reads, damage):
+    path = Path("r.parquet/cpr-kernels.part1.parquet")
+    if damage == "removed":
+        path.unlink()
+    else:
+        path.write_bytes(Path("r.parquet/cpr-kernels.parquet").read_bytes())
+    assert every_kernel(cpr) == FIVE_KERNELS
+    assert len(reads) == 1
+
+
+def test_parts_that_a_longer_table_left_are_ignored_and_cleaned(cpr, in_three_parts):
+    save(Path("r.sqlite"), took=9)
+    assert every_kernel(cpr) == every_kernel(cpr) == [("Join", 9)]
+    removed = [row["path"] for row in cpr.json("clean", "r.sqlite")]
+    assert len(removed) == len(set(removed))
+    assert os.listdir() == ["r.sqlite"]
+
+
 @pytest.mark.parametrize("name", ["r.parquet", "r.parquet/2026-01-01.parquet"])
 def test_the_users_data_in_the_caches_place_is_left_alone(cpr, export, reads, name):
     Path(name).parent.mkdir(exist_ok=True)

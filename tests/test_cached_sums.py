@@ -82,6 +82,27 @@ def test_filters_on_names_use_the_same_sums(cpr, export, opened):
     assert "kernels" not in opened
 
 
+def test_a_second_statement_reuses_each_events_window_and_operator(cpr, export, monkeypatch):
+    cpr.text("sql", "select count(*) from kernels", export)
+    monkeypatch.delattr(product.Trace, "by_range")  # both are worked out through this
+    rows = cpr.rows("query iteration operator duration_ns", "sql", "select * from kernels", export, "--query", 2)
+    assert rows == [(2, 0, "Join", 9), (2, 1, "Join", 10)]
+
+
+@pytest.mark.parametrize("kind", [product.CPU_SAMPLES, product.OS_CALLS], ids=lambda kind: kind.name)
+def test_events_that_start_together_keep_the_exports_order(tmp_path, kind):
+    """Their cached windows go by row number, and must still fit when the events are read again."""
+    run = Run()
+    threads = range(1, 201)
+    for thread in threads:
+        run.range("Join", 0, 50, thread=thread)
+    for start in (30, 10, 20):
+        for thread in threads:
+            run.sample(start, "f", thread=thread).os_call("futex", start, start + 1, thread=thread)
+    events = product.ON_DEMAND_READERS[kind](product.open_export(run.save(tmp_path / "r.sqlite")))
+    assert events.select("start", "thread").rows() == [(start, thread) for start in (10, 20, 30) for thread in threads]
+
+
 @pytest.mark.parametrize("pattern", ["*.parquet", "*.json"])
 @pytest.mark.parametrize("damage", ["removed", "cut short", "another's"])
 def test_damaged_sums_are_made_again(cpr, export, pattern, damage):
