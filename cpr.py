@@ -10578,8 +10578,11 @@ def gaps_view(trace: Trace, selection: Selection, display: Display, notes: list[
         rows = described_gaps(trace, gaps, with_calls=not unreadable).select(GAP_KEYS)
         return (sorted_table(table._replace(rows=rows), order).rows if order else rows).head(count)
 
-    if display.sort or (display.limit or 0) > GAPS_SHOWN:
-        table = table._replace(rows=first_rows(GAPS_SHOWN if display.limit is None else display.limit))
+    if display.sort or (display.limit or 0) > GAPS_SHOWN:  # the cached longest gaps do not answer this
+        count = GAPS_SHOWN if display.limit is None else display.limit
+        selected_windows = trace.select(selection)["window"].to_list()
+        question = (selected_windows, display.sort, count, bool(unreadable))
+        table = table._replace(rows=trace.remember("first_gaps", question, partial(first_rows, count)))
     if display.limit is None and len(table.rows) != table.matched:
         table = table._replace(all_rows=partial(first_rows, None))
     return listing(table, display, notes + unreadable)

@@ -43,6 +43,7 @@ QUESTIONS = (
     "idle",
     "idle --by operator",
     "idle --gaps",
+    "idle --gaps --sort start_ns",
     "timeline",
 )
 SQL = "select kernel, sum(duration_ns) from kernels group by kernel"

@@ -43,6 +43,8 @@ BREAKS = {
         ("if all(parts) else None", "if parts[0] else None"),
         ("[*tables, *later_parts]", "tables"),
         ('self.remember("windows_of", kind.name, ', 'self.remember("windows_of", "", '),
+        ("question = (selected_windows, display.sort, count, ", "question = (display.sort, count, "),
+        ("question = (selected_windows, display.sort, count, ", "question = (selected_windows, count, "),
         ('f"{size}:{checksum:08x}"', 'f"{size}"'),
         ("all(expected[name] in content", "any(expected[name] in content"),
         ("if located.known_complete:", "if True:"),

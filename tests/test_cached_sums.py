@@ -82,6 +82,26 @@ def test_filters_on_names_use_the_same_sums(cpr, export, opened):
     assert "kernels" not in opened
 
 
+def test_each_order_and_length_of_the_list_of_gaps_is_found_once(cpr, export, opened):
+    questions = [
+        ["--limit", 16],
+        ["--limit", 2, "--sort", "start_ns"],
+        ["--limit", 3, "--sort", "start_ns"],
+        ["--limit", 3, "--sort", "duration_ns"],
+        ["--limit", 3, "--sort", "duration_ns", "--query", 2],
+    ]
+
+    def answers(*flags):
+        return [cpr.json("idle", "--gaps", export, *question, *flags) for question in questions]
+
+    uncached = answers("--no-parquet-cache")
+    assert len({str(rows) for rows in uncached}) == len(questions)
+    assert answers() == uncached
+    opened.clear()
+    assert answers() == uncached
+    assert opened & EVENT_TABLES == set()
+
+
 def test_a_second_statement_reuses_each_events_window_and_operator(cpr, export, monkeypatch):
     cpr.text("sql", "select count(*) from kernels", export)
     monkeypatch.delattr(product.Trace, "by_range")  # both are worked out through this
