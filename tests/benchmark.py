@@ -186,20 +186,34 @@ def first_read_cells(bench, kernels):
     return cells
 
 
+def page_cells(bench, kernels):
+    """The first `html` on the cache as it is now, in turns with `summary`'s first read."""
+    export = bench.suite(kernels)
+    page = export.with_suffix(".html")
+    summary_costs = []
+    html_costs = []
+    with tempfile.TemporaryDirectory(dir=bench.folder) as folder:
+        saved_cache = shutil.copytree(cache_of(export), Path(folder, "cache"))
+        for _ in range(bench.first_read_runs(kernels)):
+            summary_costs.append(first_read(export))
+            shutil.copytree(saved_cache, cache_of(export), dirs_exist_ok=True)
+            html_costs.append(measure(cpr("html", export, "-o", page)))
+    html = typical(html_costs)
+    return {
+        "The first `html` after those": html,
+        "Its time over `summary`'s first read": time_ratio(html, typical(summary_costs)),
+        "Size of that page": "failed" if html.failed else f"{page.stat().st_size / MIB:.1f} MiB",
+    }
+
+
 def question_cells(bench, kernels):
     export = bench.suite(kernels)
-    summary_first = bench.first_read_of_suite(kernels)
     commands = {"Floor: `import polars, rich.table`": BARE_IMPORTS, CACHED_SUMMARY: cpr("summary", export)}
     commands |= {f"`{question}`": cpr(question, export) for question in QUESTIONS}
     commands["`sql`"] = cpr("sql", SQL, export)
     commands["`compare`"] = cpr("compare", export, export)
-    cells = bench.repeated_cells(commands)
-
-    page = export.with_suffix(".html")
-    html = measure(cpr("html", export, "-o", page))
-    cells["`html`, once, after those"] = html
-    cells["Its time over `summary`'s first read"] = time_ratio(html, summary_first)
-    cells["Size of that page"] = "failed" if html.failed else f"{page.stat().st_size / MIB:.1f} MiB"
+    drop_cache(export)  # an earlier run may have left sums that `html` would gain from
+    cells = bench.repeated_cells(commands) | page_cells(bench, kernels)
     if kernels <= EVERY_GAP_LIMIT:
         cells["`idle --gaps --format json`, which lists every gap"] = measure(cpr("idle --gaps --format json", export))
     return cells
