@@ -4623,11 +4623,14 @@ def checksum_of(manifest: Row) -> int:
 
 
 def as_parquet_parts(frame: pl.DataFrame) -> list[bytes]:
-    """The contents of a table's files. Even an empty table has one."""
+    """The contents of a table's files. Even an empty table has one.
+
+    Parquet's statistics let a question about one window skip the rows of other times.
+    """
     parts = []
     for first in range(0, max(len(frame), 1), PART_ROWS):
         buffer = io.BytesIO()
-        frame.slice(first, PART_ROWS).write_parquet(buffer, compression="lz4", statistics=False)
+        frame.slice(first, PART_ROWS).write_parquet(buffer, compression="lz4", statistics=True)
         parts.append(buffer.getvalue())
     return parts
 
