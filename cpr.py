@@ -48,7 +48,7 @@ from __future__ import annotations
 
 import signal
 
-if __name__ == "__main__":  # until `run` takes over, Ctrl-C ends the program at once and prints nothing
+if __name__ == "__main__":  # until `interrupt` takes over, Ctrl-C ends the program at once and prints nothing
     signal.signal(signal.SIGINT, signal.SIG_DFL)
 
 import argparse
@@ -172,7 +172,9 @@ GIL_DOMAIN = "GIL Trace"
 UNNAMED_DOMAIN = "default"
 
 WINDOW_LABEL = r"(?i)^query\s*(?P<query>(?:\d|\b\w).*?)\s*-\s*iteration\s*(?P<iteration>\d{1,18})$"
-FILE_LABEL = r"(?s)^(?:SplitScan|FusedScan): (.*?)(?: \[\d+/\d+\])?$"
+# A scan's wrapper, whose group has the paths. Only those of a known name count without a scan directly inside.
+WRAPPER_LABEL = r"(?s)^[A-Za-z_][\w.]*: (.*?)(?: \[\d+/\d+\])?$"
+KNOWN_WRAPPER_LABEL = r"^(?:SplitScan|FusedScan|ScanTask|ParquetScanTask): "
 HYBRID_SCAN_LABEL = "HybridScan"
 SCAN_LABELS = ("Scan", HYBRID_SCAN_LABEL)
 PLANNING_LABEL = "ConvertIR"
@@ -189,11 +191,14 @@ METADATA_LABELS = (
     "Scan._get_parquet_row_count_from_metadata",
     "prefetch_parquet_file_metadata_for_ir",
     "fetch_parquet_footers_for_paths",
+    "parquet_metadata_ordering",
+    "Scan._parquet_rows_per_path",
 )
 
 # kvikio's and rapidsmpf's labels can be whole C++ signatures, whose arguments change between releases.
 TRANSFER_LABEL = r"\b(?P<handle>File|Remote|Mmap)Handle::(?P<pooled>p?)(?P<verb>read|write)(?:\(|$)"
 TRANSPORTS = {"File": "local", "Mmap": "mmap", "Remote": "remote"}
+REMOTE_PATH = r"^(?:s3|gs|gcs|az|abfss?|wasbs?|https?|hf|webhdfs)://"
 TASK_LABEL = "task"
 CALLBACK_WORDS = ("kvikio::", "callback")
 SPILL_LABEL = r"::spill(?:\(|$)"
@@ -228,15 +233,15 @@ MS = 1_000_000  # in ns, the unit of every time
 
 # ---- The names of queries
 
-Query = int | str | None  # a number, a name such as 14a, or None for the whole capture
+# The name of a query, such as 3 or 14a, or None for the whole capture. It is text from when it is read until it is
+# handed to a program, where a whole number becomes a number.
+Query = str | None
+QUERY_NUMBER = r"^(?:0|[1-9][0-9]{0,17})$"
 
 
-def as_query(name: object) -> Query:
-    """A query as it stands in JSON: a whole number is a number, and any other name is text."""
-    if name is None:
-        return None
-    text = str(name)
-    return int(text) if re.fullmatch(r"[0-9]{1,18}", text) else text
+def as_query(recorded: str) -> str:
+    """The name of a query, from what a label or a results file has. 03 is 3."""
+    return str(int(recorded)) if re.fullmatch(r"[0-9]{1,18}", recorded) else recorded
 
 
 def query_order(query: Query) -> tuple[float, str]:
@@ -250,14 +255,22 @@ def leading_number(name: str) -> float:
     return int(digits.group()) if digits else math.inf
 
 
-def query_column(queries: Iterable[object], name: str = "query") -> pl.Series:
-    """A column of queries: integers if all are numbers, and else an enum that sorts in `query_order`."""
-    values = [as_query(query) for query in queries]
-    if not any(isinstance(value, str) for value in values):
-        return pl.Series(name, values, pl.Int64)
-    in_order = sorted(set(values) - {None}, key=query_order)
-    texts = [None if value is None else str(value) for value in values]
-    return pl.Series(name, texts, pl.Enum([str(value) for value in in_order]))
+def query_column(queries: Iterable[Query], name: str = "query") -> pl.Series:
+    """A column of queries, as an enum that sorts in `query_order`."""
+    values = list(queries)
+    in_order = sorted({query for query in values if query is not None}, key=query_order)
+    return pl.Series(name, values, pl.Enum(in_order))
+
+
+def public_query_type(queries: pl.Series) -> type[pl.DataType]:
+    """The type in which a program gets some queries: integers if all are numbers, and else text."""
+    return pl.Int64 if queries.unique().cast(pl.String).str.contains(QUERY_NUMBER).all() else pl.String
+
+
+def with_public_queries(rows: pl.DataFrame) -> pl.DataFrame:
+    """The rows, with each `query_column` in its `public_query_type`."""
+    columns = [column for column in rows if column.dtype == pl.Enum]
+    return rows.with_columns(column.cast(pl.String).cast(public_query_type(column)) for column in columns)
 
 
 def query_name(query: Query) -> str:
@@ -407,7 +420,7 @@ COLUMN_ROWS = [
     ("setting", "Setting", "text", "the cudf-polars or rapidsmpf setting to change, if any"),
     ("current", "Now", "text", "its value in this run; null if neither --results nor the report shows it"),
     ("proposed", "Try", "text", "the value to try"),
-    ("env", "Variable", "text", "that value as NAME=value, to put before the benchmark's command"),
+    ("env", "Variable", "text", "the NAME=value words to put before your command"),
     # Plans
     ("node", "Node", "text", "id of the plan node; null for time that belongs to no single node"),
     ("parent", "Parent", "text", "id of the first node that reads this one"),
@@ -637,12 +650,53 @@ def shell_word(word: str) -> str:
     return f"$'{''.join(escaped)}'"
 
 
+URL_SCHEME = r"[A-Za-z][A-Za-z0-9+.-]{0,30}://"
+CONTAINER_SCHEME = r"(?i)(?:abfs|wasb)s?://"  # in these, what stands before the @ is a container and no user
+
+
+def without_login(address: str) -> str:
+    """What follows a URL's scheme, less its user and password.
+
+    A password can hold /, ? and @. Where that leaves doubt, more is removed: a wrong path is better than a leak.
+    """
+    first_part, _, _ = address.partition("/")
+    if ":" not in first_part and "@" not in first_part:
+        return address
+    before_query, *_ = re.split(r"\?[\w%.-]+=", address, maxsplit=1)
+    if "@" in before_query:
+        up_to_path = re.match(r"[^@]*@[^/]*/[^?]*", before_query)  # a ? after a host and its / begins the query
+        last_at = (up_to_path.group() if up_to_path else before_query).rindex("@")
+        return address[last_at + 1 :]
+    is_host_and_port = re.match(r"(?:[\w.-]+|\[[\w:]+\])(?::\d+)?(?:[/?]|$)", address)
+    return address if is_host_and_port else address.partition("@")[2] or address
+
+
+def clean_url(text: str) -> str:
+    """Text that ends in a URL, less that URL's login and query string. A URL in its path loses its login too."""
+    scheme = re.search(URL_SCHEME, text)
+    if not scheme:
+        return text
+    address = text[scheme.end() :]
+    names_a_container = re.fullmatch(CONTAINER_SCHEME, scheme.group()) and re.match(r"[\w$-]+@", address)
+    if not names_a_container:
+        address = without_login(address)
+    without_query, _, _ = clean_url(address).partition("?")
+    return text[: scheme.end()] + without_query
+
+
 def without_credentials(text: str) -> str:
-    """Text less the passwords and query strings of its URLs, which can grant access."""
+    """Text less the users, passwords and query strings of its URLs, which can grant access.
+
+    These can hold spaces and commas. So a URL lasts until the next one, or until the `[1/2]` that ends a label.
+    """
     if "://" not in text:
         return text
-    without_passwords = re.sub(r"(://)[^/?\s]*@", r"\1", text)
-    return re.sub(r"(://(?:(?!, )[^?])*)\?\S*?(?=, |\s|$)", r"\1", without_passwords)
+    cleaned_parts = []
+    for part in re.split(rf"(?<=[\s,;])(?={URL_SCHEME})", text):
+        after_url = re.search(r"(?: \[\d+/\d+\])?[\s,;'\"]{0,4}\Z", part)
+        end = after_url.start() if after_url else len(part)
+        cleaned_parts.append(clean_url(part[:end]) + part[end:])
+    return "".join(cleaned_parts)
 
 
 def comma_separated(text: str) -> tuple[str, ...]:
@@ -690,7 +744,7 @@ class Selection(NamedTuple):
     full_names: bool = False
     statement: str = ""
     threshold: float = 0.05
-    drift: float = 0.01
+    drift: float | None = None
     gate: bool = False
     ignore_setup: bool = False
 
@@ -725,12 +779,16 @@ class Display(NamedTuple):
 
     def suggest(self, command: str, *flags: object, inputs: Sequence[str] | None = None) -> str:
         """A command line on the same inputs, or on others, quoted for a shell."""
-        words = [*(self.inputs if inputs is None else inputs), *itertools.chain(*self.carried.items()), *flags]
+        paths = [f"./{path}" if path.startswith("-") else path for path in (self.inputs if inputs is None else inputs)]
+        carried = [
+            (f"{flag}={value}",) if value.startswith("-") else (flag, value) for flag, value in self.carried.items()
+        ]
+        words = [*paths, *itertools.chain(*carried), *flags]
         return " ".join([self.program, command, *(shell_word(str(word)) for word in words)])
 
-    def with_domain(self, domain: str) -> Display:
-        """The display, suggesting commands on another NVTX domain."""
-        return self._replace(carried={**self.carried, "--domain": domain})
+    def carrying(self, flag: str, value: str) -> Display:
+        """The display, suggesting commands with one more flag."""
+        return self._replace(carried={**self.carried, flag: value})
 
 
 def chosen_keys(by: Sequence[str], valid: Sequence[str], default: Sequence[str] = ()) -> list[str]:
@@ -812,7 +870,7 @@ class Cell(NamedTuple):
     value: Callable[[Row], Any]
 
 
-def cell(title: str, value: Callable[[Row], Any], unit: str = "text", key: str = "") -> Cell:
+def computed_cell(title: str, value: Callable[[Row], Any], unit: str = "text", key: str = "") -> Cell:
     return Cell(Column(key, title, unit, ""), value)
 
 
@@ -961,6 +1019,7 @@ class Document(NamedTuple):
     notes: Sequence[Note] = ()
     status: int = 0
     single: bool = False  # whether JSON is one object, not a list
+    about: Selection | None = None  # what it shows, if that is only a part of what was selected
 
 
 # ==== Model ===========================================================================================================
@@ -1020,9 +1079,9 @@ class Kind(NamedTuple):
     on_demand: bool = False  # read when first needed, so that other commands never pay for it
     public: str = ""  # its columns in `sql` and `load`
 
-    def conform(self, frame: pl.DataFrame) -> pl.DataFrame:
+    def conform(self, rows: pl.DataFrame) -> pl.DataFrame:
         """Just this kind's fields of a frame, in their order and their types."""
-        return frame.select(pl.col(field.name).cast(getattr(pl, FIELD_TYPES[field.type])) for field in self.fields)
+        return rows.select(pl.col(field.name).cast(getattr(pl, FIELD_TYPES[field.type])) for field in self.fields)
 
     def empty(self) -> pl.DataFrame:
         return self.conform(pl.DataFrame(schema={field.name: pl.Null for field in self.fields}))
@@ -1051,6 +1110,7 @@ ON_GPU = (
     Field("launch", "time", "when its CUDA call began, or else its own start"),
     Field("device", "device", "physical GPU"),
 )
+CORRELATION = Field("correlation", "id", "what ties GPU work to its CUDA call, within a process")
 LABELLED = (
     Field("row", "ranges row", "its place in `ranges`"),
     Field("domain", "text", "NVTX domain"),
@@ -1066,7 +1126,8 @@ OPERATOR_SUMS = (
     Field("copy_time_ns", "int", "time of the copies that it owns"),
 )
 UNCLOSED = Field("unclosed", "bool", "whether the recording ended before it did")
-FILE_ROW = Field("file_row", "ranges row", "the SplitScan or FusedScan around it, whose label has the paths")
+FILE_ROW = Field("file_row", "ranges row", "the scan's wrapper around it, whose label has the paths")
+IS_WRAPPER = Field("is_wrapper", "bool", "whether it is a scan's wrapper")
 
 WINDOWS = declare(
     "windows",
@@ -1085,6 +1146,7 @@ RANGES = declare(
     *LABELLED,
     UNCLOSED,
     FILE_ROW,
+    IS_WRAPPER,
     DEVICE_TIME,
     Field("payload", "int", "integer payload"),
     Field("stacked", "bool", "whether it is a push/pop range"),
@@ -1102,6 +1164,7 @@ KERNELS = declare(
     *SPAN,
     *ON_GPU,
     *OWNED,
+    CORRELATION,
     Field("stream", "id", "CUDA stream"),
     Field("name_row", "names row", "its place in `names`"),
     Field("blocks", "id", "thread blocks in its grid; 0 if it has no grid"),
@@ -1117,6 +1180,7 @@ COPIES = declare(
     *SPAN,
     *ON_GPU,
     *OWNED,
+    CORRELATION,
     Field("stream", "id", "CUDA stream"),
     Field("bytes", "int", "size"),
     Field("count", "int", "copies in it: more than one for a batch"),
@@ -1145,9 +1209,11 @@ READS = declare(
 )
 CUDA_CALLS = declare(
     "api",
-    "CUDA calls that are not inside another on their thread, sorted by start.",
+    "CUDA calls that are not inside another on their thread, by start. Work that a nested call launched has its "
+    "`launch` inside the outer one.",
     *SPAN,
     *OWNED,
+    CORRELATION,
     Field("function", "word", "its name, less any version suffix"),
     Field("kind", "word", "a key of CALL_KINDS, or other"),
     Field("load_ns", "int", "how much of it `loads` overlap"),
@@ -1229,18 +1295,9 @@ DOMAIN_RANGES = declare(
     *SPAN,
     *LABELLED,
     FILE_ROW,
+    IS_WRAPPER,
     *OPERATOR_SUMS,
     Field("scan_device_ns", "int", "for a scan, the time of the kernels launched anywhere inside it"),
-)
-TOTALS = declare(
-    "totals",
-    "What each operator adds up to in each window, when the report is read alone.",
-    Field("window", "id", "row of the run's distinct windows; null for none"),
-    Field("operator", "text", "its name, or Total"),
-    Field("count", "int", "its ranges"),
-    Field("host_time_ns", "int", "the sum of their lengths"),
-    Field("wall_time_ns", "int", "the length of their union; for Total, their span"),
-    *OPERATOR_SUMS,
 )
 FIRST_READ = tuple(kind for kind in KINDS.values() if not kind.on_demand)
 PUBLIC_KINDS = {name: kind for name, kind in KINDS.items() if kind.public}
@@ -1265,13 +1322,13 @@ def is_scan(rules: Rules) -> pl.Expr:
     return has_label(rules.domain, *SCAN_LABELS) & (length() > 0)
 
 
-def is_file_label(rules: Rules) -> pl.Expr:
-    return (pl.col("domain") == rules.domain) & pl.col("label").str.contains("^(?:SplitScan|FusedScan): ")
-
-
 def is_task(rules: Rules) -> pl.Expr:
     """Whether it is one of the pieces into which kvikio splits a request for its pool of threads."""
     return has_label(rules.kvikio_domain, TASK_LABEL)
+
+
+def only_copies(copies_and_memsets: Frame) -> Frame:
+    return copies_and_memsets.filter(pl.col("direction").ne_missing("memset"))
 
 
 # ---- The split of a window's time
@@ -1284,6 +1341,18 @@ SPLIT = keys_of("kernel_ns copy_ns planning_ns metadata_ns scan_ns operator_ns o
 # ---- Causes
 
 
+class Evidence(enum.Enum):
+    """Which events explain a cause."""
+
+    LEADING = enum.auto()  # its leading call, kernel, transfer or range
+    SPILLS = enum.auto()  # its ranges, and the leading work inside them
+    COPIES = enum.auto()  # its transfers and its calls
+    FILES = enum.auto()  # its scans and their slowest file, or its writes
+    FILLERS = enum.auto()  # the CPU samples, OS calls and waits during it, as it has no events of its own
+    GIL = enum.auto()  # its waits, and who holds the GIL meanwhile
+    RANKS = enum.auto()  # the slowest rank
+
+
 class Cause(NamedTuple):
     """One thing that a thread or a GPU can be doing, as `diagnose` sees it."""
 
@@ -1291,6 +1360,16 @@ class Cause(NamedTuple):
     doc: str
     call_kind: str | None = None  # a thread has this cause while it is in a CUDA call of this kind
     in_range: Callable[[Rules], pl.Expr] | None = None  # or while it is in a range for which this holds
+    evidence: Evidence = Evidence.LEADING
+    command: str = "timeline"  # shows that in more detail. `{by}` is `--by`, with the operator if a finding has one.
+    domain: str | None = None  # that the command needs
+    if_unexplained: str = ""  # what to say if no event explains it
+    has_operators: bool = True  # whether it is worth saying that a part of it is outside every operator
+    slows_kernels: bool = False  # whether removing it could shorten the time in which kernels run
+
+
+def call_cause_of(title: str, doc: str, kind: str, told_by: Evidence = Evidence.LEADING) -> Cause:
+    return Cause(title, doc, kind, evidence=told_by, command="api {by}kind,function")
 
 
 CAUSES = {  # where several hold for a thread, it has the first
@@ -1298,51 +1377,88 @@ CAUSES = {  # where several hold for a thread, it has the first
         "Spilling",
         "a rapidsmpf spill, and the GPU work launched in it",
         in_range=lambda _: pl.col("is_spill"),
+        evidence=Evidence.SPILLS,
+        command="queries",
     ),
-    "alloc": Cause("Allocating GPU memory", "a CUDA call that allocates or frees GPU memory", call_kind="alloc"),
-    "pinned": Cause("Pinning host memory", "a CUDA call that pins or unpins host memory", call_kind="pinned"),
-    "copy": Cause("Copying", "a copy or memset, as a CUDA call or on the GPU", call_kind="copy"),
-    "launch": Cause("Launching kernels", "a CUDA call that launches a kernel", call_kind="launch"),
-    "load": Cause("Loading GPU code", "module loading or the JIT compiler", call_kind="load"),
-    "cuda": Cause("Other CUDA calls", "any other CUDA call, except those that wait for the GPU", call_kind="other"),
+    "alloc": call_cause_of("Allocating GPU memory", "a CUDA call that allocates or frees GPU memory", "alloc"),
+    "pinned": call_cause_of("Pinning host memory", "a CUDA call that pins or unpins host memory", "pinned"),
+    "copy": call_cause_of("Copying", "a copy or memset, as a CUDA call or on the GPU", "copy", Evidence.COPIES),
+    "launch": call_cause_of("Launching kernels", "a CUDA call that launches a kernel", "launch"),
+    "load": call_cause_of("Loading GPU code", "module loading or the JIT compiler", "load"),
+    "cuda": call_cause_of("Other CUDA calls", "any other CUDA call, except those that wait for the GPU", "other"),
     "gil": Cause(
         "Waiting for the GIL",
         "a wait for Python's GIL",
         in_range=lambda _: has_label(GIL_DOMAIN, GIL_WAIT_LABEL),
+        evidence=Evidence.GIL,
+        command="summary --total",
+        domain=GIL_DOMAIN,
     ),
     "metadata": Cause(
         "Reading metadata",
         "an operator that reads file metadata",
         in_range=lambda rules: has_label(rules.domain, *METADATA_LABELS),
+        command="summary --total",
     ),
     "scan": Cause(
         "Reading data",
         "a scan, or any read or write of kvikio's",
         in_range=lambda rules: is_scan(rules) | (pl.col("domain") == rules.kvikio_domain),
+        evidence=Evidence.FILES,
+        command="summary --total",
     ),
     "planning": Cause(
         "Planning",
         "translating the query's plan (ConvertIR)",
         in_range=lambda rules: has_label(rules.domain, PLANNING_LABEL),
+        command="summary --total --all-types",
+        has_operators=False,
     ),
     "host": Cause(
         "Host code",
         "any other operator, outside its CUDA calls",
         in_range=lambda _: is_operator() & (pl.col("label") != EXECUTION_LABEL),
+        evidence=Evidence.FILLERS,
+        command="summary --total --detail",
+        if_unexplained="this is time in operators, outside their CUDA calls",
     ),
     "shuffle": Cause(
         "Shuffling",
         "any other rapidsmpf range",
         in_range=lambda _: (pl.col("domain") == SHUFFLE_DOMAIN) & ~pl.col("is_poll"),
+        command="summary --total",
+        domain=SHUFFLE_DOMAIN,
     ),
     # No thread has the causes from here on.
-    "kernel": Cause("Kernels", "a kernel on a GPU"),
-    "migration": Cause("Migrating managed memory", "a migration of unified memory"),
-    "untraced": Cause("Untraced time", "time in which no thread or GPU has any other cause"),
-    "imbalance": Cause("Uneven ranks", "how much longer the slowest rank works than the average rank"),
+    "kernel": Cause("Kernels", "a kernel on a GPU", command="kernels {by}functor --detail", slows_kernels=True),
+    "migration": Cause(
+        "Migrating managed memory",
+        "a migration of unified memory",
+        command="copies {by}direction,reason",
+        slows_kernels=True,
+    ),
+    "untraced": Cause(
+        "Untraced time",
+        "time in which no thread or GPU has any other cause",
+        evidence=Evidence.FILLERS,
+        command="idle --gaps",
+        if_unexplained="no operator, CUDA call or GPU work was recorded in this time",
+        has_operators=False,
+    ),
+    "imbalance": Cause(
+        "Uneven ranks",
+        "how much longer the slowest rank works than the average rank",
+        evidence=Evidence.RANKS,
+        command="summary --by process --total",
+        has_operators=False,
+    ),
     "startup": Cause(
         "Start-up and shut-down",
         "in a report with no iterations, the time before the first operator or GPU work, and after the last",
+        evidence=Evidence.FILLERS,
+        command="idle --gaps",
+        if_unexplained="nothing in the report says what fills it",
+        has_operators=False,
     ),
 }
 CALL_CAUSES = tuple(name for name, cause in CAUSES.items() if cause.call_kind)
@@ -1355,42 +1471,59 @@ DEFAULT = "default"  # the value of a setting that was left alone, where no more
 
 
 class Setting(NamedTuple):
-    """A setting of the streaming engine that an environment variable controls, as of cudf-polars 26.10."""
+    """A setting of the streaming engine that an environment variable controls, as of cudf-polars 26.10 and 26.12."""
 
     name: str  # as in a results file
     prefix: str  # of its variable
     default: Value = DEFAULT
+    share_of_gpu: float = 0  # the default is no more than this share of the GPU's memory
+    remote_default: Value | None = None  # for remote files, if that differs
+    fallback: str = ""  # another variable, which gives the default
+    words: tuple[str, ...] = ()  # what its variable calls the values 0, 1 and so on
 
     @property
     def variable(self) -> str:
-        return self.prefix + self.name.upper().replace(".", "__")
+        return self.prefix + self.name.lstrip("_").upper().replace(".", "__")
 
 
 ENGINE_PREFIX = "CUDF_POLARS__"
 EXECUTOR_PREFIX = "CUDF_POLARS__EXECUTOR__"
 PARQUET_PREFIX = "CUDF_POLARS__PARQUET_OPTIONS__"
 RAPIDSMPF_PREFIX = "RAPIDSMPF_"
-IO_TASKS = "max_concurrent_io_tasks"  # one variable sets both of its parts, `.local` and `.remote`
-DEFAULT_IO_TASKS = {"local": 2, "remote": 8}
+POOL_THREADS = (
+    "num_py_executors"  # operators and reads share these. Only the runner and `from_options` obey its variable.
+)
+IO_TASKS = "max_concurrent_io_tasks"  # one variable sets both of its parts
+IO_LIMITS = {"local": f"{IO_TASKS}.local", "remote": f"{IO_TASKS}.remote"}
+SWITCHES = ("dynamic_planning", "join_filter_pushdown")  # in a results file, each is null if off, and else has parts
 SETTINGS = {
     setting.name: setting
     for setting in (
         Setting(IO_TASKS, EXECUTOR_PREFIX),
-        Setting("kvikio_nthreads", EXECUTOR_PREFIX, 4),
+        Setting(IO_LIMITS["local"], EXECUTOR_PREFIX, 2),
+        Setting(IO_LIMITS["remote"], EXECUTOR_PREFIX, 8),
+        Setting("kvikio_nthreads", EXECUTOR_PREFIX, 4, fallback="KVIKIO_NTHREADS"),
+        Setting("kvikio_remote_io_backend", EXECUTOR_PREFIX, 1, words=("EASY_THREADPOOL", "MULTI_POLL")),
         Setting("kvikio_request_ceiling", EXECUTOR_PREFIX, 256),
         Setting("kvikio_reactor_count", EXECUTOR_PREFIX, 24),
         Setting("kvikio_task_size", EXECUTOR_PREFIX),
         Setting("kvikio_bounce_buffer_bytes", EXECUTOR_PREFIX),
         Setting("kvikio_statistics", EXECUTOR_PREFIX, False),
-        Setting("target_partition_size", EXECUTOR_PREFIX, 1_500_000_000),
-        Setting("broadcast_limit", EXECUTOR_PREFIX, 16_000_000_000),
+        Setting("target_partition_size", EXECUTOR_PREFIX, 1_500_000_000, share_of_gpu=0.025),
+        Setting("broadcast_limit", EXECUTOR_PREFIX, 16_000_000_000, share_of_gpu=0.15),
         Setting("max_rows_per_partition", EXECUTOR_PREFIX, 1_000_000),
-        Setting("num_py_executors", EXECUTOR_PREFIX, 8),
+        Setting(POOL_THREADS, EXECUTOR_PREFIX, 8),
         Setting("client_device_threshold", EXECUTOR_PREFIX, 0.5),
         Setting("fallback_mode", EXECUTOR_PREFIX, "warn"),
         Setting("sink_to_directory", EXECUTOR_PREFIX),
+        Setting("parallel_sink_batches", EXECUTOR_PREFIX, False),
+        Setting("dynamic_planning", EXECUTOR_PREFIX, True),
         Setting("dynamic_planning.sample_chunk_count", EXECUTOR_PREFIX, 2),
-        Setting("max_footer_samples", PARQUET_PREFIX, 3),
+        Setting("dynamic_planning.infer_ordering", EXECUTOR_PREFIX, True),
+        Setting("join_filter_pushdown", EXECUTOR_PREFIX, False),
+        Setting("join_filter_pushdown.threshold", EXECUTOR_PREFIX, 0.5),
+        Setting("join_filter_pushdown.bloom_filter_max_size", EXECUTOR_PREFIX),
+        Setting("max_footer_samples", PARQUET_PREFIX, 3, remote_default=0),
         Setting("max_row_group_samples", PARQUET_PREFIX, 1),
         Setting("prefetch_file_metadata", PARQUET_PREFIX, False),
         Setting("chunked", PARQUET_PREFIX, True),
@@ -1398,14 +1531,17 @@ SETTINGS = {
         Setting("chunk_read_limit", PARQUET_PREFIX, 0),
         Setting("pass_read_limit", PARQUET_PREFIX, 0),
         Setting("use_hybrid_scan", PARQUET_PREFIX, False),
+        Setting("_hybrid_scan_stats_pruning", PARQUET_PREFIX, True),
         Setting("use_jit_filter", PARQUET_PREFIX, False),
         Setting("memory_resource_config.qualname", ENGINE_PREFIX),
         Setting("memory_resource_config.options", ENGINE_PREFIX),
         Setting("spill_device_limit", RAPIDSMPF_PREFIX, "80%"),
+        Setting("spill_host_limit", RAPIDSMPF_PREFIX),
+        Setting("disk_spill_dir", RAPIDSMPF_PREFIX),
         Setting("pinned_memory", RAPIDSMPF_PREFIX, True),
         Setting("pinned_initial_pool_size", RAPIDSMPF_PREFIX, 0),
         Setting("pinned_max_pool_size", RAPIDSMPF_PREFIX),
-        Setting("num_streaming_threads", RAPIDSMPF_PREFIX, 1),
+        Setting("num_streaming_threads", RAPIDSMPF_PREFIX, 4),
         Setting("num_streams", RAPIDSMPF_PREFIX, 16),
         Setting("periodic_spill_check", RAPIDSMPF_PREFIX, "1ms"),
         Setting("memory_reserve_timeout", RAPIDSMPF_PREFIX, "100ms"),
@@ -1413,11 +1549,12 @@ SETTINGS = {
         Setting("statistics", RAPIDSMPF_PREFIX, False),
     )
 }
-# These defaults are also capped at a share of the GPU's memory.
-DEFAULT_SHARES_OF_GPU = {"target_partition_size": 0.025, "broadcast_limit": 0.15}
+# Any other variable that may be read from a recorded environment must match both of these. The rest holds secrets.
+TUNING_VARIABLE = r"(?:CUDF_POLARS__|RAPIDSMPF_|KVIKIO_|LIBCUDF_|UCX_)[A-Z0-9_]+|[A-Z0-9_]+_THREADS"
+TUNING_VALUE = r"(?i)-?[0-9]{1,15}(?:\.[0-9]{1,6})? ?(?:%|[kmgt]i?b?|b)?|true|false|on|off|yes|no|y|n"
 
 # Two runs that differ in one of these did different work, so neither is a baseline for the other.
-WORK_NAMES = ("query_set", "scale_factor", "engine_name", "frontend", "n_workers", "io_mode")
+WORK_NAMES = ("query_set", "query_mode", "scale_factor", "engine_name", "frontend", "n_workers", "io_mode")
 
 
 class Setup(NamedTuple):
@@ -1427,8 +1564,38 @@ class Setup(NamedTuple):
     platform: Mapping[str, Value] = {}  # the data set and the hardware
     versions: Mapping[str, str] = {}  # by library
     commits: Mapping[str, str] = {}  # by library
-    settings: Mapping[str, Value] = {}  # a nested one has a dotted name
-    rapidsmpf_options: Mapping[str, Value] | None = None  # only those that were set; the others are at their default
+    settings: Mapping[str, Value] = {}  # and variables. A nested setting has a dotted name.
+    set_in: Mapping[str, Sequence[str]] = {}  # for each record that lists only what was set, the names in it
+    gpu_memory: int | None = None  # of the smallest GPU
+    is_remote: bool | None = None  # whether all of its data is, or none
+
+    def current(self, name: str) -> Value | None:
+        """A setting's value, or None if it is at a default that nothing recorded."""
+        whole = IO_TASKS if name in IO_LIMITS.values() else ""
+        fallback = SETTINGS[name].fallback if name in SETTINGS else ""
+        values = (self.settings.get(key, DEFAULT) for key in (name, whole, fallback))
+        return next((value for value in values if value != DEFAULT), None)
+
+    def default(self, name: str) -> Value:
+        """The value that a setting has if it is left alone, or DEFAULT if that is not known."""
+        setting = SETTINGS.get(name, Setting(name, ""))
+        if setting.share_of_gpu and self.gpu_memory:
+            return min(int(self.gpu_memory * setting.share_of_gpu), int(setting.default))
+        if setting.remote_default is not None and self.is_remote:
+            return setting.remote_default
+        return setting.default
+
+    def is_default_known(self, name: str) -> bool:
+        """Whether all that a setting's `default` depends on was recorded. Otherwise that is only the likeliest."""
+        setting = SETTINGS[name]
+        lacks_gpu = setting.share_of_gpu and not self.gpu_memory
+        lacks_data = setting.remote_default is not None and self.is_remote is None
+        return not (lacks_gpu or lacks_data or self.current(name))
+
+    def number(self, name: str) -> int:
+        """A whole-number setting as it was in force."""
+        value = self.current(name)
+        return value if isinstance(value, int) else int(self.default(name))
 
 
 def value_text(value: object) -> str:
@@ -1439,9 +1606,23 @@ def value_text(value: object) -> str:
     return text[:10] if re.fullmatch(r"[0-9a-f]{40}", text) else text
 
 
-def assignment(name: str, value: object) -> str:
-    """The `NAME=value` that gives a setting a value, quoted for a shell."""
-    return f"{SETTINGS[name].variable}={shell_word(value_text(value))}"
+def assignments(values: Mapping[str, Value], setup: Setup) -> list[str]:
+    """The `NAME=value` words, quoted for a shell, that give some settings and variables their values.
+
+    One variable has both limits on reads, so the limit that is not among the values keeps that of `setup`.
+    """
+    texts = {}
+    for name, value in values.items():
+        if name in IO_LIMITS.values():
+            limits = {transport: values.get(part, setup.number(part)) for transport, part in IO_LIMITS.items()}
+            are_equal = len(set(limits.values())) == 1
+            texts[SETTINGS[IO_TASKS].variable] = str(value) if are_equal else json.dumps(limits, separators=(",", ":"))
+        elif name in SETTINGS:
+            words: dict[Value, str] = dict(enumerate(SETTINGS[name].words))
+            texts[SETTINGS[name].variable] = words.get(value) or value_text(value)
+        elif re.fullmatch(TUNING_VARIABLE, name):
+            texts[name] = value_text(value)
+    return [f"{variable}={shell_word(text)}" for variable, text in texts.items()]
 
 
 # ---- Measures
@@ -1557,8 +1738,8 @@ FOREVER = 2**62  # later than any time
 SLICE_ROWS = 1 << 17  # about as many events as can be worked on in the CPU's cache
 
 
-def by_start(frame: pl.DataFrame) -> pl.DataFrame:
-    return frame if frame["start"].is_sorted() else frame.sort("start", maintain_order=True)
+def by_start(spans: pl.DataFrame) -> pl.DataFrame:
+    return spans if spans["start"].is_sorted() else spans.sort("start", maintain_order=True)
 
 
 def unknown_rows(count: int) -> pl.Series:
@@ -1690,7 +1871,7 @@ def split_by_priority(windows: pl.DataFrame, layers: Sequence[pl.DataFrame]) -> 
     """
     top_layer, *lower_layers = map(coverage_of, layers)
     waiting = [*(layer.pieces() for layer in lower_layers), windows.select("start", "end")]
-    spans = pl.concat(frame.with_columns(turn=pl.lit(turn)) for turn, frame in enumerate(waiting)).rechunk()
+    spans = pl.concat(pieces.with_columns(turn=pl.lit(turn)) for turn, pieces in enumerate(waiting)).rechunk()
     uncovered = windows["end"] - windows["start"]
     parts = []
     for turn in range(len(layers)):
@@ -1784,19 +1965,19 @@ class ThreadAxis:
         start = offset + self.origin
         return pl.DataFrame({"process": process, "thread": thread, "start": start, "end": start + (ends - starts)})
 
-    def innermost(self, among: Array, points: Array) -> Array:
-        """For each point, the row of the innermost range that is open there, or -1. `among` is a mask of the rows."""
-        rows = np.flatnonzero(among)
+    def innermost(self, candidates: Array, points: Array) -> Array:
+        """For each point, the row of the innermost range that is open there, or -1. `candidates` masks the rows."""
+        rows = np.flatnonzero(candidates)
         last_started = np.searchsorted(self.start[rows], points, side="right") - 1
         found = last_above(self.end[rows], last_started, points)
         return np.asarray(np.append(rows, -1)[found])
 
-    def outermost(self, among: Array, points: Array, inside: Array) -> Array:
-        """For each point, the row of the outermost range that is open there, or -1. `among` is a mask of the rows.
+    def outermost(self, candidates: Array, points: Array, inside: Array) -> Array:
+        """For each point, the row of the outermost range that is open there, or -1. `candidates` masks the rows.
 
         `inside` has a row for each point, or -1. Ranges that began before that row's, or enclose it, are left out.
         """
-        rows = np.flatnonzero(among)
+        rows = np.flatnonzero(candidates)
         differs_from_previous = np.append(True, (self.start[1:] != self.start[:-1]) | (self.end[1:] != self.end[:-1]))
         places = np.arange(len(differs_from_previous))
         first_with_same_times = np.append(np.maximum.accumulate(differs_from_previous * places), 0)
@@ -1816,8 +1997,9 @@ def outermost_rows(spans: pl.DataFrame) -> Array:
     """The row numbers of the spans that are not inside another of their thread, in order of start."""
     axis = ThreadAxis(spans)
     rows = np.argsort(axis.start, kind="stable")
-    if (np.diff(axis.start[rows]) == 0).any():  # of two that start together, the longer must come first
-        rows = np.lexsort((-axis.end, axis.start))
+    if (np.diff(axis.start[rows]) == 0).any():
+        # Of those that start together the longest holds the rest, except those of no length, as a coarse clock gives.
+        rows = np.lexsort((-axis.end, axis.end > axis.start, axis.start))
     latest_end_so_far = np.maximum.accumulate(axis.end[rows[:-1]])
     sticks_out = (axis.end[rows[1:]] > latest_end_so_far) | (axis.start[rows[1:]] >= latest_end_so_far)
     rows = rows[np.append(True, sticks_out)[: len(rows)]]
@@ -1840,13 +2022,13 @@ def time_slices(events: Frames, cuts: Iterable[int] = ()) -> Iterator[TimeSlice]
     """
     marks_per_slice = 16
     step = SLICE_ROWS // marks_per_slice + 1
-    marks = sorted(start for frame in events.values() for start in frame["start"].gather_every(step).slice(1))
+    marks = sorted(start for spans in events.values() for start in spans["start"].gather_every(step).slice(1))
     edges = pl.Series(sorted({-FOREVER, *marks[marks_per_slice - 1 :: marks_per_slice], *cuts, FOREVER}))
-    firsts = {name: frame["end"].cum_max().search_sorted(edges, side="left") for name, frame in events.items()}
-    pasts = {name: frame["start"].search_sorted(edges, side="left") for name, frame in events.items()}
+    firsts = {name: spans["end"].cum_max().search_sorted(edges, side="left") for name, spans in events.items()}
+    pasts = {name: spans["start"].search_sorted(edges, side="left") for name, spans in events.items()}
     for index, (start, end) in enumerate(itertools.pairwise(edges)):
-        nearby = {name: frame[firsts[name][index] : pasts[name][index + 1]] for name, frame in events.items()}
-        yield TimeSlice(start, end, {name: frame.filter(pl.col("end") >= start) for name, frame in nearby.items()})
+        nearby = {name: spans[firsts[name][index] : pasts[name][index + 1]] for name, spans in events.items()}
+        yield TimeSlice(start, end, {name: spans.filter(pl.col("end") >= start) for name, spans in nearby.items()})
 
 
 class Pieces(NamedTuple):
@@ -1994,7 +2176,9 @@ def t_quantile(probability: float, freedom: int) -> float:
 ALPHA = 0.05  # the chance of a false alarm, which all the queries of a suite share
 BORROWED_FREEDOM = 4  # degrees of freedom that the suite's noise lends to one query
 SMALLEST_SPIKE = 1.2  # times the median
-FAR_SLOWER = 1.15  # by which every iteration must be slower for an unclear query to stop the gate
+USUAL_DRIFT = 0.01  # how much identical runs are taken to differ at least, unless --drift says
+UNREPEATED_DRIFT = 0.03  # the same in a sweep with no repeats, where too little would invent winners
+SPIKE_ALPHA = 0.01  # the chance of calling NEW spikier than BASE when it is not
 
 
 class Noise(NamedTuple):
@@ -2102,9 +2286,34 @@ def judge(
     return judgements
 
 
-def always_far_slower(base: Sequence[float], new: Sequence[float]) -> bool:
-    """Whether even the fastest of 3 or more new iterations is far slower than the slowest old one."""
-    return len(new) >= 3 and bool(base) and min(new) > FAR_SLOWER * max(base)
+def judge_suite(judgements: Iterable[Judgement], threshold: float) -> Judgement | None:
+    """A judgement on the mean of some queries' changes. It can show a change too small to show in any one of them."""
+    changes = []
+    variances = []
+    freedom = 0
+    drift = 0.0
+    for judged in judgements:
+        if judged.noise and judged.change is not None:
+            changes.append(judged.change)
+            variances.append(judged.noise.variance * (1 / len(judged.base) + 1 / len(judged.new)))
+            freedom += len(judged.base) + len(judged.new) - 2
+            drift = judged.noise.drift
+    if len(changes) < 2:
+        return None
+    error = math.sqrt(statistics.fmean(variances) / len(changes) + 2 * drift**2)
+    margin = t_quantile(1 - ALPHA, min(freedom, 1000)) * error
+    change = statistics.fmean(changes)
+    return Judgement(verdict_on(change, margin, threshold), change, margin)
+
+
+def sign_test(hits: int, tries: int, chance: float) -> float:
+    """The probability of at least so many hits, if each try is one by some chance between 0 and 1."""
+
+    def log_probability(count: int) -> float:
+        ways = math.lgamma(tries + 1) - math.lgamma(count + 1) - math.lgamma(tries - count + 1)
+        return ways + count * math.log(chance) + (tries - count) * math.log1p(-chance)
+
+    return math.fsum(math.exp(log_probability(count)) for count in range(hits, tries + 1))
 
 
 # ---- Several set-ups: the rule of `sweep`
@@ -2149,6 +2358,8 @@ def total_noise(runs: Sequence[Iterable[Sequence[float]]]) -> float:
 SHORTEST_STRETCH = 3  # runs that a change must last to be a step
 BAD_NIGHT = 4  # no run counts for more sigmas than this, so one bad night is no step
 LEAST_SIGMA = 0.01
+BLOCK_RUNS = 150  # that are searched for steps at once
+BLOCK_EDGE = 20
 
 
 def history_noise(levels: Sequence[float]) -> float:
@@ -2192,25 +2403,44 @@ def stretch_costs(levels: Array, sigma: float) -> Array:
     return matrix
 
 
-def find_steps(levels: Sequence[float]) -> list[int]:
-    """The index of the first run after each step, among one query's log durations.
-
-    The steps are those that make the cheapest stretches. Each costs 2 ln N, so a longer history needs more evidence.
-    """
-    if len(levels) < 2 * SHORTEST_STRETCH:
-        return []
-    costs = stretch_costs(np.array(levels), history_noise(levels)) + 2 * math.log(len(levels))
+def cheapest_steps(levels: Sequence[float], sigma: float, penalty: float) -> list[int]:
+    """The index of the first run of each stretch but the first, where the stretches and their penalties cost least."""
+    costs = stretch_costs(np.array(levels), sigma) + penalty
     cheapest = np.zeros(len(levels) + 1)  # for the runs before each index
     last_step = [0]  # where the last stretch of that cheapest choice begins
     for past in range(1, len(levels) + 1):
         totals = cheapest[:past] + costs[:past, past]
         last_step.append(int(totals.argmin()))
-        cheapest[past] = totals.min()
+        cheapest[past] = totals[last_step[-1]]
     steps = []
     step = len(levels)
     while step := last_step[step]:
         steps.append(step)
     return sorted(steps)
+
+
+def find_steps(levels: Sequence[float]) -> list[int]:
+    """The index of the first run after each step, among one query's log durations.
+
+    The steps are those that make the cheapest stretches. Each costs 2 ln N, so a longer history needs more evidence.
+    Trying every stretch takes quadratic time, so a long history is searched in blocks that overlap. A step near the
+    edge of a block is left to its neighbour, which sees more of the runs on both sides.
+    """
+    if len(levels) < 2 * SHORTEST_STRETCH:
+        return []
+    sigma = history_noise(levels)
+    steps = [0]
+    first = 0
+    while True:
+        block = levels[first : first + BLOCK_RUNS]
+        is_last = first + BLOCK_RUNS >= len(levels)
+        earliest = 0 if first == steps[-1] else BLOCK_EDGE // 2
+        latest = len(block) if is_last else BLOCK_RUNS - BLOCK_EDGE
+        found = cheapest_steps(block, sigma, penalty=2 * math.log(len(levels)))
+        steps += [first + step for step in found if earliest <= step <= latest]
+        if is_last:
+            return steps[1:]
+        first = max(steps[-1], first + BLOCK_RUNS - 2 * BLOCK_EDGE)
 
 
 class LateChange(NamedTuple):
@@ -2309,6 +2539,16 @@ NCU_SUFFIXES = (NCU_SUFFIX, COMPRESSED_NCU_SUFFIX)
 EXPORT_SUFFIXES = {"sqlite": ".sqlite", "parquetdir": "_pqtdir"}
 METADATA_TABLES = ("META_DATA_EXPORT", "EXPORT_META_DATA")
 EXPORT_TABLES = (NVTX, API, *GPU_WORK_TABLES, "StringIds", "ANALYSIS_DETAILS", *METADATA_TABLES)
+# The tables that cpr may read. Any other file in a parquet export can be the user's own.
+NSYS_TABLE = "|".join(
+    [
+        r"(?:ENUM|TARGET_INFO|META_DATA|CUPTI_ACTIVITY_KIND)_[A-Z_]+|[A-Z0-9_]+_WORKLOAD",
+        "DIAGNOSTIC_EVENT|PROCESSES|ProcessStreams|ThreadNames",
+        *EXPORT_TABLES,
+        *(table for kind in KINDS.values() for table in kind.sources),
+        CALL_CHAINS,
+    ]
+)
 PAGE_MARK = '<meta name="generator" content="cpr">'
 
 
@@ -2519,10 +2759,15 @@ def find_reports(names: Sequence[str | os.PathLike[str]], tell: Tell, *, ncu: bo
     return without_own_exports(reports or [path for path in given if identify(path)])
 
 
+def table_files(export: Path) -> list[Path]:
+    """The files of a parquet export that cpr may read."""
+    return [file for file in sorted(export.glob("*.parquet")) if re.fullmatch(NSYS_TABLE, file.stem)]
+
+
 def fingerprint(path: Path) -> str:
     """Size and a checksum, which survive a copy as an mtime does not. A big file is sampled, with both its ends."""
     if path.is_dir():
-        parts = [f"{file.name} {fingerprint(file)}" for file in sorted(path.glob("*.parquet"))]
+        parts = [f"{file.name} {fingerprint(file)}" for file in table_files(path)]
         return f"{len(parts)}:{zlib.crc32(os.fsencode(' '.join(parts))):08x}"
     size = path.stat().st_size
     block = 1 << 15
@@ -2679,6 +2924,10 @@ class Export:
 
     def read_piece(self, table: str, wanted: Mapping[str, Wanted], only: RowFilter | None, piece: int) -> Arrays:
         raise NotImplementedError
+
+    def names(self, ids: Sequence[int]) -> dict[int, str]:
+        """Some `strings` that may be shown and cached."""
+        return {number: without_credentials(text) for number, text in self.strings(ids).items() if text}
 
     def has(self, table: str, column: str) -> bool:
         return column in self.schema.get(table, ())
@@ -2907,7 +3156,7 @@ class ParquetExport(Export):
 
     def __init__(self, path: Path) -> None:
         super().__init__(path)
-        for file in path.glob("*.parquet"):
+        for file in table_files(path):
             with self.open_table(file.stem) as parquet:
                 self.schema[file.stem] = parquet.schema_arrow.names
 
@@ -2964,21 +3213,21 @@ class ParquetExport(Export):
         needed = {name for column in wanted.values() for name in column.columns}
         if only:
             needed.add(only.column)
-        frame = self.frame(table, [name for name in self.schema[table] if name in needed], piece)
-        if only and only.column in frame:
-            frame = frame.filter(pl.col(only.column).is_in(only.values).fill_null(False) == only.keep)
-        return {name: self.parse(frame, column) for name, column in wanted.items()}
+        rows = self.frame(table, [name for name in self.schema[table] if name in needed], piece)
+        if only and only.column in rows:
+            rows = rows.filter(pl.col(only.column).is_in(only.values).fill_null(False) == only.keep)
+        return {name: self.parse(rows, column) for name, column in wanted.items()}
 
-    def parse(self, frame: pl.DataFrame, wanted: Wanted) -> Array:
-        present = [pl.col(column) for column in wanted.columns if column in frame]
+    def parse(self, rows: pl.DataFrame, wanted: Wanted) -> Array:
+        present = [pl.col(column) for column in wanted.columns if column in rows]
         if not present:
-            return np.full(len(frame), self.no_text if wanted.text else wanted.default, wanted.dtype)
+            return np.full(len(rows), self.no_text if wanted.text else wanted.default, wanted.dtype)
         if wanted.text:
-            texts = frame.select(pl.coalesce(present).cast(pl.Binary).fill_null(b"").bin.encode("hex")).to_series()
+            texts = rows.select(pl.coalesce(present).cast(pl.Binary).fill_null(b"").bin.encode("hex")).to_series()
             codes = {text: self.text_codes[text.encode()] for text in texts.unique()}
             return texts.replace_strict(codes, return_dtype=pl.Int64).to_numpy().astype(wanted.dtype)
         value = math.prod(present, start=pl.lit(1)) if wanted.multiply else pl.coalesce(present)
-        return frame.select(pl.coalesce(value, wanted.default)).to_series().to_numpy().astype(wanted.dtype)
+        return rows.select(pl.coalesce(value, wanted.default)).to_series().to_numpy().astype(wanted.dtype)
 
 
 def first_line(error: BaseException) -> str:
@@ -3053,7 +3302,7 @@ def threads_in(export: Export, table: str, only: RowFilter | None = None) -> pl.
 def words_of(export: Export, ids: pl.Series, tidy: Callable[[str], str] = str) -> pl.Series:
     """The strings behind a column of ids, tidied, as a categorical column. Python sees each distinct one once."""
     distinct = ids.unique().sort()
-    texts = export.strings(distinct.to_list())
+    texts = export.names(distinct.to_list())
     words = pl.Series([tidy(texts.get(number) or "unknown") for number in distinct], dtype=pl.Categorical)
     return words.gather(distinct.search_sorted(ids))
 
@@ -3073,8 +3322,7 @@ def without_callbacks(export: Export) -> RowFilter:
 
 
 def clean_label(label: str) -> str:
-    label = label.strip()
-    return without_credentials(label) if label.startswith(("SplitScan: ", "FusedScan: ")) else label
+    return without_credentials(label.strip())
 
 
 def label_column(export: Export, text_codes: Array, string_ids: Array) -> pl.Series:
@@ -3155,7 +3403,7 @@ def with_domains(events: pl.DataFrame) -> pl.DataFrame:
 
 def last_event_times(frames: Iterable[pl.DataFrame]) -> dict[int, int]:
     """For each process, the latest time in some tables of spans."""
-    latest = [frame.group_by("process").agg(last=pl.max_horizontal("start", "end").max()) for frame in frames]
+    latest = [spans.group_by("process").agg(last=pl.max_horizontal("start", "end").max()) for spans in frames]
     return dict(pl.concat(latest).group_by("process").max().rows())
 
 
@@ -3302,7 +3550,7 @@ def take_names(export: Export, kernels: Arrays) -> pl.DataFrame:
     firsts = firsts.gather(keys.gather(firsts).arg_sort())
     kernels["name_row"] = keys.gather(firsts).search_sorted(keys).to_numpy()
     distinct = ids[firsts].rows()
-    texts = export.strings(sorted({number for row in distinct if min(row) > GRAPH_NAME_ID for number in row}))
+    texts = export.names(sorted({number for row in distinct if min(row) > GRAPH_NAME_ID for number in row}))
 
     def names_of(short: int, full: int, mangled: int) -> Row:
         if short == GRAPH_NAME_ID:
@@ -3428,7 +3676,6 @@ class LaunchFinder:
         for work in self.works:
             keys = pl.Series(self.keys(work))  # Polars searches for millions of keys twice as fast as NumPy
             slots = pl.Series(self.sought).search_sorted(keys, side="left").to_numpy()
-            del work["correlation"]
             work["thread"] = self.threads[slots]
             work["launch"] = self.launches[slots]
             np.copyto(work["launch"], work["start"], where=work["thread"] < 0)
@@ -3440,19 +3687,19 @@ def work_frame(export: Export, work: Arrays) -> pl.DataFrame:
         order = np.argsort(work["start"], kind="stable")
         for name in work:
             work[name] = work[name][order]
-    frame = pl.DataFrame(work).with_columns(thread=pl.when(pl.col("thread") >= 0).then("thread"))
+    events = pl.DataFrame(work).with_columns(thread=pl.when(pl.col("thread") >= 0).then("thread"))
     physical = {
         pid << 32 | device: gpu
         for pid, device, gpu in export.small("TARGET_INFO_CUDA_DEVICE", "pid", "cudaId", "gpuId")
         if None not in (pid, device, gpu) and device != gpu
     }
     if not physical:
-        return frame
+        return events
     pid = pl.col("process").cast(pl.Int64) % 2**24
-    return frame.with_columns(
+    return events.with_columns(
         (pid * 2**32 + pl.col(key)).replace_strict(physical, default=pl.col(key), return_dtype=pl.Int32).alias(key)
         for key in ("device", "source", "target")
-        if key in frame
+        if key in events
     )
 
 
@@ -3491,6 +3738,7 @@ class CudaUse(NamedTuple):
     last: int  # the time of its last record
     devices: list[int]
     lost_kernels: bool  # it has launches, and no kernel at all
+    lost_copies: bool  # it has copy calls, and no transfer at all
 
 
 class NsysWarning(NamedTuple):
@@ -3506,7 +3754,7 @@ class Failure(NamedTuple):
 
 
 class Facts(NamedTuple):
-    """What an export says besides its events. It is cached, so it holds nothing of the recorded environment."""
+    """What an export says besides its events. It is cached, so of the environment it holds only the settings."""
 
     exporter: str | None
     session: str | None  # the same for every copy and export of a recording
@@ -3531,6 +3779,8 @@ class Facts(NamedTuple):
     warnings: list[NsysWarning]
     cuda: list[CudaUse]
     failures: list[Failure]
+    settings: dict[str, Value] | None  # those among its variables; None if it has no recorded environment
+    is_runner: bool | None  # whether the program was the benchmark runner; None if nothing says what it was
 
     @classmethod
     def from_json(cls, stored: Row) -> Facts:
@@ -3564,10 +3814,26 @@ def read_failures(export: Export) -> list[Failure]:
     return unique(failures)
 
 
+def read_settings(export: Export) -> dict[str, Value] | None:
+    rows = export.small("META_DATA_CAPTURE", "name", "value")
+    if not any(name in ("PROCESS_0:COMMAND", "PROCESS_0:ENVIRONMENT_VARIABLE") for name, _ in rows):
+        return None
+    variables = [str(value).partition("=") for name, value in rows if name == "PROCESS_0:ENVIRONMENT_VARIABLE"]
+    return settings_among({name: quoted.removeprefix('"').removesuffix('"') for name, _, quoted in variables})
+
+
+def is_of_runner(export: Export) -> bool | None:
+    """Whether the profiled program is the benchmark runner, by its command or else by what it printed."""
+    words = export.capture_settings(r"PROCESS_0:(COMMAND|ARGUMENT_\d+)").values()
+    if any(re.search(r"benchmarks[./]pds|--frontend\b", word) for word in words):
+        return True
+    return bool(export.string_ids(" - Iteration ", " finished in ")) if words else None
+
+
 def read_warnings(export: Export) -> list[NsysWarning]:
     """nsys's own warnings and errors, each once for each process."""
     return unique(
-        NsysWarning(" ".join(str(text).split()), pid_of((global_pid or 0) >> 24) or None)
+        NsysWarning(without_credentials(" ".join(str(text).split())), pid_of((global_pid or 0) >> 24) or None)
         for severity, text, global_pid in export.small("DIAGNOSTIC_EVENT", "severity", "text", "globalPid")
         if severity in (2, 3)
     )
@@ -3582,10 +3848,10 @@ def read_gpus(export: Export, used: Iterable[int]) -> list[Gpu]:
     return [described.get(number, Gpu(number)) for number in used]
 
 
-def processes_that_launch(export: Export) -> set[int]:
-    """The processes that launched a kernel. `cudaLaunchHostFunc` launches none."""
-    launches = set(export.string_ids("Launch")) - set(export.string_ids("LaunchHostFunc"))
-    return set(threads_in(export, API, RowFilter("nameId", sorted(launches)))["process"])
+def callers_of(export: Export, word: str, but: str = "") -> set[int]:
+    """The processes that called a CUDA function whose name holds a word, other than those that hold another."""
+    names = set(export.string_ids(word)) - set(export.string_ids(but) if but else ())
+    return set(threads_in(export, API, RowFilter("nameId", sorted(names)))["process"])
 
 
 def read_cuda_use(export: Export, tables: Frames, last_calls: Mapping[int, int]) -> list[CudaUse]:
@@ -3595,26 +3861,31 @@ def read_cuda_use(export: Export, tables: Frames, last_calls: Mapping[int, int])
     decompression = tables["names"].filter(kernel=DECOMPRESSION_NAME)["name_row"].to_list()
     true_kernels = tables["kernels"].lazy().filter(~pl.col("name_row").is_in(decompression))
     without_kernels = set(last_calls) - set(true_kernels.select(pl.col("process").unique()).collect()["process"])
-    lost_kernels = without_kernels and without_kernels & processes_that_launch(export)
+    lost_kernels = without_kernels and without_kernels & callers_of(export, "Launch", but="LaunchHostFunc")
+    # A copy that is captured into a graph makes no transfer of its own, so a process with graphs has lost none.
+    without_copies = set(last_calls) - set(only_copies(tables["copies"])["process"].unique())
+    lost_copies = without_copies and without_copies & callers_of(export, "Memcpy")
+    lost_copies = lost_copies and lost_copies - callers_of(export, "Graph")
     uses = []
     for process in sorted({*by_process, *last_calls}):
         work = by_process.get(process, [])
         last = max([last_calls.get(process, -FOREVER), *(row["end"] for row in work)])
-        uses.append(CudaUse(process, last, sorted({row["device"] for row in work}), process in lost_kernels))
+        devices = sorted({row["device"] for row in work})
+        uses.append(CudaUse(process, last, devices, process in lost_kernels, process in lost_copies))
     return uses
 
 
 def distinct_values(tables: Frames, column: str) -> list[int]:
-    return sorted({value for frame in tables.values() if column in frame for value in frame[column].unique()})
+    return sorted({value for table in tables.values() if column in table for value in table[column].unique()})
 
 
 def extreme_times(tables: Frames) -> list[int]:
     """The earliest and the latest value of every column of times."""
     times: list[int] = []
-    for frame in tables.values():
+    for table in tables.values():
         for key in ("launch", "start", "end"):
-            if key in frame and len(frame):
-                times += frame.select(low=pl.min(key), high=pl.max(key)).row(0)
+            if key in table and len(table):
+                times += table.select(low=pl.min(key), high=pl.max(key)).row(0)
     return times
 
 
@@ -3637,7 +3908,7 @@ def read_facts(export: Export, tables: Frames, domains: Iterable[str], last_call
     has_own_bounds = export.clock and "--times" not in (export.partial or "")
     bounds = [*event_times, 0, export.clock.duration] if export.clock and has_own_bounds else event_times
     is_whole = export.metadata and not export.partial and not export.path.is_dir()
-    commands = dict(export.small("PROCESSES", "pid", "name"))
+    commands = {pid: without_credentials(str(name)) for pid, name in export.small("PROCESSES", "pid", "name") if name}
     unlaunched = length().filter(pl.col("thread").is_null())
     return Facts(
         exporter=export.metadata.get("EXPORT_PRODUCT_VERSION"),
@@ -3663,6 +3934,8 @@ def read_facts(export: Export, tables: Frames, domains: Iterable[str], last_call
         warnings=read_warnings(export),
         cuda=read_cuda_use(export, tables, last_calls),
         failures=read_failures(export),
+        settings=read_settings(export),
+        is_runner=is_of_runner(export),
     )
 
 
@@ -3724,7 +3997,7 @@ def without_version(function: str) -> str:
 
 
 def read_calls(export: Export) -> pl.DataFrame:
-    calls = read_spans(export, API, {"name": NAME_ID})
+    calls = read_spans(export, API, {"name": NAME_ID, "correlation": Wanted(("correlationId",), NO_CALL, "uint32")})
     rows = outermost_rows(calls)
     # A column at a time, and with NumPy, which gives the old column's memory back at once.
     calls = pl.DataFrame({key: calls.drop_in_place(key).to_numpy()[rows] for key in calls.columns})
@@ -3866,7 +4139,7 @@ ON_DEMAND_READERS = {
 
 
 # ---- The benchmark runner's results file: the set-up of a run
-# Only what is shown is taken from it: its `extra_info`, command line and tracebacks can hold secrets.
+# Only what is shown is taken from it: its environment, command line and tracebacks can hold secrets.
 
 # Runners before 26.06 keep their settings at the top level.
 OLD_SETTING_NAMES = comma_separated(
@@ -3892,7 +4165,12 @@ def setup_value(recorded: object) -> Value | None:
             return setup_value(float(recorded) if "." in recorded else int(recorded))
         case str():
             return without_credentials(recorded)
-    return without_credentials(json.dumps(recorded, sort_keys=True))
+    return cleaned_json(json.dumps(recorded, sort_keys=True))
+
+
+def cleaned_json(text: str) -> str:
+    """JSON with clean URLs. Each string is taken alone, so that a query string takes no later value with it."""
+    return re.sub(r'"(?:\\.|[^"\\])*"', lambda match: json.dumps(without_credentials(json.loads(match.group()))), text)
 
 
 def known_values(recorded: Mapping[str, object]) -> dict[str, Value]:
@@ -3901,10 +4179,12 @@ def known_values(recorded: Mapping[str, object]) -> dict[str, Value]:
 
 
 def flat_settings(options: Row, prefix: str = "") -> dict[str, Value]:
-    """Nested options under dotted names. Null means that a setting was left at its default."""
+    """Nested options under dotted names. Null means that a setting was left at its default, or that a switch is off."""
     settings: dict[str, Value] = {}
     for key, recorded in options.items():
         name = prefix + key
+        if name in SWITCHES:
+            settings[name] = recorded not in (None, False)
         if isinstance(recorded, dict) and name in SETTING_GROUPS:
             members = dict(recorded)
             if "name" in members:  # the executor's name is the value of `executor`
@@ -3912,9 +4192,38 @@ def flat_settings(options: Row, prefix: str = "") -> dict[str, Value]:
             settings |= flat_settings(members)
         elif isinstance(recorded, dict) and name != "memory_resource_config.options":
             settings |= flat_settings(recorded, f"{name}.")
-        else:
+        elif name not in SWITCHES:
             value = setup_value(recorded)
             settings[name] = DEFAULT if value is None else value
+    return settings
+
+
+def setting_from_variable(setting: Setting, text: str) -> dict[str, Value]:
+    """The value that a variable gives its setting, in the form in which a results file has it."""
+    if text.upper() in setting.words:
+        return {setting.name: setting.words.index(text.upper())}
+    if isinstance(setting.default, bool):
+        return {setting.name: text.lower() in ("1", "true", "yes", "y", "on")}
+    with suppress(ValueError):
+        if isinstance(parts := json.loads(text), dict):
+            return flat_settings({setting.name: parts})
+    return known_values({setting.name: text})
+
+
+def settings_among(environment: Mapping[str, object]) -> dict[str, Value]:
+    """The settings and tuning variables of a recorded environment. Nothing else of it may leave here."""
+    by_variable = {setting.variable: setting for setting in SETTINGS.values()}
+    settings: dict[str, Value] = {}
+    for variable, recorded in environment.items():
+        text = str(recorded).strip()
+        if not re.fullmatch(TUNING_VARIABLE, variable):
+            continue
+        if recorded is None:
+            settings[by_variable[variable].name if variable in by_variable else variable] = DEFAULT
+        elif variable in by_variable:
+            settings |= setting_from_variable(by_variable[variable], text)
+        elif re.fullmatch(TUNING_VALUE, text):
+            settings |= known_values({variable: text})
     return settings
 
 
@@ -3950,8 +4259,25 @@ def read_setup(line: Row) -> Setup:
     rapidsmpf = options.pop("rapidsmpf_options", None)
     settings = flat_settings({name: line[name] for name in OLD_SETTING_NAMES if name in line})
     settings |= flat_settings(options.get("config_options", options))  # before 26.06 they are not nested twice
-    rapidsmpf_options = None if rapidsmpf is None else known_values(rapidsmpf)
-    return Setup(known_values(work), known_values(platform), versions, commits, settings, rapidsmpf_options)
+    set_in = {}
+    if rapidsmpf is not None:
+        left_alone = {name: setting.default for name, setting in SETTINGS.items() if setting.prefix == RAPIDSMPF_PREFIX}
+        settings |= left_alone | known_values(rapidsmpf)
+        set_in["rapidsmpf"] = list(known_values(rapidsmpf))
+    match line:
+        case {"extra_info": {"environment": dict(environment)}}:
+            settings |= {name: value for name, value in settings_among(environment).items() if name not in settings}
+    gpu_memory = settings.get("min_device_size")
+    return Setup(
+        known_values(work),
+        known_values(platform),
+        versions,
+        commits,
+        settings,
+        set_in,
+        gpu_memory=gpu_memory if isinstance(gpu_memory, int) else None,
+        is_remote=bool(re.match(REMOTE_PATH, str(line["dataset_path"]))) if line.get("dataset_path") else None,
+    )
 
 
 # ---- The benchmark runner's results file: durations and traces
@@ -3963,36 +4289,35 @@ class Record(NamedTuple):
     """One iteration of one query."""
 
     query: Query
-    iteration: int  # -1 if the query failed before its first
-    duration_ns: int | None  # None if it failed
-    spilled_bytes: int | None  # None without rapidsmpf's statistics
+    iteration: int | None  # -1 if the query failed before its first
+    duration_ns: int | None  # None if it is no sample: it failed, was cut short or fell back to the CPU
+    spilled_bytes: int | None = None  # None without rapidsmpf's statistics
+    exception: str | None = None  # the class of what it raised
+    rank_durations: Sequence[int] = ()  # in a report, how long it took on each rank
 
 
-class LoggedRun(NamedTuple):
-    """A run in a results file: one line, or several neighbours that each have some of its queries."""
+class LoggedLine(NamedTuple):
+    """One line of a results file. It is a run, or some of a run's queries."""
 
-    lines: list[int]
+    number: int
+    identity: str  # the same in every copy of the line
     started: int | None  # UTC, in ns
     setup: Setup
     records: list[Record]
     has_traces: bool
 
-    @property
-    def first_line(self) -> int:
-        return min(self.lines)
+    @classmethod
+    def from_json(cls, stored: Sequence[Any]) -> LoggedLine:
+        line = cls(*stored)
+        return line._replace(setup=Setup(*line.setup), records=list(itertools.starmap(Record, line.records)))
 
-    def is_continued_by(self, later: LoggedRun) -> bool:
-        """Whether a later line is more of this run, made a query at a time: same set-up, and no query in common."""
-        if not (self.records and later.records and self.setup == later.setup):
-            return False
-        return {record.query for record in self.records}.isdisjoint(record.query for record in later.records)
 
-    def joined_with(self, later: LoggedRun) -> LoggedRun:
-        return self._replace(
-            lines=self.lines + later.lines,
-            records=self.records + later.records,
-            has_traces=self.has_traces and later.has_traces,
-        )
+def exception_class(traceback: str) -> str | None:
+    """The class of a traceback's last exception. Nothing else may be taken from it."""
+    *_, last = traceback.split("Traceback (most recent call last):")
+    first_unindented = next((line for line in last.splitlines() if line[:1].strip()), "")
+    match = re.match(r"(?:\w+\.)*(?P<name>[A-Z][A-Za-z]{2,60})(?::|$)", first_unindented)
+    return match["name"] if match else None
 
 
 def spilled_bytes_in(statistics_by_name: Row | None) -> int | None:
@@ -4015,7 +4340,8 @@ def records_of(line: Row) -> Iterator[tuple[Record, Sequence[Row]]]:
                 raise ValueError("not a duration")
             iteration = int(record.get("iteration", position))
             spilled = spilled_bytes_in(record.get("statistics"))
-            yield Record(query, iteration, duration, spilled), record.get("traces") or ()
+            exception = exception_class(str(record.get("traceback") or "")) if failed else None
+            yield Record(query, iteration, duration, spilled, exception), record.get("traces") or ()
 
 
 def start_time(line: Row) -> int | None:
@@ -4028,7 +4354,7 @@ def start_time(line: Row) -> int | None:
 class PlanNode(NamedTuple):
     type: str
     detail: str
-    children: tuple[str, ...]
+    children: Sequence[str]
 
 
 def columns_in(expression: object) -> list[str]:
@@ -4047,7 +4373,7 @@ def node_detail(properties: Row) -> str:
         how = str(properties.get("how")).lower()
         return keys if how == "inner" else f"{how} {keys}".strip()
     if "prefix" in properties:
-        return without_credentials(str(properties["prefix"]))
+        return str(properties["prefix"])
     for name in ("keys", "by", "target_on"):
         if properties.get(name):
             return ", ".join(properties[name])
@@ -4060,34 +4386,35 @@ class Traces(NamedTuple):
     Each frame begins with `query iteration pid node node_type`, where a query is text and a node is an id.
     """
 
-    plans: dict[tuple[str, int], dict[str, PlanNode]]  # by query and iteration, and then by id
+    plans: dict[tuple[Query, int | None], dict[str, PlanNode]]  # by query and iteration, and then by id
     evaluations: pl.DataFrame  # an operator's `label start end`, and the `shape` of its frames as counts of columns
     io_tasks: pl.DataFrame  # `start end`, and the `wait_ns` for memory before that
     actors: pl.DataFrame  # a node's `rows`, whether they are `duplicated` on every rank, and its `decision`
 
 
 def frame_widths(frames: Iterable[Row] | None) -> list[int]:
-    return [columns for _rows, columns in (frame["shape"] for frame in frames or ())]
+    return [columns for _rows, columns in (logged["shape"] for logged in frames or ())]
 
 
 def plan_nodes(plan: Row) -> dict[str, PlanNode]:
-    return {
-        key: PlanNode(str(node["type"]), node_detail(node.get("properties") or {}), tuple(map(str, node["children"])))
-        for key, node in plan.get("nodes", {}).items()
-    }
+    nodes = {}
+    for key, node in plan.get("nodes", {}).items():
+        detail = without_credentials(node_detail(node.get("properties") or {}))
+        nodes[key] = PlanNode(str(node["type"]), detail, tuple(map(str, node["children"])))
+    return nodes
 
 
 class TraceReader:
     """Gathers `Traces` from the entries of one record after another."""
 
     def __init__(self) -> None:
-        self.plans: dict[tuple[str, int], dict[str, PlanNode]] = defaultdict(dict)
+        self.plans: dict[tuple[Query, int | None], dict[str, PlanNode]] = defaultdict(dict)
         self.evaluations: list[tuple[object, ...]] = []
         self.io_tasks: list[tuple[object, ...]] = []
         self.actors: list[tuple[object, ...]] = []
 
     def see(self, record: Record, entry: Row) -> None:
-        window = (str(record.query), record.iteration)
+        window = (record.query, record.iteration)
         pid = entry.get("process") and int(entry["process"])
         place = (*window, pid, str(entry.get("actor_ir_id")), str(entry.get("actor_ir_type")))
         scope = entry.get("scope")
@@ -4105,7 +4432,7 @@ class TraceReader:
             self.actors.append((*place, rows and int(rows), bool(entry.get("duplicated")), decision and str(decision)))
 
     def traces(self) -> Traces:
-        def frame(entries: Sequence[tuple[object, ...]], **types: type[pl.DataType]) -> pl.DataFrame:
+        def typed_frame(entries: Sequence[tuple[object, ...]], **types: type[pl.DataType]) -> pl.DataFrame:
             place = {
                 "query": pl.String,
                 "iteration": pl.Int64,
@@ -4117,9 +4444,9 @@ class TraceReader:
 
         return Traces(
             dict(self.plans),
-            frame(self.evaluations, label=pl.String, start=pl.Int64, end=pl.Int64, shape=pl.String),
-            frame(self.io_tasks, start=pl.Int64, end=pl.Int64, wait_ns=pl.Int64),
-            frame(self.actors, rows=pl.Int64, duplicated=pl.Boolean, decision=pl.String),
+            typed_frame(self.evaluations, label=pl.String, start=pl.Int64, end=pl.Int64, shape=pl.String),
+            typed_frame(self.io_tasks, start=pl.Int64, end=pl.Int64, wait_ns=pl.Int64),
+            typed_frame(self.actors, rows=pl.Int64, duplicated=pl.Boolean, decision=pl.String),
         )
 
 
@@ -4139,14 +4466,21 @@ class ResultsFile:
             raise CprError(f"{path} is not a results file; give the .jsonl that the benchmark runner wrote")
         self.path = path
         self.piped = path.read_bytes() if path.is_fifo() else None  # a pipe can be read only once
-        self.runs: list[LoggedRun] = []
-        for number, text in self.lines():
-            run = self.run_on(number, text)
-            if self.runs and self.runs[-1].is_continued_by(run):
-                run = self.runs.pop().joined_with(run)
-            self.runs.append(run)
-        if not self.runs:
-            raise CprError(f"{path} holds no run; give the .jsonl that the benchmark runner wrote")
+
+    @cached_property
+    def checksum(self) -> str:
+        """Of its whole content. This takes a small part of the time that parsing it would."""
+        if self.piped is not None:
+            return hashlib.sha256(self.piped).hexdigest()
+        with self.path.open("rb") as file:
+            return hashlib.file_digest(file, "sha256").hexdigest()
+
+    @cached_property
+    def lines(self) -> list[LoggedLine]:
+        lines = list(itertools.starmap(self.parsed, self.texts()))
+        if not lines:
+            raise CprError(f"{self.path} holds no run; give the .jsonl that the benchmark runner wrote")
+        return lines
 
     @contextmanager
     def opened(self) -> Iterator[IO[str]]:
@@ -4161,7 +4495,7 @@ class ResultsFile:
                 raise CprError(f"{self.path} is a report, which cannot be read from a pipe; give its path")
             yield io.TextIOWrapper(content, json.detect_encoding(head), errors="replace")
 
-    def lines(self) -> Iterator[tuple[int, str]]:
+    def texts(self) -> Iterator[tuple[int, str]]:
         """The number and the text of each line that is not blank."""
         try:
             with self.opened() as file:
@@ -4182,28 +4516,24 @@ class ResultsFile:
                 "or put each run on one line again with `jq -c .`"
             ) from None
 
-    def run_on(self, number: int, text: str) -> LoggedRun:
-        if not self.runs and re.match(r"\s*\[\s*(\{|$)", text):
+    def parsed(self, number: int, text: str) -> LoggedLine:
+        if re.match(r"\s*\[\s*(\{|$)", text):
             raise CprError(f"{self.path} is one JSON array; give it a line for each run with `jq -c '.[]'`")
         with self.reading_line(number):
             line = json.loads(text)
             with_traces = list(records_of(line))
             records = [record for record, _ in with_traces]
             has_traces = any(traces for _, traces in with_traces)
-            return LoggedRun([number], start_time(line), read_setup(line), records, has_traces)
+            started = start_time(line)
+            setup = read_setup(line)
+            content = json.dumps([line.get("run_id"), started, records, setup], sort_keys=True)
+            return LoggedLine(number, hashlib.sha256(content.encode()).hexdigest(), started, setup, records, has_traces)
 
-    def run_at(self, number: int) -> LoggedRun:
-        """The run that a line belongs to."""
-        for run in self.runs:
-            if number in run.lines:
-                return run
-        last_line = max(self.runs[-1].lines)
-        raise CprError(f"{self.path} has no run on line {number}; choose a line from 1 to {last_line}")
-
-    def traces(self, run: LoggedRun) -> Traces:
+    def traces(self, numbers: Sequence[int]) -> Traces:
+        """The traces on some lines."""
         reader = TraceReader()
-        for number, text in self.lines():
-            if number in run.lines:
+        for number, text in self.texts():
+            if number in numbers:
                 with self.reading_line(number):
                     for record, entries in records_of(json.loads(text)):
                         for entry in entries:
@@ -4214,11 +4544,31 @@ class ResultsFile:
 # ---- The memory limit
 
 
+def spare_address_space() -> int | None:
+    """What `ulimit -v` leaves for a report, once the libraries and their threads have reserved theirs."""
+    with suppress(ImportError):
+        import resource
+
+        limit, _ = resource.getrlimit(resource.RLIMIT_AS)
+        if limit != resource.RLIM_INFINITY:
+            return limit - (1400 + 128 * cores()) * 2**20
+    return None
+
+
+def check_address_space() -> None:
+    """Refuse to start under too low a `ulimit -v`. Polars would abort or hang, which no handler can catch."""
+    spare = spare_address_space()
+    if spare is not None and spare < 0:
+        raise CprError(f"`ulimit -v` is {size_text(-spare)} too low for Polars to start its threads; raise it")
+
+
 def memory_size() -> int | None:
-    """The memory of this machine, or of this container if it has less."""
+    """The memory of this machine, or what this container or `ulimit -v` allows if that is less."""
     sizes = []
     with suppress(AttributeError, ValueError, OSError):
         sizes.append(os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE"))
+    if (spare := spare_address_space()) is not None:
+        sizes.append(max(spare, 0) // 2 + 2**26)  # about as much is reserved as is used
     roots = (Path("/sys/fs/cgroup"), Path("/sys/fs/cgroup/memory"))
     groups = list(roots)
     with suppress(OSError):
@@ -4256,7 +4606,7 @@ def room_to_read(export: Export, kinds: Iterable[Kind], *, insist: bool) -> Iter
     needed = memory_needed(export, kinds, available)
     if needed > available and not insist:
         raise CprError(
-            f"{export.path} needs about {size_text(needed)} of memory and this machine has {size_text(available)}; "
+            f"{export.path} needs about {size_text(needed)} of memory and {size_text(available)} is available; "
             "export a part with `nsys export --times START/END`, or try anyway with --ignore-memory-limit"
         )
     with BIG_READ if needed * cores() > available // 2 else nullcontext():
@@ -4323,6 +4673,19 @@ def workspace(folder: Path) -> Iterator[Path]:
         yield path
     finally:
         shutil.rmtree(path, ignore_errors=True)
+
+
+def keep_private(path: Path, source: Path) -> None:
+    """Take from a new file or folder whatever access others do not have to the report that it was made from."""
+    own = path.stat()
+    report = source.stat()
+    allowed = 0o700
+    if report.st_mode & 0o040 and (report.st_gid == own.st_gid or report.st_mode & 0o004):
+        allowed |= 0o070
+    if report.st_mode & 0o004:
+        allowed |= 0o007
+    if own.st_mode & 0o777 & ~allowed:
+        path.chmod(own.st_mode & allowed)
 
 
 def check_page_target(target: Path) -> None:
@@ -4438,6 +4801,21 @@ def export_state(path: Path, report: Path) -> ExportState:
         return ExportState.DAMAGED
 
 
+def replace_tables(target: Path, made: Path) -> None:
+    """Put a new parquet export's tables in place of an old one's. The user's own files in that folder stay.
+
+    The metadata goes first and comes last, so that a folder which is half replaced never counts as fresh.
+    """
+
+    def is_metadata(file: Path) -> bool:
+        return file.stem in METADATA_TABLES
+
+    for file in sorted(table_files(target), key=is_metadata, reverse=True):
+        file.unlink()
+    for file in sorted(made.iterdir(), key=is_metadata):
+        file.replace(target / file.name)
+
+
 def export_to(target: Path, report: Path, export_type: str, tell: Tell) -> None:
     """Export a report. nsys deletes its output first and can leave half of it, so it writes elsewhere at first."""
     state_before = export_state(target, report)
@@ -4451,17 +4829,19 @@ def export_to(target: Path, report: Path, export_type: str, tell: Tell) -> None:
                 f"nsys could not export {report} ({failure}); check that the report is whole, that nsys is no older "
                 f"than the one that recorded it, and the disk space ({size_text(shutil.disk_usage(folder).free)} free)"
             )
+        for path in (made, *made.glob("*")):
+            keep_private(path, report)
         if target.is_dir():
-            target.rename(folder / "replaced")
-        made.replace(target)
+            replace_tables(target, made)
+        else:
+            made.replace(target)
     if state_before != ExportState.ABSENT:
         tell(Note(f"Exported again, because {state_before.said_of(target)}", about_files=True))
 
 
 def replaceable(path: Path, report: Path, storage: Storage) -> bool:
     """Whether a new export may be written to a path."""
-    holds_other_files = path.is_dir() and any(file.suffix != ".parquet" for file in path.iterdir())
-    if path in storage.spared or holds_other_files or path.is_symlink():
+    if path in storage.spared or path.is_symlink():
         return False
     return export_state(path, report) != ExportState.FOREIGN
 
@@ -4576,9 +4956,42 @@ def locate_export(source: Path, storage: Storage) -> Located:
     return Located(source, known_complete=False)
 
 
+# ---- The command that was profiled
+
+PLACEHOLDER = "..."  # stands for a value that may be a secret
+SHELL_WORD = r"""(?s)(?:"(?:\\.|[^"\\])*"|'[^']*'|\$\([^)]*\)|\\.|[^\s;])+"""
+SECRET_FLAG = r"--?[\w-]*(?i:secret|token|passw|credential|key)[\w-]*"
+VARIABLE_NAME = (
+    r"""(?:^-[a-z]|^|(?<=[=,\s'"(]))[A-Za-z_][\w.]*"""  # also as in -eNAME=value and --export=ALL,NAME=value
+)
+
+
+def without_secrets(words: Sequence[str]) -> list[str]:
+    """A command with a PLACEHOLDER for the value of each `NAME=value` and each flag such as --token, and clean URLs."""
+    safe_words = []
+    for previous, word in itertools.pairwise(["", *words]):
+        if re.fullmatch(r"-[a-z]*c|-S", previous):  # as in `bash -c`, the word is a command line of its own
+            inner_words = without_secrets(re.findall(SHELL_WORD, word))
+            separators = re.split(SHELL_WORD, word)
+            safe_words.append("".join(map("".join, itertools.zip_longest(separators, inner_words, fillvalue=""))))
+        elif re.fullmatch(SECRET_FLAG, previous) and not word.startswith("--"):
+            safe_words.append(PLACEHOLDER)
+        else:
+            with_value = rf"(?s)(^{SECRET_FLAG}|{VARIABLE_NAME})=.*"
+            safe_words.append(re.sub(with_value, rf"\1={PLACEHOLDER}", without_credentials(word)))
+    return safe_words
+
+
 class ProfiledCommand(NamedTuple):
     words: list[str]
     folder: str | None
+    lacks_secrets: bool = False  # whether any word differs from the recorded one
+
+
+SECRETS_LEFT_OUT = Note(
+    "Values in the recorded command that may be secrets are left out",
+    remedy=f"Put them back in place of each `{PLACEHOLDER}`, and in any URL",
+)
 
 
 def profiled_command(source: Path, storage: Storage) -> ProfiledCommand:
@@ -4588,14 +5001,14 @@ def profiled_command(source: Path, storage: Storage) -> ProfiledCommand:
     program = recorded.pop("PROCESS_0:COMMAND", None)
     folder = recorded.pop("PROCESS_0:WORKING_DIR", None)
     in_order = sorted(recorded, key=lambda name: int(name.removeprefix("PROCESS_0:ARGUMENT_")))
-    return ProfiledCommand([program, *(recorded[name] for name in in_order)] if program else [], folder)
+    words = [program, *(recorded[name] for name in in_order)] if program else []
+    safe_words = without_secrets(words)
+    return ProfiledCommand(safe_words, folder, lacks_secrets=safe_words != words)
 
 
 # ---- The cache
 
-SUMS_PREFIX = "sums-"  # begins the name of each table that an analysis has cached
 PART_ROWS = 1 << 21  # a longer table is kept in several files, so that all cores can read and check it
-RETIRED_TABLES = ("known", "marks", "call_totals", "brackets", "evidence")  # of earlier versions, for `clean`
 
 
 def cache_version() -> str:
@@ -4622,15 +5035,37 @@ def checksum_of(manifest: Row) -> int:
     return zlib.crc32(json.dumps(manifest).encode())
 
 
-def as_parquet_parts(frame: pl.DataFrame) -> list[bytes]:
+def tables_listed_in(manifest: Path) -> list[str]:
+    """The tables that a manifest of any version is for. One that is damaged still has its group in its name."""
+    names = [manifest.name.removeprefix("cpr-").removesuffix("-manifest.json")]
+    with suppress(OSError, ValueError, KeyError, TypeError, RecursionError):
+        names += json.loads(manifest.read_bytes())["manifest"]["tables"]
+    return names
+
+
+def cache_files(source: Path, *, ncu: bool) -> list[Path]:
+    """The files of any version of cpr in a report's cache. The user's own, and an ncu report's, can be there too."""
+    paths = []
+    for folder in cache_folders(source):
+        manifests = [*folder.glob(manifest_file("")), *sorted(folder.glob(manifest_file("*")))]
+        names = {*KINDS, *(name for manifest in manifests for name in tables_listed_in(manifest))}
+        for path in sorted(folder.glob(table_file("*"))):
+            name = re.sub(r"\.part\d+$", "", path.stem.removeprefix("cpr-"))
+            if name in names:
+                paths.append(path)
+        paths += manifests
+    return [path for path in paths if path.name.startswith("cpr-ncu-") == ncu and not path.is_dir()]
+
+
+def as_parquet_parts(table: pl.DataFrame) -> list[bytes]:
     """The contents of a table's files. Even an empty table has one.
 
     Parquet's statistics let a question about one window skip the rows of other times.
     """
     parts = []
-    for first in range(0, max(len(frame), 1), PART_ROWS):
+    for first in range(0, max(len(table), 1), PART_ROWS):
         buffer = io.BytesIO()
-        frame.slice(first, PART_ROWS).write_parquet(buffer, compression="lz4", statistics=True)
+        table.slice(first, PART_ROWS).write_parquet(buffer, compression="lz4", statistics=True)
         parts.append(buffer.getvalue())
     return parts
 
@@ -4683,10 +5118,24 @@ class Cache:
                     return CacheEntry(folder, manifest["origin"], manifest["facts"], manifest["tables"])
         return None
 
+    def of_another_version(self) -> Path | None:
+        """The folder of a cache that would be used, had this very cpr.py made it."""
+        for folder in cache_folders(self.source):
+            with suppress(OSError):
+                if json.dumps(self.version).encode() not in (folder / self.manifest_name).read_bytes():
+                    return folder
+        return None
+
+    def discard_outdated(self) -> None:
+        """Remove what another version of cpr, or this one from another export, derived for this kind of report."""
+        for path in cache_files(self.source, ncu=self.manifest_name == manifest_file("ncu")):
+            with suppress(OSError):
+                path.unlink()
+
     def store(self, tables: Frames, facts: Row, origin: Mapping[str, str]) -> dict[str, pl.LazyFrame]:
         """Write the cache, and give the tables back. As parquet they take a third of the memory."""
         if not self.storage.parquet_cache:
-            return {name: frame.lazy() for name, frame in tables.items()}
+            return {name: table.lazy() for name, table in tables.items()}
         progress(f"Writing the cache of {self.source.name}")
         encoded = dict(zip(tables, in_parallel(as_parquet_parts, tables.values()), strict=True))
         files = {table_file(name, part): data for name, parts in encoded.items() for part, data in enumerate(parts)}
@@ -4716,39 +5165,33 @@ class Cache:
         return any(name.endswith(".parquet") or "=" in name for name in names)
 
     def write(self, folder: Path, files: Mapping[str, bytes], manifest: Row) -> None:
-        folder.mkdir(parents=True, exist_ok=True)
+        if not folder.is_dir():
+            folder.mkdir(parents=True, exist_ok=True, mode=0o700 if folder == user_folder(self.source) else 0o777)
+            keep_private(folder, self.source)
         sealed_manifest = json.dumps({"checksum": checksum_of(manifest), "manifest": manifest}).encode()
         contents = {**files, self.manifest_name: sealed_manifest}
         with workspace(folder) as temporary:
             for name, data in contents.items():
                 (temporary / name).write_bytes(data)
+                keep_private(temporary / name, self.source)
             for name in contents:
                 (temporary / name).replace(folder / name)
 
 
-def stored_paths(source: Path, ncu_tables: Sequence[str] = ()) -> list[Path]:
-    """All that cpr stored for a report, or with `ncu_tables` for an Nsight Compute one, which can share its folder.
-
-    An export beside the report is the user's, and is not among them.
-    """
-    tables = ncu_tables or [*KINDS, *RETIRED_TABLES, f"{SUMS_PREFIX}*"]
-    groups = ["ncu"] if ncu_tables else ["", *tables]
-    later_parts = [f"{name}.part[1-9]*" for name in tables]
-    patterns = [*map(table_file, [*tables, *later_parts]), *map(manifest_file, groups)]
-    folders = list(cache_folders(source))
-    paths = [path for folder in folders for pattern in patterns for path in sorted(folder.glob(pattern))]
-    paths = [path for path in unique(paths) if not path.is_dir()]
-    paths += [path for folder in (source.parent, *folders) for path in leftovers(folder)]
-    if not ncu_tables:
+def stored_paths(source: Path, *, ncu: bool) -> list[Path]:
+    """All that cpr stored for a report. An export beside the report is the user's, and is not among them."""
+    paths = cache_files(source, ncu=ncu)
+    paths += [path for folder in (source.parent, *cache_folders(source)) for path in leftovers(folder)]
+    if not ncu:
         exports = [user_folder(source) / f"export{suffix}" for suffix in EXPORT_SUFFIXES.values()]
         paths += [path for path in exports if path.exists()]
     return paths
 
 
-def remove_cache(source: Path, ncu_tables: Sequence[str] = ()) -> list[Row]:
+def remove_cache(source: Path, *, ncu: bool) -> list[Row]:
     """Remove the `stored_paths` of a report, and give the `path` and `bytes` of each."""
     removed = []
-    for path in stored_paths(source, ncu_tables):
+    for path in stored_paths(source, ncu=ncu):
         if path.is_dir() and not path.is_symlink():
             size = sum(file.lstat().st_size for file in path.rglob("*"))
             shutil.rmtree(path)
@@ -4770,6 +5213,7 @@ class CachedTables:
         self.source = source
         self.storage = storage
         self.cache = Cache(source, storage, group)
+        self.source_fingerprint = fingerprint(source) if source.exists() else ""
         self.entry: CacheEntry | None = None
         self.tables: dict[str, pl.LazyFrame] = {}
 
@@ -4780,6 +5224,8 @@ class CachedTables:
     def hold(self, tables: Frames, facts: Row, origin: Mapping[str, str]) -> None:
         """Cache some newly read tables, and use them from now on. `origin` has the fingerprints of their sources."""
         self.entry = None
+        if self.storage.parquet_cache:
+            self.cache.discard_outdated()
         self.tables = self.cache.store(tables, facts, origin)
 
     def table(self, name: str) -> pl.LazyFrame:
@@ -4788,9 +5234,17 @@ class CachedTables:
             if cached is not None:
                 self.tables[name] = cached
             else:
-                with locked(self.source):
+                with self.reading_again():
                     self.rebuild()
         return self.tables[name]
+
+    @contextmanager
+    def reading_again(self) -> Iterator[None]:
+        """Go back to the source. If it has been replaced meanwhile, its tables would not fit those in hand."""
+        with locked(self.source):
+            if self.source.exists() and fingerprint(self.source) != self.source_fingerprint:
+                raise CprError(f"{self.source} has changed since it was opened; load it again")
+            yield
 
 
 class Capture(CachedTables):
@@ -4806,11 +5260,20 @@ class Capture(CachedTables):
             self.adopt(entry)
             return
         with locked(source):
-            located = locate_export(source, storage)
-            if entry := self.cache.find(export=fingerprint(located.export)):
+            located = self.locate()
+            export_fingerprint = self.source_fingerprint if located.export == source else fingerprint(located.export)
+            if entry := self.cache.find(export=export_fingerprint):
                 self.adopt(entry)
             else:
                 self.renewing(self.read, located)
+
+    def locate(self) -> Located:
+        try:
+            return locate_export(self.source, self.storage)
+        except NsysMissingError as error:
+            if not (stale := self.cache.of_another_version()):
+                raise
+            raise NsysMissingError(f"the cache {stale} is of another version of cpr, {error}") from None
 
     def adopt(self, entry: CacheEntry) -> None:
         self.entry = entry
@@ -4821,7 +5284,7 @@ class Capture(CachedTables):
         """A cache that fits the report itself. Then no export or nsys is needed, wherever the two were copied."""
         if self.storage.sqlite or self.storage.no_export or sniff(self.source) != "report":
             return None
-        if entry := self.cache.find(report=fingerprint(self.source)):
+        if entry := self.cache.find(report=self.source_fingerprint):
             return entry
         entry = self.cache.find()
         if entry is None or "report" in entry.origin:
@@ -4850,7 +5313,7 @@ class Capture(CachedTables):
         self.export_fingerprint = fingerprint(located.export)
         origin = {"export": self.export_fingerprint}
         if located.known_complete:
-            origin["report"] = fingerprint(self.source)
+            origin["report"] = self.source_fingerprint
         export = open_export(located.export)
         with room_to_read(export, FIRST_READ, insist=self.storage.ignore_memory_limit):
             facts, tables = read_export(export)
@@ -4858,7 +5321,7 @@ class Capture(CachedTables):
             progress(f"Attributing the kernels of {self.source.name}")
             self.hold(self.prepare(tables, self.facts), self.facts._asdict(), origin)
 
-    def remembered(self, name: str, depends_on: str, make: Callable[[], pl.DataFrame]) -> pl.LazyFrame:
+    def derived_table(self, name: str, depends_on: str, make: Callable[[], pl.DataFrame]) -> pl.LazyFrame:
         """A table that is made when first needed, and cached until the export or `depends_on` changes."""
         cache = Cache(self.source, self.storage, name)
         origin = {"export": self.export_fingerprint, "depends": depends_on}
@@ -4875,7 +5338,7 @@ class Capture(CachedTables):
             with room_to_read(export, [kind], insist=self.storage.ignore_memory_limit):
                 return ON_DEMAND_READERS[kind](export)
 
-        with locked(self.source):
+        with self.reading_again():
             return self.renewing(read, locate_export(self.source, self.storage._replace(force_export=False)))
 
 
@@ -4914,7 +5377,7 @@ def window_labels(labels: Iterable[str], rules: Rules) -> pl.DataFrame:
         queries = {label: re.sub(r"\D", "", name) for label, name in queries.items()}
     rows = []
     for label, matched in groups.items():
-        rows.append((label, str(as_query(queries[label])), iteration_number(matched.get("iteration"))))
+        rows.append((label, as_query(queries[label]), iteration_number(matched.get("iteration"))))
     return pl.DataFrame(rows, {"label": pl.String, "query": pl.String, "iteration": pl.Int64}, orient="row")
 
 
@@ -4941,6 +5404,21 @@ def with_window_names(ranges: pl.DataFrame, rules: Rules) -> pl.DataFrame:
     return named.with_columns(named["iteration"].scatter(occurrences["index"], occurrences["turn"]))
 
 
+def with_wrappers(ranges: pl.DataFrame, rules: Rules) -> pl.DataFrame:
+    """The ranges, with `is_wrapper`. Wrappers get renamed, so any `Name: paths` directly around a scan is one."""
+    in_domain = pl.col("domain") == rules.domain
+    ranges = ranges.with_columns(is_wrapper=in_domain & pl.col("label").str.contains(KNOWN_WRAPPER_LABEL))
+    has_the_shape = in_domain & pl.col("label").str.contains(r"^[A-Za-z_][\w.]*: ") & pl.col("query").is_null()
+    if not ranges.select((has_the_shape & ~pl.col("is_wrapper")).any()).item():
+        return ranges
+    scans = ranges.filter(is_scan(rules))
+    others = ranges.filter(in_domain, ~is_scan(rules))
+    axis = ThreadAxis(others)
+    around_scans = axis.innermost(np.ones(len(others), bool), axis.place(scans, "start"))
+    wrappers = others[np.unique(around_scans[around_scans >= 0])].filter(has_the_shape)
+    return ranges.with_columns(ranges["is_wrapper"].scatter(wrappers["row"], True))
+
+
 def excluded_labels(rules: Rules) -> tuple[str, ...]:
     if rules.exclude is not None:
         return rules.exclude
@@ -4960,7 +5438,7 @@ def role_of(rules: Rules) -> pl.Expr:
         .then(None)
         .when(is_excluded)
         .then(pl.lit("excluded"))
-        .when(label.str.contains(FILE_LABEL) & (not rules.all_types))
+        .when(pl.col("is_wrapper") & (not rules.all_types))
         .then(pl.lit("file"))
         .otherwise(pl.lit("operator"))
     )
@@ -5005,8 +5483,8 @@ def sums_by(rows: Array, values: Array | int, count: int) -> Array:
     return sums[:-1]
 
 
-def durations(frame: pl.DataFrame) -> Array:
-    return (frame["end"] - frame["start"]).to_numpy()
+def lengths_of(spans: pl.DataFrame) -> Array:
+    return (spans["end"] - spans["start"]).to_numpy()
 
 
 class Owners:
@@ -5026,7 +5504,7 @@ class Owners:
 
         self.operator = innermost(is_operator())
         self.scan = innermost(is_scan(rules))
-        self.file = innermost(is_file_label(rules))
+        self.file = innermost(pl.col("is_wrapper"))
         of_a_library = ~pl.col("domain").is_in([rules.domain, GIL_DOMAIN]) & pl.col("role").ne_missing("window")
         calls = possible_owners(ranges, of_a_library & (pl.col("label") != "") & ~pl.col("is_poll"))
         self.call = self.axis.outermost(calls, self.edges, self.operator).astype(np.int32)
@@ -5055,6 +5533,14 @@ class Owners:
         """For each range, how much of its self time is in Synchronize calls. One call inside another counts once."""
         waited_before = Coverage(self.axis.spans(syncs)).before(pl.Series(self.edges)).to_numpy()
         return sums_by(self.operator[:-1], np.diff(waited_before), self.range_count)
+
+
+def with_owners(events: pl.DataFrame, kind: Kind, ranges: pl.LazyFrame, rules: Rules) -> pl.DataFrame:
+    """Events with their `operator_row` and `call_row`, if their kind has an anchor."""
+    if kind.anchor is None:
+        return events
+    owners = Owners(ranges.collect(), rules)
+    return owners.link(events, owners.stretches(events, kind.anchor))
 
 
 def count_once(transfers: pl.DataFrame) -> pl.DataFrame:
@@ -5119,22 +5605,18 @@ def with_migration_owners(copies: pl.DataFrame, kernels: pl.DataFrame, ranges: p
 def with_owned_work(ranges: pl.DataFrame, tables: Frames, owners: Owners, kernel_stretches: Array) -> pl.DataFrame:
     """The ranges, each with its OPERATOR_SUMS and its `scan_device_ns`."""
     count = len(ranges)
-    kernel_times = durations(tables["kernels"])
+    kernel_lengths = lengths_of(tables["kernels"])
     kernel_owners = owners.operator[kernel_stretches]
     copies = only_copies(tables["copies"])
     copy_owners = copies["operator_row"].cast(pl.Int64).fill_null(-1).to_numpy()
     return ranges.with_columns(
-        device_time_ns=sums_by(kernel_owners, kernel_times, count),
-        scan_device_ns=sums_by(owners.scan[kernel_stretches], kernel_times, count),
+        device_time_ns=sums_by(kernel_owners, kernel_lengths, count),
+        scan_device_ns=sums_by(owners.scan[kernel_stretches], kernel_lengths, count),
         kernel_count=sums_by(kernel_owners, 1, count),
-        copy_time_ns=sums_by(copy_owners, durations(copies), count),
+        copy_time_ns=sums_by(copy_owners, lengths_of(copies), count),
         sync_time_ns=owners.sync_times(tables["syncs"]),
         self_time_ns=pl.when("crossed").then(length()).otherwise(pl.Series(owners.self_times())),
     )
-
-
-def only_copies(copies_and_memsets: Frame) -> Frame:
-    return copies_and_memsets.filter(pl.col("direction").ne_missing("memset"))
 
 
 def with_library_roles(ranges: pl.DataFrame, transfers: pl.DataFrame, owners: Owners, rules: Rules) -> pl.DataFrame:
@@ -5155,7 +5637,8 @@ def with_library_roles(ranges: pl.DataFrame, transfers: pl.DataFrame, owners: Ow
 def attribute(recorded: Frames, facts: Facts, rules: Rules) -> Frames:
     """One report's tables with each event linked to its ranges, and with the kinds that are derived from them."""
     ranges = recorded["ranges"].drop("row", strict=False).with_row_index("row")
-    ranges = cut_at_windows(with_window_names(ranges, rules).with_columns(role=role_of(rules)))
+    ranges = with_wrappers(with_window_names(ranges, rules), rules)
+    ranges = cut_at_windows(ranges.with_columns(role=role_of(rules)))
     owners = Owners(ranges, rules)
 
     stretches = {kind.name: owners.stretches(recorded[kind.name], kind.anchor) for kind in FIRST_READ if kind.anchor}
@@ -5171,7 +5654,7 @@ def attribute(recorded: Frames, facts: Facts, rules: Rules) -> Frames:
     tables["ranges"] = ranges
     tables["windows"] = ranges.filter(shapes_the_run)
     tables["domain_ranges"] = ranges.filter(domain=rules.domain).sort("start", maintain_order=True)
-    return {name: KINDS[name].conform(frame) for name, frame in tables.items()}
+    return {name: KINDS[name].conform(table) for name, table in tables.items()}
 
 
 # ---- Windows, and what the operators in them add up to
@@ -5182,8 +5665,8 @@ def in_windows(windows: pl.DataFrame) -> pl.Expr:
     return pl.col("window").is_in(windows["window"].to_list())
 
 
-def among(frame: Frame, windows: pl.DataFrame) -> Frame:
-    return frame.filter(in_windows(windows))
+def among(rows: Frame, windows: pl.DataFrame) -> Frame:
+    return rows.filter(in_windows(windows))
 
 
 class Bounds(NamedTuple):
@@ -5275,9 +5758,9 @@ class Windows:
         """The `query` or the `iteration` of a frame's `window`."""
         return pl.lit(self.distinct[key]).gather(pl.col("window")).alias(key)
 
-    def named(self, frame: Frame) -> Frame:
+    def named(self, rows: Frame) -> Frame:
         """A frame with the `query` and `iteration` of its `window`."""
-        return frame.with_columns(self.name(key) for key in WINDOW)
+        return rows.with_columns(self.name(key) for key in WINDOW)
 
     def locate(self, spans: pl.DataFrame) -> pl.DataFrame:
         """Spans with their `window`, `query` and `iteration`."""
@@ -5295,8 +5778,8 @@ def whole_sum(key: str) -> pl.Expr:
     return pl.when(pl.col(key).null_count() == 0).then(pl.sum(key))
 
 
-def operator_totals(operators: pl.DataFrame, group: Sequence[str] = ("window",)) -> pl.DataFrame:
-    """A row with the fields of `TOTALS` for each operator in each group, and one for the group's `Total`."""
+def operator_totals(operators: pl.DataFrame, group: Sequence[str]) -> pl.DataFrame:
+    """A row with the OPERATOR_MEASURES of each operator in each group, and one for the group's `Total`."""
     sums = {field.name: whole_sum(field.name) for field in OPERATOR_SUMS}
     sums |= {"count": pl.len().cast(pl.Int64), "host_time_ns": pl.sum("duration_ns")}
     rows = operators.group_by(*group, "operator").agg(**sums, wall_time_ns=union_length())
@@ -5304,22 +5787,15 @@ def operator_totals(operators: pl.DataFrame, group: Sequence[str] = ("window",))
     return pl.concat([rows, totals.with_columns(operator=pl.lit(TOTAL)).select(rows.columns)])
 
 
-def tables_to_cache(recorded: Frames, facts: Facts) -> Frames:
-    """A report's tables under the default rules, with the `totals` that hold when it is read alone."""
-    tables = attribute(recorded, facts, Rules())
-    windows = Windows(tables["windows"], Bounds(facts.start, facts.end), facts.last_event)
-    totals = operator_totals(operators_among(tables["domain_ranges"], windows))
-    return tables | {"totals": TOTALS.conform(totals)}
-
-
 # ---- Across reports: one clock, and one numbering of processes and GPUs
 
 PID_STRIDE = 100_000_000  # above every pid
 
 
-def sums_name(name: str, *variant: object) -> str:
-    """The name in the cache of a derived table. Each variant of it has its own, so that none evicts another."""
-    return f"{SUMS_PREFIX}{name}-{zlib.crc32(json.dumps(variant).encode()):08x}"
+def cached_name(name: str, rules: Rules, *variant: object) -> str:
+    """The name in the cache of one variant of a derived table. Rules that set the same flags share a name."""
+    flags_given = [value != default for value, default in zip(rules, Rules(), strict=True)]
+    return f"{name}-{zlib.crc32(json.dumps([flags_given, variant]).encode()):08x}"
 
 
 class Report:
@@ -5351,8 +5827,15 @@ class Report:
                 devices=[self.gpu_numbers[device] for device in use.devices],
             )
 
-    def table(self, kind: Kind) -> pl.LazyFrame:
-        """A table in the run's times and numbers."""
+    def table(self, kind: Kind, during: Bounds | None = None) -> pl.LazyFrame:
+        """A table in the run's times and numbers, or only its spans that reach into a stretch of time.
+
+        That filter comes first, so that parquet's statistics let it skip the rest.
+        """
+        rows = self.recorded_table(kind)
+        if during:
+            shift = self.offsets["time"]
+            rows = rows.filter(pl.col("end") >= during.start - shift, pl.col("start") <= during.end - shift)
         changes = [
             pl.col(key) + offset
             for field_type, offset in self.offsets.items()
@@ -5361,7 +5844,7 @@ class Report:
         ]
         changes += [renumbered(key, self.process_numbers) for key in kind.fields_of_type("process")]
         changes += [renumbered(key, self.gpu_numbers) for key in kind.fields_of_type("device")]
-        return self.recorded_table(kind).with_columns(changes)
+        return rows.with_columns(changes)
 
     def recorded_table(self, kind: Kind) -> pl.LazyFrame:
         """A table in the report's own times and numbers, attributed under its rules."""
@@ -5375,8 +5858,8 @@ class Report:
         if kind.sources:
             return self.reattributed[kind.name].lazy()
         # The derived kinds are small and every command needs some, so they are cached under other rules too.
-        name = sums_name(kind.name, self.rules)
-        return self.capture.remembered(name, json.dumps(self.rules), lambda: self.reattributed[kind.name])
+        name = cached_name(kind.name, self.rules)
+        return self.capture.derived_table(name, json.dumps(self.rules), lambda: self.reattributed[kind.name])
 
     @cached_property
     def reattributed(self) -> Frames:
@@ -5384,21 +5867,18 @@ class Report:
         return attribute(recorded, self.facts, self.rules)
 
     def load_on_demand(self, kind: Kind) -> pl.LazyFrame:
-        def linked(events: pl.DataFrame, ranges: pl.LazyFrame, rules: Rules) -> pl.DataFrame:
-            if kind.anchor is None:
-                return events
-            owners = Owners(ranges.collect(), rules)
-            return owners.link(events, owners.stretches(events, kind.anchor))
-
-        def read() -> pl.DataFrame:
-            return kind.conform(linked(self.capture.read_on_demand(kind), self.capture.table("ranges"), Rules()))
-
+        """The events of a kind that the first read left out. The cache has their owners under the default rules."""
         if not self.facts.source_rows[kind.name]:
             return kind.empty().lazy()
-        events = self.capture.remembered(kind.name, "", read)
+
+        def read_with_default_owners() -> pl.DataFrame:
+            events = self.capture.read_on_demand(kind)
+            return kind.conform(with_owners(events, kind, self.capture.table("ranges"), Rules()))
+
+        cached = self.capture.derived_table(kind.name, "", read_with_default_owners)
         if self.rules == Rules():
-            return events
-        return linked(events.collect(), self.recorded_table(RANGES), self.rules).lazy()
+            return cached
+        return with_owners(cached.collect(), kind, self.recorded_table(RANGES), self.rules).lazy()
 
 
 def renumbered(key: str, numbers: Mapping[int, int]) -> pl.Expr:
@@ -5465,29 +5945,60 @@ def align(reports: Sequence[Report]) -> Iterator[Note]:
         latest_end = max(latest_end, bounds.end)
 
 
+def is_held_by(part: Capture, whole: Capture) -> bool:
+    """Whether one capture adds nothing to another: it is a copy of it, or a partial export of its recording."""
+    if not part.facts.session or part.facts.session != whole.facts.session:
+        return part.source == whole.source
+    if part.facts.partial and not whole.facts.partial:
+        return True
+    return (part.facts.partial, part.facts.processes) == (whole.facts.partial, whole.facts.processes)
+
+
 def without_repeats(captures: Sequence[Capture], tell: Tell) -> list[Capture]:
-    """Each recording once. A copy of one is left out, and so is a partial export beside the whole."""
-    whole_exports: dict[str | None, Capture] = {}  # by session
-    seen: dict[object, Capture] = {}
-    kept = set()
-    for capture in sorted(captures, key=lambda capture: bool(capture.facts.partial)):
-        facts = capture.facts
-        if facts.session and facts.partial and facts.session in whole_exports:
-            original = whole_exports[facts.session]
-        else:
-            original = seen.setdefault((facts.session or capture.source, facts.partial, *facts.processes), capture)
-        if original is not capture:
+    """The captures in their order, less each that `is_held_by` another."""
+    kept: list[Capture] = []
+    whole_ones_first = sorted(captures, key=lambda capture: bool(capture.facts.partial))
+    for capture in whole_ones_first:
+        if original := next((other for other in kept if is_held_by(capture, other)), None):
             tell(Note(f"{capture.source} is of the same recording as {original.source}, which counts once"))
-            continue
-        kept.add(capture)
-        if not facts.partial:
-            whole_exports[facts.session] = capture
+        else:
+            kept.append(capture)
     return [capture for capture in captures if capture in kept]
 
 
 # ---- The run
 
 NEGLIGIBLE = 0.1  # what lasts less than this share of a window or a gap says nothing about it
+Truth = TypeVar("Truth", bool, "pl.Expr")
+
+
+def is_warm(is_sound: Truth, turn: Any, warmup: int) -> Truth:
+    """Whether an iteration is warm: it ran to its end, and its place among its query's is after the warm-up."""
+    after_warmup: Truth = turn >= warmup
+    return is_sound & after_warmup
+
+
+def remembered(
+    analysis: Callable[Concatenate[Trace, P], pl.DataFrame],
+) -> Callable[Concatenate[Trace, P], pl.DataFrame]:
+    """Makes an analysis run once for a whole run, and keeps its result in the cache of the run's first report.
+
+    Most give small sums for every `window`, and callers filter those. Arguments must fit in JSON, or have a `checksum`.
+    Each choice of positional arguments has a file of its own, so there must be few such choices. Keyword arguments
+    can be anything that a user asks: only the latest answer is kept, so that the cache does not grow.
+    """
+
+    @wraps(analysis)
+    def from_cache(trace: Trace, /, *variant: P.args, **question: P.kwargs) -> pl.DataFrame:
+        name = cached_name(analysis.__name__, trace.rules, len(trace.reports) > 1, variant)
+        exports = [report.capture.export_fingerprint for report in trace.reports]
+        depends_on = json.dumps([name, trace.rules, exports, question], default=lambda argument: argument.checksum)
+        if depends_on not in trace.sums:
+            make = partial(analysis, trace, *variant, **question)
+            trace.sums[depends_on] = trace.first_report.capture.derived_table(name, depends_on, make).collect()
+        return trace.sums[depends_on]
+
+    return from_cache
 
 
 class Trace:
@@ -5550,8 +6061,9 @@ class Trace:
 
     # Its tables
 
-    def table(self, kind: Kind) -> pl.LazyFrame:
-        return pl.concat([report.table(kind) for report in self.reports])
+    def table(self, kind: Kind, during: Bounds | None = None) -> pl.LazyFrame:
+        """All the events of a kind, or without reading the rest those that reach into a stretch, such as a window."""
+        return pl.concat([report.table(kind, during) for report in self.reports])
 
     def obstacle(self, kind: Kind) -> str | None:
         """Why a kind that is read on demand cannot be, or None. It is for results that can do without that kind."""
@@ -5562,15 +6074,6 @@ class Trace:
         except CprError as error:
             return str(error)
         return None
-
-    def remember(self, name: str, arguments: object, make: Callable[[], pl.DataFrame]) -> pl.DataFrame:
-        """A table that is derived from the whole run. It is made once, and cached with the first report."""
-        variant = (arguments, self.rules, [report.name for report in self.reports])
-        key = json.dumps([name, variant])
-        if key not in self.sums:
-            depends_on = json.dumps([variant, [report.capture.export_fingerprint for report in self.reports]])
-            self.sums[key] = self.first_report.capture.remembered(sums_name(name, variant), depends_on, make).collect()
-        return self.sums[key]
 
     @cached_property
     def landmarks(self) -> pl.DataFrame:
@@ -5601,10 +6104,13 @@ class Trace:
 
     @cached_property
     def totals(self) -> pl.DataFrame:
-        """The table `TOTALS`, with its windows named. One report's windows can hold another's operators."""
-        if len(self.reports) == 1 and self.rules == Rules():
-            return self.windows.named(self.table(TOTALS).collect())
-        return self.windows.named(self.remember("totals", (), lambda: operator_totals(self.operators)))
+        """The `operator_totals` of each window, with its `query` and `iteration`."""
+        return self.windows.named(self.totals_by())
+
+    @remembered
+    def totals_by(self, *keys: str) -> pl.DataFrame:
+        """The `operator_totals` by `window` and some more keys."""
+        return operator_totals(self.operators, ["window", *keys])
 
     @cached_property
     def scans(self) -> pl.DataFrame:
@@ -5638,20 +6144,20 @@ class Trace:
         places.scatter(ranges["row"], pl.int_range(len(ranges), eager=True))
         return ranges.select(value).cast({pl.String: pl.Categorical}).to_series().gather(places)
 
-    def range_names(self, key: str) -> pl.Series:
-        """For each row of `RANGES`, the `operator`, `call` or `file` that it stands for, or else null."""
+    @remembered
+    def range_names(self, key: str) -> pl.DataFrame:
+        """One column: for each row of `RANGES`, the `operator`, `call` or `file` that it stands for, or else null."""
         if key == "operator":
-            return self.by_range(self.operators, pl.col("operator"))
+            return self.by_range(self.operators, pl.col("operator")).to_frame()
         if key == "call":
             calls = self.table(RANGES).filter(pl.col("role").is_in(["call", "io"])).select("row", "label")
-            return self.by_range(calls.collect(), pl.col("label"))
-        files = self.table(DOMAIN_RANGES).filter(is_file_label(self.rules)).select("row", "label")
-        return self.by_range(files.collect(), pl.col("label").str.extract(FILE_LABEL))
+            return self.by_range(calls.collect(), pl.col("label")).to_frame()
+        files = self.table(DOMAIN_RANGES).filter("is_wrapper").select("row", "label")
+        return self.by_range(files.collect(), pl.col("label").str.extract(WRAPPER_LABEL)).to_frame()
 
     def pointed_to(self, key: str) -> pl.Expr:
         """An event's `operator`, `call` or `file`, from its `operator_row`, `call_row` or `file_row`."""
-        names = self.remember("range_names", key, lambda: self.range_names(key).to_frame()).to_series()
-        return pl.lit(names).gather(pl.col(f"{key}_row")).alias(key)
+        return pl.lit(self.range_names(key).to_series()).gather(pl.col(f"{key}_row")).alias(key)
 
     def column(self, key: str) -> pl.Expr:
         """An event's value under a key: a field of its own, or an output key that follows from those."""
@@ -5684,6 +6190,10 @@ class Trace:
         anchors = outside_operators.select("process", "thread", start=kind.anchor, end=kind.anchor).collect()
         return windows.scatter(operator_rows.is_null().arg_true(), self.windows.of(anchors)).alias("window")
 
+    @remembered
+    def window_column(self, kind: str) -> pl.DataFrame:
+        return self.windows_of(KINDS[kind]).to_frame()
+
     def window_columns(self, kind: Kind, keys: Sequence[str]) -> list[pl.Series]:
         """The column of each event's `window` if some keys need it, and otherwise no column.
 
@@ -5691,7 +6201,7 @@ class Trace:
         """
         if {"window", *WINDOW}.isdisjoint(keys):
             return []
-        return self.remember("windows_of", kind.name, lambda: self.windows_of(kind).to_frame()).get_columns()
+        return self.window_column(kind.name).get_columns()
 
     def events(self, kind: Kind, keys: Sequence[str]) -> pl.LazyFrame:
         """Some columns of all the events of a kind. `column` says which keys there are."""
@@ -5728,6 +6238,7 @@ class Trace:
     def add_failures(self, failures: Iterable[Failure]) -> None:
         self.failures = unique([*self.failures, *failures])
         self.selections.clear()
+        vars(self).pop("on_cpu", None)  # it rests on which windows failed
 
     def select(self, selection: Selection) -> pl.DataFrame:
         """The selected rows of `windows.distinct`, with what each is fit for.
@@ -5752,7 +6263,7 @@ class Trace:
             every.lazy()
             .with_columns(failed=pl.Series(failed), turn=pl.int_range(pl.len()).over("query"))
             .with_columns(sound=~pl.col("unclosed") & ~pl.col("failed"))
-            .with_columns(warm=pl.col("sound") & (pl.col("turn") >= selection.warmup))
+            .with_columns(warm=is_warm(pl.col("sound"), pl.col("turn"), selection.warmup))
         )
         if selection.only_warm:
             windows = windows.filter(is_measured)
@@ -5760,9 +6271,9 @@ class Trace:
             windows = windows.filter(pl.col(key).is_in(picked(terms, every[key].drop_nulls())))
         return windows.with_columns(measured=is_measured).collect()
 
-    def keep(self, frame: Frame, selection: Selection) -> Frame:
+    def keep(self, rows: Frame, selection: Selection) -> Frame:
         """The rows whose `window` is selected. With no selection that is all, also those in no window."""
-        return among(frame, self.select(selection)) if selection.filtered else frame
+        return among(rows, self.select(selection)) if selection.filtered else rows
 
     def check(self, selection: Selection) -> None:
         """Refuse a selection that matches nothing, and say what there is."""
@@ -5832,6 +6343,19 @@ class Trace:
     def gpu_unknown(self) -> pl.DataFrame:
         """Each `window` and `process` whose GPU work may be missing, so that its GPU is unknown there and not idle.
 
+        Either its `kernels_unknown`, or it has copy calls and no transfer at all.
+        """
+        without_copies = [
+            self.windows.distinct.select("window", process=pl.lit(use.process, pl.Int64))
+            for use in self.cuda.values()
+            if use.lost_copies
+        ]
+        return pl.concat([self.kernels_unknown, *without_copies]).unique().sort("window", "process")
+
+    @cached_property
+    def kernels_unknown(self) -> pl.DataFrame:
+        """Each `window` and `process` whose kernels may be missing.
+
         That is so in three cases:
         - its report missed a good part of the window (`outside_recording`);
         - it has launches, and no kernel at all;
@@ -5846,10 +6370,11 @@ class Trace:
         last_records |= {process: use.last for process, use in self.cuda.items() if process in last_records}
         last_window_start = windows.select(pl.max("start")).item()
         if self.cuda and min(last_records.values(), default=FOREVER) < last_window_start:
-            parts.append(self.remember("after_last_record", (), partial(self.working_after, last_records)))
+            parts.append(self.working_after(last_records=last_records))
         return pl.concat(parts).unique().sort("window", "process")
 
-    def working_after(self, last_records: Mapping[int, int]) -> pl.DataFrame:
+    @remembered
+    def working_after(self, *, last_records: Mapping[int, int]) -> pl.DataFrame:
         """Each `window` and `process` with operators after its last CUDA record, if it has any in a later window."""
         last_record = pl.col("process").replace_strict(last_records, return_dtype=pl.Int64)
         window_start = pl.lit(self.windows.distinct["start"]).gather(pl.col("window"))
@@ -5876,22 +6401,7 @@ class Trace:
 
 def as_failures(windows: pl.DataFrame) -> list[Failure]:
     """The names of some windows, in the form in which the runner reports failures."""
-    return [Failure(as_query(query), iteration) for query, iteration in windows.select(WINDOW).rows()]
-
-
-def remembered(
-    analysis: Callable[Concatenate[Trace, P], pl.DataFrame],
-) -> Callable[Concatenate[Trace, P], pl.DataFrame]:
-    """Makes an analysis run once for a whole run and some arguments, and keeps its result in the cache.
-
-    Such an analysis gives small sums for every `window`, and callers filter those. Its arguments must fit in JSON.
-    """
-
-    @wraps(analysis)
-    def from_cache(trace: Trace, /, *arguments: P.args, **options: P.kwargs) -> pl.DataFrame:
-        return trace.remember(analysis.__name__, (arguments, options), partial(analysis, trace, *arguments, **options))
-
-    return from_cache
+    return list(itertools.starmap(Failure, windows.select(WINDOW).rows()))
 
 
 # ---- Opening a run
@@ -5931,7 +6441,7 @@ def open_trace(
     """Read some reports as one run. It may `borrow` the windows of cudf-polars, and `guess` the operator domain."""
     if storage.sqlite and len(paths) > 1:
         raise UsageError("--sqlite names one export, and there are several reports; give their exports instead")
-    captures = all_at_once(lambda path: Capture(path.resolve(), storage, tables_to_cache), paths)
+    captures = all_at_once(lambda path: Capture(path.resolve(), storage, partial(attribute, rules=Rules())), paths)
     if guess:
         rules = rules._replace(domain=likeliest_domain(captures))
     return Trace(captures, with_window_domains(captures, rules, borrow=borrow))
@@ -6018,6 +6528,8 @@ def public_table(trace: Trace, kind: Kind, selection: Selection) -> pl.LazyFrame
         events = only_copies(events)
     elif kind == ALLOCATIONS:
         events = events.drop_nulls("bytes")
+    if "query" in keys:
+        events = events.cast({"query": pl.String}).cast({"query": public_query_type(trace.windows.distinct["query"])})
     types = events.collect_schema()
     integers = [key for key in keys if types[key].is_integer()]
     texts = [key for key in keys if key not in integers and types[key] != pl.Boolean]
@@ -6067,11 +6579,14 @@ class Tables(dict[str, "pl.DataFrame"]):
         except KeyError:
             raise AttributeError(f"no table '{name}'; there are {', '.join(PUBLIC_KINDS)}") from None
 
+    def __dir__(self) -> list[str]:
+        return [*super().__dir__(), *PUBLIC_KINDS]
+
     def __getstate__(self) -> Row:
         return {"notes": self.notes}
 
     def __repr__(self) -> str:
-        sizes = ", ".join(f"{name}: {len(frame):,} rows" for name, frame in self.items())
+        sizes = ", ".join(f"{name}: {len(table):,} rows" for name, table in self.items())
         return f"Tables({sizes})"
 
 
@@ -6113,21 +6628,21 @@ def load(
 # ---- Grouping and summing
 
 
-def grouped(frame: Frame, keys: Sequence[str], **totals: pl.Expr) -> Frame:
+def grouped(table: Frame, keys: Sequence[str], **totals: pl.Expr) -> Frame:
     """Totals by some keys, sorted by them with null last. With no keys there is one row."""
     if not keys:
-        return frame.select(**totals)
-    return frame.group_by(keys).agg(**totals).sort(keys, nulls_last=True)
+        return table.select(**totals)
+    return table.group_by(keys).agg(**totals).sort(keys, nulls_last=True)
 
 
-def attach(frame: pl.DataFrame, other: pl.DataFrame, keys: Sequence[str]) -> pl.DataFrame:
+def attach(rows: pl.DataFrame, other: pl.DataFrame, keys: Sequence[str]) -> pl.DataFrame:
     """A left join that keeps the order, and in which null is a key like any other."""
-    return frame.join(other, on=keys, how="left", nulls_equal=True, maintain_order="left")
+    return rows.join(other, on=keys, how="left", nulls_equal=True, maintain_order="left")
 
 
-def ranked(frame: pl.DataFrame, key: str) -> pl.DataFrame:
+def ranked(rows: pl.DataFrame, key: str) -> pl.DataFrame:
     """The rows with the largest first, and otherwise in their order."""
-    return frame.sort(key, descending=True, nulls_last=True, maintain_order=True)
+    return rows.sort(key, descending=True, nulls_last=True, maintain_order=True)
 
 
 def percent(part: pl.Expr, whole: pl.Expr) -> pl.Expr:
@@ -6143,19 +6658,24 @@ def unknown_integer() -> pl.Expr:
     return pl.lit(None, pl.Int64)
 
 
-def plain_text(frame: Frame) -> Frame:
-    return frame.cast({pl.Categorical: pl.String})
+def plain_text(rows: Frame) -> Frame:
+    return rows.cast({pl.Categorical: pl.String})
 
 
-def rows_matching(frame: pl.DataFrame, globs: str, *keys: str) -> pl.DataFrame:
+def rows_matching(rows: pl.DataFrame, globs: str, *keys: str) -> pl.DataFrame:
     """The rows in which any of some columns matches the globs."""
-    return frame.filter(pl.any_horizontal(pl.col(key).is_in(matching(frame[key].unique(), globs)) for key in keys))
+    return rows.filter(pl.any_horizontal(pl.col(key).is_in(matching(rows[key].unique(), globs)) for key in keys))
 
 
-def reaching(frame: pl.LazyFrame, spans: pl.DataFrame) -> pl.LazyFrame:
+def of_operators(rows: pl.DataFrame, globs: str | None) -> pl.DataFrame:
+    """The rows whose `operator` passes `--operator`, or all of them if that was not given."""
+    return rows if globs is None else rows_matching(rows, globs, "operator")
+
+
+def reaching(table: pl.LazyFrame, spans: pl.DataFrame) -> pl.LazyFrame:
     """The intervals that reach into the stretch from the first of some spans to the last."""
     bounds = bounds_of(spans)
-    return frame.filter(pl.col("end") >= bounds.start, pl.col("start") <= bounds.end)
+    return table.filter(pl.col("end") >= bounds.start, pl.col("start") <= bounds.end)
 
 
 def unknown_where(rows: pl.DataFrame, unknown: pl.DataFrame, keys: Iterable[str]) -> pl.DataFrame:
@@ -6249,10 +6769,10 @@ def query_means(
     window's maximum, so that it never exceeds the mean total beside it.
     """
     keys = unique(["query", *by])
-    by_window = added_up(among(sums, windows), unique(["window", *keys]), measures, disjoint=True)
+    per_window = added_up(among(sums, windows), unique(["window", *keys]), measures, disjoint=True)
     averaged = [measure.key for measure in measures if measure.rule in ("count", "sum", "known", "union", "max")]
     adding_maxima = [sum_of(measure.key) if measure.rule == "max" else measure for measure in measures]
-    totals = added_up(by_window, keys, adding_maxima, disjoint=True)
+    totals = added_up(per_window, keys, adding_maxima, disjoint=True)
     averaged_over = [key for key in keys if key in WINDOW]
     counts = attach(totals.select(averaged_over), windows.group_by(averaged_over).len("windows"), averaged_over)
     return totals.with_columns(pl.col(averaged) / counts["windows"])
@@ -6277,7 +6797,7 @@ def selected_totals(
     trace: Trace, selection: Selection, sums: pl.DataFrame, by: Sequence[str], measures: Sequence[Measure]
 ) -> pl.DataFrame:
     """Sums by `window`, as a row for each group of `by`: added over the selected windows, or with `--mean` per pass."""
-    sums = trace.windows.named(trace.keep(sums, selection))
+    sums = trace.windows.named(of_operators(trace.keep(sums, selection), selection.operator))
     if selection.mean:
         return per_pass(sums, trusted_windows(trace, selection), by, measures)
     return added_up(sums, by, measures, disjoint=True)
@@ -6301,7 +6821,8 @@ def event_totals(
     trace: Trace, selection: Selection, kind: Kind, by: Sequence[str], measures: Sequence[Measure]
 ) -> pl.DataFrame:
     """The measures of the selected events of a kind, by some dimensions. None of them may be a union."""
-    return selected_totals(trace, selection, event_sums(trace, kind.name, by_window(by), measures), by, measures)
+    keys = by_window(by if selection.operator is None else [*by, "operator"])
+    return selected_totals(trace, selection, event_sums(trace, kind.name, keys, measures), by, measures)
 
 
 # ---- Operators
@@ -6323,11 +6844,6 @@ def with_api_times(trace: Trace, rows: pl.DataFrame, group: Sequence[str]) -> pl
     return attach(rows, pl.concat([times, totals]), keys).with_columns(pl.col(API_TIME.key).fill_null(0))
 
 
-@remembered
-def operator_totals_by_process(trace: Trace) -> pl.DataFrame:
-    return operator_totals(trace.operators, ["window", "process"])
-
-
 def empty_total(trace: Trace, rows: pl.DataFrame) -> pl.DataFrame:
     """The one row of a report with no operators and no windows, as NVIDIA's script gives it."""
     values: Row = dict.fromkeys(rows.columns, 0) | {"operator": TOTAL}
@@ -6335,31 +6851,38 @@ def empty_total(trace: Trace, rows: pl.DataFrame) -> pl.DataFrame:
     return pl.DataFrame([{key: None if key in unknown else value for key, value in values.items()}], rows.schema)
 
 
-def operator_times(trace: Trace, selection: Selection, *, by_process: bool = False) -> pl.DataFrame:
+def sums_iterations(selection: Selection) -> bool:
+    """Whether `summary` adds up the selected windows: all of them, or with `--by query` those of each query."""
+    return selection.total or selection.mean or ("query" in selection.by and "iteration" not in selection.by)
+
+
+def operator_times(trace: Trace, selection: Selection) -> pl.DataFrame:
     """The rows of `summary`: the SUMMARY_KEYS and DETAIL_KEYS of each operator in each `window`, and then its Total."""
-    by = ["process"] if by_process else []
+    by = ["process"] if "process" in selection.by else []
     group = ["window", *by]
-    rows = trace.windows.named(operator_totals_by_process(trace)) if by_process else trace.totals
+    rows = trace.windows.named(trace.totals_by(*by))
     rows = trace.keep(rows.drop_nulls("window"), selection)
     rows = with_api_times(trace, rows, group) if selection.detail else rows.with_columns(api_time_ns=0)
-    needs_gpu = [*CUDA_SUMS, API_TIME.key]
-    if by_process:  # otherwise an unknown device time stays 0, as in NVIDIA's script
-        needs_gpu.append("device_time_ns")
-    rows = unknown_where(rows, trace.gpu_unknown.select(group), needs_gpu)
-    if selection.total or selection.mean:
-        rows = selected_totals(trace, selection, rows, [*by, "operator"], [*OPERATOR_MEASURES, API_TIME])
-        rows = rows.with_columns(unknown_integer().alias(key) for key in ("window", *WINDOW))
+    rows = unknown_where(rows, trace.kernels_unknown.select(group), [*CUDA_SUMS, API_TIME.key, "device_time_ns"])
+    rows = unknown_where(rows, trace.gpu_unknown.select(group), ["copy_time_ns"])
+    if sums_iterations(selection):
+        kept = [key for key in WINDOW if key in selection.by]
+        every_operator = selection._replace(operator=None)
+        rows = selected_totals(trace, every_operator, rows, [*kept, *by, "operator"], [*OPERATOR_MEASURES, API_TIME])
+        rows = rows.with_columns(unknown_integer().alias(key) for key in WINDOW if key not in kept)
     if not len(rows) and not trace.windows:
         rows = empty_total(trace, rows)
 
     def share_of_total(key: str) -> pl.Expr:
-        return percent(pl.col(key), pl.col(key).last().over(group))
+        return percent(pl.col(key), pl.col(key).last().over(*WINDOW, *by))
 
-    return rows.sort(*group, pl.col("operator") == TOTAL, "operator").with_columns(
+    rows = rows.sort(*WINDOW, *by, pl.col("operator") == TOTAL, "operator").with_columns(
         host_pct=share_of_total("host_time_ns"),
         wall_pct=share_of_total("wall_time_ns"),
         device_pct=share_of_total("device_time_ns"),
     )
+    wanted = of_operators(rows, selection.operator)["operator"].unique()
+    return rows.filter(pl.col("operator").is_in([*wanted, TOTAL]))
 
 
 def without_totals(rows: pl.DataFrame) -> pl.DataFrame:
@@ -6434,8 +6957,8 @@ def io_totals(trace: Trace, selection: Selection) -> pl.DataFrame:
     if row["total_bytes"] is not None and not len(trace.keep(scanless_windows(trace), selection)):
         for name, key in IO_TIMES.items():
             row[f"throughput_bytes_per_ns_{name}"] = row["total_bytes"] / row[key] if row[key] else None
-    if len(trace.gpu_unknown.join(scans, on=["window", "process"])):
-        row["throughput_bytes_per_ns_sum_device"] = None
+    if len(trace.kernels_unknown.join(scans, on=["window", "process"])):
+        row["sum_scan_device_ns"] = row["throughput_bytes_per_ns_sum_device"] = None
     return frame_of([row], IO_KEYS)
 
 
@@ -6540,8 +7063,8 @@ def window_splits(trace: Trace) -> pl.DataFrame:
     }
     parts = split_by_priority(windows, [layers[key] for key in SPLIT if key in layers])
     rows = windows.select("window", **dict(zip(SPLIT, parts, strict=True)))
-    gpu_is_known = ~in_windows(trace.gpu_unknown) & trace.has_cuda
-    return rows.with_columns(pl.when(gpu_is_known | (pl.col(key) > 0)).then(key) for key in ("kernel_ns", "copy_ns"))
+    has_whole_gpu = ~in_windows(trace.gpu_unknown) & trace.has_cuda
+    return rows.with_columns(pl.when(has_whole_gpu | (pl.col(key) > 0)).then(key) for key in ("kernel_ns", "copy_ns"))
 
 
 def iteration_costs(trace: Trace, selection: Selection) -> pl.DataFrame:
@@ -6563,7 +7086,7 @@ def query_times(windows: pl.DataFrame) -> dict[Query, Row]:
     times = {}
     for query, iterations in windows.rows_by_key("query", named=True).items():
         samples = [row["duration_ns"] for row in iterations if row["measured"]]
-        times[as_query(query)] = {
+        times[query] = {
             "iterations": len(iterations),
             "failed": sum(row["failed"] for row in iterations),
             "cold_ns": next((row["duration_ns"] for row in iterations if row["sound"] and row["turn"] == 0), None),
@@ -6581,19 +7104,18 @@ def query_costs(trace: Trace, selection: Selection, windows: pl.DataFrame) -> pl
     means = query_means(samples, samples, [], parts).with_columns(rounded(pl.col(measure_keys(*parts))))
     rows = query_times(windows)
     for row in attach(means, top_operators(trace, samples), ["query"]).to_dicts():
-        rows[as_query(row["query"])] |= row
-    recorded = set(map(as_query, trace.windows.distinct["query"]))
+        rows[row["query"]] |= row
+    recorded = set(trace.windows.distinct["query"])
     never_ran = Counter(failure.query for failure in failures_in(trace, selection) if failure.query not in recorded)
     rows |= {query: {"iterations": 0, "failed": count} for query, count in never_ran.items()}
     return frame_of((row | {"query": query} for query, row in rows.items()), QUERY_KEYS).sort("query")
 
 
 def failures_in(trace: Trace, selection: Selection) -> list[Failure]:
+    queries = picked(selection.query, [failure.query for failure in trace.failures])
+    iterations = picked(selection.iteration, [failure.iteration for failure in trace.failures])
     return [
-        failure
-        for failure in trace.failures
-        if picked(selection.query, [failure.query])
-        and (failure.iteration is None or picked(selection.iteration, [failure.iteration]))
+        failure for failure in trace.failures if failure.query in queries and failure.iteration in (None, *iterations)
     ]
 
 
@@ -6610,17 +7132,18 @@ NOT_FUNCTORS = (  # the libraries' own machinery, and types of data
 
 def outermost_functor(template_arguments: str) -> str | None:
     """Of the names in some template arguments that are the caller's own, the first of the least deeply nested."""
+    bracket_or_name = r"[<>]|(?:::)?[A-Za-z_][\w:]*(?: const)? ?\*?"
     depth = 0
-    depths: dict[str, int] = {}
-    for token in re.findall(r"[<>]|(?:::)?[A-Za-z_][\w:]*(?: const)? ?\*?", template_arguments):
-        depth += {"<": 1, ">": -1}.get(token, 0)
-        name = token.strip()
-        if re.fullmatch(r"\w[\w:]*", name) and not re.fullmatch(NOT_FUNCTORS, name):
-            *_namespaces, functor = name.removesuffix("::operator").split("::")
-            if depth < depths.get(functor, math.inf):
-                depths.pop(functor, None)  # so that the order is that of the places at the least depth
-                depths[functor] = depth
-    return min(depths, key=depths.__getitem__, default=None)
+    by_depth: dict[int, list[str]] = defaultdict(list)
+    for token in map(str.strip, re.findall(bracket_or_name, template_arguments)):
+        if token == "<":
+            depth += 1
+        elif token == ">":
+            depth -= 1
+        elif re.fullmatch(r"\w[\w:]*", token) and not re.fullmatch(NOT_FUNCTORS, token):  # a pointer is no functor
+            *_namespaces, functor = token.removesuffix("::operator").split("::")
+            by_depth[depth].append(functor)
+    return by_depth[min(by_depth)][0] if by_depth else None
 
 
 def functor_of(short: str | None, full: str | None) -> str | None:
@@ -6701,9 +7224,7 @@ def kernel_sums(trace: Trace, selection: Selection, by: Sequence[str]) -> pl.Dat
     """
     keys = ["window", "operator", "call", "name_row", *(key for key in ("process", "device", "stream") if key in by)]
     sums = grid_sums(trace, keys) if selection.detail else event_sums(trace, KERNELS.name, keys, KERNEL_MEASURES)
-    sums = trace.keep(sums, selection)
-    if selection.operator:
-        sums = rows_matching(sums, selection.operator, "operator")
+    sums = of_operators(trace.keep(sums, selection), selection.operator)
     return sums.join(kernel_names(trace, selection), on="name_row")
 
 
@@ -6789,18 +7310,23 @@ def call_times_in(users: Sequence[GpuUsers], by: Sequence[str], part: TimeSlice)
 
 
 @remembered
-def call_sums(trace: Trace, by: Sequence[str], windows: list[int] | None = None) -> pl.DataFrame:
-    """All CUDA calls, or those of some windows, summed by some keys: `count host_time_ns wall_time_ns idle_ns max_ns`.
+def call_sums(
+    trace: Trace, by: Sequence[str], *, windows: list[int] | None = None, operators: str | None = None
+) -> pl.DataFrame:
+    """All CUDA calls, or those of some windows and operators, summed by some keys. The sums are the CALL_MEASURES.
 
     `idle_ns` is the part of the wall time in which the caller's GPUs had no work. It is null if that work is unknown.
     """
     keys = unique([*by, "process", "start", "end"])
     if windows is not None or len(trace.gpu_unknown):
         keys = unique([*keys, "window"])
+    if operators is not None:
+        keys = unique([*keys, "operator"])
     users = gpu_users(trace)
     pieces = []
     for batch in trace.batches(CUDA_CALLS, [*keys, "thread", "kind", "load_ns"]):
         wanted = batch if windows is None else batch.filter(pl.col("window").is_in(windows))
+        wanted = of_operators(wanted, operators)
         pieces.append(call_pieces(trace, wanted, cut_loading="kind" in by).select(*keys, "count", "call_ns"))
     calls = by_start(pl.concat(pieces, rechunk=False))
     del pieces  # sorting may have copied them
@@ -6826,14 +7352,19 @@ def call_extents(trace: Trace) -> pl.DataFrame:
 def call_totals(trace: Trace, selection: Selection, by: Sequence[str]) -> pl.DataFrame:
     """The rows of `api`, the costliest first.
 
-    Wall and idle time are unions. They add up over windows only if the calls of those never run at the same time.
+    Wall and idle time are unions. They add up over windows only if the calls of those never run at the same time, and
+    never over operators.
     """
-    if not selection.filtered:  # the calls outside every window lie among the others
-        return ranked(call_sums(trace, by), HOST_TIME.key)
+    operators = selection.operator
     windows = trace.select(selection)
-    if not selection.mean and len(open_at_least(among(call_extents(trace), windows), 2)):
-        return ranked(call_sums(trace, by, windows["window"].to_list()), HOST_TIME.key)
-    return ranked(selected_totals(trace, selection, call_sums(trace, by_window(by)), by, CALL_MEASURES), HOST_TIME.key)
+    if not selection.filtered:  # the calls outside every window lie among the others
+        rows = call_sums(trace, by, operators=operators)
+    elif not selection.mean and len(open_at_least(among(call_extents(trace), windows), 2)):
+        rows = call_sums(trace, by, windows=windows["window"].to_list(), operators=operators)
+    else:
+        sums = call_sums(trace, by_window(by), operators=operators)
+        rows = selected_totals(trace, selection._replace(operator=None), sums, by, CALL_MEASURES)
+    return ranked(rows, HOST_TIME.key)
 
 
 # ---- Memory
@@ -6929,7 +7460,7 @@ def memory_use(trace: Trace, windows: pl.DataFrame) -> pl.DataFrame:
 # ---- Idle time
 
 GAP_KEYS = (*WINDOW, "device", "start_ns", "duration_ns", "open_ranges", "next_kernel", "operator", "function")
-GAPS_SHOWN = 15  # by default; that many are cached for each window
+GAPS_SHOWN = 15  # by default
 
 
 class GpuWork(NamedTuple):
@@ -7014,12 +7545,6 @@ def longest_first(gaps: pl.DataFrame) -> pl.DataFrame:
     return gaps.sort(-pl.col("duration_ns"), "start", "device", "window")
 
 
-def longest_gaps(gaps: pl.DataFrame, count: int) -> pl.DataFrame:
-    """The `count` longest gaps, longest first. There is about one for each kernel, so only those are sorted."""
-    shortest_wanted = pl.col("duration_ns").top_k(min(count, len(gaps))).min()
-    return longest_first(gaps.filter(pl.col("duration_ns") >= shortest_wanted)).head(count)
-
-
 def named_gaps(trace: Trace, gaps: pl.DataFrame) -> pl.DataFrame:
     """Some `idle_gaps`, with those of the GAP_KEYS that are cheap to find."""
     operator = trace.pointed_to("operator").cast(pl.String)
@@ -7077,14 +7602,28 @@ def described_gaps(trace: Trace, gaps: pl.DataFrame, *, with_calls: bool) -> pl.
     return gaps.with_columns(function=labels_filling(trace, spans, calls, least_share=0.5, most=1))
 
 
+def in_order_of_key(gaps: pl.DataFrame, key: str, descending: bool) -> pl.DataFrame:
+    """Gaps in the order of one of their keys, and otherwise longest first."""
+    return longest_first(gaps).sort(key, descending=descending, nulls_last=True, maintain_order=True)
+
+
 @remembered
-def window_longest_gaps(trace: Trace, *, with_calls: bool) -> pl.DataFrame:
-    """The GAPS_SHOWN longest gaps of each `window`, described, each with how many gaps are `in_window`."""
-    gaps = idle_gaps(trace)
-    limits = gaps.group_by("window").agg(in_window=pl.len(), shortest=pl.col("duration_ns").top_k(GAPS_SHOWN).min())
-    candidates = gaps.lazy().join(limits.lazy(), on="window").filter(pl.col("duration_ns") >= pl.col("shortest"))
-    longest = longest_first(candidates.collect()).filter(pl.int_range(pl.len()).over("window") < GAPS_SHOWN)
-    return described_gaps(trace, named_gaps(trace, longest), with_calls=with_calls).drop(WINDOW)
+def first_gaps(trace: Trace, key: str, descending: bool, *, count: int, with_calls: bool) -> pl.DataFrame:
+    """Each `window`'s first gaps in the order of a key, described, each with how many gaps are `in_window`.
+
+    Describing a gap is costly, so it is done last, unless the order rests on it.
+    """
+    gaps = idle_gaps(trace).with_columns(start_ns="start", in_window=pl.len().over("window"))
+    if key in gaps:  # there is about one gap for each kernel, so sort only those that can be among the first
+        first = pl.col(key).top_k(count).min() if descending else pl.col(key).bottom_k(count).max()
+        limit = first.over("window")
+        gaps = gaps.filter(pl.col(key) >= limit if descending else pl.col(key) <= limit)
+    gaps = named_gaps(trace, gaps)
+    is_described = key not in gaps
+    if is_described:
+        gaps = described_gaps(trace, gaps, with_calls=with_calls)
+    gaps = in_order_of_key(gaps, key, descending).filter(pl.int_range(pl.len()).over("window") < count)
+    return (gaps if is_described else described_gaps(trace, gaps, with_calls=with_calls)).drop(WINDOW)
 
 
 # ---- Causes: which one each thread and GPU has
@@ -7135,7 +7674,7 @@ def innermost_operators(ranges: pl.DataFrame, axis: ThreadAxis, points: Array) -
 def thread_causes(ranges: pl.DataFrame, calls: pl.DataFrame) -> pl.DataFrame:
     """Each thread's time in stretches of one cause and one operator: `process thread start end cause operator`."""
     ranges = ranges.sort("process", "thread", "row")
-    spans = pl.concat(frame.select("process", "thread", "start", "end", "cause") for frame in (ranges, calls))
+    spans = pl.concat(events.select("process", "thread", "start", "end", "cause") for events in (ranges, calls))
     axis = ThreadAxis(spans)
     edges, places = np.unique(np.concatenate([axis.start, axis.end]), return_inverse=True)
     opens_at, closes_at = np.split(places, 2)
@@ -7163,6 +7702,15 @@ EVIDENCE_KEYS = ["window", "cause", "operator", "noun", "name"]
 # OS calls in which a thread only sleeps until it has something to do
 IDLE_WAITS = r"^(p?poll|p?select|epoll_p?wait|pthread_cond_\w*wait|sem_\w*wait|futex|\w*sleep|accept4?|sigtimedwait)$"
 HOST_KINDS = (CPU_SAMPLES, OS_CALLS, PROFILER_WORK)  # what says which host code ran
+
+
+def with_files_and_transports(trace: Trace, scans: pl.DataFrame) -> pl.DataFrame:
+    """Scans with their `file`, the `bytes` that they read, and the `transport` of their reads or else of their path."""
+    reads = trace.transfers.filter(write=False)
+    by_scan = reads.group_by(row="scan_row").agg(pl.sum("bytes"), pl.max("transport"))
+    scans = attach(scans, by_scan, ["row"]).with_columns(trace.pointed_to("file").cast(pl.String))
+    by_path = pl.when(pl.col("file").str.contains(REMOTE_PATH)).then(pl.lit("remote"))
+    return scans.with_columns(pl.col("bytes").fill_null(0), transport=pl.coalesce("transport", by_path))
 
 
 def evidence_of(events: pl.DataFrame, noun: str, name: pl.Expr) -> pl.DataFrame:
@@ -7245,13 +7793,9 @@ class CauseEvents:
 
     def add_scan_evidence(self, scans: pl.DataFrame) -> None:
         """Add the scans to the evidence twice, by their file and by their transport, and then kvikio's writes."""
-        reads = self.trace.transfers.filter(write=False)
-        by_scan = reads.group_by(row="scan_row").agg(pl.sum("bytes"), pl.max("transport"))
-        file = self.trace.pointed_to("file").cast(pl.String)
-        scans = attach(scans, by_scan, ["row"]).with_columns(pl.col("bytes").fill_null(0), file)
-        by_address = pl.when(pl.col("file").str.contains("^(s3|https?|webhdfs)://")).then(pl.lit("remote"))
+        scans = with_files_and_transports(self.trace, scans)
         self.evidence.append(evidence_of(scans.drop_nulls("file"), "file", pl.col("file")))
-        self.evidence.append(evidence_of(scans, "scan", pl.coalesce("transport", by_address)))
+        self.evidence.append(evidence_of(scans, "scan", pl.col("transport")))
         writes = self.trace.transfers.filter(write=True).with_columns(pl.col("bytes").fill_null(0))
         writes = writes.with_columns(self.operator_at("operator_row"), cause=cause_code("scan"))
         self.evidence.append(evidence_of(writes, "write", pl.col("transport")))
@@ -7315,7 +7859,7 @@ class CauseEvents:
             calls = self.with_cause(call_pieces(self.trace, batch), "start", call_cause()).with_row_index("piece")
             waits = self.read_back_waits(calls)
             self.add_call_evidence(calls, waits)
-            parts += [frame.select(*columns, "cause") for frame in (calls, waits)]
+            parts += [part.select(*columns, "cause") for part in (calls, waits)]
             unexplained = has_cause(WAITING)
             if self.stretch:
                 unexplained |= (pl.col("start") < self.stretch.start) | (pl.col("end") > self.stretch.end)
@@ -7323,7 +7867,7 @@ class CauseEvents:
         return by_start(pl.concat(parts))
 
     def add_call_evidence(self, calls: pl.DataFrame, waits: pl.DataFrame) -> None:
-        waited = sums_by(waits["piece"].to_numpy(), durations(waits), len(calls))
+        waited = sums_by(waits["piece"].to_numpy(), lengths_of(waits), len(calls))
         calls = calls.with_columns(waited_ns=waited, duration_ns=length())
         calls = self.after_startup(calls.filter(~has_cause(WAITING)))
         calls = calls.with_columns((pl.col("duration_ns") - pl.col("waited_ns")).clip(lower_bound=0))
@@ -7378,14 +7922,16 @@ def activity_evidence(activity: pl.DataFrame, cause: str, overlap_ns: pl.Series)
     CPU samples also get a total, under the noun `all samples`. The operator is 0, for none, unless the cause is `host`.
     """
     rows = activity.with_columns(duration_ns=overlap_ns, cause=cause_code(cause)).filter(pl.col("duration_ns") > 0)
-    if cause != "host":  # only host code has the operator of its own thread
+    if CAUSES[cause].evidence != Evidence.FILLERS or not CAUSES[cause].has_operators:  # it is not that thread's own
         rows = rows.with_columns(operator=0)
     parts = [evidence_of(rows.filter(noun="sample"), "all samples", pl.lit(""))]
     parts += [evidence_of(part, str(noun), pl.col("name")) for (noun,), part in rows.group_by("noun")]
     return pl.concat(parts)
 
 
-def explanations(activity: pl.DataFrame, windows: pl.DataFrame, stretches: pl.DataFrame) -> Iterator[pl.DataFrame]:
+def evidence_on_fillers(
+    activity: pl.DataFrame, windows: pl.DataFrame, stretches: pl.DataFrame
+) -> Iterator[pl.DataFrame]:
     """Evidence on what fills the `host`, `gil` and `untraced` time among some stretches."""
     pairs = overlaps(activity, windows)
     window = windows["window"].gather(pairs["right"])
@@ -7461,7 +8007,7 @@ def sum_slice(windows: pl.DataFrame, has_ranks: bool, part: TimeSlice) -> SliceS
         activity["process"] = active_times(traced, windows, pl.col("process"))
     return SliceSums(
         pl.concat(times.with_columns(of=pl.lit(name)) for name, times in activity.items()),
-        list(explanations(part.events["host activity"], windows, stretches)),
+        list(evidence_on_fillers(part.events["host activity"], windows, stretches)),
     )
 
 
@@ -7472,7 +8018,7 @@ def cause_bounds(events: CauseEvents, activity: pl.DataFrame, windows: pl.DataFr
     cause = cause_name(pl.col("group") % len(CAUSE_CODES))
     window_ns = pl.lit(windows["end"] - windows["start"]).gather(pl.col("window"))
     without_kernels = window_ns - pl.col("busiest_gpu_ns").fill_null(0)
-    slows_kernels = cause.is_in(["kernel", "migration"])
+    slows_kernels = cause.is_in([name for name, declared in CAUSES.items() if declared.slows_kernels])
     return rows.select(
         "window",
         "busiest_gpu_ns",
@@ -7616,6 +8162,61 @@ def cold_excess(trace: Trace, selection: Selection) -> ColdExcess:
     return ColdExcess(pass_time(cold) - pass_time(warm), dict(excess.most_common()))
 
 
+def table_of(paths: pl.Expr) -> pl.Expr:
+    """The table that a path is a part of: the path with its digits, hashes and partition values ignored."""
+    hashes = r"[0-9a-f]{8}(?:-[0-9a-f]{4}){3}-[0-9a-f]{12}|[0-9a-f]{16,}"
+    return paths.str.replace_all(r"=[^/]*/", "=/").str.replace_all(rf"{hashes}|[0-9]+", "")
+
+
+def crowded(spans: pl.DataFrame, keys: Sequence[str], count: int) -> pl.DataFrame:
+    """As `open_at_least`, within each group of some keys. The rows have those keys too."""
+    edges = {"start": pl.col("start").sort().slice(count - 1), "end": pl.col("end").sort().head(pl.len() - count + 1)}
+    groups = spans.filter(pl.len().over(keys) >= count).group_by(keys).agg(**edges)
+    return groups.explode("start", "end", empty_as_null=False).filter(length() > 0)
+
+
+@remembered
+def limit_use(trace: Trace, *, limits: Mapping[str, int]) -> pl.DataFrame:
+    """For each `window` and each `limit` on reads: the `scan_ns`, the `reached_ns` of that, and if it is `exceeded`.
+
+    A limit counts as reached only where there was more to do than it allows at once. Times are summed over processes.
+    """
+    place = ["window", "process"]
+    scans = with_files_and_transports(trace, trace.scans.drop_nulls("window"))
+    scans = scans.with_columns(table=table_of(pl.col("file").str.extract(r"(?s)^(.*?)(?:, |$)")))
+    operators = trace.rank_operators.drop_nulls("window")
+    is_remote = pl.col("transport").eq_missing("remote")
+    limited = {
+        POOL_THREADS: operators[outermost_rows(operators)].with_columns(table=pl.lit("")),
+        IO_LIMITS["local"]: scans.drop_nulls("table").filter(~is_remote),
+        IO_LIMITS["remote"]: scans.drop_nulls("table").filter(is_remote),
+    }
+
+    def covered(*parts: pl.DataFrame) -> pl.Series:
+        """For each window, the length of the union of some spans, summed over the processes."""
+        spans = pl.concat(part.select(*place, "start", "end") for part in parts).sort("start")
+        times = added_up(summed(spans, place, [WALL_TIME]), ["window"], [WALL_TIME], disjoint=True)
+        return attach(trace.windows.distinct, times, ["window"])[WALL_TIME.key].fill_null(0)
+
+    scan_ns = covered(scans)
+    schema = {
+        "window": pl.UInt32,
+        "limit": pl.String,
+        "scan_ns": pl.Int64,
+        "reached_ns": pl.Int64,
+        "exceeded": pl.Boolean,
+    }
+    rows = [pl.DataFrame(schema=schema)]
+    for name, limit in limits.items():
+        spans = limited[name].filter(pl.len().over(*place, "table") > limit)
+        full = crowded(spans, [*place, "table"], max(limit, 1))
+        reached_ns = covered(full) + scan_ns - covered(full, scans)
+        exceeded = in_windows(crowded(spans, [*place, "table"], limit + 1))
+        use: Row = {"limit": pl.lit(name), "scan_ns": scan_ns, "reached_ns": reached_ns, "exceeded": exceeded}
+        rows.append(trace.windows.distinct.select("window", **use))
+    return pl.concat(rows)
+
+
 @remembered
 def kvikio_pool_use(trace: Trace) -> pl.DataFrame:
     """For each `window`: the `threads` of kvikio's pool in a process, the `reading_ns`, and the `pool_full_ns` of that.
@@ -7646,7 +8247,7 @@ def operator_sizes(trace: Trace) -> pl.DataFrame:
 @remembered
 def streaming_signs(trace: Trace) -> pl.DataFrame:
     """A row for each label that only cudf-polars' streaming engine has, or at least one of them."""
-    is_sign = is_file_label(trace.rules) | has_label(OPERATOR_DOMAIN, STATISTICS_LABEL)
+    is_sign = pl.col("is_wrapper") | has_label(OPERATOR_DOMAIN, STATISTICS_LABEL)
     return trace.table(DOMAIN_RANGES).filter(is_sign).select("label").head(1).collect()
 
 
@@ -7673,7 +8274,7 @@ class LaneGroup(enum.IntEnum):
     RANK = 6
 
 
-def host_spans(trace: Trace) -> pl.LazyFrame:
+def host_spans(trace: Trace, bounds: Bounds) -> pl.LazyFrame:
     is_planning = (pl.col("role") == "excluded") & (pl.col("label") == PLANNING_LABEL)
     has_own_lane = is_operator() | is_planning
     is_io = pl.col("role") == "io"
@@ -7685,7 +8286,7 @@ def host_spans(trace: Trace) -> pl.LazyFrame:
         .then(LaneGroup.IO.value)
         .otherwise(LaneGroup.CALL.value)
     )
-    ranges = trace.table(RANGES).filter(has_own_lane | pl.col("role").is_in(["call", "io"]))
+    ranges = trace.table(RANGES, bounds).filter(has_own_lane | pl.col("role").is_in(["call", "io"]))
     place = ["process", "thread", "start", "end"]
     return ranges.select(*place, lane=lane, name=short_label(), group=group, nests="stacked")
 
@@ -7701,7 +8302,7 @@ def window_spans(trace: Trace, bounds: Bounds, *, with_memory: bool) -> pl.DataF
 
     def gpu_spans(kind: Kind, name: str, group: LaneGroup) -> pl.LazyFrame:
         lane = pl.format(f"GPU {{}} {kind.name}", "device")
-        work = trace.table(kind).filter(inside)
+        work = trace.table(kind, bounds).filter(inside)
         return work.select(
             "process",
             "device",
@@ -7715,7 +8316,7 @@ def window_spans(trace: Trace, bounds: Bounds, *, with_memory: bool) -> pl.DataF
         )
 
     parts = [
-        host_spans(trace).filter(inside),
+        host_spans(trace, bounds).filter(inside),
         gpu_spans(KERNELS, "kernel", LaneGroup.KERNEL),
         gpu_spans(COPIES, "direction", LaneGroup.COPY),
         pl.LazyFrame(schema={"bytes": pl.Int64}),
@@ -7736,7 +8337,7 @@ def has_memory_lanes(trace: Trace) -> bool:
 # ---- SQL
 
 
-def flat(column: pl.Series) -> pl.Series:
+def flat_column(column: pl.Series) -> pl.Series:
     """A column of an SQL result in a type that every format can hold."""
     if column.dtype.is_decimal() or column.dtype.is_float():
         column = column.cast(pl.Float64)
@@ -7776,7 +8377,9 @@ def sql_kinds(statement: str) -> list[Kind]:
 def sql_rows(trace: Trace, selection: Selection) -> pl.DataFrame:
     tables = {kind.name: public_table(trace, kind, selection) for kind in sql_kinds(selection.statement)}
     try:
-        return pl.DataFrame([flat(column) for column in pl.SQLContext(tables).execute(selection.statement).collect()])
+        return pl.DataFrame(
+            [flat_column(column) for column in pl.SQLContext(tables).execute(selection.statement).collect()]
+        )
     except (pl.exceptions.PolarsError, pl.exceptions.PanicException, ValueError, OverflowError) as error:
         cause, _, _ = first_line(error).partition("; valid columns")
         raise CprError(f"the SQL failed ({cause}); `cpr sql --help` lists the tables and columns") from None
@@ -7802,34 +8405,32 @@ def computed_names(statement: str) -> set[str]:
 def comparable_settings(setups: Sequence[Setup]) -> list[dict[str, Value]]:
     """Each set-up's settings under the same names.
 
-    An option of rapidsmpf's that a run left out is at its default. Where one run has a setting as a whole, such as
-    `max_concurrent_io_tasks`, and another has its parts, the whole stands for each part.
+    What a record of only the set values leaves out is at its DEFAULT. Where one run has a setting as a whole, such as
+    `max_concurrent_io_tasks`, and another has its parts, the whole stands for each part. Where one run sets a setting
+    to its default value, the runs that left it alone get that value too.
     """
-    names = unique(name for setup in setups for name in setup.settings)
-    wholes = {name: name.partition(".")[0] for name in names if "." in name}
-    split_up = set(wholes.values())
-    options = unique(name for setup in setups for name in setup.rapidsmpf_options or ())
-    defaults = {name: SETTINGS[name].default if name in SETTINGS else DEFAULT for name in options}
+    set_somewhere: dict[str, dict[str, Value]] = defaultdict(dict)
+    for setup in setups:
+        for record, names in setup.set_in.items():
+            set_somewhere[record] |= dict.fromkeys(names, DEFAULT)
+    recorded = unique(item for setup in setups for item in setup.settings.items())
+    wholes = {name: name.partition(".")[0] for name, _ in recorded if "." in name}
+    wholes = {part: whole for part, whole in wholes.items() if whole not in SWITCHES}
+    with_values = {(name, value) for name, value in recorded if name in SETTINGS and value != DEFAULT}
     comparable = []
     for setup in setups:
-        settings = {name: value for name, value in setup.settings.items() if name not in split_up}
+        settings = dict(setup.settings)
+        for record in setup.set_in:
+            settings |= {name: DEFAULT for name in set_somewhere[record] if name not in settings}
         for part, whole in wholes.items():
             if whole in setup.settings:
                 settings[part] = setup.settings[whole]
-        if setup.rapidsmpf_options is not None:
-            settings |= defaults | dict(setup.rapidsmpf_options)
-        comparable.append(settings)
-    return with_defaults_spelled_out(comparable)
-
-
-def with_defaults_spelled_out(all_settings: Sequence[dict[str, Value]]) -> list[dict[str, Value]]:
-    """Where one run sets a setting to its default value, the runs that left it alone get that value too."""
-    defaults = {(setting.name, setting.default) for setting in SETTINGS.values()}
-    spelled_out = dict(item for settings in all_settings for item in settings.items() & defaults)
-    return [
-        settings | {name: value for name, value in spelled_out.items() if settings.get(name) == DEFAULT}
-        for settings in all_settings
-    ]
+        for whole in wholes.values():
+            settings.pop(whole, None)
+        left_alone = [name for name, value in settings.items() if value == DEFAULT and name in SETTINGS]
+        defaults = {name: setup.default(name) for name in left_alone if setup.is_default_known(name)}
+        comparable.append(settings | dict(defaults.items() & with_values))
+    return comparable
 
 
 def comparable_versions(setups: Sequence[Setup]) -> list[dict[str, Value]]:
@@ -7884,74 +8485,216 @@ def work_differences(base: Setup, new: Setup) -> list[Difference]:
 
 class RunInFile(NamedTuple):
     file: ResultsFile
-    run: LoggedRun
+    lines: list[LoggedLine]
+
+    @property
+    def numbers(self) -> list[int]:
+        return [line.number for line in self.lines]
+
+    @property
+    def has_traces(self) -> bool:
+        return all(line.has_traces for line in self.lines)
+
+
+def mean_spill(records: Iterable[Record]) -> int | None:
+    """What one of some iterations spills, as a mean, if all of them say."""
+    sizes = [record.spilled_bytes for record in records]
+    return round(sum(filter(None, sizes)) / len(sizes)) if sizes and None not in sizes else None
 
 
 class Run(NamedTuple):
     """A run as `compare`, `trend` and `sweep` see it. It has either a `trace`, or is `logged` in a results file."""
 
     name: str
-    argument: str | None  # what names it on a command line; None if it came through a pipe
-    iterations: dict[Query, list[int | None]]  # each one's duration in order, or None if it is no sample
-    failed: set[Query]
-    setup: Setup
+    argument: str | None  # what names it on a command line; None if nothing does
+    identity: frozenset[str]  # of its reports or lines. A copy has the same.
     started: int | None  # UTC, in ns
+    ended: int | None
+    setup: Setup
+    iterations: dict[Query, list[Record]]  # in order. A query that failed before its first has none.
+    samples: dict[Query, list[Record]]  # those that it is judged by, for the queries that have any
+    failed: dict[Query, str | None]  # with the class of the exception, if that is known
     trace: Trace | None = None
     logged: RunInFile | None = None
+    host_times: Mapping[Query, Mapping[str, int]] = {}  # of each operator in a sample, once the trace is dropped
 
-    def is_same_as(self, other: Run) -> bool:
-        return (self.started, self.iterations, self.setup) == (other.started, other.iterations, other.setup)
+    @property
+    def title(self) -> str:
+        """Its name, and its date if it has one."""
+        if self.started is None:
+            return self.name
+        return f"{self.name} ({datetime.fromtimestamp(self.started // 10**9, UTC):%Y-%m-%d})"
 
-    def warm(self, warmup: int) -> dict[Query, list[int]]:
-        """Each query's durations after its first `warmup` iterations, less those that are no samples."""
-        return {query: [time for time in times[warmup:] if time] for query, times in self.iterations.items()}
+    def times(self, query: Query) -> list[int]:
+        """The durations of a query's samples."""
+        return [record.duration_ns for record in self.samples.get(query, ()) if record.duration_ns]
+
+    def level(self, query: Query) -> float:
+        return log_median(self.times(query))
+
+    def joined_with(self, later: Run) -> Run:
+        """This run and one of other queries, as one run."""
+        logged = None
+        if self.logged and later.logged and self.logged.file is later.logged.file:
+            logged = self.logged._replace(lines=self.logged.lines + later.logged.lines)
+        return self._replace(
+            identity=self.identity | later.identity,
+            ended=later.ended,
+            iterations=self.iterations | later.iterations,
+            samples=self.samples | later.samples,
+            failed=self.failed | later.failed,
+            logged=logged,
+            host_times={**self.host_times, **later.host_times},
+        )
 
 
-def run_of_trace(trace: Trace, name: str, argument: str | None = None) -> Run:
-    failed = {failure.query for failure in trace.failures}
-    iterations: dict[Query, list[int | None]] = {query: [] for query in failed}
-    sample_ns = pl.when(pl.col("sound") & ~in_windows(trace.on_cpu)).then("duration_ns")
-    for query, duration in trace.select(Selection()).select("query", sample_ns).rows():
-        iterations.setdefault(as_query(query), []).append(duration)
-    models = sorted({gpu.name for gpu in trace.gpus.values() if gpu.name})
-    # A results file counts the machine's GPUs, and a report only those that were used.
-    setup = Setup(platform=known_values({"gpu": ", ".join(models) or None, "gpus_used": len(trace.gpus) or None}))
+HOURS_APART = 2 * 3600 * 10**9  # lines with this much time between them are of different runs
+
+
+def follows_on(earlier: Run, later: Run) -> bool:
+    """Whether two parts of a results file have one set-up, and no hours between them."""
+    is_soon_after = earlier.ended is None or later.started is None or abs(later.started - earlier.ended) < HOURS_APART
+    return is_soon_after and earlier.setup == later.setup
+
+
+def with_parts_joined(parts: Iterable[Run], *, only_neighbours: bool) -> list[Run]:
+    """Runs, from parts that may each have only some of the queries. A part joins one with which it shares no query.
+
+    In a results file that is the part before it, if it `follows_on`. In one set-up of a sweep it is any earlier part,
+    since a script may try every set-up on one query before it turns to the next.
+    """
+    runs: list[Run] = []
+    for part in parts:
+        places = range(len(runs))[-1:] if only_neighbours else range(len(runs))
+        for place in places:
+            earlier = runs[place]
+            are_apart = earlier.iterations and part.iterations and earlier.iterations.keys().isdisjoint(part.iterations)
+            if are_apart and (not only_neighbours or follows_on(earlier, part)):
+                whole = earlier.joined_with(part)
+                runs[place] = whole if only_neighbours else whole._replace(argument=None)
+                break
+        else:
+            runs.append(part)
+    return runs
+
+
+def setup_of(trace: Trace) -> Setup:
+    """What a run's reports say of its set-up: its GPUs and its variables."""
+    gpus = trace.gpus.values()
+    models = sorted({gpu.name for gpu in gpus if gpu.name})
+    environments = [facts.settings for facts in trace.facts if facts.settings is not None]
+    settings = {name: value for environment in environments for name, value in environment.items()}
+    return Setup(
+        # A results file counts the machine's GPUs, and a report only those that were used.
+        platform=known_values({"gpu": ", ".join(models) or None, "gpus_used": len(gpus) or None}),
+        settings=settings,
+        set_in={"environment": list(settings)} if environments else {},
+        gpu_memory=min((gpu.memory for gpu in gpus if gpu.memory), default=None),
+    )
+
+
+def run_of_trace(trace: Trace, selection: Selection, name: str, argument: str | None = None) -> Run:
+    failed: dict[Query, str | None] = dict.fromkeys(failure.query for failure in trace.failures)
+    windows = trace.select(Selection(warmup=selection.warmup))
+    windows = attach(windows, window_spills(trace), ["window"]).with_columns(
+        duration_ns=pl.when("sound", ~in_windows(trace.on_cpu)).then("duration_ns"),
+        spilled_bytes=pl.when(~in_windows(trace.outside_recording)).then("spilled_bytes"),
+    )
+    by_rank = dict(
+        grouped(trace.windows.occurrences.filter(unclosed=False), ["window"], times=pl.col("duration_ns")).rows()
+    )
+    iterations: dict[Query, list[Record]] = {query: [] for query in failed}
+    samples: dict[Query, list[Record]] = {}
+    for row in windows.to_dicts():
+        record = Record(*(row[key] for key in (*WINDOW, "duration_ns", "spilled_bytes")))
+        record = record._replace(rank_durations=by_rank.get(row["window"], ()))
+        iterations.setdefault(record.query, []).append(record)
+        if row["warm"] and record.duration_ns:
+            samples.setdefault(record.query, []).append(record)
+    identity = frozenset(report.facts.session or report.capture.export_fingerprint for report in trace.reports)
     started = min((facts.utc_ns for facts in trace.facts if facts.utc_ns is not None), default=None)
-    return Run(name, argument, iterations, failed, setup, started, trace=trace)
+    ended = None if started is None else started + trace.bounds.end
+    return Run(name, argument, identity, started, ended, setup_of(trace), iterations, samples, failed, trace=trace)
 
 
-def records_by_query(run: LoggedRun) -> dict[Query, list[Record]]:
-    """Each query's iterations in order. One that failed before its first has none."""
-    by_query: dict[Query, list[Record]] = {record.query: [] for record in run.records}
-    for record in sorted(run.records, key=lambda record: record.iteration):
-        if record.iteration >= 0:
-            by_query[record.query].append(record)
-    return by_query
+def run_of_line(file: ResultsFile, line: LoggedLine, selection: Selection, file_name: str) -> Run:
+    iterations: dict[Query, list[Record]] = {record.query: [] for record in line.records}
+    samples: dict[Query, list[Record]] = {}
+    failed: dict[Query, str | None] = {}
+    for record in sorted(line.records, key=lambda record: record.iteration or 0):
+        if record.duration_ns is None:
+            failed[record.query] = failed.get(record.query) or record.exception
+        if is_warm(bool(record.duration_ns), len(iterations[record.query]), selection.warmup):
+            samples.setdefault(record.query, []).append(record)
+        if (record.iteration or 0) >= 0:
+            iterations[record.query].append(record)
+    working_time = sum(record.duration_ns or 0 for record in line.records)
+    return Run(
+        name=f"{file_name}:{line.number}",
+        argument=f"{file.path}:{line.number}" if file.piped is None else None,
+        identity=frozenset([line.identity]),
+        started=line.started,
+        ended=None if line.started is None else line.started + working_time,
+        setup=line.setup,
+        iterations=iterations,
+        samples=samples,
+        failed=failed,
+        logged=RunInFile(file, [line]),
+    )
 
 
-def run_of_lines(file: ResultsFile, run: LoggedRun, file_name: str) -> Run:
-    iterations = {query: [record.duration_ns for record in records] for query, records in records_by_query(run).items()}
-    failed = {record.query for record in run.records if record.duration_ns is None}
-    argument = f"{file.path}:{run.first_line}" if file.piped is None else None
-    name = f"{file_name}:{run.first_line}"
-    return Run(name, argument, iterations, failed, run.setup, run.started, logged=RunInFile(file, run))
+def logged_runs(file: ResultsFile, selection: Selection, file_name: str) -> list[Run]:
+    """Every run of a results file, in its order."""
+    parts = (run_of_line(file, line, selection, file_name) for line in file.lines)
+    return with_parts_joined(parts, only_neighbours=True)
 
 
-def warm_records(run: LoggedRun, warmup: int) -> list[Record]:
-    return [record for records in records_by_query(run).values() for record in records[warmup:] if record.duration_ns]
+def runs_on_line(runs: Sequence[Run], file: ResultsFile, number: int | None) -> list[Run]:
+    """Of a file's runs, the one that a line belongs to, or all of them for no line."""
+    chosen = [run for run in runs if number is None or (run.logged and number in run.logged.numbers)]
+    if not chosen:
+        raise CprError(f"{file.path} has no run on line {number}; choose a line from 1 to {file.lines[-1].number}")
+    return chosen
 
 
-def warm_spills(run: Run, selection: Selection) -> dict[Query, int]:
-    """The bytes that a warm iteration spills, as a mean, for the queries in which that is known."""
-    sizes: dict[Query, list[int | None]] = defaultdict(list)
-    if run.trace:
-        spills = attach(recorded_windows(run.trace, selection), window_spills(run.trace), ["window"])
-        for query, size in spills.select("query", "spilled_bytes").rows():
-            sizes[as_query(query)].append(size)
-    elif run.logged and any(record.spilled_bytes is not None for record in run.logged.run.records):
-        for record in warm_records(run.logged.run, selection.warmup):
-            sizes[record.query].append(record.spilled_bytes)
-    return {query: round(sum(filter(None, known)) / len(known)) for query, known in sizes.items() if None not in known}
+# ---- Which runs are the same
+
+CLOCK_SLACK_NS = 500_000  # by which the runner's clock and nsys's may disagree on a duration
+CLOCK_SLACK_SHARE = 0.0001  # and by this share of it besides
+
+
+def clock_error(report: Run, logged: Run) -> float | None:
+    """How far a logged run's durations are from a report's. None unless nearly all of them agree."""
+    errors = []
+    compared = 0
+    for query, records in report.iterations.items():
+        logged_times = {record.iteration: record.duration_ns for record in logged.iterations.get(query, ())}
+        for record in records:
+            logged_time = logged_times.get(record.iteration, 0)
+            if logged_time is None or not record.rank_durations:
+                continue  # an iteration that failed or was cut short has no duration to compare
+            compared += 1
+            error = min(abs(time - logged_time) for time in record.rank_durations)
+            if logged_time and error <= CLOCK_SLACK_NS + CLOCK_SLACK_SHARE * logged_time:
+                errors.append(error)
+    return statistics.median(errors) if errors and len(errors) >= 0.75 * compared else None
+
+
+def logged_run_of(report: Run, candidates: Iterable[Run]) -> Run | None:
+    """The logged run that a report is a recording of: the one whose durations are nearest, if any agree."""
+    errors = [(error, run) for run in candidates if (error := clock_error(report, run)) is not None]
+    _, run = min(errors, key=lambda pair: pair[0], default=(0, None))
+    return run
+
+
+def is_same_recording(one: Run, other: Run) -> bool:
+    """Whether two runs are copies, at least in part, or are a report and its own lines of a results file."""
+    if bool(one.logged) == bool(other.logged):
+        return not one.identity.isdisjoint(other.identity)
+    report, logged = (other, one) if one.logged else (one, other)
+    if report.started and report.ended and logged.started and not report.started <= logged.started <= report.ended:
+        return False  # short queries can agree by chance
+    return logged_run_of(report, [logged]) is not None
 
 
 # ---- Two runs
@@ -7961,9 +8704,10 @@ WALL_KEYS = keys_of("base_wall_ns new_wall_ns wall_change_pct")
 COST_MEASURES = (sum_of("ns"), sum_of("count"), sum_of("wall_ns"))
 
 
-def judge_runs(base: Run, new: Run, selection: Selection) -> dict[Query, Judgement]:
+def judge_runs(base: Run, new: Run, selection: Selection, drift: float) -> dict[Query, Judgement]:
     """The selected queries' judgements, in order. The whole suite is judged, so that `--query` changes no verdict."""
-    judgements = judge(base.warm(selection.warmup), new.warm(selection.warmup), selection.threshold, selection.drift)
+    base_times, new_times = ({query: run.times(query) for query in run.iterations} for run in (base, new))
+    judgements = judge(base_times, new_times, selection.threshold, drift)
     judgements |= {query: Judgement("failed") for query in new.failed}
     if not judgements:
         raise CprError(f"{base.name} and {new.name} hold no query; give runs that finished")
@@ -7988,9 +8732,9 @@ class Costs(NamedTuple):
 
     def warm_wall_times(self) -> dict[tuple[Query, str], list[int]]:
         """For each query and operator, its wall time in each warm iteration."""
-        is_warm = in_windows(self.windows.filter("warm"))
-        times = self.rows.group_by("query", "operator").agg(pl.col("wall_ns").filter(is_warm, pl.col("wall_ns") > 0))
-        return {(as_query(query), operator): walls for query, operator, walls in times.rows()}
+        is_sample = in_windows(self.windows.filter("warm")) & (pl.col("wall_ns") > 0)
+        times = self.rows.group_by("query", "operator").agg(pl.col("wall_ns").filter(is_sample))
+        return {(query, operator): walls for query, operator, walls in times.rows()}
 
 
 def recorded_costs(trace: Trace, selection: Selection, by: Sequence[str]) -> Costs:
@@ -8015,9 +8759,9 @@ def logged_operators(traces: Traces) -> pl.DataFrame:
     return pl.concat([traces.evaluations, hybrid], how="diagonal")
 
 
-def logged_costs(run: LoggedRun, traces: Traces, warmup: int) -> Costs:
+def logged_costs(run: Run, traces: Traces) -> Costs:
     """The operators' `Costs`, from a run's traces. The ranks' clocks differ, so wall time is the longest rank's."""
-    names = [(str(record.query), record.iteration, True) for record in warm_records(run, warmup)]
+    names = [(record.query, record.iteration, True) for records in run.samples.values() for record in records]
     windows = pl.DataFrame(names, {"query": pl.String, "iteration": pl.Int64, "warm": pl.Boolean}, orient="row")
     operators = logged_operators(traces).with_columns(operator="label", duration_ns=length())
     windows = windows.join(operators, on=WINDOW, how="semi").with_row_index("window")
@@ -8061,7 +8805,7 @@ def join_strategies(traces: Traces) -> dict[tuple[Query, str], list[str]]:
     for query, iteration, node_id, decision in traces.actors.select(*WINDOW, "node", "decision").drop_nulls().rows():
         node = traces.plans.get((query, iteration), {}).get(node_id)
         if node and "Join" in node.type:
-            strategies[as_query(query), node.detail].add(decision)
+            strategies[query, node.detail].add(decision)
     return {join: sorted(decisions) for join, decisions in strategies.items()}
 
 
@@ -8084,83 +8828,47 @@ def reads_and_idle_times(trace: Trace, selection: Selection) -> dict[Query, Row]
         grouped(idle, ["query"], idle_ns=pl.mean("idle_ns")),
         ["query"],
     )
-    return {as_query(row["query"]): row for row in rows.to_dicts()}
+    return {row["query"]: row for row in rows.to_dicts()}
 
 
 # ---- Many runs
 
-CLOCK_SLACK_NS = 500_000  # by which the runner's clock and nsys's may disagree on a duration
-CLOCK_SLACK_SHARE = 0.0001  # and by this share of it besides
 
-
-class RunSummary(NamedTuple):
-    """A run's warm durations, operator times and spills. Its trace is dropped, to bound memory."""
-
-    run: Run
-    warm: dict[Query, list[int]]  # only the queries that have a warm iteration
-    host_times: dict[Query, dict[str, int]]  # of each operator in a warm iteration
-    spills: dict[Query, int]
-
-    def level(self, query: Query) -> float:
-        return log_median(self.warm[query])
-
-    def joined_with(self, other: RunSummary) -> RunSummary:
-        """This run and one of other queries, as one run. No single argument names it."""
-        iterations = self.run.iterations | other.run.iterations
-        run = self.run._replace(argument=None, iterations=iterations, failed=self.run.failed | other.run.failed)
-        return RunSummary(run, self.warm | other.warm, self.host_times | other.host_times, self.spills | other.spills)
-
-
-def summary_of(run: Run, selection: Selection) -> RunSummary:
+def without_trace(run: Run, selection: Selection) -> Run:
+    """A run with its `host_times` in place of its trace, which bounds the memory that many runs take."""
+    if run.trace is None:
+        return run
     host_times: dict[Query, dict[str, int]] = defaultdict(dict)
-    if run.trace:
-        for row in recorded_costs(run.trace, selection, ["operator"]).means(["operator"]).to_dicts():
-            host_times[as_query(row["query"])][row["operator"]] = row["ns"]
-    warm = {query: times for query, times in run.warm(selection.warmup).items() if times}
-    return RunSummary(run._replace(trace=None), warm, dict(host_times), warm_spills(run, selection))
+    for row in recorded_costs(run.trace, selection, ["operator"]).means(["operator"]).to_dicts():
+        host_times[row["query"]][row["operator"]] = row["ns"]
+    return run._replace(trace=None, host_times=dict(host_times))
 
 
-def clocks_agree(logged: int, recorded: int) -> bool:
-    return abs(logged - recorded) <= CLOCK_SLACK_NS + CLOCK_SLACK_SHARE * logged
+def distinct_runs(runs: Iterable[Run], selection: Selection, tell: Tell) -> list[Run]:
+    """The runs, each `without_trace`, and in order of their start if all have one.
 
-
-def is_report_of(report: Run, logged: Run) -> bool:
-    """Whether a report and a run in a results file have the same iterations, and so are one run."""
-    recorded_times = report.warm(0)
-    logged_times = logged.warm(0)
-    return recorded_times.keys() == logged_times.keys() and all(
-        len(times) == len(logged_times[query]) and all(map(clocks_agree, logged_times[query], times))
-        for query, times in recorded_times.items()
-    )
-
-
-def distinct_runs(summaries: Sequence[RunSummary], tell: Tell) -> list[RunSummary]:
-    """The runs in order of their start, if all have one.
-
-    A logged run that is there already is left out. If it is there as a report, that report gets its set-up.
+    A dated run that is there already is left out. If a logged run is there as a report, that report gets its set-up.
     """
-    reports = [summary.run for summary in summaries if not summary.run.logged]
-    logged_setups: dict[str, Setup] = {}  # by the name of a report
-    by_start_time: dict[int | None, list[Run]] = defaultdict(list)
-    kept = []
+    kept: list[Run] = []
     repeats = []
-    for summary in summaries:
-        run = summary.run
-        is_copy = run.started and any(run.iterations == other.iterations for other in by_start_time[run.started])
-        its_reports = [report.name for report in reports if run.logged and is_report_of(report, run)]
-        if run.logged and (is_copy or its_reports):
-            repeats.append(run.name)
-            logged_setups |= dict.fromkeys(its_reports, run.setup)
+    seen = set()
+    for run in runs:
+        if run.started is not None and run.identity in seen:
+            repeats.append(run)
         else:
-            kept.append(summary)
-            by_start_time[run.started].append(run)
-    for place, summary in enumerate(kept):
-        if setup := logged_setups.get(summary.run.name):
-            kept[place] = summary._replace(run=summary.run._replace(setup=setup))
+            kept.append(without_trace(run, selection))
+            seen.add(run.identity)
+    logged = [run for run in kept if run.logged]
+    for place, report in enumerate(kept):
+        same_queries = (run for run in logged if run.iterations.keys() == report.iterations.keys())
+        if not report.logged and (its_own := logged_run_of(report, same_queries)):
+            kept[place] = report._replace(setup=its_own.setup)
+            repeats.append(its_own)
     if repeats:
-        tell(Note(f"Left out: {listed(repeats, 3)}, as a run that is given twice counts once"))
-    if all(summary.run.started is not None for summary in kept):
-        kept.sort(key=lambda summary: summary.run.started or 0)
+        tell(Note(f"Left out: {listed((run.name for run in repeats), 3)}, as a run that is given twice counts once"))
+    kept = [run for run in kept if not any(run is repeat for repeat in repeats)]
+    if all(run.started is not None for run in kept):
+        kept.sort(key=lambda run: run.started or 0)
     return kept
 
 
@@ -8168,28 +8876,28 @@ class SameWork(NamedTuple):
     """Runs that did the same work, in order, and all that they record of that work."""
 
     work: dict[str, Value]
-    runs: list[RunSummary]
+    runs: list[Run]
 
 
-def by_work(summaries: Iterable[RunSummary]) -> list[SameWork]:
+def by_work(runs: Iterable[Run]) -> list[SameWork]:
     """The runs in groups that did the same work, the one with the latest run last.
 
     A run that records too little to choose between groups joins the one that was used last.
     """
     groups: list[SameWork] = []
-    for summary in summaries:
-        work = summary.run.setup.work
+    for run in runs:
+        work = run.setup.work
         fitting = (at for at in reversed(range(len(groups))) if not varying_names([groups[at].work, work]))
         place = next(fitting, None)
         group = SameWork({}, []) if place is None else groups.pop(place)
         group.work.update(work)
-        group.runs.append(summary)
+        group.runs.append(run)
         groups.append(group)
     return groups
 
 
-def queries_in(summaries: Iterable[RunSummary]) -> list[Query]:
-    return sorted({query for summary in summaries for query in summary.run.iterations}, key=query_order)
+def queries_in(runs: Iterable[Run]) -> list[Query]:
+    return sorted({query for run in runs for query in run.iterations}, key=query_order)
 
 
 # ---- Many runs: steps in a history
@@ -8197,12 +8905,10 @@ def queries_in(summaries: Iterable[RunSummary]) -> list[Query]:
 STEP_KEYS = keys_of("query run before_ns after_ns change_pct verdict top_operator changed")
 
 
-def operator_that_moved(
-    query: Query, before: Sequence[RunSummary], after: Sequence[RunSummary], change: float
-) -> str | None:
+def operator_that_moved(query: Query, before: Sequence[Run], after: Sequence[Run], change: float) -> str | None:
     """The operator whose host time moved most in the direction of a change. None without reports on both sides."""
-    times_before = [summary.host_times[query] for summary in before if query in summary.host_times]
-    times_after = [summary.host_times[query] for summary in after if query in summary.host_times]
+    times_before = [run.host_times[query] for run in before if query in run.host_times]
+    times_after = [run.host_times[query] for run in after if query in run.host_times]
     if not (times_before and times_after):
         return None
 
@@ -8218,10 +8924,10 @@ def operator_that_moved(
 class QueryHistory:
     """One query's level in each of the runs that have a warm iteration of it."""
 
-    def __init__(self, query: Query, runs: Sequence[RunSummary]) -> None:
+    def __init__(self, query: Query, runs: Sequence[Run]) -> None:
         self.query = query
-        self.runs = [summary for summary in runs if query in summary.warm]
-        self.levels = [summary.level(query) for summary in self.runs]
+        self.runs = [run for run in runs if query in run.samples]
+        self.levels = [run.level(query) for run in self.runs]
 
     @cached_property
     def step_places(self) -> list[int]:
@@ -8238,7 +8944,7 @@ class QueryHistory:
                 operator = operator_that_moved(self.query, self.runs[first:step], self.runs[step:past], change)
                 yield {
                     "query": self.query,
-                    "run": self.runs[step].run.name,
+                    "run": self.runs[step].name,
                     "before_ns": round(before),
                     "after_ns": round(after),
                     "change_pct": 100 * change,
@@ -8249,14 +8955,14 @@ class QueryHistory:
 
     def changed_at(self, place: int) -> str | None:
         """What differs between the set-up of a run and that of the run before it."""
-        differences = setup_differences(self.runs[place - 1].run.setup, self.runs[place].run.setup)
+        differences = setup_differences(self.runs[place - 1].setup, self.runs[place].setup)
         return ", ".join(map(str, differences)) or None
 
     def late_change(self, threshold: float) -> LateChange | None:
         return late_change(self.levels, max(self.step_places, default=0), threshold)
 
 
-def measured_drift(runs: Sequence[RunSummary], queries: Sequence[Query]) -> float | None:
+def measured_drift(runs: Sequence[Run], queries: Sequence[Query]) -> float | None:
     """How much identical runs differ beyond what their iterations explain, as `compare --drift` takes it.
 
     Only neighbours with one set-up count. None if there are too few of those to tell.
@@ -8264,24 +8970,24 @@ def measured_drift(runs: Sequence[RunSummary], queries: Sequence[Query]) -> floa
     pairs = [
         (earlier, later)
         for earlier, later in itertools.pairwise(runs)
-        if not setup_differences(earlier.run.setup, later.run.setup)
+        if not setup_differences(earlier.setup, later.setup)
     ]
     distances = [
         abs(later.level(query) - earlier.level(query))
         for earlier, later in pairs
         for query in queries
-        if query in earlier.warm and query in later.warm
+        if query in earlier.samples and query in later.samples
     ]
     if len(pairs) < SHORTEST_STRETCH or not distances:
         return None
-    samples = [summary.warm[query] for summary in runs for query in queries if query in summary.warm]
+    samples = [run.times(query) for run in runs for query in queries if query in run.samples]
     explained = iteration_noise(samples) ** 2 / statistics.median(map(len, samples))
     return math.sqrt(max(sigma_from(distances) ** 2 - explained, 0))
 
 
-def settings_keep_changing(runs: Sequence[RunSummary]) -> bool:
+def settings_keep_changing(runs: Sequence[Run]) -> bool:
     """Whether the settings differ between over a third of the neighbouring runs, as they do in a sweep."""
-    settings = comparable_settings([summary.run.setup for summary in runs])
+    settings = comparable_settings([run.setup for run in runs])
     unequal = [(earlier, later) for earlier, later in itertools.pairwise(settings) if earlier != later]
     changes = sum(bool(varying_names(pair)) for pair in unequal)  # what only one of the two records is no change
     return changes > 1 and changes > (len(runs) - 1) / 3
@@ -8289,51 +8995,48 @@ def settings_keep_changing(runs: Sequence[RunSummary]) -> bool:
 
 # ---- Many runs: the set-ups of a sweep
 
-SWEEP_KEYS = keys_of("runs total_ns change_pct low_pct high_pct verdict slower_queries spilled_bytes")
+SWEEP_KEYS = keys_of("runs total_ns change_pct low_pct high_pct verdict slower_queries spilled_bytes env")
 
 
 class Candidate:
     """One set-up of a sweep: the `values` of the names that vary, and its runs."""
 
-    def __init__(self, values: Mapping[str, Value | None]) -> None:
+    def __init__(self, values: Mapping[str, Value | None], runs: Iterable[Run]) -> None:
         self.values = values
-        self.runs: list[RunSummary] = []
+        self.runs = with_parts_joined(runs, only_neighbours=False)
         self.failed: list[Query] = []
-        self.complete_runs: list[RunSummary] = []  # those that have every query that counts; none if a query failed
+        self.complete_runs: list[Run] = []  # those that have every query that counts; none if a query failed
         self.medians: dict[Query, list[float]] = {}  # of each query that counts, in each run that has all of them
         self.totals: list[float] = []  # of those runs; none if a query failed
 
-    def add(self, summary: RunSummary) -> None:
-        """Add a run. If it shares no query with an earlier one, the two are merged: a script may run each apart."""
-        for place, earlier in enumerate(self.runs):
-            if earlier.run.iterations.keys().isdisjoint(summary.run.iterations):
-                self.runs[place] = earlier.joined_with(summary)
-                return
-        self.runs.append(summary)
-
     def queries_run(self) -> set[Query]:
         """The queries of its fullest run that have a warm iteration."""
-        fullest = max(self.runs, key=lambda summary: len(summary.warm))
-        return set(fullest.warm)
+        fullest = max(self.runs, key=lambda run: len(run.samples))
+        return set(fullest.samples)
 
     def measure(self, queries: Sequence[Query]) -> None:
         """Find its medians and totals over the queries that count."""
         if queries and not self.failed:
-            self.complete_runs = [summary for summary in self.runs if summary.warm.keys() >= set(queries)]
+            self.complete_runs = [run for run in self.runs if run.samples.keys() >= set(queries)]
         for query in queries:
-            self.medians[query] = [warm_median(summary.warm[query]) for summary in self.complete_runs]
+            self.medians[query] = [warm_median(run.times(query)) for run in self.complete_runs]
         self.totals = [math.fsum(medians) for medians in zip(*self.medians.values(), strict=True)]
 
     def warm_durations(self) -> dict[Query, list[int]]:
         """For each query that counts, its warm iterations in all of the runs together."""
         runs = self.complete_runs
-        return {query: [time for summary in runs for time in summary.warm[query]] for query in self.medians}
+        return {query: [time for run in runs for time in run.times(query)] for query in self.medians}
 
     def spilled_bytes(self) -> int | None:
         """What one pass spills, as a mean over the runs that know it for every query."""
-        known = [summary for summary in self.complete_runs if summary.spills.keys() >= self.medians.keys()]
-        totals = [sum(summary.spills[query] for query in self.medians) for summary in known]
+        sizes = [[mean_spill(run.samples[query]) for query in self.medians] for run in self.complete_runs]
+        totals = [sum(filter(None, run_sizes)) for run_sizes in sizes if None not in run_sizes]
         return round(statistics.fmean(totals)) if totals else None
+
+    def variables(self, names: Iterable[str]) -> list[str]:
+        """The `NAME=value` words that give it its values under some names. One at its DEFAULT needs none."""
+        values = {name: value for name in names if (value := self.values[name]) is not None and value != DEFAULT}
+        return assignments(values, self.runs[-1].setup)
 
 
 class Sweep:
@@ -8345,24 +9048,25 @@ class Sweep:
 
     def __init__(
         self,
-        runs: Sequence[RunSummary],
+        runs: Sequence[Run],
         setups: Sequence[Mapping[str, Value | None]],
-        base: RunSummary,
+        base: Run,
         selection: Selection,
     ) -> None:
         """`setups` has each run's values under the names that vary."""
         self.selection = selection
-        by_values: dict[object, Candidate] = {}
-        for summary, values in zip(runs, setups, strict=True):
-            candidate = by_values.setdefault(tuple(values.values()), Candidate(values))
-            candidate.add(summary)
-            if summary is base:
-                self.asked_base = candidate
-        in_order = list(by_values.values())
+        by_values: dict[tuple[tuple[str, Value | None], ...], list[Run]] = defaultdict(list)
+        for run, values in zip(runs, setups, strict=True):
+            by_values[tuple(values.items())].append(run)
+        in_order = []
+        for items, its_runs in by_values.items():
+            in_order.append(Candidate(dict(items), its_runs))
+            if any(run is base for run in its_runs):
+                self.asked_base = in_order[-1]
         self.names = [name for name in in_order[0].values if len({each.values[name] for each in in_order}) > 1]
         self.selected = picked(selection.query, queries_in(runs))
         for candidate in in_order:
-            failed = {query for summary in candidate.runs for query in summary.run.failed}
+            failed = {query for run in candidate.runs for query in run.failed}
             candidate.failed = [query for query in self.selected if query in failed]
         finished = [candidate.queries_run() for candidate in in_order if not candidate.failed]
         self.queries = [query for query in self.selected if all(query in queries for queries in finished if queries)]
@@ -8370,7 +9074,10 @@ class Sweep:
             candidate.measure(self.queries)
         timed = [candidate for candidate in in_order if candidate.totals]
         self.base = self.asked_base if self.asked_base.totals or not timed else timed[0]
-        self.noise = RunNoise.pooled([candidate.totals for candidate in timed], selection.drift)
+        has_repeats = any(len(candidate.totals) > 1 for candidate in timed)
+        assumed_drift = USUAL_DRIFT if has_repeats else UNREPEATED_DRIFT
+        self.drift = assumed_drift if selection.drift is None else selection.drift
+        self.noise = RunNoise.pooled([candidate.totals for candidate in timed], self.drift)
         if timed and not self.noise.freedom:  # noisy iterations can show that --drift is too low
             from_iterations = total_noise([candidate.warm_durations().values() for candidate in timed])
             self.noise = self.noise._replace(sigma=max(self.noise.sigma, from_iterations))
@@ -8393,7 +9100,7 @@ class Sweep:
             return {query: Judgement("failed" if query in candidate.failed else "unknown") for query in self.selected}
         if candidate is self.base:
             return dict.fromkeys(self.queries, Judgement("~", change=0.0))
-        limits = (self.selection.threshold, self.selection.drift)
+        limits = (self.selection.threshold, self.drift)
         if len(candidate.totals) > 1 and len(self.base.totals) > 1:
             return judge(self.base.medians, candidate.medians, *limits)
         return judge(self.base.warm_durations(), candidate.warm_durations(), *limits)
@@ -8408,63 +9115,70 @@ class Sweep:
         return [candidate for candidate, judged in judgements if abs(judged.change or 0) <= (judged.margin or 0)]
 
 
-def variables_for(values: Mapping[str, Value | None], setup: Setup) -> list[str]:
-    """The `NAME=value` words that give some settings of a set-up their values. One at its DEFAULT needs none."""
-    words = []
-    for name, value in values.items():
-        if name.startswith(f"{IO_TASKS}."):
-            parts = {part: setup.settings.get(f"{IO_TASKS}.{part}", value) for part in DEFAULT_IO_TASKS}
-            words.append(assignment(IO_TASKS, value if len(set(parts.values())) == 1 else json.dumps(parts)))
-        elif name in SETTINGS and value not in (None, DEFAULT):
-            words.append(assignment(name, value))
-    return unique(words)
-
-
 # ---- A report's own run in a results file
 
 
-def clock_error(trace: Trace, run: LoggedRun) -> float | None:
-    """How far a logged run's durations are from a report's windows. None unless nearly all of them agree."""
-    logged = {(record.query, record.iteration): record.duration_ns for record in run.records}
-    recorded = grouped(trace.windows.occurrences.filter(unclosed=False), WINDOW, times=pl.col("duration_ns"))
-    errors = []
-    compared = 0
-    for query, iteration, times in recorded.rows():
-        logged_time = logged.get((as_query(query), iteration), 0)
-        if logged_time is None:
-            continue  # a failed iteration has no duration to compare
-        compared += 1
-        agreeing = [abs(time - logged_time) for time in times if logged_time and clocks_agree(logged_time, time)]
-        if agreeing:
-            errors.append(min(agreeing))
-    return statistics.median(errors) if errors and len(errors) >= 0.75 * compared else None
+@remembered
+def own_lines(trace: Trace, *, file: ResultsFile, number: int | None) -> pl.DataFrame:
+    """Each `LoggedLine` of the report's own run, as JSON. That run is sought on one line, or in the whole file."""
+    candidates = runs_on_line(logged_runs(file, Selection(), ""), file, number)
+    run = logged_run_of(run_of_trace(trace, Selection(), trace.name), candidates)
+    if run is None or run.logged is None:
+        remedy = "drop --window" if trace.rules.window else "give the results file of that very run"
+        raise CprError(f"no run in {file.path} is that of {trace.name}, as their durations differ; {remedy}")
+    return pl.DataFrame({"line": [json.dumps(line) for line in run.logged.lines]})
+
+
+@remembered
+def own_traces(trace: Trace, *, results: Results) -> pl.DataFrame:
+    """A run's `Traces` as one row. Each frame is a list of its rows there, and the plans are JSON."""
+    traces = results.logged.file.traces(results.logged.numbers)
+    frames = {name: getattr(traces, name).to_struct().implode() for name in Traces._fields if name != "plans"}
+    return pl.DataFrame({"plans": [json.dumps(list(traces.plans.items()))], **frames})
 
 
 class Results:
-    """What a results file says of a report's run: the one whose durations are those of the report's windows."""
+    """What a results file says of a report's run. It is cached with the report, as such a file is slow to parse."""
 
-    def __init__(self, trace: Trace, file: ResultsFile, candidates: Sequence[LoggedRun]) -> None:
-        errors = [(error, run) for run in candidates if (error := clock_error(trace, run)) is not None]
-        if not errors:
-            remedy = "drop --window" if trace.rules.window else "give the results file of that very run"
-            raise CprError(f"no run in {file.path} is that of {trace.name}, as their durations differ; {remedy}")
-        self.file = file
-        _, self.run = min(errors, key=lambda pair: pair[0])
-        failed = [record for record in self.run.records if record.duration_ns is None]
-        failures = [Failure(record.query, record.iteration if record.iteration >= 0 else None) for record in failed]
+    def __init__(self, trace: Trace, file: ResultsFile, number: int | None) -> None:
+        lines = [LoggedLine.from_json(json.loads(text)) for text in own_lines(trace, file=file, number=number)["line"]]
+        self.trace = trace
+        self.logged = RunInFile(file, lines)
+        self.checksum = f"{file.checksum} {self.logged.numbers}"
+        self.setup = lines[0].setup
+        self.records = [record for line in lines for record in line.records]
+        failed = [record for record in self.records if record.duration_ns is None]
+        failures = [Failure(record.query, None if record.iteration == -1 else record.iteration) for record in failed]
+        self.exceptions = {record.query: record.exception for record in failed if record.exception}
+        self.adds_failures = not set(failures) <= set(trace.failures)
         trace.add_failures(failures)
 
     @cached_property
     def traces(self) -> Traces:
-        return self.file.traces(self.run)
+        stored = own_traces(self.trace, results=self)
+        plans = {}
+        for (query, iteration), nodes in json.loads(stored["plans"].item()):
+            plans[query, iteration] = {key: PlanNode(*node) for key, node in nodes.items()}
+        frames = [stored[name].item().struct.unnest() for name in Traces._fields if name != "plans"]
+        return Traces(plans, *frames)
 
     @property
     def why_no_plans(self) -> str | None:
+        path = self.logged.file.path
         if self.traces.plans:
             return None
+        if not can_log_traces(self.setup):
+            version = self.setup.versions["cudf_polars"]
+            return f"cudf-polars {version} records no plan in {path}; `cpr summary` gives the time of each operator"
         if len(self.traces.evaluations):
-            return f"{self.file.path} has traces but no plan; only the streaming engine logs one, so run with that"
-        return f"{self.file.path} has no traces; run the benchmark with CUDF_POLARS_LOG_TRACES=1 and --collect-traces"
+            return f"{path} has traces but no plan; only the streaming engine logs one, so run with that"
+        return f"{path} has no traces; run the benchmark with CUDF_POLARS_LOG_TRACES=1 and --collect-traces"
+
+
+def can_log_traces(setup: Setup) -> bool:
+    """Whether a run's cudf-polars can put traces in its results file. Since 26.12, --collect-traces does not."""
+    release = re.match(r"(\d+)\.(\d+)", setup.versions.get("cudf_polars", ""))
+    return not release or tuple(map(int, release.groups())) < (26, 12)
 
 
 # ---- The query plan: which node each operator range belongs to
@@ -8643,12 +9357,20 @@ class Plans:
     @cached_property
     def by_window(self) -> list[dict[str, PlanNode]]:
         names = self.trace.windows.distinct.select(WINDOW).rows()
-        return [self.traces.plans.get((str(query), iteration), {}) for query, iteration in names]
+        return [self.traces.plans.get((query, iteration), {}) for query, iteration in names]
 
     @cached_property
     def logged_ranges(self) -> pl.DataFrame:
-        """The operator ranges, each with the `node` id that its own rank logged. Most records must find their range."""
-        ranges = self.trace.operators.drop_nulls("window").with_columns(pid=pl.col("process") % PID_STRIDE)
+        """The operator ranges, each with the `node` id that its own rank logged."""
+        return attach(self.ranges, nodes_of_ranges(self.trace, results=self.results), ["row"])
+
+    @cached_property
+    def ranges(self) -> pl.DataFrame:
+        return self.trace.operators.drop_nulls("window").with_columns(pid=pl.col("process") % PID_STRIDE)
+
+    def find_nodes(self) -> pl.DataFrame:
+        """The `row` of each operator range that has a record, and its `node`. Most records must find their range."""
+        ranges = self.ranges
         logged = self.with_windows(logged_operators(self.traces))
         records = logged.join(ranges, on="label", how="semi").with_row_index("record")
         exact = records.filter(pl.col("label") != HYBRID_SCAN_LABEL)
@@ -8662,9 +9384,9 @@ class Plans:
                 pairs.append(pair_off(some, ranges_by_label[pid, label]))
         nodes = pl.concat(pairs).join(records, on="record").select("row", "node")
         if 2 * len(nodes) < max(len(exact.join(ranges, on="pid", how="semi")), 1):
-            path = self.results.file.path
+            path = self.results.logged.file.path
             raise CprError(f"the traces in {path} do not fit the ranges of {self.trace.name}; give that run's own file")
-        return attach(ranges, nodes, ["row"])
+        return nodes
 
     def logged_nodes(self) -> dict[tuple[int, int], list[LoggedNode]]:
         """For each window and pid, the nodes that that rank logged."""
@@ -8705,6 +9427,11 @@ class Plans:
         return self.on_plan(self.logged_ranges)
 
 
+@remembered
+def nodes_of_ranges(trace: Trace, *, results: Results) -> pl.DataFrame:
+    return Plans(trace, results).find_nodes()
+
+
 # ---- The query plan: what each node costs
 
 PLAN_KEYS = keys_of(
@@ -8733,7 +9460,7 @@ class QueryPlans(NamedTuple):
 
 
 def query_plans(plans: Plans, windows: pl.DataFrame) -> QueryPlans:
-    logged = [(as_query(query), plans.by_window[window]) for window, query in windows.select("window", "query").rows()]
+    logged = [(query, plans.by_window[window]) for window, query in windows.select("window", "query").rows()]
     latest = dict(logged) | {query: plan for query, plan in logged if plan}
     ran_the_latest = [plan.keys() == latest[query].keys() for query, plan in logged]
     return QueryPlans(latest, windows.filter(pl.Series(ran_the_latest, dtype=pl.Boolean)))
@@ -8793,8 +9520,8 @@ def node_times(plans: Plans, latest: QueryPlans) -> pl.DataFrame:
     ranges = among(plans.operators, windows)
     is_in_tree = attach(ranges, tree, place)["type"].is_not_null()
     ranges = ranges.with_columns(pl.when(is_ambiguous | is_in_tree).then("node"))
-    by_window = summed(ranges, ["window", *place], NODE_MEASURES)
-    times = in_whole_units(query_means(by_window, windows, ["node"], NODE_MEASURES))
+    per_window = summed(ranges, ["window", *place], NODE_MEASURES)
+    times = in_whole_units(query_means(per_window, windows, ["node"], NODE_MEASURES))
     node_type = pl.col("node").str.strip_prefix(AMBIGUOUS)
     ambiguous = times.filter(is_ambiguous).select(*place, type=node_type, detail=pl.lit("on other ranks, node unknown"))
     rows = pl.concat([tree, ambiguous, times.filter(pl.col("node").is_null()).select(place)], how="diagonal")
@@ -8921,10 +9648,16 @@ def need_domain(trace: Trace) -> None:
         raise CprError(f"{trouble.fact}; {trouble.remedy[0].lower()}{trouble.remedy[1:]}")
 
 
-def domain_notes(trace: Trace, by: Sequence[str] = ("operator",)) -> list[Note]:
-    """The `domain_trouble`, if a table by some dimensions suffers from it."""
+def domain_notes(trace: Trace, _selection: Selection) -> list[Note]:
+    """The `domain_trouble`, if there is any."""
     trouble = domain_trouble(trace)
-    return [trouble] if trouble and not {"operator", *WINDOW}.isdisjoint(by) else []
+    return [trouble] if trouble else []
+
+
+def grouping_notes(trace: Trace, selection: Selection) -> list[Note]:
+    """The `domain_notes`, if rows are grouped or filtered by what that domain gives."""
+    needs_domain = selection.operator or not {"operator", *WINDOW}.isdisjoint(selection.by)
+    return domain_notes(trace, selection) if needs_domain else []
 
 
 def windows_text(trace: Trace, windows: pl.DataFrame) -> str:
@@ -8941,6 +9674,8 @@ def why_gpu_is_unknown(trace: Trace, process: int) -> str:
         return "no CUDA records"
     if use.lost_kernels:
         return "CUDA launches and no kernels"
+    if use.lost_copies and process not in trace.kernels_unknown["process"]:
+        return "copy calls, such as cudaMemcpy, and no transfers"
     return f"CUDA records that stop at {time_text(use.last)} of {time_text(trace.bounds.end)}"
 
 
@@ -9017,10 +9752,14 @@ def selection_notes(trace: Trace, selection: Selection) -> list[Note]:
     notes = []
     for key, terms in selection.terms.items():
         notes += unmatched_notes(key, terms, trace.windows.distinct[key].unique().to_list())
+    if selection.operator and not matching(operators := trace.totals["operator"].unique().sort(), selection.operator):
+        names = listed((name for name in operators if name != TOTAL), 30)
+        fact = f"--operator '{selection.operator}' matches nothing"
+        notes.append(Note(fact, remedy=f"The operators are {names}; use * for any text" if names else ""))
     return [*notes, *window_doubts(trace, selection)]
 
 
-def window_notes(trace: Trace) -> list[Note]:
+def window_notes(trace: Trace, _selection: Selection) -> list[Note]:
     """What bears on times that are clipped to the windows."""
     if not trace.windows:
         could_be_elsewhere = trace.rules.domain != OPERATOR_DOMAIN and OPERATOR_DOMAIN in trace.domains
@@ -9063,16 +9802,15 @@ def byte_notes(trace: Trace, selection: Selection) -> Iterator[Note]:
         yield Note(fact, "there is no scan time or rate")
 
 
-def stray_notes(trace: Trace) -> Iterator[Note]:
+def stray_notes(trace: Trace, _selection: Selection) -> Iterator[Note]:
     """A note on the operator ranges that are in no window, if there are any."""
     for strays in stray_totals(trace).to_dicts():
         ranges = counted(strays["count"], "operator range")
         yield Note(f"Left out: {ranges} outside every iteration, with {time_text(strays['host_time_ns'])} of host time")
 
 
-def attribution_notes(trace: Trace) -> Iterator[Note]:
-    """Notes on the ranges and kernels that `summary` leaves out."""
-    yield from stray_notes(trace)
+def attribution_notes(trace: Trace, _selection: Selection) -> Iterator[Note]:
+    """Notes on the kernels and ranges that have no operator."""
     if outside := trace.kernel_ns - attributed_ns(trace):
         fact = (
             f"In the whole report, {time_and_share(outside, trace.kernel_ns)} of kernel time is outside every operator"
@@ -9090,6 +9828,19 @@ def unreadable_notes(trace: Trace, kind: Kind, what: str, effect: str) -> list[N
     return [Note(f"{what} are not cached yet and cannot be read", effect, capitalised(obstacle))] if obstacle else []
 
 
+Caveat = Callable[[Trace, Selection], Iterable[Note]]  # looks for what a run lacks of one thing that figures rest on
+
+
+def on_gpu_work(effect: str) -> Caveat:
+    """The caveat of figures that rest on all of the GPU's work. `effect` is as in `gpu_notes`."""
+    return partial(gpu_notes, effect=effect)
+
+
+def caveats(trace: Trace, selection: Selection, rests_on: Sequence[Caveat]) -> list[Note]:
+    """The notes on figures that rest on some things. All figures rest on the selection."""
+    return [note for caveat in (selection_notes, *rests_on) for note in caveat(trace, selection)]
+
+
 # ---- summary and io
 
 OPERATOR_KEYS = keys_of("operator count host_time_ns host_pct wall_time_ns wall_pct device_time_ns device_pct")
@@ -9103,14 +9854,13 @@ def process_table(rows: pl.DataFrame) -> Table:
     busiest = ranked(without_totals(rows), "host_time_ns").unique("process", keep="first")
     top_operator = dict(busiest.select("process", "operator").rows())
     shown: list[str | Cell] = ["process", "count", "host_time_ns", "wall_time_ns", "device_time_ns"]
-    shown.append(cell("Top operator", lambda row: top_operator.get(row["process"])))
+    shown.append(computed_cell("Top operator", lambda row: top_operator.get(row["process"])))
     return Table(rows.filter(operator=TOTAL), ["process"], shown=shown, bar=["host_time_ns"])
 
 
 def summary_table(trace: Trace, selection: Selection) -> Table:
-    asked = chosen_keys(selection.by, (*WINDOW, "process", "operator"))
-    by = ["process"] if "process" in asked else []
-    rows = operator_times(trace, selection, by_process=bool(by))
+    by = ["process"] if "process" in selection.by else []
+    rows = operator_times(trace, selection)
     rows = rows.select(*by, *SUMMARY_KEYS, *(DETAIL_KEYS if selection.detail else ()))
     all_windows = "One pass" if selection.mean else "All selected iterations"
     table = Table(
@@ -9122,13 +9872,13 @@ def summary_table(trace: Trace, selection: Selection) -> Table:
     )
     if selection.detail:
         return table._replace(shown=SHOWN_DETAILS)
-    one_row_each = asked == ["process"] and (selection.total or selection.mean)
+    one_row_each = selection.by == ("process",) and (selection.total or selection.mean) and not selection.operator
     return table._replace(shown=OPERATOR_KEYS, bar=["wall_pct"], digest=process_table(rows) if one_row_each else None)
 
 
 def summary_footer(trace: Trace, selection: Selection, table: Table) -> Iterator[Block]:
-    if selection.total or selection.mean:
-        yield from scope_footer(trace, selection, ())
+    if sums_iterations(selection):
+        yield from scope_footer(trace, selection, selection.by)
     if "process" in table.keys:
         for query, process, lag in slowest_processes(trace, trace.select(selection)).rows():
             if lag >= LAGGING:
@@ -9138,9 +9888,7 @@ def summary_footer(trace: Trace, selection: Selection, table: Table) -> Iterator
 def summary_view(trace: Trace, selection: Selection, display: Display) -> Document:
     need_domain(trace)
     table = summary_table(trace, selection)
-    notes = selection_notes(trace, selection)
-    notes += gpu_notes(trace, selection, "device times are unknown and are shown as 0")
-    notes += attribution_notes(trace)
+    notes = []
     if not table.rows["count"].sum():
         notes.append(Note("There are no operator ranges here"))
     if selection.detail:
@@ -9162,15 +9910,18 @@ def as_list(row: Row) -> Table:
     return Table(frame_of(pairs, ("name", "value")), ["name"], untitled)
 
 
+def scan_kernel_notes(trace: Trace, selection: Selection) -> list[Note]:
+    """Only plain `io` has a device time."""
+    return [] if selection.by else gpu_notes(trace, selection, "device time is unknown and is shown as 0")
+
+
 def io_view(trace: Trace, selection: Selection, display: Display) -> Document:
-    notes = [*selection_notes(trace, selection), *byte_notes(trace, selection)]
-    if by := chosen_keys(selection.by, IO_DIMENSIONS):
-        notes += domain_notes(trace)
-        return listing(io_table(trace, selection, by), display, notes, scope_footer(trace, selection, by))
+    if by := selection.by:
+        return listing(io_table(trace, selection, by), display, footer=scope_footer(trace, selection, by))
     if selection.mean:
         raise UsageError("`io --mean` needs --by; try `--by transport`")
     need_domain(trace)
-    notes += gpu_notes(trace, selection, "device time is unknown and is shown as 0")
+    notes = []
     if selection.filtered and (strays := trace.scans["window"].null_count()):
         notes.append(Note(f"Left out: {counted(strays, 'scan')} outside every iteration"))
     table = arranged(Table(io_totals(trace, selection), ()), display._replace(limit=None))
@@ -9188,25 +9939,25 @@ def spill_lines(row: Row) -> list[str]:
     return [f"spills {size} in {time_text(row['spill_ns'])}"]
 
 
-def cost_notes(trace: Trace, selection: Selection, windows: pl.DataFrame) -> list[Note]:
-    """The notes on some `iteration_costs`."""
-    notes = [
-        *window_notes(trace),
-        *selection_notes(trace, selection),
-        *domain_notes(trace),
-        *byte_notes(trace, selection),
-        *stray_notes(trace),
-    ]
-    notes += gpu_notes(trace, selection, "kernel and copy time are unknown, and count under the other parts")
-    if len(unsized := windows.filter("unsized")):
+def spill_notes(trace: Trace, selection: Selection) -> Iterator[Note]:
+    if len(unsized := among(window_spills(trace), trace.select(selection)).filter("unsized")):
         fact = f"{windows_text(trace, unsized)} spilled without saying how much"
-        notes.append(Note(fact, "spilled bytes are unknown or too low"))
-    return notes
+        yield Note(fact, "spilled bytes are unknown or too low")
+
+
+QUERIES_REST_ON = (
+    window_notes,
+    domain_notes,
+    byte_notes,
+    stray_notes,
+    on_gpu_work("kernel and copy time are unknown, and count under the other parts"),
+    spill_notes,
+)
 
 
 def iterations_view(trace: Trace, selection: Selection, display: Display) -> Document:
     windows = iteration_costs(trace, selection)
-    notes = cost_notes(trace, selection, windows)
+    notes = []
     if SHUFFLE_DOMAIN not in trace.domains:
         notes.append(Note(f"The NVTX domain '{SHUFFLE_DOMAIN}' was not recorded", "spilled bytes are unknown"))
     table = Table(
@@ -9222,16 +9973,24 @@ def iterations_view(trace: Trace, selection: Selection, display: Display) -> Doc
 
 def query_cells(trace: Trace, rows: pl.DataFrame, windows: pl.DataFrame) -> list[str | Cell]:
     if not trace.windows:
-        return [cell("Time", lambda row: row["median_ns"], "ns", "median_ns"), "bytes_read", "top_operator"]
-    sample_counts = Counter(map(as_query, windows.filter("measured")["query"]))
+        return [computed_cell("Time", lambda row: row["median_ns"], "ns", "median_ns"), "bytes_read", "top_operator"]
+    sample_counts = Counter(windows.filter("measured")["query"])
 
     def spread(row: Row) -> float | None:
-        if sample_counts[as_query(row["query"])] < 2 or not row["median_ns"]:
+        if sample_counts[row["query"]] < 2 or not row["median_ns"]:
             return None
         return float(100 * (row["max_ns"] - row["min_ns"]) / row["median_ns"])
 
     counts = ["iterations", "failed"] if rows["failed"].sum() else ["iterations"]
-    return ["query", *counts, "cold_ns", "median_ns", cell("Spread", spread, "pct"), "bytes_read", "top_operator"]
+    return [
+        "query",
+        *counts,
+        "cold_ns",
+        "median_ns",
+        computed_cell("Spread", spread, "pct"),
+        "bytes_read",
+        "top_operator",
+    ]
 
 
 def queries_footer(trace: Trace, rows: pl.DataFrame) -> Iterator[str]:
@@ -9244,11 +10003,11 @@ def queries_footer(trace: Trace, rows: pl.DataFrame) -> Iterator[str]:
 
 
 def queries_view(trace: Trace, selection: Selection, display: Display) -> Document:
-    if "iteration" in chosen_keys(selection.by, WINDOW):
+    if "iteration" in selection.by:
         return iterations_view(trace, selection, display)
     windows = iteration_costs(trace, selection)
     rows = query_costs(trace, selection, windows)
-    notes = cost_notes(trace, selection, windows) + cold_notes(trace, selection._replace(iteration=()), windows)
+    notes = cold_notes(trace, selection._replace(iteration=()), windows)
     if windows["unclosed"].any():
         notes.append(Note("An iteration was cut short", "it counts in `iterations` and in none of the times"))
     table = Table(rows, ["query"], shown=query_cells(trace, rows, windows), bar=SPLIT, details=spill_lines)
@@ -9288,15 +10047,9 @@ def kernel_name_notes(sums: pl.DataFrame) -> Iterator[Note]:
 
 
 def kernel_notes(trace: Trace, selection: Selection, by: Sequence[str], sums: pl.DataFrame) -> Iterator[Note]:
-    yield from selection_notes(trace, selection)
-    yield from gpu_notes(trace, selection, "there are no kernels")
-    if "operator" in by or selection.operator:
-        yield from domain_notes(trace)
     if sums.is_empty():
         if (selection.operator or selection.kernel) and trace.kernel_ns:
             yield Note("No kernel passes the filters, which match whole names", remedy="Use * for any text")
-            if selection.operator and len(trace.operators):
-                yield Note(f"The operators are {listed(trace.operators['operator'].unique().sort(), 30)}")
         return
     if "kernel" in by and "functor" not in by and not selection.full_names:
         yield from kernel_name_notes(sums)
@@ -9315,7 +10068,7 @@ def with_long_names(table: Table, traces: Iterable[Trace]) -> Table:
         for trace in traces
         for full, functor in zip(trace.names["full_name"], functors(trace)["functor"], strict=True)
     }
-    short_name = cell("Kernel", lambda row: short_names.get(row["kernel"]), key="kernel")
+    short_name = computed_cell("Kernel", lambda row: short_names.get(row["kernel"]), key="kernel")
     shown = [short_name if item == "kernel" else item for item in table.shown or table.rows.columns]
     digest = table._replace(shown=shown, details=lambda row: [row["kernel"]] if row.get("kernel") else [])
     return table._replace(digest=digest)
@@ -9332,7 +10085,7 @@ def kernels_view(trace: Trace, selection: Selection, display: Display) -> Docume
     groups = pattern_groups(selection.pattern)
     if selection.detail and not set(groups).isdisjoint(measure_keys(*GRID_MEASURES)):
         raise UsageError("a group of --pattern has the name of a column of --detail; rename it")
-    by = chosen_keys(selection.by, (*KERNEL_DIMENSIONS, *groups), groups or ("operator", "kernel"))
+    by = selection.by
     sums = kernel_sums(trace, selection, by)
     branches = [kernel_times(trace, selection, sums, by[:depth]) for depth in range(1, len(by))]
     table = kernel_table(trace, selection, sums, by)._replace(branches=branches)
@@ -9341,16 +10094,17 @@ def kernels_view(trace: Trace, selection: Selection, display: Display) -> Docume
     return listing(table, display, kernel_notes(trace, selection, by, sums), kernels_footer(trace, selection, by, sums))
 
 
+def transfer_notes(trace: Trace, selection: Selection) -> Iterable[Note]:
+    """As `gpu_notes`, for figures that do not rest on kernels."""
+    return (
+        missing_work_notes(trace, selection) if trace.has_cuda else gpu_notes(trace, selection, "there are no copies")
+    )
+
+
 def copies_view(trace: Trace, selection: Selection, display: Display) -> Document:
-    by = chosen_keys(selection.by, COPY_DIMENSIONS, ("direction", "memory"))
-    if trace.has_cuda:
-        notes = list(missing_work_notes(trace, selection))
-    else:
-        notes = gpu_notes(trace, selection, "there are no copies")
-    notes += selection_notes(trace, selection) + domain_notes(trace, by)
-    rows = ranked(event_totals(trace, selection, COPIES, by, COPY_MEASURES), "bytes")
-    table = Table(rows, by, COPY_COLUMNS, bar=["bytes"], default_limit=40)
-    return listing(table, display, notes, scope_footer(trace, selection, by))
+    rows = ranked(event_totals(trace, selection, COPIES, selection.by, COPY_MEASURES), "bytes")
+    table = Table(rows, selection.by, COPY_COLUMNS, bar=["bytes"], default_limit=40)
+    return listing(table, display, footer=scope_footer(trace, selection, selection.by))
 
 
 # ---- api, cpu and memory
@@ -9376,9 +10130,9 @@ def api_footer(rows: pl.DataFrame) -> Iterator[str]:
 
 
 def api_view(trace: Trace, selection: Selection, display: Display) -> Document:
-    by = chosen_keys(selection.by, CALL_DIMENSIONS, ("kind", "function"))
+    by = selection.by
     table = api_table(trace, selection, by)
-    notes = [*selection_notes(trace, selection), *missing_work_notes(trace, selection), *domain_notes(trace, by)]
+    notes = []
     if not trace.recorded(CUDA_CALLS):
         notes.append(Note("No CUDA calls were recorded", remedy="Record on a GPU, with `cuda` in nsys's --trace"))
     return listing(table, display, notes, [*scope_footer(trace, selection, by, has_max=True), *api_footer(table.rows)])
@@ -9402,21 +10156,22 @@ def need_cpu_events(trace: Trace, kind: Kind) -> None:
 
 
 def cpu_view(trace: Trace, selection: Selection, display: Display) -> Document:
+    by = selection.by
+    if selection.os and "module" in by:
+        raise UsageError("an OS call has no module; drop it from --by, or drop --os")
     if selection.os:
         kind = OS_CALLS
-        by = chosen_keys(selection.by, [key for key in CPU_DIMENSIONS if key != "module"], ("operator", "function"))
         measures: Sequence[Measure] = OS_CALL_MEASURES
         size = HOST_TIME.key
         remark = "Host is summed over threads that have a range or a CUDA call. nsys records only the longer OS calls."
     else:
         kind = CPU_SAMPLES
-        by = chosen_keys(selection.by, CPU_DIMENSIONS, ("operator", "function"))
         measures = SAMPLE_MEASURES
         size = "samples"
         remark = "A thread is sampled only while it runs. For its waits, add --os."
     need_cpu_events(trace, kind)
     rows = ranked(event_totals(trace, selection, kind, by, measures), size)
-    notes = selection_notes(trace, selection) + domain_notes(trace, by)
+    notes = []
     if lacking := [report.name for report in trace.reports if not report.facts.source_rows[kind.name]]:
         notes.append(Note(f"{listed(lacking, 3)} has no such events", "its processes are missing here"))
     table = Table(rows, by, CPU_COLUMNS, bar=[size], default_limit=30)
@@ -9435,9 +10190,11 @@ def memory_notes(trace: Trace, peaks: pl.DataFrame) -> Iterator[Note]:
         yield Note(f"{fact}. It looks like a pool, which nsys cannot see into")
 
 
-def holder_table(trace: Trace, selection: Selection) -> Table:
+def holder_table(trace: Trace, selection: Selection, peaks: pl.DataFrame) -> Table:
+    """Who holds the memory at some peaks."""
+    holders = memory_holders(trace).join(peaks, on=PEAK, how="semi", maintain_order="left")
     return Table(
-        trace.windows.named(among(memory_holders(trace), trace.select(selection))).select(HOLDER_KEYS),
+        trace.windows.named(of_operators(holders, selection.operator)).select(HOLDER_KEYS),
         (*WINDOW, *POOL, "operator"),
         shown=[key for key in HOLDER_KEYS if key not in WINDOW],
         heading=window_heading,
@@ -9448,18 +10205,22 @@ def holder_table(trace: Trace, selection: Selection) -> Table:
 
 
 def memory_view(trace: Trace, selection: Selection, display: Display) -> Document:
-    by = chosen_keys(selection.by, (*WINDOW, *POOL, "operator"))
     if not trace.recorded(ALLOCATIONS):
         raise CprError(f"{trace.name} has no allocation events; record with `nsys profile --cuda-memory-usage=true`")
     peaks = memory_use(trace, trace.select(selection))
-    notes = [*window_notes(trace), *selection_notes(trace, selection), *missing_work_notes(trace, selection)]
-    notes += memory_notes(trace, peaks)
-    if "operator" in by:
-        footer = ["Held is what the operator had allocated, in any iteration, and not yet freed at the peak."]
-        return listing(holder_table(trace, selection), display, notes + domain_notes(trace), footer)
+    footer = []
+    if set(selection.by) - {"operator"} and "iteration" not in selection.by:  # peaks do not add up
+        group = [*POOL, "query"] if "query" in selection.by else POOL
+        peaks = ranked(peaks, "peak_bytes").unique(group, keep="first").sort(PEAK)
+        footer.append("Each row is of the iteration with the highest peak.")
+    notes = memory_notes(trace, peaks)
+    if "operator" in selection.by or selection.operator:
+        footer.append("Held is what the operator had allocated, in any iteration, and not yet freed at the peak.")
+        return listing(holder_table(trace, selection, peaks), display, notes, footer)
     hidden = ["peak_ns"] if trace.windows else ["peak_ns", *WINDOW]
     shown = [key for key in MEMORY_KEYS if key not in hidden]
-    return listing(Table(peaks.select(MEMORY_KEYS), (*WINDOW, *POOL), shown=shown, bar=["peak_bytes"]), display, notes)
+    table = Table(peaks.select(MEMORY_KEYS), (*WINDOW, *POOL), shown=shown, bar=["peak_bytes"])
+    return listing(table, display, notes, footer)
 
 
 # ---- diagnose: a cause, and the evidence on it
@@ -9486,6 +10247,7 @@ class Events(NamedTuple):
         return self.bytes / self.number if self.number else 0
 
 
+LARGEST_GPU = 80 * 2**30  # bytes. Where the GPU's memory was not recorded, no advice needs more than this.
 HOST_NOUNS = ("sample", "os call", "call", "profiler", "gil holder")  # what can fill host, untraced and start-up time
 
 
@@ -9499,6 +10261,10 @@ class Case(NamedTuple):
     @property
     def cause(self) -> str:
         return str(self.row["cause"])
+
+    @property
+    def declared(self) -> Cause:
+        return CAUSES[self.cause]
 
     @property
     def active_ns(self) -> int:
@@ -9525,6 +10291,16 @@ class Case(NamedTuple):
         """The windows that its figures are of."""
         return self.run.windows_of(self.row["query"]) if "query" in self.row else self.run.windows
 
+    def window_flags(self, *warm_flags: str) -> list[str]:
+        """The flags that choose its windows on another command. `warm_flags` leave out the warm-up there."""
+        selection = self.run.selection
+        query = self.row.get("query")
+        if query is not None and re.fullmatch(r"\w[\w.-]*( [^\W\d][\w.-]*)*", query):  # else it would be read as a list
+            selection = selection._replace(query=(query,))
+        if selection.iteration:
+            warm_flags = tuple(flag for flag in warm_flags if flag != "--warm")
+        return [*selection.as_flags(), *(warm_flags if len(self.run.trace.windows.distinct) > 1 else ())]
+
     def whole_cause(self) -> Case:
         """The case of its cause in all operators together."""
         return self.run.case_of({key: self.row[key] for key in ("cause", "query") if key in self.row})
@@ -9536,11 +10312,47 @@ class Case(NamedTuple):
 
     def is_writing(self) -> bool:
         """Whether a case of `scan` is more writes than reads. One with neither is judged by all operators together."""
-        if self.cause != "scan":
+        if self.declared.evidence != Evidence.FILES:
             return False
         if not self.leading("scan", "write") and "operator" in self.row:
             return self.whole_cause().is_writing()
         return self.time_of("range", r"::p?write\b") > self.time_of("scan") + self.time_of("range", r"::p?read\b")
+
+
+class ReadLimits:
+    """The limits on reads in flight: the engine's pool of threads, and a scan's limit for each transport.
+
+    One variable gets one value in a report, so what to raise them to is settled here, for all queries together.
+    """
+
+    def __init__(self, diagnosis: Diagnosis) -> None:
+        setup = diagnosis.setup
+        names = [name for name in (POOL_THREADS, *IO_LIMITS.values()) if diagnosis.has_setting(name)]
+        self.in_force = {name: setup.number(name) for name in names}
+        self.use = among(limit_use(diagnosis.trace, limits=self.in_force), diagnosis.windows)
+        # Reads that outnumber a limit show that a flag or an option has changed it. Then its value is not known.
+        if diagnosis.results is None:
+            exceeded = self.use.filter("exceeded")["limit"]
+            self.use = self.use.filter(~pl.col("limit").is_in(exceeded.to_list()))
+        self.memory_per_read = setup.number("target_partition_size")
+        self.gpu_memory = setup.gpu_memory
+        by_query = diagnosis.trace.windows.named(self.use).partition_by("query")
+        reached_anywhere = {name for use in by_query for name in self.shares_reached(use)}
+        self.raised: dict[str, Value] = {
+            name: 2 * self.in_force[name]
+            for name in IO_LIMITS.values()
+            if name in reached_anywhere and self.can_double(name)
+        }
+
+    @staticmethod
+    def shares_reached(use: pl.DataFrame) -> dict[str, float]:
+        """The limits that are reached for most of the scan time in some `limit_use`, each with that share."""
+        shares = grouped(use, ["limit"], share=pl.sum("reached_ns") / pl.sum("scan_ns").clip(lower_bound=1))
+        return dict(ranked(shares.filter(pl.col("share") > 0.5), "share").rows())
+
+    def can_double(self, name: str) -> bool:
+        """Whether the GPU can hold a partition for each read under twice the limit."""
+        return 2 * self.in_force[name] * self.memory_per_read <= (self.gpu_memory or LARGEST_GPU)
 
 
 class Diagnosis:
@@ -9552,7 +10364,7 @@ class Diagnosis:
         self.selection = selection
         self.display = display
         self.windows = trusted_windows(trace, selection)
-        self.queries = unique(map(as_query, self.windows["query"]))
+        self.queries = unique(self.windows["query"])
         self.cases_by_keys: dict[tuple[str, ...], list[Case]] = {}
 
     def cases(self, by: Sequence[str]) -> list[Case]:
@@ -9566,6 +10378,11 @@ class Diagnosis:
             self.cases_by_keys[keys] = [Case(row, events[tuple(row[key] for key in keys)], self) for row in rows]
         return self.cases_by_keys[keys]
 
+    def selected_cases(self, by: Sequence[str]) -> list[Case]:
+        """The `cases` that pass `--operator`."""
+        globs = self.selection.operator
+        return [case for case in self.cases(by) if globs is None or matching([case.row["operator"]], globs)]
+
     def case_of(self, names: Row) -> Case:
         """The case that has some values of `cause`, `query` and `operator`."""
         return next(case for case in self.cases(list(names)) if names.items() <= case.row.items())
@@ -9578,53 +10395,31 @@ class Diagnosis:
         return pass_time(self.windows)
 
     @cached_property
-    def settings(self) -> Mapping[str, Value] | None:
-        """The settings in force, if a results file gives them. rapidsmpf's that it leaves out are at their default."""
-        if self.results is None:
-            return None
-        setup = self.results.run.setup
-        settings = dict(setup.settings)
-        if IO_TASKS in settings:
-            settings |= {f"{IO_TASKS}.{part}": settings[IO_TASKS] for part in DEFAULT_IO_TASKS}
-        if setup.rapidsmpf_options is not None:
-            of_rapidsmpf = [setting for setting in SETTINGS.values() if setting.prefix == RAPIDSMPF_PREFIX]
-            settings |= {setting.name: setting.default for setting in of_rapidsmpf}
-            settings |= setup.rapidsmpf_options
-        return settings
+    def setup(self) -> Setup:
+        """What the run was made with: by its results file if there is one, and else by its reports."""
+        recorded = setup_of(self.trace)
+        setup = self.results.setup if self.results else recorded
+        return setup._replace(
+            gpu_memory=setup.gpu_memory or recorded.gpu_memory,
+            is_remote=self.transports == {"remote"} if self.transports else setup.is_remote,
+        )
 
     @cached_property
     def is_streaming(self) -> bool:
-        if self.settings and "executor" in self.settings:
-            return self.settings["executor"] == "streaming"
+        if "executor" in self.setup.settings:
+            return self.setup.settings["executor"] == "streaming"
         return ran_on_streaming_engine(self.trace)
+
+    @cached_property
+    def read_limits(self) -> ReadLimits:
+        return ReadLimits(self)
 
     def has_setting(self, name: str) -> bool:
         """Whether a setting exists for this run. An older cudf-polars lacks some, as its results file shows."""
-        return self.is_streaming and (not self.settings or name in self.settings)
-
-    def current(self, name: str) -> Value | None:
-        """A setting's value, or None if it is at a default that nothing recorded."""
-        value = (self.settings or {}).get(name, DEFAULT)
-        return None if value == DEFAULT else value
-
-    @cached_property
-    def gpu_memory(self) -> int | None:
-        """That of the smallest GPU."""
-        recorded = self.current("min_device_size")
-        if isinstance(recorded, int):
-            return recorded
-        return min((gpu.memory for gpu in self.trace.gpus.values() if gpu.memory), default=None)
-
-    def default_number(self, name: str) -> int:
-        default = int(SETTINGS[name].default)
-        if name in DEFAULT_SHARES_OF_GPU and self.gpu_memory:
-            return min(int(self.gpu_memory * DEFAULT_SHARES_OF_GPU[name]), default)
-        return default
-
-    def number(self, name: str) -> int:
-        """A whole-number setting as it was in force: its current value, or else its default."""
-        value = self.current(name)
-        return value if isinstance(value, int) else self.default_number(name)
+        if not self.is_streaming:
+            return False
+        logged = self.results.setup.settings if self.results else {}
+        return not logged or name in logged or name.partition(".")[0] in logged
 
     def has_cause(self, *causes: str) -> bool:
         return any(case.cause in causes and case.row["at_most_ns"] for case in self.cases(["cause"]))
@@ -9699,7 +10494,7 @@ def events_text(case: Case, events: Events) -> str:
             return file_text(case, events)
         case "write":
             return f"{count_text(events, f'{name} write')}, {size_text(events.bytes)} in total"
-    if case.cause == "scan" and name == TASK_LABEL:
+    if case.declared.evidence == Evidence.FILES and name == TASK_LABEL:
         return f"{count_text(events, 'kvikio task')}: {duration_text(case, events)}"
     return f"{count_text(events, 'range')} of {name}: {duration_text(case, events)}"
 
@@ -9718,13 +10513,13 @@ def filler_text(case: Case, events: Events) -> str:
     match events.noun:
         case "os call":
             what = f"in the OS call {events.name}"
-        case "call" if case.cause == "untraced":
+        case "call" if call_kind(events.name or "") == "sync":
             what = f"waiting in {events.name} with no recorded GPU work"
         case "call":
             what = f"in {events.name}"
         case "profiler":
             what = "of the profiler's own overhead"
-        case _ if case.cause == "host":
+        case _ if case.declared.has_operators:  # then the holder is its own thread
             what = "in Python code, holding the GIL"
         case _:
             what = f"with the GIL held by {events.name}"
@@ -9744,14 +10539,10 @@ def host_evidence(case: Case) -> list[str]:
         phrases.insert(0, samples_text(case, sampled))
     if phrases:
         return phrases
-    if case.cause == "untraced":
-        return ["no operator, CUDA call or GPU work was recorded in this time"]
-    if case.cause == "startup":
-        return ["nothing in the report says what fills it"]
     ranges = case.leading("range")
     if ranges and case.row.get("operator"):
         return [f"this is the part of {count_text(ranges, f'{ranges.name} range')} outside CUDA calls"]
-    return ["this is time in operators, outside their CUDA calls"]
+    return [case.declared.if_unexplained]
 
 
 def gil_evidence(case: Case) -> list[str]:
@@ -9777,12 +10568,12 @@ def telling_events(case: Case) -> list[Events]:
         chosen = [case.leading("write"), case.leading("range")]
     elif case.leading("scan"):
         chosen = [case.leading_scans(), case.leading("file")]
-    elif case.cause == "spill":
+    elif case.declared.evidence == Evidence.SPILLS:
         chosen = [case.leading("range")]
         inside = case.leading("call", "kernel", "copy")
         if inside and inside.time_ns >= NEGLIGIBLE * case.active_ns:
             chosen.append(inside)
-    elif case.cause == "copy":
+    elif case.declared.evidence == Evidence.COPIES:
         both = sorted(filter(None, [case.leading("copy"), case.leading("call")]), key=lambda events: -events.time_ns)
         chosen = [events for events in both if events.time_ns >= max(other.time_ns for other in both) / 4]
     else:
@@ -9790,27 +10581,25 @@ def telling_events(case: Case) -> list[Events]:
     return [events for events in chosen if events]
 
 
-def is_one_of_several(case: Case) -> bool:
-    """Whether a case's evidence is its leading kernel or CUDA function, and others make up a good part of it."""
-    if case.cause not in ("kernel", *CALL_CAUSES) or len(telling_events(case)) != 1:
-        return False
-    (events,) = telling_events(case)
-    return events.noun != "loading" and events.time_ns < (1 - NEGLIGIBLE) * case.time_of(events.noun)
+def events_evidence(case: Case) -> list[str]:
+    """A phrase on each of the `telling_events`. A lone kernel, call or transfer says if it is only a part."""
+    chosen = telling_events(case)
+    phrases = [events_text(case, events) for events in chosen]
+    if len(chosen) == 1:
+        (events,) = chosen
+        is_a_part = events.time_ns < (1 - NEGLIGIBLE) * case.time_of(events.noun)
+        if is_a_part and events.noun in ("kernel", "call", "copy"):
+            return [f"the largest part is {phrase}" for phrase in phrases]
+    return phrases
+
+
+EVIDENCE_WRITERS = {Evidence.FILLERS: host_evidence, Evidence.GIL: gil_evidence, Evidence.RANKS: imbalance_evidence}
 
 
 def evidence_text(case: Case) -> str:
     """What the report shows of a case, as a sentence without its full stop."""
-    if case.cause in ("host", "untraced", "startup"):
-        phrases = host_evidence(case)
-    elif case.cause == "gil":
-        phrases = gil_evidence(case)
-    elif case.cause == "imbalance":
-        phrases = imbalance_evidence(case)
-    else:
-        phrases = [events_text(case, events) for events in telling_events(case)]
+    phrases = EVIDENCE_WRITERS.get(case.declared.evidence, events_evidence)(case)
     text = "; ".join(phrases) or f"it is active for {time_text(case.active_ns)}"
-    if is_one_of_several(case):
-        text = f"the largest part is {text}"
     if case.active_ns > 1.25 * case.row["at_most_ns"]:
         active = time_text(case.active_ns)
         text += f". It is active for {active}, but the gain is capped at the time in which no kernel runs"
@@ -9828,11 +10617,8 @@ class Advice(NamedTuple):
     current: Value | None = None
     proposed: Value | None = None
     default: Value = DEFAULT  # what the setting is taken to be where `current` is unknown
+    env: str | None = None  # every variable that the change needs
     command: str = ""
-
-    @property
-    def env(self) -> str | None:
-        return assignment(self.setting, self.proposed) if self.setting else None
 
     @property
     def sentences(self) -> str:
@@ -9842,13 +10628,14 @@ class Advice(NamedTuple):
         return f"{self.text} Try {self.setting} = {value_text(self.proposed)} (now: {now})."
 
 
-def change_setting(case: Case, name: str, proposed: Value, text: str) -> Advice | None:
-    """Advice on a setting, if the run has that setting and it is not at this value already."""
-    current = case.run.current(name)
-    if not case.run.has_setting(name) or current == proposed:
+def change_setting(case: Case, name: str, proposed: Value, text: str, also: Mapping[str, Value] = {}) -> Advice | None:
+    """Advice on a setting, if the run has it and it is not at this value already. The change may `also` need others."""
+    setup = case.run.setup
+    if not case.run.has_setting(name) or setup.current(name) == proposed:
         return None
-    default = case.run.default_number(name) if name in DEFAULT_SHARES_OF_GPU else SETTINGS[name].default
-    return Advice(text, name, current, proposed, default)
+    env = " ".join(assignments({name: proposed, **also}, setup))
+    shown_name = IO_TASKS if name in IO_LIMITS.values() else name
+    return Advice(text, shown_name, setup.current(name), proposed, setup.default(name), env)
 
 
 def is_repeated(case: Case, call: Events) -> bool:
@@ -9865,8 +10652,6 @@ def paid_once(case: Case) -> Advice | None:
     call = case.leading("call", "loading")
     if not call or call.max_ns <= 0.8 * case.active_ns or is_repeated(case, call):
         return None
-    if call.max_ns < 0.01 * working_ns(case.run):
-        return None  # too short to be worth a second run
     if case.time_of("copy") > 0.2 * call.max_ns:
         return None  # the call was long because data moved
     if not case.run.trace.select(Selection())["warm"].any():
@@ -9895,10 +10680,10 @@ def more_kvikio_threads(case: Case) -> Advice | None:
         return None
     use = among(kvikio_pool_use(case.run.trace), case.windows())
     threads, reading, full = use.select(pl.max("threads"), pl.sum("reading_ns"), pl.sum("pool_full_ns")).row(0)
-    configured = case.run.current("kvikio_nthreads")
+    configured = case.run.setup.current("kvikio_nthreads")
     if not threads or full <= reading / 2 or configured not in (None, threads):
         return None
-    if case.run.settings and threads < case.run.number("kvikio_nthreads"):
+    if case.run.results and threads < case.run.setup.number("kvikio_nthreads"):
         return None  # some of the pool's threads never worked
     pool = f"kvikio's pool of {counted(threads, 'thread')}"
     text = f"All of {pool} is busy for {full / reading:.0%} of the reading, so reads wait for a free thread."
@@ -9907,30 +10692,42 @@ def more_kvikio_threads(case: Case) -> Advice | None:
 
 
 def more_reads_at_once(case: Case) -> Advice | None:
-    scans = case.leading_scans() or case.whole_cause().leading_scans()
-    if case.is_writing() or not scans or not scans.name:
+    """A read needs both a place under its scan's limit and a thread of the pool. Raising one alone may do nothing."""
+    if case.is_writing() or not case.run.is_streaming:
         return None
-    transport = "remote" if scans.name == "remote" else "local"
-    if not case.run.has_setting(f"{IO_TASKS}.{transport}"):
+    limits = case.run.read_limits
+    query = case.row["top_query"]
+    reached = limits.shares_reached(among(limits.use, case.run.windows_of(query)))
+    scan_time = f"query {query}'s scan time" if reached and len(case.run.queries) > 1 else "the scan time"
+    reached = reached or limits.shares_reached(among(limits.use, case.windows()))
+    pool_share = reached.pop(POOL_THREADS, None)
+    if not (pool_share or reached) or not limits.raised.keys() >= reached.keys():
         return None
-    current = case.run.current(f"{IO_TASKS}.{transport}")
-    in_force = current if isinstance(current, int) else DEFAULT_IO_TASKS[transport]
-    text = (
-        f"A scan runs at most {counted(in_force, f'{transport} read')} at a time. "
-        "Where it has more to do, a higher limit can hide the wait, but takes more GPU memory."
-    )
-    if len(case.run.transports) > 1:
-        text += " The variable sets both the local and the remote limit."
-    return Advice(text, IO_TASKS, current, 2 * in_force, DEFAULT_IO_TASKS[transport])
+    threads = limits.in_force.get(POOL_THREADS, FOREVER)
+    changes = dict(limits.raised) if reached else {}
+    if pool_share or any(int(limit) > threads for limit in changes.values()):
+        changes[POOL_THREADS] = 2 * threads
+    if pool_share:
+        name = POOL_THREADS
+        text = f"All {threads} of the engine's threads are busy for {pool_share:.0%} of {scan_time}, so reads wait."
+        if reached:
+            text += f" A scan is also at its limit, {IO_TASKS}, so both must rise."
+    else:
+        name, share = next(iter(reached.items()))
+        _, _, transport = name.partition(".")
+        reads = counted(limits.in_force[name], f"{transport} read")
+        text = f"A scan is at its limit of {reads} at a time for {share:.0%} of {scan_time}."
+        if POOL_THREADS in changes:
+            text += f" Each read needs one of the engine's {threads} threads, so {POOL_THREADS} must rise too."
+    text += " More reads at once can hide the wait, but take more GPU memory."
+    return change_setting(case, name, changes[name], text, also=changes)
 
 
 def fewer_samples(case: Case) -> Advice | None:
     row_groups = case.time_of("range", f"^{ROW_GROUP_SAMPLING_LABEL}$")
     footers = case.time_of("range", f"^{FOOTER_SAMPLING_LABEL}$")
     name = "max_row_group_samples" if row_groups > footers else "max_footer_samples"
-    in_force = case.run.number(name)
-    if name == "max_footer_samples" and case.run.current(name) is None and case.run.transports == {"remote"}:
-        in_force = 0  # the default for remote files
+    in_force = case.run.setup.number(name)
     if max(row_groups, footers) <= case.active_ns / 2 or in_force < 1:
         return None
     sampled = "row groups" if row_groups > footers else "file footers"
@@ -9941,17 +10738,15 @@ def fewer_samples(case: Case) -> Advice | None:
     return change_setting(case, name, in_force // 2, text)
 
 
-def most_spilled(case: Case) -> int:
-    """The most bytes that one process spilled in one of a case's iterations, or 0 if nothing says."""
-    trace = case.run.trace
-    windows = case.windows()
-    marks = among(trace.windows.locate(trace.table(SPILLS).filter("is_mark").collect()), windows)
+def most_spilled(diagnosis: Diagnosis) -> int:
+    """The most bytes that one process spilled in one of the diagnosed iterations, or 0 if nothing says."""
+    trace = diagnosis.trace
+    marks = among(trace.windows.locate(trace.table(SPILLS).filter("is_mark").collect()), diagnosis.windows)
     sizes = list(marks.group_by("window", "process").agg(pl.sum("bytes"))["bytes"])
-    if case.run.results:
-        names = set(as_failures(windows))
-        logged = case.run.results.run
-        workers = logged.setup.work.get("n_workers")
-        for record in logged.records:
+    if diagnosis.results:
+        names = set(as_failures(diagnosis.windows))
+        workers = diagnosis.results.setup.work.get("n_workers")
+        for record in diagnosis.results.records:
             if record.spilled_bytes and (record.query, record.iteration) in names:  # it is the sum over the workers
                 sizes.append(record.spilled_bytes // (workers if isinstance(workers, int) and workers > 0 else 1))
     return max(filter(None, sizes), default=0)
@@ -9960,12 +10755,16 @@ def most_spilled(case: Case) -> int:
 def larger_pinned_pool(case: Case) -> Advice | None:
     name = "pinned_initial_pool_size"
     allocating = sum(call.time_ns for call in case.all_of("call") if call_kind(call.name or "") in ("alloc", "pinned"))
-    if allocating <= case.active_ns / 4 or not case.run.has_setting(name) or case.run.current("pinned_memory") is False:
+    if (
+        allocating <= case.active_ns / 4
+        or not case.run.has_setting(name)
+        or case.run.setup.current("pinned_memory") is False
+    ):
         return None
     seen = f"Allocation calls take {time_text(allocating)} of it, as the pinned pool grows to hold what is spilled."
-    if not (spilled := most_spilled(case)):
+    if not (spilled := most_spilled(case.run)):
         return Advice(f"{seen} Set {name} to that amount, which the runner gives with --rapidsmpf-statistics.")
-    if case.run.number(name) >= spilled:
+    if case.run.setup.number(name) >= spilled:
         return None
     return change_setting(case, name, spilled, f"{seen} It can start at that size, {size_text(spilled)}.")
 
@@ -9985,17 +10784,26 @@ def share_of_gpu(value: Value, gpu_memory: int | None) -> float | None:
 def default_spill_limit(case: Case) -> Advice | None:
     name = "spill_device_limit"
     default = SETTINGS[name].default
-    share = share_of_gpu(case.run.current(name) or default, case.run.gpu_memory)
+    share = share_of_gpu(case.run.setup.current(name) or default, case.run.setup.gpu_memory)
     if share is None or share >= (share_of_gpu(default, None) or 0):
         return None
     text = f"Spilling starts when {share:.0%} of the GPU's memory is in use, which is under the default."
     return change_setting(case, name, default, text)
 
 
+def change_partition_size(case: Case, proposed: int, text: str) -> Advice | None:
+    """Advice on the size of partitions. That sizes the scans of remote files only if their footers are sampled."""
+    setup = case.run.setup
+    samples = "max_footer_samples"
+    if not setup.is_remote or setup.number(samples) or not case.run.has_setting(samples):
+        return change_setting(case, "target_partition_size", proposed, text)
+    text += f" For remote files that needs {samples} over 0."
+    return change_setting(case, "target_partition_size", proposed, text, also={samples: SETTINGS[samples].default})
+
+
 def smaller_partitions(case: Case) -> Advice | None:
-    name = "target_partition_size"
     text = "Smaller partitions need less GPU memory at once, at the price of more launches."
-    return change_setting(case, name, case.run.number(name) // 2, text)
+    return change_partition_size(case, case.run.setup.number("target_partition_size") // 2, text)
 
 
 def use_a_pool(case: Case) -> Advice | None:
@@ -10110,15 +10918,19 @@ def profile_the_kernel(case: Case) -> Advice | None:
         return None
     is_functor = kernel.name not in case.run.trace.names["kernel"]
     flags = [f"--kernel=*{kernel.name}*" if is_functor else f"--kernel={kernel.name}"]
-    if (operator := leading_operator(case)) and "://" not in operator:
+    if operator := leading_operator(case):
         flags.insert(0, f"--operator={operator}")
     text = f"Nsight Compute can say why the kernel {kernel.name} is slow. For the ncu line that profiles it, run:"
-    return Advice(text, command=case.run.display.suggest("ncu command", *flags))
+    return Advice(text, command=case.run.display.suggest("ncu command", *flags, *case.window_flags("--warm")))
 
 
 def larger_partitions(case: Case) -> Advice | None:
     name = "target_partition_size"
     if not case.run.has_setting(name) or case.run.spills:  # larger partitions would spill more
+        return None
+    setup = case.run.setup
+    proposed = 2 * setup.number(name)
+    if proposed * setup.number(POOL_THREADS) > (setup.gpu_memory or LARGEST_GPU):  # each thread holds a partition
         return None
     query = case.row["top_query"]
     sizes = among(operator_sizes(case.run.trace), case.run.windows_of(query))
@@ -10129,15 +10941,15 @@ def larger_partitions(case: Case) -> Advice | None:
         f"{query_name(query)} runs {count:,.0f} operator ranges, {short / count:.0%} of them under 1 ms. "
         "Larger partitions mean fewer of them, and need more GPU memory."
     )
-    return change_setting(case, name, 2 * case.run.number(name), text)
+    return change_partition_size(case, proposed, text)
 
 
 def shuffled_joins(case: Case) -> list[str]:
     """The keys of the joins that shuffled in a case's queries, as far as a results file has traces."""
     results = case.run.results
-    if results is None or not results.run.has_traces:
+    if results is None or not results.logged.has_traces:
         return []
-    queries = set(map(as_query, case.windows()["query"]))
+    queries = set(case.windows()["query"])
     shuffled = []
     for (query, keys), strategies in join_strategies(results.traces).items():
         if query in queries and any(strategy.startswith("shuffle") for strategy in strategies):
@@ -10147,13 +10959,14 @@ def shuffled_joins(case: Case) -> list[str]:
 
 def broadcast_more(case: Case) -> Advice | None:
     name = "broadcast_limit"
-    in_force = case.run.number(name)
-    default = case.run.default_number(name)
-    if in_force < default:
+    in_force = case.run.setup.number(name)
+    default = int(case.run.setup.default(name))
+    has_joined = len(among(case.run.trace.totals.filter(operator="Join"), case.windows())) > 0
+    if in_force < default and has_joined:
         text = f"A join shuffles if both its sides are over {size_text(in_force)}, which is under the default."
         return change_setting(case, name, default, text)
     joins = shuffled_joins(case)
-    if not joins or case.run.spills or 2 * in_force > (case.run.gpu_memory or FOREVER) / 2:
+    if not joins or case.run.spills or 2 * in_force > (case.run.setup.gpu_memory or LARGEST_GPU) / 2:
         return None
     text = (
         f"The join on {listed(unique(joins), 2)} shuffles. "
@@ -10181,11 +10994,17 @@ class Rule(NamedTuple):
     advise: Callable[[Case], Advice | None]
 
 
+WORTH_TRYING = 0.02  # the share of a run that advice must be able to save
 RULES = (  # for each case, the first that holds
     Rule(CALL_CAUSES, "if one call takes over 80% of the time and never recurs: warm up before timing", paid_once),
     Rule(["load"], "if no warm iteration was measured: warm up before timing", loaded_on_first_use),
     Rule(["scan"], "if kvikio's threads are mostly all busy: multiply kvikio_nthreads by 4", more_kvikio_threads),
-    Rule(["scan"], f"for other reads: double {IO_TASKS}. Writes get no setting", more_reads_at_once),
+    Rule(
+        ["scan"],
+        f"if the engine's threads are mostly all busy: double {POOL_THREADS}. If a scan is mostly at its limit: double "
+        f"{IO_TASKS} for that transport. Writes get no setting",
+        more_reads_at_once,
+    ),
     Rule(["metadata"], "if sampling takes most: halve max_row_group_samples or max_footer_samples", fewer_samples),
     Rule(
         ["spill"],
@@ -10206,12 +11025,15 @@ RULES = (  # for each case, the first that holds
         "if hundreds of operators run, most under 1 ms, and nothing spills: double target_partition_size",
         larger_partitions,
     ),
-    Rule(["shuffle"], "if broadcast_limit is under its default, or a join shuffled: raise it", broadcast_more),
+    Rule(["shuffle"], "if a join shuffled, or ran with broadcast_limit under its default: raise that", broadcast_more),
     Rule(["host", "untraced"], "if nothing shows what fills the time: record CPU samples", record_cpu_samples),
 )
 
 
 def advice_on(case: Case) -> Advice | None:
+    whole = pass_time(case.windows()) if case.row.get("query") else working_ns(case.run)
+    if case.row["at_most_ns"] < WORTH_TRYING * whole:
+        return None
     advised = (rule.advise(case) for rule in RULES if case.cause in rule.causes)
     return next(filter(None, advised), None)
 
@@ -10231,66 +11053,39 @@ NOTHING_TO_DIAGNOSE = (
 )
 
 
-def host_command(case: Case) -> str:
-    """The command that digs into host, untraced or start-up time."""
-    filler = next(iter(fillers(case)), None)
-    by_filler = {"sample": "cpu", "os call": "cpu --os", "call": "api"}
-    if filler and filler.noun in by_filler:
-        return by_filler[filler.noun]
-    if case.cause == "host":
-        return "summary --total --detail"
-    return "idle --gaps" if case.run.trace.gpus else "timeline"
-
-
-def scan_command(case: Case) -> str:
-    """The command that digs into reading or writing, by whichever of transport and file the report has."""
-    keys = ["transport"] if len(case.run.trace.transfers) else []
-    if case.leading("file"):
-        keys.append("file")
-    return f"io --by {','.join(keys)}" if keys else "summary --total"
+def command_for_evidence(case: Case) -> str | None:
+    """A command that fits what a case's evidence turned out to be better than its cause's own command does."""
+    match case.declared.evidence:
+        case Evidence.FILLERS:
+            by_filler = {"sample": "cpu", "os call": "cpu --os", "call": "api"}
+            return next((by_filler.get(filler.noun) for filler in fillers(case)), None)
+        case Evidence.FILES:
+            has_key = {"transport": len(case.run.trace.transfers), "file": case.leading("file")}
+            keys = [key for key, is_known in has_key.items() if is_known]
+            return f"io --by {','.join(keys)}" if keys else None
+        case Evidence.COPIES if [events.noun for events in telling_events(case)][:1] == ["copy"]:
+            return "copies {by}direction,memory"
+    return None
 
 
 def deeper_command(case: Case) -> str:
     """A command that shows a case's evidence in more detail: for the same windows, and so with the same figures."""
     display = case.run.display
-    by = "--by operator," if "operator" in case.row else "--by "
-    lead = next(iter(telling_events(case)), None)
-    if case.cause in ("host", "untraced", "startup"):
-        command = host_command(case)
-    elif case.cause in ("gil", "shuffle"):
-        display = display.with_domain(GIL_DOMAIN if case.cause == "gil" else SHUFFLE_DOMAIN)
-        command = "summary --total"
-    elif case.cause in CALL_CAUSES and not (lead and lead.noun == "copy"):
-        command = f"api {by}kind,function"
-    else:
-        command = {
-            "spill": "queries",
-            "copy": f"copies {by}direction,memory",
-            "metadata": "summary --total",
-            "scan": scan_command(case),
-            "planning": "summary --total --all-types",
-            "kernel": f"kernels {by}functor --detail",
-            "migration": f"copies {by}direction,reason",
-            "imbalance": "summary --by process --total",
-        }[case.cause]
-    selection = case.run.selection
-    if case.row.get("query") is not None and re.fullmatch(r"\w[\w.-]*( [^\W\d][\w.-]*)*", str(case.row["query"])):
-        selection = selection._replace(query=(str(case.row["query"]),))
-    name, *flags = command.split()
-    flags += selection.as_flags()
-    if len(case.run.trace.windows.distinct) > 1 and name != "queries":
-        if name not in ("idle", "timeline"):
-            flags.append("--mean")
-        elif not selection.iteration:
-            flags.append("--warm")
-    return display.suggest(name, *flags)
+    if case.declared.domain:
+        display = display.carrying("--domain", case.declared.domain)
+    command = command_for_evidence(case) or case.declared.command
+    if command.startswith("idle") and not case.run.trace.gpus:
+        command = "timeline"
+    name, *flags = command.format(by="--by operator," if "operator" in case.row else "--by ").split()
+    warm_flags = {"queries": [], "idle": ["--warm"], "timeline": ["--warm"]}.get(name, ["--mean"])
+    return display.suggest(name, *flags, *case.window_flags(*warm_flags))
 
 
 def operators_text(case: Case) -> str:
     """`45% in Join, 20% in Scan`: the operators in which a whole cause is active longest."""
     parts = sorted(parts_of(case), key=lambda part: -part.active_ns)
     helpers = ""
-    if case.cause == "scan":  # kvikio's threads have no operator, and only work for those that have
+    if case.declared.evidence == Evidence.FILES:  # kvikio's threads have no operator, and only work for those that have
         helpers = "" if all(part.row["operator"] for part in parts) else " and on kvikio's threads"
         parts = [part for part in parts if part.row["operator"]]
     whole = sum(part.active_ns for part in parts)
@@ -10322,7 +11117,7 @@ def case_title(case: Case, *, with_query: bool = True) -> str:
     title = "Writing data" if case.is_writing() else CAUSES[case.cause].title
     if case.row.get("operator"):
         title += f" in {case.row['operator']}"
-    elif "operator" in case.row and case.cause not in ("untraced", "imbalance", "startup", "planning"):
+    elif "operator" in case.row and case.declared.has_operators:
         title += " outside operators"
     if with_query and case.row.get("query") is not None:
         title += f", query {case.row['query']}"
@@ -10337,7 +11132,7 @@ def finding_of(case: Case, whole: int) -> Finding:
         least=case.row["at_least_ns"],
         most=case.row["at_most_ns"],
         whole=whole,
-        query=as_query(case.row["top_query"]),
+        query=case.row["top_query"],
         where=where_text(case),
         evidence=f"{sentence(evidence_text(case))}.",
         command=deeper_command(case),
@@ -10493,7 +11288,7 @@ def in_order_of(cases: Sequence[Case], by: Sequence[str], sort: str) -> list[Cas
 def diagnosis_blocks(diagnosis: Diagnosis, by: Sequence[str]) -> Iterator[Block]:
     """What limits the run, the findings that matter, how to confirm one, and what makes a cold pass slower."""
     display = diagnosis.display
-    cases = [case for case in diagnosis.cases(by) if case.cause != "startup" and case.row["at_most_ns"]]
+    cases = [case for case in diagnosis.selected_cases(by) if case.cause != "startup" and case.row["at_most_ns"]]
     if not cases:
         yield NOTHING_TO_DIAGNOSE
         return
@@ -10509,16 +11304,19 @@ def diagnosis_blocks(diagnosis: Diagnosis, by: Sequence[str]) -> Iterator[Block]
     yield from diagnosis_footer(diagnosis, findings)
 
 
+FINDINGS_REST_ON = (
+    window_notes,
+    domain_notes,
+    on_gpu_work("waiting for the GPU cannot be told from host work, and no saving is certain"),
+    stray_notes,
+)
+
+
 def diagnosis_notes(diagnosis: Diagnosis) -> Iterator[Note]:
     trace = diagnosis.trace
     selection = diagnosis.selection
     windows = diagnosis.windows
-    yield from window_notes(trace) + selection_notes(trace, selection) + domain_notes(trace)
-    yield from gpu_notes(
-        trace, selection, "waiting for the GPU cannot be told from host work, and no saving is certain"
-    )
     yield from cold_notes(trace, selection, windows)
-    yield from stray_notes(trace)
     if len(unused := measured_windows(trace, selection).filter(~in_windows(windows))):
         yield Note(f"Left out of the findings, for the reasons above: {windows_text(trace, unused)}")
     if len(among(windows, trace.windows.overlapping)):
@@ -10538,13 +11336,13 @@ class Recording(NamedTuple):
 
 
 def diagnose_view(recording: Recording, selection: Selection, display: Display) -> Document:
-    asked = chosen_keys(selection.by, ("cause", "query", "operator"))
+    asked = unique([*selection.by, "operator"]) if selection.operator else list(selection.by)
     if asked and "cause" not in asked:
         asked.insert(0, "cause")
     by = asked or ["cause", "operator"]
     diagnosis = Diagnosis(recording.trace, recording.results, selection, display)
     keys = (*by, *SAVING_KEYS, *ADVICE_KEYS)
-    cases = diagnosis.cases(by)
+    cases = diagnosis.selected_cases(by)
 
     def rows() -> pl.DataFrame:
         return arranged(Table(frame_of(map(finding_row, cases), keys), by), display).rows
@@ -10558,37 +11356,32 @@ def diagnose_view(recording: Recording, selection: Selection, display: Display) 
 # ---- idle
 
 
-def gaps_view(trace: Trace, selection: Selection, display: Display, notes: list[Note]) -> Document:
-    """The longest gaps. There is about one for each kernel and describing one is costly, so only shown ones are."""
-    unreadable = unreadable_notes(trace, CUDA_CALLS, "The CUDA calls", "the function that fills each gap is unknown")
+def gaps_view(trace: Trace, selection: Selection, display: Display) -> Document:
+    """The longest gaps, or the first in another order. Only a format that lists every gap has them all described."""
+    notes = unreadable_notes(trace, CUDA_CALLS, "The CUDA calls", "the function that fills each gap is unknown")
     place = [*(WINDOW if trace.windows else ()), *(["device"] if len(trace.gpus) > 1 else [])]
-    cached = trace.keep(window_longest_gaps(trace, with_calls=not unreadable), selection)
-    table = Table(
-        trace.windows.named(longest_gaps(cached, GAPS_SHOWN)).select(GAP_KEYS),
-        (*WINDOW, "device", "start_ns"),
-        matched=int(cached.unique("window")["in_window"].sum()),
-        default_limit=GAPS_SHOWN,
-        shown=(*place, "duration_ns", "open_ranges", "function", "next_kernel"),
-    )
+    shown = (*place, "duration_ns", "open_ranges", "function", "next_kernel")
+    table = Table(frame_of([], GAP_KEYS), (*WINDOW, "device", "start_ns"), default_limit=GAPS_SHOWN, shown=shown)
+    order = sort_order(table, display.sort or "duration_ns")
+    key = order.cell.column.key
 
-    def first_rows(count: int | None) -> pl.DataFrame:
-        gaps = trace.keep(idle_gaps(trace), selection)
-        count = len(gaps) if count is None else min(count, len(gaps))
-        order = sort_order(table, display.sort) if display.sort else None
-        gaps = named_gaps(trace, longest_gaps(gaps, len(gaps) if order else count))
-        if order and order.cell.column.key in gaps:
-            gaps = sorted_table(table._replace(rows=gaps), order).rows.head(count)
-        rows = described_gaps(trace, gaps, with_calls=not unreadable).select(GAP_KEYS)
-        return (sorted_table(table._replace(rows=rows), order).rows if order else rows).head(count)
+    def listed_rows(gaps: pl.DataFrame) -> pl.DataFrame:
+        selected = trace.windows.named(of_operators(trace.keep(gaps, selection), selection.operator))
+        return in_order_of_key(selected, key, order.descending).select(GAP_KEYS)
 
-    if display.sort or (display.limit or 0) > GAPS_SHOWN:  # the cached longest gaps do not answer this
-        count = GAPS_SHOWN if display.limit is None else display.limit
-        selected_windows = trace.select(selection)["window"].to_list()
-        question = (selected_windows, display.sort, count, bool(unreadable))
-        table = table._replace(rows=trace.remember("first_gaps", question, partial(first_rows, count)))
-    if display.limit is None and len(table.rows) != table.matched:
-        table = table._replace(all_rows=partial(first_rows, None))
-    return listing(table, display, notes + unreadable)
+    def all_rows() -> pl.DataFrame:
+        gaps = named_gaps(trace, trace.keep(idle_gaps(trace), selection))
+        return listed_rows(described_gaps(trace, of_operators(gaps, selection.operator), with_calls=not notes))
+
+    if selection.operator is not None:
+        return listing(table._replace(rows=all_rows()), display, notes)
+    count = min(max(display.limit or 0, GAPS_SHOWN), 2**31)
+    gaps = first_gaps(trace, key, order.descending, count=count, with_calls=not notes)
+    matched = int(trace.keep(gaps, selection).unique("window")["in_window"].sum())
+    table = table._replace(rows=listed_rows(gaps).head(count), matched=matched)
+    if display.limit is None and len(table.rows) != matched:
+        table = table._replace(all_rows=all_rows)
+    return listing(table, display, notes)
 
 
 def unowned_gaps_text(trace: Trace, selection: Selection) -> str:
@@ -10601,9 +11394,7 @@ def unowned_gaps_text(trace: Trace, selection: Selection) -> str:
     return f"{text} Of the idle time with none, {' and '.join(phrases)}." if phrases else text
 
 
-def idle_by_operator_view(
-    trace: Trace, selection: Selection, display: Display, by: Sequence[str], notes: list[Note]
-) -> Document:
+def idle_by_operator_view(trace: Trace, selection: Selection, display: Display, by: Sequence[str]) -> Document:
     rows = ranked(selected_totals(trace, selection, gap_sums(trace), by, GAP_MEASURES), "idle_ns")
     footer = []
     if len(rows):
@@ -10612,22 +11403,19 @@ def idle_by_operator_view(
             unowned_gaps_text(trace, selection),
             "Many short gaps mean that launches cannot keep up; --gaps describes the long ones.",
         ]
-    return listing(Table(rows, by, bar=["idle_pct"], default_limit=40), display, notes + domain_notes(trace), footer)
+    return listing(Table(rows, by, bar=["idle_pct"], default_limit=40), display, footer=footer)
 
 
 def idle_view(trace: Trace, selection: Selection, display: Display) -> Document:
-    default = ("query", "device") if selection.mean else (*WINDOW, "device")
-    by = chosen_keys(selection.by, (*WINDOW, "device", "operator"), default)
-    notes = window_notes(trace) + selection_notes(trace, selection)
-    notes += gpu_notes(trace, selection, "idle time is unknown")
     if selection.gaps and (selection.by or selection.mean):
         raise UsageError("--gaps lists single gaps, and --by and --mean sum them; drop one")
     if selection.gaps:
-        return gaps_view(trace, selection, display, notes)
-    if "operator" in by:
-        return idle_by_operator_view(trace, selection, display, by, notes)
+        return gaps_view(trace, selection, display)
+    if "operator" in selection.by or selection.operator:
+        return idle_by_operator_view(trace, selection, display, selection.by or ["operator"])
+    by = selection.by or (("query", "device") if selection.mean else (*WINDOW, "device"))
     rows = selected_totals(trace, selection, busy_times(trace), by, BUSY_MEASURES)
-    return listing(Table(rows, by, bar=["busy_pct"]), display, notes, scope_footer(trace, selection, by))
+    return listing(Table(rows, by, bar=["busy_pct"]), display, footer=scope_footer(trace, selection, by))
 
 
 # ---- timeline and sql
@@ -10641,7 +11429,7 @@ def only_window(trace: Trace, selection: Selection, window: Row) -> Selection:
 
 
 @remembered
-def timeline_spans(trace: Trace, bounds: Bounds, *, with_memory: bool) -> pl.DataFrame:
+def timeline_spans(trace: Trace, *, bounds: Bounds, with_memory: bool) -> pl.DataFrame:
     return window_spans(trace, bounds, with_memory=with_memory)
 
 
@@ -10649,22 +11437,21 @@ def timeline_view(trace: Trace, selection: Selection, display: Display) -> Docum
     windows = trace.select(selection)
     window = windows.sort("measured", "duration_ns", descending=True, maintain_order=True).row(0, named=True)
     title = window_name(window["query"], window["iteration"])
-    narrowed = only_window(trace, selection, window)
-    notes = window_notes(trace) + selection_notes(trace, narrowed) + domain_notes(trace)
-    notes += gpu_notes(trace, narrowed, "there are no GPU lanes")
+    notes = []
     if len(windows) > 1:
         which = "slowest warm" if window["warm"] else "slowest"
         fact = f"{title} is the {which} of {len(windows)} iterations"
         notes.append(Note(fact, remedy="Choose with --query and --iteration"))
     bounds = Bounds(window["start"], window["end"])
-    spans = timeline_spans(trace, bounds, with_memory=has_memory_lanes(trace))
+    spans = timeline_spans(trace, bounds=bounds, with_memory=has_memory_lanes(trace))
     for_drawing = [Column(key, key, "text", "") for key in ("group", "nests")]
     table = arranged(Table(spans, ("lane", "process", "start_ns"), for_drawing), display)
     if len(table.rows) < len(spans):
         fact = f"--limit keeps {len(table.rows):,} of {len(spans):,} spans"
         notes.append(Note(fact, "a chart's lanes show too little"))
     data = table._replace(rows=table.rows.select(TIMELINE_KEYS), shown=())
-    return Document(data, [Chart(title, bounds.start, bounds.end, table.rows)], notes)
+    chart = Chart(title, bounds.start, bounds.end, table.rows)
+    return Document(data, [chart], notes, about=only_window(trace, selection, window))
 
 
 def sql_column(key: str, dtype: pl.DataType, computed: set[str]) -> Column:
@@ -10677,19 +11464,22 @@ def sql_column(key: str, dtype: pl.DataType, computed: set[str]) -> Column:
     return Column(key, key, known[key].unit, "")
 
 
+def sql_table_notes(trace: Trace, selection: Selection) -> Iterator[Note]:
+    """The caveats of the tables that a statement uses."""
+    kinds = sql_kinds(selection.statement)
+    if READS in kinds:
+        yield from byte_notes(trace, selection)
+    if any(kind.anchor for kind in kinds):
+        yield from gpu_notes(trace, selection, "its tables are empty")
+    if ALLOCATIONS in kinds and not trace.recorded(ALLOCATIONS):
+        yield Note("No allocations were recorded", remedy="Record with `nsys profile --cuda-memory-usage=true`")
+
+
 def sql_view(trace: Trace, selection: Selection, display: Display) -> Document:
     rows = sql_rows(trace, selection)
-    kinds = sql_kinds(selection.statement)
-    notes = selection_notes(trace, selection) + domain_notes(trace)
-    if READS in kinds:
-        notes += byte_notes(trace, selection)
-    if any(kind.anchor for kind in kinds):
-        notes += gpu_notes(trace, selection, "its tables are empty")
-    if ALLOCATIONS in kinds and not trace.recorded(ALLOCATIONS):
-        notes.append(Note("No allocations were recorded", remedy="Record with `nsys profile --cuda-memory-usage=true`"))
     computed = computed_names(selection.statement)
     custom = [sql_column(key, dtype, computed) for key, dtype in rows.schema.items()]
-    return listing(Table(rows, (), custom, default_limit=100), display, notes)
+    return listing(Table(rows, (), custom, default_limit=100), display)
 
 
 # ---- info and clean
@@ -10711,7 +11501,7 @@ def without_unit(name: str, unit: str) -> str:
 
 def sectioned_list(rows: pl.DataFrame, name: Callable[[Row], str], value: Callable[[Row], str]) -> Table:
     """Rows with the INFO_KEYS, as a list of names and values under the heading of each section."""
-    shown = [cell("", name), cell("", value, key="value")]
+    shown = [computed_cell("", name), computed_cell("", value, key="value")]
     table = Table(rows, ("section", "name"), shown=shown)
     return table._replace(heading=lambda row: row["section"], margin=lambda _: Margin("  "))
 
@@ -10768,8 +11558,7 @@ def trouble_facts(trace: Trace) -> Iterator[Fact]:
 
 
 def info_view(trace: Trace, selection: Selection, display: Display) -> Document:
-    notes = selection_notes(trace, selection) + domain_notes(trace)
-    notes += gpu_notes(trace, selection, "its counts are unknown")
+    notes = []
     if any(facts.has_callbacks for facts in trace.facts):
         notes.append(Note("kvikio's callback ranges are never read", "they are not counted"))
     rows = [*report_facts(trace), *event_facts(trace, selection), *trouble_facts(trace)]
@@ -10799,13 +11588,11 @@ class Side:
         self.title = title
         self.run = run
         self.selection = selection
-        self.warm = run.warm(selection.warmup)
-        self.spills = warm_spills(run, selection)
 
     @cached_property
     def traces(self) -> Traces | None:
         logged = self.run.logged
-        return logged.file.traces(logged.run) if logged and logged.run.has_traces else None
+        return logged.file.traces(logged.numbers) if logged and logged.has_traces else None
 
     @cached_property
     def reads_and_idle_times(self) -> dict[Query, Row]:
@@ -10814,36 +11601,77 @@ class Side:
     def costs(self, by: Sequence[str]) -> Costs | None:
         if self.run.trace:
             return recorded_costs(self.run.trace, self.selection, by)
-        if self.run.logged and self.traces:
-            return logged_costs(self.run.logged.run, self.traces, self.selection.warmup)
-        return None
+        return logged_costs(self.run, self.traces) if self.traces else None
 
-    def figures(self, query: Query, kept: Sequence[float]) -> Row:
-        """Its half of a row of `compare`. With no warm iteration it gives the cold time, on which no verdict rests."""
-        warm = self.warm.get(query, [])
-        samples = kept or warm or self.run.warm(0).get(query)
+    def figures(self, query: Query, kept: Sequence[float], *, with_cold: bool) -> Row:
+        """Its half of a row of `compare`. With no sample it may give the cold time, on which no verdict rests."""
+        times = self.run.times(query)
+        cold = [record for record in self.run.iterations.get(query, ()) if record.duration_ns and with_cold]
+        shown = kept or times or [record.duration_ns or 0 for record in cold]
         prefix = self.title.lower()
         return {
-            f"{prefix}_ns": geometric_mean(samples) if samples else None,
-            f"{prefix}_n": len(warm),
-            f"{prefix}_spikes": len(warm) - len(kept) if kept else 0,
-            f"{prefix}_spilled_bytes": self.spills.get(query),
+            f"{prefix}_ns": geometric_mean(shown) if shown else None,
+            f"{prefix}_n": len(times),
+            f"{prefix}_spikes": len(times) - len(kept) if kept else 0,
+            f"{prefix}_spilled_bytes": mean_spill(self.run.samples.get(query) or cold),
         }
+
+
+class TwoRuns(NamedTuple):
+    """The runs that `compare` takes, and the others in their results files."""
+
+    base: Run
+    new: Run
+    base_choices: Sequence[Run] = ()  # all that BASE was chosen from
+    new_choices: Sequence[Run] = ()
+    earlier: Sequence[Run] = ()  # the runs before NEW in either file
+
+    def of_other_work(self) -> Iterator[TwoRuns]:
+        """If both files have several kinds of work, the last two runs of each kind that both have, other than NEW's."""
+        base_kinds = by_work(self.base_choices)
+        for kind in by_work(self.new_choices) if len(base_kinds) > 1 else ():
+            base = last_of_work(self.base_choices, kind.runs[-1])
+            if base and kind.runs[-1] is not self.new:
+                yield TwoRuns(base, kind.runs[-1], earlier=self.earlier)
+
+
+def last_of_work(runs: Sequence[Run], like: Run) -> Run | None:
+    """The last of some runs that did the same work as another."""
+    return next((run for run in reversed(runs) if not work_differences(run.setup, like.setup)), None)
 
 
 class Comparison:
     """Two runs, their verdicts, and what moved in them."""
 
-    def __init__(self, base: Run, new: Run, selection: Selection) -> None:
+    def __init__(self, runs: TwoRuns, selection: Selection) -> None:
+        base = runs.base
+        new = runs.new
+        self.runs = runs
+        self.with_cold = not selection.warm
         self.selection = selection._replace(warm=False)  # it takes the warm iterations anyway, and must see the others
         self.base = Side("BASE", base, self.selection)
         self.new = Side("NEW", new, self.selection)
         self.sides = (self.base, self.new)
-        self.judgements = judge_runs(base, new, self.selection)
+        self.history = [run for run in runs.earlier if run is not new and not work_differences(run.setup, new.setup)]
+        self.measured_drift = None
+        if selection.drift is None and len(self.history) >= 2 * SHORTEST_STRETCH:
+            self.measured_drift = measured_drift(self.history, queries_in(self.history))
+        self.drift = max(self.measured_drift or 0, USUAL_DRIFT) if selection.drift is None else selection.drift
+        self.judgements = judge_runs(base, new, self.selection, self.drift)
+        self.suite = None  # a query that failed leaves no whole suite
+        if not self.queries_judged("failed"):
+            self.suite = judge_suite(self.judgements.values(), selection.threshold)
         self.differences = setup_differences(base.setup, new.setup)
         self.different_work = [] if selection.ignore_setup else work_differences(base.setup, new.setup)
         self.unmatched = unmatched_notes("query", selection.query, list(self.judgements))
         self.traces = [run.trace for run in (base, new) if run.trace]
+
+    @cached_property
+    def other_work(self) -> list[Comparison]:
+        """A comparison for each other kind of work in the two files that has a selected query."""
+        pairs = self.runs.of_other_work()
+        selected = [runs for runs in pairs if picked(self.selection.query, queries_in([runs.base, runs.new]))]
+        return [Comparison(runs, self.selection) for runs in selected]
 
     def queries_judged(self, *verdicts: str) -> list[Query]:
         return [query for query, judged in self.judgements.items() if judged.verdict in verdicts]
@@ -10852,7 +11680,7 @@ class Comparison:
         """Whether the runs have what `--by` needs. Two reports do; two logged runs with traces do for operators."""
         if len(self.traces) == len(self.sides):
             return True
-        both_have_traces = all(side.run.logged and side.run.logged.run.has_traces for side in self.sides)
+        both_have_traces = all(side.run.logged and side.run.logged.has_traces for side in self.sides)
         return both_have_traces and list(by) == ["operator"]
 
     def obstacles(self, by: Sequence[str]) -> Iterator[Note]:
@@ -10882,10 +11710,12 @@ class Comparison:
             return frame_of([], ("query", *by, *MOVED_KEYS, *WALL_KEYS))
         base, new = costs
         rows = cost_changes(base, new, by)
-        return rows.filter(pl.Series([as_query(query) in self.judgements for query in rows["query"]], dtype=pl.Boolean))
+        if "operator" in by:
+            rows = of_operators(rows, self.selection.operator)
+        return rows.filter(pl.Series([query in self.judgements for query in rows["query"]], dtype=pl.Boolean))
 
     def changes_by_query(self, key: str) -> dict[Query, list[Row]]:
-        return {as_query(query): rows for query, rows in self.changes([key]).rows_by_key("query", named=True).items()}
+        return self.changes([key]).rows_by_key("query", named=True)
 
     @cached_property
     def operator_changes(self) -> dict[Query, list[Row]]:
@@ -10908,7 +11738,8 @@ class Comparison:
         rows = []
         for query, judged in self.judgements.items():
             row: Row = {"query": query, "verdict": judged.verdict}
-            row |= self.base.figures(query, judged.base) | self.new.figures(query, judged.new)
+            row |= self.base.figures(query, judged.base, with_cold=self.with_cold)
+            row |= self.new.figures(query, judged.new, with_cold=self.with_cold)
             if judged.change is None and row["base_ns"] and row["new_ns"] and judged.verdict != "failed":
                 judged = judged._replace(change=math.log(row["new_ns"] / row["base_ns"]))
             operators = moved_with(self.operator_changes.get(query, []), judged.change or 0)
@@ -10921,37 +11752,6 @@ class Comparison:
         """The row of the query that got slower by most, or else of the one that got faster by most."""
         moved = [row for row in self.rows if row["verdict"] in ("slower", "faster")]
         return max(moved, key=lambda row: (row["verdict"] == "slower", abs(row["change_pct"])), default=None)
-
-    def reasons_gate_cannot_tell(self) -> Iterator[str]:
-        if self.different_work:
-            yield f"the runs did different work ({listed(self.different_work)}); --ignore-setup compares them anyway"
-        if failed := self.queries_judged("failed"):
-            yield f"{queries_text(failed)} failed in NEW"
-        unknown = self.queries_judged("unknown")
-        if unknown == [None]:
-            yield "there are no iterations"
-        elif unknown:
-            yield f"{queries_text(unknown)} had too few warm iterations"
-        if missing := [query for query in self.judgements if query not in self.new.run.iterations]:
-            yield f"NEW lacks {queries_text(missing)}"
-        unclear = self.queries_judged("unclear")
-        if far_slower := [query for query in unclear if always_far_slower(self.base.warm[query], self.new.warm[query])]:
-            seen = f"every iteration of {queries_text(far_slower)} is over {FAR_SLOWER - 1:.0%} slower"
-            yield f"{seen}, but they vary too much to say by how much"
-        if self.unmatched:
-            yield "--query names a query that neither run has"
-
-    @cached_property
-    def gate(self) -> tuple[int, str]:
-        """The gate's exit status, and a sentence that says why."""
-        if slower := self.queries_judged("slower"):
-            perhaps_why = ", perhaps because the work differs" if self.different_work else ""
-            return GATE_SLOWER, f"The gate failed: {queries_text(slower)} got slower{perhaps_why}."
-        if reasons := list(self.reasons_gate_cannot_tell()):
-            return GATE_UNKNOWN, f"The gate cannot tell: {'; '.join(reasons)}."
-        if not self.queries_judged("~", *MOVED_VERDICTS):
-            return GATE_UNKNOWN, "The gate cannot tell: the runs have no query in common."
-        return 0, f"The gate passed, with {len(self.queries_judged('unclear'))} unclear."
 
 
 def moved_with(changes: Iterable[Row], direction: float) -> list[Row]:
@@ -10979,7 +11779,7 @@ def operator_lines(changes: Sequence[Row]) -> Iterator[str]:
 
 def strategy_and_spill_lines(comparison: Comparison, row: Row) -> list[str]:
     """What a query now does differently, whether or not that moved its time."""
-    lines = list(comparison.strategy_changes.get(as_query(row["query"]), ()))
+    lines = list(comparison.strategy_changes.get(row["query"], ()))
     before = row["base_spilled_bytes"]
     after = row["new_spilled_bytes"]
     if before is not None and after is not None and abs(after - before) > NEGLIGIBLE * before:
@@ -10989,7 +11789,7 @@ def strategy_and_spill_lines(comparison: Comparison, row: Row) -> list[str]:
 
 def explanation(comparison: Comparison, row: Row) -> list[str]:
     """The lines under a query of `compare`."""
-    query = as_query(row["query"])
+    query = row["query"]
     lines = strategy_and_spill_lines(comparison, row)
     if row["verdict"] not in MOVED_VERDICTS:
         return lines
@@ -11004,14 +11804,158 @@ def explanation(comparison: Comparison, row: Row) -> list[str]:
     return lines
 
 
+# ---- compare: the gate
+# It passes only on evidence. Each function here looks for one thing that must be shown, and yields a phrase for each
+# way in which it is not: what was seen, and what to do.
+
+
+def is_another_recording(comparison: Comparison) -> Iterator[str]:
+    if is_same_recording(comparison.base.run, comparison.new.run):
+        yield "BASE and NEW are the same recording, so record NEW again"
+
+
+def did_the_same_work(comparison: Comparison) -> Iterator[str]:
+    if comparison.different_work:
+        yield f"the runs did different work ({listed(comparison.different_work)}); --ignore-setup compares them anyway"
+    runs = comparison.runs
+    base_kinds = by_work(runs.base_choices)
+    if len(by_work(runs.new_choices)) > 1:
+        for kind, title in zip(base_kinds, work_titles(base_kinds), strict=True):
+            if len(base_kinds) > 1 and not last_of_work(runs.new_choices, kind.runs[-1]):
+                yield f"NEW has no run with {title}, so run that, or name the runs as FILE:LINE"
+
+
+def is_the_latest_run(comparison: Comparison) -> Iterator[str]:
+    new = comparison.new.run
+    judged = [other.new.run for other in comparison.other_work]
+    for run in comparison.runs.new_choices:
+        newest_judged = last_of_work([new, *judged], run) or new
+        if run.started and newest_judged.started and run.started > newest_judged.started:
+            yield f"{run.title} is more recent than {newest_judged.title}, so name BASE and NEW as FILE:LINE"
+            return
+
+
+def has_every_verdict(comparison: Comparison) -> Iterator[str]:
+    unknown = comparison.queries_judged("unknown")
+    if mended := mended_queries(comparison):
+        yield f"{queries_text(mended)} failed in BASE, so take a BASE in which it ran"
+    if unknown == [None]:
+        yield "there are no iterations, so mark some, or choose them with --window"
+    elif few := [query for query in unknown if query not in mended]:
+        yield f"{queries_text(few)} had too few warm iterations, so record more"
+    if missing := [query for query in comparison.judgements if query not in comparison.new.run.iterations]:
+        yield f"NEW lacks {queries_text(missing)}, so run it, or leave it out with --query"
+    if comparison.unmatched:
+        yield "--query names a query that neither run has, so correct it"
+    if len(comparison.queries_judged("missing")) == len(comparison.judgements):
+        yield "the runs have no query in common"
+
+
+def ran_to_the_end(comparison: Comparison) -> Iterator[str]:
+    """A query that hangs may leave no open range. It then has fewer iterations than the others, which it had not."""
+    base = comparison.base.run.iterations
+    new = comparison.new.run.iterations
+    most_in_base = max(map(len, base.values()), default=0)
+    most_in_new = max(map(len, new.values()), default=0)
+
+    def is_unfinished(query: Query) -> bool:
+        has_fewer = len(new[query]) < most_in_new and len(new[query]) < len(base[query]) == most_in_base
+        return has_fewer or any(record.duration_ns is None for record in new[query])
+
+    if unfinished := list(filter(is_unfinished, comparison.queries_judged("~", *MOVED_VERDICTS))):
+        yield f"NEW was cut short in {queries_text(unfinished)}, or ran it on the CPU, so find out why"
+
+
+def has_no_large_estimate(comparison: Comparison) -> Iterator[str]:
+    limit = 3 * comparison.selection.threshold
+    unclear = {query: comparison.judgements[query].change or 0 for query in comparison.queries_judged("unclear")}
+    if large := [query for query, change in unclear.items() if math.expm1(change) > limit]:
+        yield f"{queries_text(large)} may be over {100 * limit:g}% slower, so record more iterations"
+    suite = comparison.suite
+    if suite and suite.verdict == "unclear" and (suite.change or 0) > 0:
+        yield f"the suite as a whole may be {as_percent(suite.change or 0):.0f}% slower, so record it again"
+
+
+def has_steady_iterations(comparison: Comparison) -> Iterator[str]:
+    def differ_twofold(durations: Sequence[float]) -> bool:
+        return bool(durations) and max(durations) >= 2 * min(durations)
+
+    judgements = comparison.judgements.items()
+    if unsteady := [query for query, judged in judgements if differ_twofold(judged.base) or differ_twofold(judged.new)]:
+        yield f"the warm iterations of {queries_text(unsteady)} differ twofold, so record more, on a quiet machine"
+
+
+def has_no_more_spikes(comparison: Comparison) -> Iterator[str]:
+    rows = [row for row in comparison.rows if row["low_pct"] is not None]
+    if not rows:
+        return
+    before, after, base_n, new_n = (
+        sum(row[key] for row in rows) for key in ("base_spikes", "new_spikes", "base_n", "new_n")
+    )
+    is_clear = sign_test(after, before + after, chance=new_n / (base_n + new_n)) < SPIKE_ALPHA
+    # A few queries are too few for that test, even if each has a spike.
+    is_in_every_query = len(rows) > 1 and not before and all(row["new_spikes"] for row in rows)
+    if is_clear or is_in_every_query:
+        yield f"NEW has {after} very slow iterations and BASE has {before}, so see if they recur"
+
+
+GATE_CONDITIONS = (
+    is_another_recording,
+    did_the_same_work,
+    is_the_latest_run,
+    has_every_verdict,
+    ran_to_the_end,
+    has_no_large_estimate,
+    has_steady_iterations,
+    has_no_more_spikes,
+)
+
+
+def slow_downs(comparison: Comparison) -> Iterator[str]:
+    if comparison.different_work:
+        return  # more work takes longer
+    if slower := comparison.queries_judged("slower"):
+        yield f"{queries_text(slower)} got slower"
+    elif comparison.suite and comparison.suite.verdict == "slower":
+        yield "the suite as a whole got slower"
+
+
+def failure_phrases(comparison: Comparison) -> Iterator[str]:
+    """`query 3 failed in NEW (MemoryError)`, for each class of exception."""
+    by_exception = defaultdict(list)
+    for query in comparison.queries_judged("failed"):
+        by_exception[comparison.new.run.failed[query]].append(query)
+    for exception, queries in by_exception.items():
+        yield f"{queries_text(queries)} failed in NEW" + (f" ({exception})" if exception else "")
+
+
+def mended_queries(comparison: Comparison) -> list[Query]:
+    """The queries that failed in BASE, and that NEW ran."""
+    new = comparison.new.run
+    return [
+        query
+        for query in comparison.queries_judged("unknown")
+        if query in comparison.base.run.failed and query in new.samples
+    ]
+
+
+def gate_on(comparison: Comparison) -> tuple[int, str]:
+    """The gate's exit status, and a sentence that says why. It covers every kind of work that both sides have."""
+
+    def phrases(*finders: Callable[[Comparison], Iterator[str]]) -> list[str]:
+        found = [phrase for finder in finders for phrase in finder(comparison)]
+        for other in comparison.other_work:
+            found += [f"in {other.new.run.name}, {phrase}" for finder in finders for phrase in finder(other)]
+        return found
+
+    if phrases(slow_downs):
+        return GATE_SLOWER, f"The gate failed: {'; '.join(phrases(failure_phrases, slow_downs))}."
+    if doubts := phrases(failure_phrases, *GATE_CONDITIONS):
+        return GATE_UNKNOWN, f"The gate cannot tell: {'; '.join(doubts)}."
+    return 0, f"The gate passed, with {len(comparison.queries_judged('unclear'))} unclear."
+
+
 # ---- compare: in words
-
-
-def is_same_recording(base: Run, new: Run) -> bool:
-    if base.trace and new.trace:
-        sessions = {facts.session for facts in base.trace.facts} - {None}
-        return bool(sessions) and sessions == {facts.session for facts in new.trace.facts} - {None}
-    return not (base.trace or new.trace) and base.is_same_as(new)
 
 
 def side_notes(comparison: Comparison, side: Side) -> Iterator[Note]:
@@ -11027,19 +11971,15 @@ def side_notes(comparison: Comparison, side: Side) -> Iterator[Note]:
     selection = comparison.selection
     if len(cut_short := trace.select(selection).filter("unclosed")):
         yield Note(f"{side.title} was cut short in {windows_text(trace, cut_short)}", "that iteration is ignored")
-    for note in (
-        *run_notes(trace),
-        *window_notes(trace),
-        *missing_work_notes(trace, selection),
-        *window_doubts(trace, selection),
-    ):
+    notes = [note for caveat in (window_notes, missing_work_notes, window_doubts) for note in caveat(trace, selection)]
+    for note in (*run_notes(trace), *notes):
         yield note._replace(run=side.title)
 
 
 def iteration_notes(comparison: Comparison) -> Iterator[Note]:
     """Notes on the queries with too few iterations, with new spikes or with an unclear change, and what would help."""
     warmup = comparison.selection.warmup
-    if few := comparison.queries_judged("unknown"):
+    if few := [query for query in comparison.queries_judged("unknown") if query not in mended_queries(comparison)]:
         fact = f"Too few iterations to judge {counted(len(few), 'query', 'queries')}: a verdict needs 2 warm ones a run"
         remedy = f"Record at least {warmup + 2} iterations, and better {warmup + 5}"
         yield Note(f"{fact}. A run with none shows its cold time", remedy=remedy)
@@ -11071,6 +12011,14 @@ def comparison_notes(comparison: Comparison, by: Sequence[str]) -> Iterator[Note
         yield from side_notes(comparison, side)
     if "cause" in by and base.trace and not any(trace.has_cuda for trace in comparison.traces):
         yield from gpu_notes(base.trace, comparison.selection, "waiting for the GPU cannot be told from host work")
+    for other in comparison.other_work:
+        fact = f"The rows leave out {other.new.run.name} ({work_text(other.new.run.setup.work)})"
+        yield Note(fact, remedy=f"Against {other.base.run.name}: {headline(other).removesuffix('.')}")
+    runs = comparison.runs
+    if runs.base_choices and not comparison.other_work:
+        for side, choices in zip(comparison.sides, (runs.base_choices, runs.new_choices), strict=True):
+            if len(by_work(choices)) > 1:
+                yield Note(f"{side.title}'s file has runs of other work too, which are not judged")
     yield from comparison.unmatched
     yield from comparison.obstacles(by)
     yield from iteration_notes(comparison)
@@ -11087,26 +12035,42 @@ def moved_text(rows: Sequence[Row], verdict: str) -> Iterator[str]:
         yield f"{len(moved)} queries are {verdict}: {listed(changes, 6)}."
 
 
+def suite_text(comparison: Comparison) -> Iterator[str]:
+    """A sentence on the suite as a whole, if that moved."""
+    suite = comparison.suite
+    if suite and suite.change and suite.verdict in MOVED_VERDICTS:
+        how = f"{abs(as_percent(suite.change)):.0f}% {'slower' if suite.change > 0 else 'faster'}"
+        yield f"The suite as a whole {'may be' if suite.verdict == 'unclear' else 'is'} {how}."
+
+
 def headline(comparison: Comparison) -> str:
-    """The news of a comparison, in a few sentences."""
+    """The news of a comparison, in a few sentences. A failure comes first."""
+    failures = [f"{capitalised(phrase)}." for phrase in failure_phrases(comparison)]
     if comparison.different_work:
         differences = listed(comparison.different_work)
-        return f"The runs did different work, so neither is a baseline for the other: {differences}."
-    sentences = [*moved_text(comparison.rows, "slower"), *moved_text(comparison.rows, "faster")]
+        return " ".join(
+            [*failures, f"The runs did different work, so neither is a baseline for the other: {differences}."]
+        )
+    sentences = [
+        *moved_text(comparison.rows, "slower"),
+        *moved_text(comparison.rows, "faster"),
+        *suite_text(comparison),
+    ]
+    mended = mended_queries(comparison)
     others = {
-        "failed": "failed",
-        "unclear": "moved, which may be only noise",
-        "unknown": "cannot be judged",
-        "missing": "ran on one side only",
+        f"failed in BASE, and now {'runs' if len(mended) == 1 else 'run'}": mended,
+        "moved, which may be only noise": comparison.queries_judged("unclear"),
+        "cannot be judged": [query for query in comparison.queries_judged("unknown") if query not in mended],
+        "ran on one side only": comparison.queries_judged("missing"),
     }
     if not sentences and comparison.queries_judged("~") and not comparison.queries_judged("unclear"):
-        which = "No judged query" if comparison.queries_judged(*others) else "No query"
+        which = "No judged query" if failures or any(others.values()) else "No query"
         sentences.append(f"{which} changed by more than {100 * comparison.selection.threshold:g}%.")
-    for verdict, what in others.items():
-        if queries := comparison.queries_judged(verdict):
+    for what, queries in others.items():
+        if queries:
             subject = "The whole capture" if queries == [None] else capitalised(queries_text(queries))
             sentences.append(f"{subject} {what}.")
-    return " ".join(sentences)
+    return " ".join([*failures, *sentences])
 
 
 def work_text(work: Mapping[str, Value]) -> str:
@@ -11116,13 +12080,13 @@ def work_text(work: Mapping[str, Value]) -> str:
 
 
 def shared_setup_text(comparison: Comparison) -> str:
-    """The main parts of the set-up that do not differ: the work, the GPU and the versions."""
+    """The main parts of the set-up that both runs record alike: the work, the GPU and the versions."""
     changed = {difference.name for difference in comparison.differences}
     base = comparison.base.run.setup
     new = comparison.new.run.setup
 
     def unchanged(before: Mapping[str, Value], after: Mapping[str, Value]) -> dict[str, Value]:
-        return {name: value for name, value in {**before, **after}.items() if name not in changed}
+        return {name: value for name, value in before.items() if name in after and name not in changed}
 
     work = work_text(unchanged(base.work, new.work))
     gpu = str(unchanged(base.platform, new.platform).get("gpu", ""))
@@ -11131,11 +12095,13 @@ def shared_setup_text(comparison: Comparison) -> str:
 
 
 def setup_lines(comparison: Comparison, *, with_differences: bool = True) -> Iterator[str]:
-    yield f"BASE is {comparison.base.run.name}, and NEW is {comparison.new.run.name}."
+    yield f"BASE is {comparison.base.run.title}, and NEW is {comparison.new.run.title}."
     if with_differences and comparison.differences:
         yield f"Changed: {listed(comparison.differences)}."
     if shared := shared_setup_text(comparison):
         yield f"Set-up: {shared}."
+    if comparison.measured_drift == comparison.drift:
+        yield f"In the {len(comparison.history)} earlier runs, identical ones differ by about {comparison.drift:.1%}."
 
 
 def totals_lines(comparison: Comparison) -> Iterator[str]:
@@ -11163,7 +12129,14 @@ def verdict_table(comparison: Comparison) -> Table:
     return Table(
         frame_of(comparison.rows, COMPARE_KEYS),
         ["query"],
-        shown=["query", "base_ns", "new_ns", "change_pct", cell("Likely range", likely_range, "id"), "verdict"],
+        shown=[
+            "query",
+            "base_ns",
+            "new_ns",
+            "change_pct",
+            computed_cell("Likely range", likely_range, "id"),
+            "verdict",
+        ],
         details=partial(explanation, comparison),
         brief=True,
         fold=Fold("unchanged", is_unchanged),
@@ -11172,7 +12145,7 @@ def verdict_table(comparison: Comparison) -> Table:
 
 def setup_cell(title: str, key: str) -> Cell:
     """A mixed column of a set-up, as its values are written in a variable."""
-    return cell(title, lambda row: row[key] and value_text(unmixed(row[key])), "id", key)
+    return computed_cell(title, lambda row: row[key] and value_text(unmixed(row[key])), "id", key)
 
 
 def setup_table(comparison: Comparison) -> Table:
@@ -11182,7 +12155,7 @@ def setup_table(comparison: Comparison) -> Table:
 
 
 def change_cell(key: str) -> Cell:
-    return cell("Change", lambda row: row["status"] or human(row[key], "change"), "id")
+    return computed_cell("Change", lambda row: row["status"] or human(row[key], "change"), "id")
 
 
 def operator_verdicts(comparison: Comparison, rows: pl.DataFrame) -> pl.Series:
@@ -11190,9 +12163,9 @@ def operator_verdicts(comparison: Comparison, rows: pl.DataFrame) -> pl.Series:
     if rows.is_empty():
         return pl.Series("verdict", [], pl.String)
     base, new = (costs.warm_wall_times() for costs in comparison.costs(["operator"]))
-    judgements = judge(base, new, comparison.selection.threshold, comparison.selection.drift)
+    judgements = judge(base, new, comparison.selection.threshold, comparison.drift)
     names = rows.select("query", "operator").rows()
-    return pl.Series("verdict", [judgements[as_query(query), operator].verdict for query, operator in names], pl.String)
+    return pl.Series("verdict", [judgements[query, operator].verdict for query, operator in names], pl.String)
 
 
 def changes_table(comparison: Comparison, by: Sequence[str]) -> tuple[Table, str]:
@@ -11201,7 +12174,7 @@ def changes_table(comparison: Comparison, by: Sequence[str]) -> tuple[Table, str
     keys = ["query", *by]
     table = Table(rows.select(*keys, *MOVED_KEYS), keys, default_limit=30)
     times: list[str | Cell] = [*keys, "base_ns", "new_ns", change_cell("change_pct")]
-    calls = cell("Calls", calls_text, "id")
+    calls = computed_cell("Calls", calls_text, "id")
     if "cause" in by:
         uncounted = table.rows.with_columns(pl.lit(None, pl.Float64).alias(key) for key in ("base_count", "new_count"))
         remark = "How long each cause is active, as a mean of the warm iterations. Causes can overlap."
@@ -11212,7 +12185,7 @@ def changes_table(comparison: Comparison, by: Sequence[str]) -> tuple[Table, str
             table = with_long_names(table, comparison.traces)
         return table, "Device time and calls, as means of the warm iterations. The largest change is first."
     rows = rows.select(*keys, *MOVED_KEYS, *WALL_KEYS, operator_verdicts(comparison, rows))
-    host = cell("Host", lambda row: row["change_pct"], "change")
+    host = computed_cell("Host", lambda row: row["change_pct"], "change")
     shown: list[str | Cell] = [
         *keys,
         "base_wall_ns",
@@ -11226,16 +12199,13 @@ def changes_table(comparison: Comparison, by: Sequence[str]) -> tuple[Table, str
     return table._replace(rows=rows, shown=shown), remark
 
 
-class TwoRuns(NamedTuple):
-    base: Run
-    new: Run
-
-
 def compare_view(runs: TwoRuns, selection: Selection, display: Display) -> Document:
-    by = [key for key in chosen_keys(selection.by, ("query", "operator", "kernel", "cause", "setup")) if key != "query"]
+    by = [key for key in selection.by if key != "query"]  # every row has its query
+    if selection.operator and "operator" not in by:
+        by.insert(0, "operator")
     if {"kernel", "cause"} <= set(by) or ("setup" in by and len(by) > 1):
         raise UsageError(f"--by cannot combine {' and '.join(by)}; choose one")
-    comparison = Comparison(runs.base, runs.new, selection)
+    comparison = Comparison(runs, selection)
     footer: list[Block]
     if by == ["setup"]:
         table = setup_table(comparison)
@@ -11243,7 +12213,7 @@ def compare_view(runs: TwoRuns, selection: Selection, display: Display) -> Docum
     elif by:
         if not comparison.can_break_down(by):
             remedy = "give two reports"
-            if by == ["operator"]:
+            if by == ["operator"] and all(can_log_traces(side.run.setup) for side in comparison.sides):
                 remedy += ", or two runs made with --collect-traces"
             raise CprError(f"these runs cannot be compared by {by[-1]}, as a results file has only durations; {remedy}")
         table, remark = changes_table(comparison, by)
@@ -11254,8 +12224,10 @@ def compare_view(runs: TwoRuns, selection: Selection, display: Display) -> Docum
         table = verdict_table(comparison)
         footer = list(totals_lines(comparison))
     table = arranged(table, display)
-    status, gate_text = comparison.gate if selection.gate else (0, "")
+    status, gate_text = gate_on(comparison) if selection.gate else (0, "")
     leads = [Lead(text) for text in (gate_text, headline(comparison)) if text]
+    for other in comparison.other_work:
+        leads.append(Lead(f"Also, with {work_text(other.new.run.setup.work)}: {headline(other)}"))
     blocks = [*leads, *setup_lines(comparison, with_differences=by != ["setup"]), "", table, *footer]
     return Document(table, blocks, list(comparison_notes(comparison, by)), status)
 
@@ -11300,8 +12272,8 @@ class History:
     def levels(self) -> Iterator[Row]:
         """The rows of `trend --by run`."""
         for query, history in self.queries.items():
-            for summary, level in zip(history.runs, history.levels, strict=True):
-                yield {"query": query, "run": summary.run.name, "median_ns": round(math.exp(level))}
+            for run, level in zip(history.runs, history.levels, strict=True):
+                yield {"query": query, "run": run.name, "median_ns": round(math.exp(level))}
 
 
 def work_titles(groups: Sequence[SameWork]) -> list[str]:
@@ -11315,7 +12287,7 @@ def late_change_notes(history: History) -> Iterator[Note]:
     for query, levels in history.queries.items():
         if late := levels.late_change(history.threshold):
             first = len(levels.runs) - late.runs
-            since = (levels.runs[first].run.name, levels.changed_at(first))
+            since = (levels.runs[first].name, levels.changed_at(first))
             changes[since].append(f"query {query} ({as_percent(late.change):+.0f}%)")
     for (run, changed), queries in changes.items():
         fact = f"Since {run}, the time is far from its earlier level in {listed(queries)}"
@@ -11326,7 +12298,7 @@ def late_change_notes(history: History) -> Iterator[Note]:
 
 
 def history_notes(history: History) -> Iterator[Note]:
-    runs = [summary.run for summary in history.runs]
+    runs = history.runs
     needed = 2 * SHORTEST_STRETCH
     if without_windows := [run.name for run in runs if None in run.iterations]:
         fact = f"Left out: {listed(without_windows, 3)}, with no `Query N - Iteration M` ranges"
@@ -11338,7 +12310,7 @@ def history_notes(history: History) -> Iterator[Note]:
         yield Note(fact, remedy="Use `cpr compare` instead")
     elif short:
         yield Note(f"Too few runs have a warm iteration of {queries_text(short)}", "no step can be seen there")
-    if failing_runs := [run.name for run in reversed(runs) if not run.failed.isdisjoint(history.selected)]:
+    if failing_runs := [run.name for run in reversed(runs) if not run.failed.keys().isdisjoint(history.selected)]:
         failed = [query for query in history.selected if any(query in run.failed for run in runs)]
         yield Note(f"Iterations of {queries_text(failed)} failed in {listed(failing_runs, 3)}", "they are ignored")
     if len({run.setup.platform["gpu"] for run in runs if "gpu" in run.setup.platform}) > 1:
@@ -11361,18 +12333,18 @@ def history_table(history: History, steps: Sequence[Row], *, in_order_of_steps: 
     """A sparkline for each query, over those of its steps that are shown."""
     lines: dict[Query, list[str]] = defaultdict(list)
     for step in steps:
-        lines[as_query(step["query"])] += step_lines(step)
+        lines[step["query"]] += step_lines(step)
     rows = []
     for query in unique([*lines, *history.queries]) if in_order_of_steps else history.queries:
-        levels = [summary.level(query) if query in summary.warm else None for summary in history.runs]
+        levels = [run.level(query) if query in run.samples else None for run in history.runs]
         latest = round(math.exp(history.queries[query].levels[-1]))
         rows.append({"query": query, "median_ns": latest, "history": sparkline(levels)})
     titles = [
         Column("median_ns", "Latest", "ns", ""),
         Column("history", f"{counted(len(history.runs), 'run')}, oldest first", "text", ""),
     ]
-    frame = frame_of(rows, ("query", "median_ns", "history"))
-    return Table(frame, ["query"], titles, details=lambda row: lines[as_query(row["query"])])
+    latest_rows = frame_of(rows, ("query", "median_ns", "history"))
+    return Table(latest_rows, ["query"], titles, details=lambda row: lines[row["query"]])
 
 
 def history_footer(history: History, shown: int) -> Iterator[str]:
@@ -11394,7 +12366,7 @@ def history_footer(history: History, shown: int) -> Iterator[str]:
 
 def trend_blocks(histories: Sequence[History], steps: Table, display: Display) -> Iterator[Block]:
     for history in histories:
-        runs = {summary.run.name for summary in history.runs}
+        runs = {run.name for run in history.runs}
         shown = [step for step in steps.rows.to_dicts() if step["run"] in runs]
         if history.title:
             yield Lead(f"Runs with {history.title}")
@@ -11405,14 +12377,14 @@ def trend_blocks(histories: Sequence[History], steps: Table, display: Display) -
 
 def trend_view(runs: Iterable[Run], selection: Selection, display: Display) -> Document:
     notes: list[Note] = []
-    summaries = distinct_runs([summary_of(run, selection) for run in runs], notes.append)
-    groups = by_work(summaries)
+    runs = distinct_runs(runs, selection, notes.append)
+    groups = by_work(runs)
     histories = [History(group, title, selection) for group, title in zip(groups, work_titles(groups), strict=True)]
-    notes += unmatched_notes("query", selection.query, queries_in(summaries))
+    notes += unmatched_notes("query", selection.query, queries_in(runs))
     if len(histories) > 1:
         notes.append(Note(f"The runs did {len(histories)} kinds of work", "each has a history of its own"))
     notes += [note._replace(run=history.title) for history in histories for note in history_notes(history)]
-    if "run" in chosen_keys(selection.by, ("query", "run")):
+    if "run" in selection.by:
         rows = frame_of((row for history in histories for row in history.levels()), ("query", "run", "median_ns"))
         return listing(Table(rows, ("query", "run"), bar=["median_ns"]), display, notes)
     steps = frame_of((step for history in histories for step in history.steps), STEP_KEYS)
@@ -11433,9 +12405,8 @@ def setup_key(name: str) -> str:
 def shown_values(sweep: Sweep, candidate: Candidate) -> dict[str, Value | None]:
     """A set-up's values under the names that vary. One variable sets both parts of IO_TASKS, so they show as one."""
     values = {name: candidate.values[name] for name in sweep.names}
-    if all(f"{IO_TASKS}.{part}" in values for part in DEFAULT_IO_TASKS):
-        local = values.pop(f"{IO_TASKS}.local")
-        remote = values.pop(f"{IO_TASKS}.remote")
+    if all(part in values for part in IO_LIMITS.values()):
+        local, remote = (values.pop(part) for part in IO_LIMITS.values())
         values[IO_TASKS] = local if local == remote else f"{local} local/{remote} remote"
     return values
 
@@ -11458,6 +12429,7 @@ def sweep_row(sweep: Sweep, candidate: Candidate) -> Row:
     """A set-up's SWEEP_KEYS."""
     judged = sweep.judgement(candidate)
     row: Row = {"runs": len(candidate.totals) or len(candidate.runs), "verdict": judged.verdict, **judged.interval()}
+    row["env"] = " ".join(candidate.variables(sweep.names)) or None
     if candidate.totals:
         row["total_ns"] = geometric_mean(candidate.totals)
         row["slower_queries"] = ", ".join(map(str, sweep.slower_queries(candidate)))
@@ -11470,7 +12442,7 @@ def sweep_query_rows(sweep: Sweep) -> Iterator[tuple[Candidate, Row]]:
     judgements = [(candidate, sweep.query_judgements(candidate)) for candidate in sweep.candidates]
     for query in sweep.selected:
         for candidate, by_query in judgements:
-            medians = [warm_median(summary.warm[query]) for summary in candidate.runs if query in summary.warm]
+            medians = [warm_median(run.times(query)) for run in candidate.runs if query in run.samples]
             judged = by_query.get(query, Judgement("unknown" if medians else "missing"))
             row: Row = {"query": query, "verdict": judged.verdict}
             if medians and judged.verdict != "failed":
@@ -11501,7 +12473,7 @@ def setup_column(sweep: Sweep) -> Cell:
     for candidate in sweep.candidates:
         values = tuple(mixed(candidate.values[name]) for name in sweep.names)
         texts[values] = candidate_text(sweep, candidate, separator=" ")
-    return cell("Set-up", lambda row: texts[tuple(row[setup_key(name)] for name in sweep.names)])
+    return computed_cell("Set-up", lambda row: texts[tuple(row[setup_key(name)] for name in sweep.names)])
 
 
 def candidate_lines(row: Row) -> list[str]:
@@ -11520,7 +12492,9 @@ def ranking_table(sweep: Sweep, rows: Mapping[Candidate, Row]) -> Table:
 
     def unless_base(title: str, text: Callable[[Row], str | None], unit: str, key: str = "") -> Cell:
         """A cell that is blank for the base, which alone has a total and no likely range."""
-        return cell(title, lambda row: "" if row["total_ns"] and row["low_pct"] is None else text(row), unit, key)
+        return computed_cell(
+            title, lambda row: "" if row["total_ns"] and row["low_pct"] is None else text(row), unit, key
+        )
 
     shown: list[str | Cell] = [
         setup_column(sweep),
@@ -11581,7 +12555,7 @@ def winner_text(sweep: Sweep, best: Candidate) -> str:
 def how_to_set(sweep: Sweep, candidate: Candidate) -> Iterator[Block]:
     """A set-up as a line to paste, and whatever that line cannot set."""
     values = {name: candidate.values[name] for name in sweep.names if candidate.values[name] is not None}
-    variables = variables_for(values, candidate.runs[-1].run.setup)
+    variables = candidate.variables(sweep.names)
     if candidate is sweep.base:
         if variables:
             yield Shell(" ".join(variables), "The base's settings are:")
@@ -11591,7 +12565,7 @@ def how_to_set(sweep: Sweep, candidate: Candidate) -> Iterator[Block]:
     if unset := [name for name, value in values.items() if value == DEFAULT]:
         yield f"Leave {listed(unset)} unset."
     set_values = {name: value for name, value in values.items() if value != DEFAULT}
-    if by_hand := {name: value for name, value in set_values.items() if not variables_for({name: value}, Setup())}:
+    if by_hand := {name: value for name, value in set_values.items() if not candidate.variables([name])}:
         yield f"It also needs {values_text(by_hand)}, which no variable sets."
 
 
@@ -11615,8 +12589,8 @@ def winner_blocks(sweep: Sweep, display: Display) -> Iterator[Block]:
     for query, judged in sweep.slower_queries(best).items():
         slower.append(f"query {query} ({as_percent(judged.change or 0):+.0f}%)")
     yield f"It slows {listed(slower)}." if slower else "No query is clearly slower with it."
-    before = sweep.base.complete_runs[-1].run.argument
-    after = best.complete_runs[-1].run.argument
+    before = sweep.base.complete_runs[-1].argument
+    after = best.complete_runs[-1].argument
     if before and after:
         flags = ["--ignore-setup"] if sweep.selection.ignore_setup else []
         command = display.suggest("compare", *sweep.selection.as_flags(), *flags, inputs=[before, after])
@@ -11625,8 +12599,8 @@ def winner_blocks(sweep: Sweep, display: Display) -> Iterator[Block]:
 
 def run_noise_text(sweep: Sweep) -> str:
     sigma = f"{sweep.noise.sigma:.1%}"
-    if sweep.noise.sigma == sweep.selection.drift:
-        return f"Identical runs are taken to differ by {sigma}, as --drift says."
+    if sweep.noise.sigma == sweep.drift:
+        return f"Identical runs are taken to differ by {sigma}; --drift sets that."
     if sweep.noise.freedom:
         return f"Repeated runs differ by about {sigma}."
     return f"Going by their iterations, identical runs would differ by about {sigma}."
@@ -11637,7 +12611,7 @@ def sweep_blocks(sweep: Sweep, title: str, rows: Mapping[Candidate, Row], displa
         yield Lead(f"Runs with {title}")
     base_values = shown_values(sweep, sweep.base)
     if base_values:
-        yield f"The base ({sweep.base.runs[0].run.name}) has {values_text(base_values)}."
+        yield f"The base ({sweep.base.runs[0].name}) has {values_text(base_values)}."
         yield ""
     table = ranking_table(sweep, rows)
     with suppress(UsageError):  # --sort names a key that varies only between kinds of work
@@ -11645,7 +12619,7 @@ def sweep_blocks(sweep: Sweep, title: str, rows: Mapping[Candidate, Row], displa
     yield table
     if len(sweep.candidates) == 1:
         yield "These runs have one set-up, so there is nothing to rank."
-        if not any(summary.run.setup.settings for summary in sweep.base.runs):
+        if not any(run.setup.settings for run in sweep.base.runs):
             yield "A report records no settings: give the runner's results file, or use `cpr compare`."
         yield ""
         return
@@ -11662,12 +12636,12 @@ def sweep_blocks(sweep: Sweep, title: str, rows: Mapping[Candidate, Row], displa
 
 def candidate_note(sweep: Sweep, candidate: Candidate) -> Note | None:
     """Why a set-up has no total, or why some of its runs do not count."""
-    runs = listed((summary.run.name for summary in candidate.runs), 3)
-    failing_runs = listed((summary.run.name for summary in candidate.runs if summary.run.failed), 3)
+    runs = listed((run.name for run in candidate.runs), 3)
+    failing_runs = listed((run.name for run in candidate.runs if run.failed), 3)
     if candidate.failed:
         fact = f"{capitalised(queries_text(candidate.failed))} failed in {failing_runs}"
         return Note(fact, "that set-up has no total and cannot win")
-    if failed_elsewhere := sorted({query for each in candidate.runs for query in each.run.failed}, key=query_order):
+    if failed_elsewhere := sorted({query for each in candidate.runs for query in each.failed}, key=query_order):
         return Note(
             f"{capitalised(queries_text(failed_elsewhere))}, which --query leaves out, failed in {failing_runs}"
         )
@@ -11676,7 +12650,7 @@ def candidate_note(sweep: Sweep, candidate: Candidate) -> Note | None:
     if not candidate.totals:
         fact = f"Not every query has a warm iteration in {runs}"
         return Note(fact, "that set-up has no total", "Record at least 2 iterations")
-    partial_runs = [summary.run.name for summary in candidate.runs if not summary.warm.keys() >= set(sweep.queries)]
+    partial_runs = [run.name for run in candidate.runs if not run.samples.keys() >= set(sweep.queries)]
     return Note(f"Left out: {listed(partial_runs, 3)}, which did not run every query") if partial_runs else None
 
 
@@ -11686,7 +12660,7 @@ def sweep_notes(sweep: Sweep) -> Iterator[Note]:
         fact = f"Not every set-up ran {queries_text(left_out)}"
         yield Note(f"{fact}. The totals cover only the queries that all ran, so check the best set-up on the rest")
     if sweep.base is not sweep.asked_base:
-        yield Note("The base set-up has no total", f"changes are against that of {sweep.base.runs[0].run.name}")
+        yield Note("The base set-up has no total", f"changes are against that of {sweep.base.runs[0].name}")
 
 
 class SweepRuns(NamedTuple):
@@ -11696,18 +12670,18 @@ class SweepRuns(NamedTuple):
 
 def sweep_view(inputs: SweepRuns, selection: Selection, display: Display) -> Document:
     notes: list[Note] = []
-    summaries = distinct_runs([summary_of(run, selection) for run in inputs.runs], notes.append)
+    runs = distinct_runs(inputs.runs, selection, notes.append)
     base = None
     if inputs.base:
-        base = next((summary for summary in summaries if summary.run.is_same_as(inputs.base)), None)
+        base = next((run for run in runs if run.identity == inputs.base.identity), None)
         if base is None:
-            base = summary_of(inputs.base, selection)
-            summaries.insert(0, base)
-    queries = queries_in(summaries)
+            base = without_trace(inputs.base, selection)
+            runs.insert(0, base)
+    queries = queries_in(runs)
     if selection.query and not picked(selection.query, queries):
         raise CprError(f"no run has query {','.join(selection.query)}; choose --query from {listed(queries, 30)}")
     notes += unmatched_notes("query", selection.query, queries)
-    groups = [SameWork({}, summaries)] if selection.ignore_setup else by_work(summaries)
+    groups = [SameWork({}, runs)] if selection.ignore_setup else by_work(runs)
     if len(groups) > 1:
         fact = f"The runs did different work ({listed(varying_names([group.work for group in groups]))})"
         notes.append(Note(fact, "each kind is ranked on its own", "--ignore-setup ranks them together"))
@@ -11715,7 +12689,7 @@ def sweep_view(inputs: SweepRuns, selection: Selection, display: Display) -> Doc
     titles = work_titles(groups)
     titled = list(zip(sweeps, titles, strict=True))
     notes += [note._replace(run=title) for sweep, title in titled for note in sweep_notes(sweep)]
-    if "query" in chosen_keys(selection.by, ("query",)):
+    if "query" in selection.by:
         query_rows = [pair for sweep in sweeps for pair in sweep_query_rows(sweep)]
         table = with_setups(query_rows, names, ["query"], SWEEP_QUERY_KEYS)
         if len(sweeps) == 1:
@@ -11727,16 +12701,14 @@ def sweep_view(inputs: SweepRuns, selection: Selection, display: Display) -> Doc
     return Document(arranged(with_setups(list(rows.items()), names, (), SWEEP_KEYS), display), blocks, notes)
 
 
-def sweeps_of(
-    groups: Sequence[SameWork], base: RunSummary | None, selection: Selection
-) -> tuple[list[str], list[Sweep]]:
+def sweeps_of(groups: Sequence[SameWork], base: Run | None, selection: Selection) -> tuple[list[str], list[Sweep]]:
     """The names that vary over all runs, and a sweep for each group. Its base is `base`, or else its first run."""
-    setups = flat_setups([summary.run.setup for group in groups for summary in group.runs])
+    setups = flat_setups([run.setup for group in groups for run in group.runs])
     names = varying_names(setups)
     values = iter([{name: setup.get(name) for name in names} for setup in setups])
     sweeps = []
     for group in groups:
-        group_base = next((summary for summary in group.runs if summary is base), group.runs[0])
+        group_base = next((run for run in group.runs if run is base), group.runs[0])
         sweeps.append(Sweep(group.runs, list(itertools.islice(values, len(group.runs))), group_base, selection))
     return names, sweeps
 
@@ -11779,7 +12751,9 @@ def plan_table(rows: pl.DataFrame) -> Table:
     if rows["wait_ns"].sum() >= 0.01 * max(int(rows["wall_time_ns"].sum()), 1):
         times.append("wait_ns")
     cost = "device_time_ns" if rows["device_time_ns"].sum() else "wall_time_ns"
-    return Table(rows, ("query", "node"), PLAN_COLUMNS, shown=[cell("Node", node_text), "rows", *times], bar=[cost])
+    return Table(
+        rows, ("query", "node"), PLAN_COLUMNS, shown=[computed_cell("Node", node_text), "rows", *times], bar=[cost]
+    )
 
 
 def plan_tree_table(rows: pl.DataFrame, plan: Mapping[str, PlanNode]) -> Table:
@@ -11821,8 +12795,7 @@ def plan_view(recording: Recording, selection: Selection, display: Display) -> D
     samples = measured_windows(trace, selection)
     latest = query_plans(plans, samples)
     rows = node_times(plans, latest)
-    notes = selection_notes(trace, selection) + gpu_notes(trace, selection, "device times are unknown")
-    notes += [*cold_notes(trace, selection, latest.windows), *plan_notes(plans, samples, latest)]
+    notes = [*cold_notes(trace, selection, latest.windows), *plan_notes(plans, samples, latest)]
     footer: list[Block] = []
     if len(latest.windows) > len(latest.by_query):
         footer.append(f"Means over {iterations_text(latest.windows)}.")
@@ -11834,12 +12807,16 @@ def plan_view(recording: Recording, selection: Selection, display: Display) -> D
     by_cost = ranked(rows.drop_nulls("node"), cost)
     costliest = table._replace(rows=by_cost, shown=["query", *table.shown], default_limit=15)
     for query in costliest.rows["query"].head(1):
-        flags = ["--query", query, "--results", results.file.path, *selection._replace(query=()).as_flags()]
-        footer.append(Shell(display.suggest("plan", *flags), "For a query's whole tree:"))
+        with_results = display.carrying("--results", display.carried.get("--results", str(results.logged.file.path)))
+        command = with_results.suggest("plan", *selection._replace(query=(query,)).as_flags())
+        footer.append(Shell(command, "For a query's whole tree:"))
     return listing(table._replace(digest=costliest), display, notes, footer)
 
 
 # ---- html: the other views, on one page
+
+
+PAGE_QUERIES = 30  # that get a section each. A page's size and time stop growing there.
 
 
 def window_tables(trace: Trace, selection: Selection) -> Iterator[tuple[str, Table]]:
@@ -11855,7 +12832,7 @@ def window_tables(trace: Trace, selection: Selection) -> Iterator[tuple[str, Tab
     yield "CUDA calls", api_table(trace, selection, ("operator", "kind", "function"))
     yield "I/O", io_table(trace, selection, ["file"])
     if trace.recorded(ALLOCATIONS):
-        yield "Memory", holder_table(trace, selection)
+        yield "Memory", holder_table(trace, selection, memory_use(trace, trace.select(selection)))
 
 
 class Page:
@@ -11871,13 +12848,14 @@ class Page:
         self.findings = findings_of(cases, working_ns(self.diagnosis))
         self.comparison = None
         if base:
-            new = run_of_trace(self.trace, self.trace.name)
+            new = run_of_trace(self.trace, selection, self.trace.name)
             if self.results:
-                new = new._replace(setup=self.results.run.setup)
-            self.comparison = Comparison(base, new, selection._replace(iteration=()))
+                new = new._replace(setup=self.results.setup, failed=new.failed | self.results.exceptions)
+            self.comparison = Comparison(TwoRuns(base, new), selection._replace(iteration=()))
         self.queries = queries_view(self.trace, selection, self.display)
         self.plan_tables: dict[Query, Table] = {}
-        self.notes = [*run_notes(self.trace), *diagnosis_notes(self.diagnosis), *self.queries.notes]
+        self.notes = [*run_notes(self.trace), *caveats(self.trace, selection, (*FINDINGS_REST_ON, *QUERIES_REST_ON))]
+        self.notes += [*diagnosis_notes(self.diagnosis), *self.queries.notes]
         if self.comparison:
             self.notes += comparison_notes(self.comparison, ())
         if self.results:
@@ -11892,7 +12870,7 @@ class Page:
         latest = query_plans(plans, samples)
         self.notes += plan_notes(plans, samples, latest)
         for (query,), rows in node_times(plans, latest).group_by("query"):
-            self.plan_tables[as_query(query)] = plan_tree_table(rows, latest.by_query[as_query(query)])
+            self.plan_tables[query] = plan_tree_table(rows, latest.by_query[query])
 
     def distinct_notes(self) -> list[Note]:
         """Each fact once, though the views give it different effects. The comparison calls this run NEW."""
@@ -11941,7 +12919,7 @@ class Page:
 
     def query_findings(self, query: Query, windows: pl.DataFrame) -> list[Finding]:
         """The first few findings of one query, and those that the page's own findings link to."""
-        cases = [case for case in self.diagnosis.cases(["cause", "query"]) if as_query(case.row["query"]) == query]
+        cases = [case for case in self.diagnosis.cases(["cause", "query"]) if case.row["query"] == query]
         whole = pass_time(among(self.diagnosis.windows, windows))
         causes = {case.cause for case in cases_that_matter(cases, whole)[:3]}
         causes |= {finding.cause for finding in self.findings if finding.query == query}
@@ -11976,7 +12954,7 @@ class Page:
     def query_section(self, windows: pl.DataFrame) -> QuerySection:
         samples = windows.filter("measured") if windows["measured"].any() else windows
         middle = samples.sort("duration_ns").row(len(samples) // 2, named=True)
-        query = as_query(middle["query"])
+        query = middle["query"]
         if not middle["sound"]:
             summary = ["failed or cut short"]
         elif len(samples) > 1:
@@ -11995,6 +12973,18 @@ class Page:
         notes = [*window_doubts(self.trace, selection), *missing_work_notes(self.trace, selection)]
         return QuerySection(query, " · ".join(summary), blocks, notes if len(self.queries.data.rows) > 1 else ())
 
+    def detailed_queries(self) -> list[Query]:
+        """The queries that get a section: those of the findings, those that failed or changed, and the slowest."""
+        rows = self.queries.data.rows
+        changes = [row for row in self.comparison.rows if row["verdict"] in MOVED_VERDICTS] if self.comparison else []
+        in_order = [
+            *(finding.query for finding in self.findings),
+            *(row["query"] for row in sorted(changes, key=lambda row: -row["change_pct"])),
+            *rows.filter(pl.col("failed") > 0)["query"],
+            *ranked(rows, "median_ns")["query"],
+        ]
+        return unique(in_order)[:PAGE_QUERIES]
+
     def blocks(self) -> Iterator[Block]:
         yield self.run_text()
         yield self.overview()
@@ -12006,8 +12996,13 @@ class Page:
         yield Section("What to fix first", list(self.diagnosis_blocks()))
         without_suggestions = [block for block in self.queries.blocks if not isinstance(block, Shell)]
         yield Section("Queries" if self.trace.windows else "Where the time went", without_suggestions)
-        by_query = self.trace.select(self.selection).partition_by("query")
-        yield Section("In detail", [self.query_section(windows) for windows in by_query])
+        windows = self.trace.select(self.selection)
+        by_query = windows.filter(pl.col("query").is_in(self.detailed_queries()).fill_null(True)).partition_by("query")
+        details: list[Block] = [self.query_section(query_windows) for query_windows in by_query]
+        if others := windows["query"].n_unique() - len(by_query):
+            command = self.display.suggest("html", "--query", "N")
+            details.append(Shell(command, f"{counted(others, 'query has', 'queries have')} only a row above. For one:"))
+        yield Section("In detail", details)
 
 
 def page_view(recording: Recording, base: Run | None, selection: Selection, display: Display) -> Document:
@@ -12301,7 +13296,7 @@ class Profile(CachedTables):
             raise CprError(f"{source} is truncated; copy it again, or wait until ncu has finished writing it")
         super().__init__(source, storage, "ncu")
         self.rules = rules
-        self.entry = self.cache.find(report=fingerprint(source))
+        self.entry = self.cache.find(report=self.source_fingerprint)
 
     @cached_property
     def openers(self) -> list[Callable[[], Any]]:
@@ -12324,7 +13319,7 @@ class Profile(CachedTables):
             progress(f"Reading launch {launch + 1} of {len(self.openers)}")
             parts.append(launch_tables(self.action(launch), launch))
         tables = {name: pl.concat(part[name] for part in parts) for name in NCU_TABLES}
-        self.hold(tables, {}, {"report": fingerprint(self.source)})
+        self.hold(tables, {}, {"report": self.source_fingerprint})
 
     def rows(self, name: str, launch: int | None = None) -> pl.DataFrame:
         """The `launches`, `metrics` or `rules`, or one launch's rows of them. Without a cache, only that is opened."""
@@ -12346,7 +13341,9 @@ NO_ESTIMATES = Note("No rule estimates a speed-up here", remedy="Record with `--
 def operator_of(stack: Iterable[Sequence[str]], operator_domain: str) -> str | None:
     """The innermost operator in a launch's NVTX stack."""
     labels = [label for domain, label in stack if domain == operator_domain and label not in DEFAULT_EXCLUDE]
-    operators = [label for label in labels if not re.match(WINDOW_LABEL, label) and not re.match(FILE_LABEL, label)]
+    operators = [
+        label for label in labels if not (re.match(WINDOW_LABEL, label) or re.match(KNOWN_WRAPPER_LABEL, label))
+    ]
     return operators[-1] if operators else None
 
 
@@ -12608,17 +13605,17 @@ def place_keys(code: Listing, by: str, tell: Tell) -> Sequence[str]:
     return (*PLACES["sass"], "source") if by == "line" else PLACES["sass"]
 
 
-def one_dimension(selection: LaunchSelection, default: str, *others: str) -> str:
-    by, *more = chosen_keys(selection.by, (default, *others), [default])
+def one_dimension(selection: LaunchSelection) -> str:
+    by, *more = selection.by
     if more:
-        raise UsageError(f"--by takes one of {listed([default, *others])}")
+        raise UsageError(f"--by takes one word here; choose {' or '.join(selection.by)}")
     return by
 
 
 def source_table(rows: pl.DataFrame, keys: Sequence[str]) -> Table:
     """Rows by line or instruction. People get each file by its name alone, and the line's text under the row."""
     shown = [key for key in rows.columns if key not in ("source", "counter") and (rows[key].count() or not len(rows))]
-    file_name = cell("File", lambda row: row["file"] and without_folder(row["file"]))
+    file_name = computed_cell("File", lambda row: row["file"] and without_folder(row["file"]))
     return Table(
         rows,
         [key for key in keys if key not in ("source", "sass")],
@@ -12629,7 +13626,7 @@ def source_table(rows: pl.DataFrame, keys: Sequence[str]) -> Table:
 
 
 def ncu_source_metrics_view(profile: Profile, selection: LaunchSelection, display: Display) -> Document:
-    by = one_dimension(selection, *PLACES)
+    by = one_dimension(selection)
     globs = selection.counter or "inst_executed"
     notes: list[Note] = []
     code = listing_of(profile, selection, notes.append)
@@ -12646,7 +13643,7 @@ def ncu_source_metrics_view(profile: Profile, selection: LaunchSelection, displa
 
 
 def ncu_stalls_view(profile: Profile, selection: LaunchSelection, display: Display) -> Document:
-    by = one_dimension(selection, "reason", "line", "sass")
+    by = one_dimension(selection)
     notes: list[Note] = []
     code = listing_of(profile, selection, notes.append)
     values = code.per_instruction(counters_in(profile, code.counters, f"{STALL_PREFIX}*", notes.append, RECORD_SOURCE))
@@ -12708,18 +13705,6 @@ def ncu_sources_view(profile: Profile, selection: LaunchSelection, display: Disp
 NCU_COMMAND_KEYS = keys_of("operator kernel duration_ns command")
 
 
-def without_environment(command: Sequence[str]) -> list[str]:
-    """A command less any leading `env NAME=value ...`, whose values can be secrets."""
-    words = deque(command)
-    while words and Path(words[0]).name == "env":
-        words.popleft()
-        while words and (words[0].startswith("-") or "=" in words[0]):
-            takes_a_value = words.popleft() in ("-u", "--unset", "-C", "--chdir", "-S", "--split-string")
-            if takes_a_value and words:
-                words.popleft()
-    return list(words)
-
-
 def costliest_launch(trace: Trace, selection: Selection) -> Row:
     """The longest launch of the kernel that takes most of an operator's device time, or most of any."""
     keys = ["window", "operator", "operator_row", "name_row", "process", "launch", "duration_ns"]
@@ -12768,13 +13753,12 @@ def launches_ncu_counts(trace: Trace, process: int, name_rows: pl.Series, inside
 
 def program_to_profile(trace: Trace, process: int, tell: Tell) -> ProfiledCommand:
     capture = next(report.capture for report in trace.reports if report.has_any_of([process]))
-    recorded = profiled_command(capture.source, capture.storage)
-    words = without_environment(recorded.words)
-    if not words:
+    program = profiled_command(capture.source, capture.storage)
+    if not program.words:
         tell(Note("The export does not say what was profiled", remedy="Put your command in place of PROGRAM"))
-    elif words != recorded.words:
-        tell(Note("The command's `env` settings are left out", remedy="Set them yourself"))
-    return recorded._replace(words=words or ["PROGRAM"])
+    elif program.lacks_secrets:
+        tell(SECRETS_LEFT_OUT)
+    return program._replace(words=program.words or ["PROGRAM"])
 
 
 def ncu_command_view(trace: Trace, selection: Selection, display: Display) -> Document:
@@ -12826,18 +13810,31 @@ def as_ascii_json(text: str) -> str:
     return re.sub(r"[^\x00-\x7e]+", escaped, text)
 
 
+def json_object(rows: pl.DataFrame) -> pl.Expr:
+    """Each row as JSON. Where queries are text because some have names, a whole number is still a number."""
+    as_text = pl.struct(pl.all()).struct.json_encode()
+    keys = [key for key in QUERY_COLUMNS if rows.schema.get(key) == pl.String]
+    if not keys:
+        return as_text
+    are_numbers = pl.all_horizontal(pl.col(key).str.contains(QUERY_NUMBER).fill_null(True) for key in keys)
+    numbers = [pl.col(key).cast(pl.Int64, strict=False) for key in keys]
+    return (
+        pl.when(are_numbers)
+        .then(pl.struct(pl.all()).struct.with_fields(numbers).struct.json_encode())
+        .otherwise(as_text)
+    )
+
+
 def json_lines(rows: pl.DataFrame, mixed_keys: Sequence[str] = ()) -> Iterator[str]:
     """The rows as JSON objects, one to a line. Each piece of text holds one row or many, with commas between them."""
-    if mixed_keys:
-        for row in rows.iter_rows(named=True):
-            yield json.dumps(row | {key: unmixed(row[key]) for key in mixed_keys}, separators=(",", ":"))
-        return
-    has_named_queries = any(rows.schema.get(key) in (pl.Enum, pl.String) for key in QUERY_COLUMNS)
+    rows = with_public_queries(rows)
     for piece in rows.iter_slices(1 << 14):
-        text = piece.write_ndjson()
-        if has_named_queries:  # among names, a whole number is still a number
-            text = re.sub(r'([{,]"(?:top_)?query":)"(0|[1-9][0-9]*)"', r"\1\2", text)
-        yield as_ascii_json(text).removesuffix("\n").replace("\n", ",\n")
+        objects = piece.select(json_object(rows)).to_series()
+        if not mixed_keys:
+            yield as_ascii_json(objects.str.join(",\n").item())
+            continue
+        for row in map(json.loads, objects):
+            yield json.dumps(row | {key: unmixed(row[key]) for key in mixed_keys}, separators=(",", ":"))
 
 
 def json_list(pieces: Iterable[str], before: str = "", after: str = "") -> str:
@@ -13614,8 +14611,8 @@ def chart_text(chart: Chart, screen: Screen) -> Iterator[str]:
 
 
 def markup_text(text: str) -> str:
-    """Text for HTML or SVG, which get passed on: so no URL keeps its query string. It is ASCII, for any terminal."""
-    return html.escape(without_credentials(printable(text))).encode("ascii", "xmlcharrefreplace").decode()
+    """Text for HTML or SVG. It is ASCII, for any terminal."""
+    return html.escape(printable(text)).encode("ascii", "xmlcharrefreplace").decode()
 
 
 def axis_ticks(duration: int) -> Iterator[tuple[str, str]]:
@@ -13664,7 +14661,7 @@ def svg_lanes(lanes: Lanes, top: int, longest_label: int | None = None) -> str:
         figure = f'<tspan dx="8" opacity=".7">{lane.figure}</tspan>'
         name = markup_text(lane.name)
         if longest_label and len(lane.name) > longest_label:
-            name = f"<title>{name}</title>{markup_text(without_credentials(lane.name)[: longest_label - 1])}&#8230;"
+            name = f"<title>{name}</title>{markup_text(lane.name[: longest_label - 1])}&#8230;"
         labels.append(f'<text x="4" y="{y - 4}">{name}{figure}</text>')
     return "\n".join([*strips, f'<g class="labels">{"".join(labels)}</g>'])
 
@@ -13954,13 +14951,13 @@ def html_sentence(text: str) -> str:
     return re.sub(r"`([^`]+)`|(?<= )(--\w[\w=,-]*\w)", r"<code>\1\2</code>", html_prose(text))
 
 
-def anchor(query: object, cause: str = "") -> str:
+def anchor_id(query: object, cause: str = "") -> str:
     """The id of a query's section, or of a finding in it."""
-    name = re.sub(r"[^A-Za-z0-9]", lambda match: f"_{ord(match.group()):x}", without_credentials(str(query)))
+    name = re.sub(r"[^A-Za-z0-9]", lambda match: f"_{ord(match.group()):x}", str(query))
     return f"query-{name}-{cause}" if cause else f"query-{name}"
 
 
-def linked(markup: str, target: str, anchors: set[str]) -> str:
+def html_link(markup: str, target: str, anchors: set[str]) -> str:
     return f'<a href="#{target}">{markup}</a>' if target in anchors else markup
 
 
@@ -14000,7 +14997,7 @@ def html_cell(table: Table, row: Row, cell: Cell, anchors: set[str], guide: str 
     value = cell.value(row)
     content = guide + markup_text(cell_text(row, cell, table))
     if column.key == "query" and value is not None:
-        content = linked(content, anchor(value), anchors)
+        content = html_link(content, anchor_id(value), anchors)
     names_the_row = column.unit == "text" and (column.key in table.keys or bool(guide))
     classes = {
         "text": column.unit == "text",
@@ -14095,10 +15092,10 @@ def html_finding_title(finding: Finding, anchors: set[str]) -> str:
     if finding.query is None:
         return title
     query = markup_text(f"query {finding.query}")
-    target = anchor(finding.query, finding.cause)
+    target = anchor_id(finding.query, finding.cause)
     if target not in anchors:  # the page has only this query
         return f"{title}, {query}"
-    return f"{title} (most in {linked(query, target, anchors)})"
+    return f"{title} (most in {html_link(query, target, anchors)})"
 
 
 def html_advice(finding: Finding) -> Iterator[str]:
@@ -14129,7 +15126,7 @@ class Place(NamedTuple):
 
 def html_finding(finding: Finding, place: Place) -> Iterator[str]:
     if place.in_query:
-        yield f'<article id="{anchor(finding.query, finding.cause)}"><header>{markup_text(finding.title)}</header>'
+        yield f'<article id="{anchor_id(finding.query, finding.cause)}"><header>{markup_text(finding.title)}</header>'
     else:
         yield f"<article><header>{html_finding_title(finding, place.anchors)}</header>"
     yield from html_gain(finding)
@@ -14145,7 +15142,7 @@ def html_change(overview: Overview, place: Place) -> str:
     news, *explanations = map(html_prose, overview.change)
     query = overview.changed_query
     if query is not None:
-        explanations.append(linked(markup_text(f"See query {query}."), anchor(query), place.anchors))
+        explanations.append(html_link(markup_text(f"See query {query}."), anchor_id(query), place.anchors))
     return f"<p><strong>{news}</strong> {' '.join(explanations)}</p>"
 
 
@@ -14177,7 +15174,7 @@ def html_query_section(section: QuerySection, place: Place) -> Iterator[str]:
     yield "<details open>" if place.only_query else "<details>"
     heading = f"<h{place.level}>{markup_text(query_name(section.query))}</h{place.level}>"
     yield f"<summary>{heading}<span>{markup_text(section.summary)}</span></summary>"
-    yield f'<div id="{anchor(section.query)}">'
+    yield f'<div id="{anchor_id(section.query)}">'
     yield from html_contents(section, place._replace(in_query=True))
     yield "</div></details>"
 
@@ -14214,8 +15211,8 @@ def all_blocks(blocks: Iterable[Block]) -> Iterator[Block]:
 
 def render_html(document: Document, title: str) -> str:
     sections = [block for block in all_blocks(document.blocks) if isinstance(block, QuerySection)]
-    anchors = {anchor(section.query) for section in sections}
-    anchors |= {anchor(block.query, block.cause) for block in all_blocks(sections) if isinstance(block, Finding)}
+    anchors = {anchor_id(section.query) for section in sections}
+    anchors |= {anchor_id(block.query, block.cause) for block in all_blocks(sections) if isinstance(block, Finding)}
     place = Place(anchors, only_query=len(sections) == 1)
     parts = [
         f'<!doctype html><html lang="en"><meta charset="utf-8">{PAGE_MARK}',
@@ -14243,7 +15240,7 @@ RENDERERS: dict[str, Callable[[Document], str]] = {
 # ---- Values, as people type them
 
 
-def typed(pattern: str, example: str, text: str) -> re.Match[str]:
+def typed_like(pattern: str, example: str, text: str) -> re.Match[str]:
     """The match of a flag's whole value, or an error that gives an example."""
     match = re.fullmatch(pattern, text.strip(), re.IGNORECASE)
     if match is None:
@@ -14252,13 +15249,13 @@ def typed(pattern: str, example: str, text: str) -> re.Match[str]:
 
 
 def whole_number(text: str) -> int:
-    return int(typed(r"\+?\d{1,18}", "3", text).group())
+    return int(typed_like(r"\+?\d{1,18}", "3", text).group())
 
 
 def list_of(pattern: str, example: str, text: str) -> tuple[str, ...]:
     """The terms of a list such as `1, 3-5` or `1 2`."""
     parts = [part for part in re.split(r"(?i)[,;]|(?<=\d)\s+(?=q?\d)", text) if part.strip()]
-    return tuple(typed(pattern, example, part).group() for part in parts or [text])
+    return tuple(typed_like(pattern, example, part).group() for part in parts or [text])
 
 
 def query_terms(text: str) -> tuple[str, ...]:
@@ -14272,7 +15269,7 @@ def iteration_terms(text: str) -> tuple[str, ...]:
 
 def percentage(text: str) -> float:
     """`5%` and `5` are both 0.05. A bare 0.05 could mean either of two things, so it is refused."""
-    match = typed(r"(?P<number>\d{1,6}(?:\.\d*)?|\.\d+)\s*(?P<sign>%?)", "5%", text)
+    match = typed_like(r"(?P<number>\d{1,6}(?:\.\d*)?|\.\d+)\s*(?P<sign>%?)", "5%", text)
     value = float(match["number"])
     if 0 < value < 1 and not match["sign"]:
         raise argparse.ArgumentTypeError(f"'{text}' is ambiguous; write {value * 100:g}% or {value:g}%")
@@ -14285,7 +15282,7 @@ def dimensions(text: str) -> tuple[str, ...]:
 
 def launch_shape(text: str) -> str:
     """A grid or a block as `x,y,z`. What is left out is 1."""
-    typed(r"\(?\d+(\s*[,x ]\s*\d+){0,2}\)?", "256,1,1", text)
+    typed_like(r"\(?\d+(\s*[,x ]\s*\d+){0,2}\)?", "256,1,1", text)
     sizes = [int(size) for size in re.findall(r"\d+", text)]
     return ",".join(map(str, sizes + [1] * (3 - len(sizes))))
 
@@ -14299,7 +15296,7 @@ def regular_expression(text: str) -> str:
     return text
 
 
-def choice(text: str) -> str:
+def choice_word(text: str) -> str:
     word = text.strip().lower()
     return "markdown" if word == "md" else word
 
@@ -14353,11 +15350,15 @@ FLAGS = {
     "--full-names": switch("show demangled kernel names"),
     "--gaps": switch("list the single gaps, longest first, with what the host was doing"),
     "--os": switch("show OS calls, such as pread and pthread_mutex_lock, in place of CPU samples"),
-    "--gate": switch("exit 3 if a query is slower, and 4 if the gate cannot tell; see below"),
+    "--gate": switch("exit 3 if a query or the suite is slower, and 4 if the gate cannot tell"),
     "--threshold": option("the smallest change that counts (default: 5%%)", "PCT", percentage),
-    "--drift": option("how much identical runs differ; `cpr trend` measures it (default: 1%%)", "PCT", percentage),
+    "--drift": option(
+        "how much identical runs differ (default: as measured where that is possible, else 1%%)", "PCT", percentage
+    ),
     "--ignore-setup": switch("judge runs against each other even if they did different work"),
-    "--results": option("the benchmark runner's results file for this run, which has its settings and plans", "FILE"),
+    "--results": option(
+        "the benchmark runner's results file for this run, which has its failures and settings", "FILE"
+    ),
     "--base": option("an earlier report, folder or results file to compare with", "BASE"),
     "--output": option("where to write the page, or - for stdout (default: beside the report)", "FILE"),
     # Of Nsight Compute reports
@@ -14375,7 +15376,7 @@ FLAGS = {
     "--no-export": switch("never run nsys; the export must exist"),
     "--force-export": switch("export again, even if the export is up to date"),
     "--export-type": option(
-        "sqlite (default), or parquetdir, which nsys writes twice as fast", "TYPE", choice, choices=EXPORT_SUFFIXES
+        "sqlite (default), or parquetdir, which nsys writes twice as fast", "TYPE", choice_word, choices=EXPORT_SUFFIXES
     ),
     "--parquet-cache": switch("write the cache (default: yes)", argparse.BooleanOptionalAction),
     "--use-cache": switch("read the cache if it is up to date (default: yes)", argparse.BooleanOptionalAction),
@@ -14383,8 +15384,8 @@ FLAGS = {
 }
 SHORT_FLAGS = {"--output": ["-o"]}
 LABEL_FLAGS = "--window --domain --kvikio-domain --exclude"
-SELECTION_FLAGS = f"--query --iteration --warm --warmup {LABEL_FLAGS}"
-SUMMING_FLAGS = f"--query --iteration --warm --mean --warmup {LABEL_FLAGS}"
+SELECTION_FLAGS = f"--query --iteration --warm --warmup --results {LABEL_FLAGS}"
+SUMMING_FLAGS = f"--mean {SELECTION_FLAGS}"
 LAUNCH_FLAGS = "--launch --kernel --nvtx-range --grid --block --domain"
 CACHE_FLAGS = "--parquet-cache --use-cache"
 EXPORT_FLAGS = f"--no-export --force-export --export-type {CACHE_FLAGS} --ignore-memory-limit"
@@ -14426,6 +15427,8 @@ class Request:
         self.reports: list[Path] = []  # the files that were read
         self.notes: list[Note] = []
         self.results_files: dict[Path, ResultsFile] = {}
+        self.runs_by_file: dict[tuple[Path, str], list[Run]] = {}
+        self.results: Results | None = None  # what --results says of the run
         self.verbatim: str | None = None  # text to write in place of the document
 
     @property
@@ -14446,6 +15449,8 @@ class Request:
         carried = {"--" + key.replace("_", "-"): as_typed(self.options[key]) for key in CARRIED if key in self.options}
         if self.options["command"].name == "html":  # these are for its comparison, and no command that it suggests
             carried = {flag: value for flag, value in carried.items() if flag not in ("--threshold", "--drift")}
+        if self.results and self.results.adds_failures and self.results.logged.file.piped is None:
+            carried["--results"] = self.options["results"]
         program = f"uv run {shell_word(sys.argv[0])}" if __name__ == "__main__" else "cpr"
         return self.build(Display)._replace(program=program, inputs=tuple(self.names), carried=carried)
 
@@ -14482,16 +15487,23 @@ class Request:
             self.results_files[name.path] = ResultsFile(name.path)
         return self.results_files[name.path]
 
-    def logged_runs(self, name: RunName) -> list[LoggedRun]:
-        """The run of a line, or else every run of a results file."""
+    def logged_runs(self, name: RunName, title: str = "") -> list[Run]:
+        """The run of a line, or else every run of a results file. `title` names the file."""
         file = self.results_file(name)
-        return file.runs if name.line is None else [file.run_at(name.line)]
+        key = (name.path, title or name.file)
+        if key not in self.runs_by_file:
+            self.runs_by_file[key] = logged_runs(file, self.build(Selection), title or name.file)
+        return runs_on_line(self.runs_by_file[key], file, name.line)
 
 
 def one_run(request: Request, *, guess: bool = False) -> Trace:
     """The run that all the inputs make together. With `guess`, it need not be one of cudf-polars."""
     selection = request.build(Selection)
     trace = request.trace(request.names, borrow=guess or selection.filtered, guess=guess)
+    if "results" in request.options:
+        trace.check(Selection())
+        name = RunName.parse(request.options["results"])
+        request.results = Results(trace, request.results_file(name), name.line)
     trace.check(selection)
     request.notes += run_notes(trace)
     return trace
@@ -14499,10 +15511,7 @@ def one_run(request: Request, *, guess: bool = False) -> Trace:
 
 def one_recording(request: Request, *, guess: bool = True) -> Recording:
     trace = one_run(request, guess=guess)
-    if "results" not in request.options:
-        return Recording(trace, None)
-    name = RunName.parse(request.options["results"])
-    return Recording(trace, Results(trace, request.results_file(name), request.logged_runs(name)))
+    return Recording(trace, request.results)
 
 
 def runs_named(request: Request, text: str, title: str = "", *, guess: bool = False) -> list[Run]:
@@ -14510,21 +15519,33 @@ def runs_named(request: Request, text: str, title: str = "", *, guess: bool = Fa
     name = RunName.parse(text)
     if name.is_results():
         request.reports.append(name.path)
-        file = request.results_file(name)
-        return [run_of_lines(file, run, title or name.file) for run in request.logged_runs(name)]
+        return request.logged_runs(name, title)
     trace = request.trace([text], borrow=True, guess=guess)
     trace.check(Selection())
-    return [run_of_trace(trace, title or text, text)]
+    return [run_of_trace(trace, request.build(Selection), title or text, text)]
+
+
+def last_of(request: Request, runs: Sequence[Run]) -> Run:
+    """The run that an argument means where only one is wanted: of a results file, its last."""
+    *earlier, last = runs
+    newest = max([last, *earlier], key=lambda run: run.started or 0)
+    if newest is not last and last.started is not None:
+        fact = f"The last run in its file, {last.title}, was taken, but {newest.title} is more recent"
+        request.notes.append(Note(fact, remedy="Name a run as FILE:LINE"))
+    return last
 
 
 def last_run(request: Request, text: str) -> Run:
-    """The run that an argument means where only one is wanted: of a results file, its last."""
-    *earlier, last = runs_named(request, text, guess=True)
-    newest = max([last, *earlier], key=lambda run: run.started or 0)
-    if newest is not last and last.started is not None:
-        fact = f"The last run in {text} was taken, but {newest.name} is more recent"
-        request.notes.append(Note(fact, remedy="Name a run as FILE:LINE"))
-    return last
+    return last_of(request, runs_named(request, text, guess=True))
+
+
+def runs_before(request: Request, text: str, new: Run) -> list[Run]:
+    """The runs of the results file that an argument names, as far as they come before NEW. A report has none."""
+    name = RunName.parse(text)
+    if name.path not in request.results_files:
+        return []
+    whole_file = request.logged_runs(RunName(name.file))
+    return list(itertools.takewhile(lambda run: run.identity != new.identity, whole_file))
 
 
 def with_run_before(request: Request, text: str) -> TwoRuns:
@@ -14532,8 +15553,9 @@ def with_run_before(request: Request, text: str) -> TwoRuns:
     name = RunName.parse(text)
     if not name.is_results():
         raise UsageError("`compare` needs BASE and NEW, or one results file; see `cpr compare --help`")
-    new = last_run(request, text)
-    earlier = list(itertools.takewhile(lambda run: run.name != new.name, runs_named(request, name.file)))
+    choices = runs_named(request, text)
+    new = last_of(request, choices)
+    earlier = list(itertools.takewhile(lambda run: run is not new, request.logged_runs(RunName(name.file))))
     if not earlier:
         raise CprError(f"{new.name} is the first run in its file, so there is none before it; give BASE and NEW")
     *_, base = earlier
@@ -14545,14 +15567,19 @@ def with_run_before(request: Request, text: str) -> TwoRuns:
     if others := unique(query for run in same_work for query in run.iterations if query not in compared):
         fact = f"Only earlier runs in {name.file} have {queries_text(sorted(others, key=query_order))}"
         request.notes.append(Note(fact, "nothing here is said of that"))
-    return TwoRuns(base, new)
+    return TwoRuns(base, new, new_choices=[base, *choices], earlier=earlier)
 
 
 def two_runs(request: Request) -> TwoRuns:
     if len(request.names) == 1:
         return with_run_before(request, *request.names)
-    base, new = request.names
-    return TwoRuns(last_run(request, base), last_run(request, new))
+    base_choices, new_choices = (runs_named(request, text, guess=True) for text in request.names)
+    base = last_of(request, base_choices)
+    new = last_of(request, new_choices)
+    if len(by_work(new_choices)) > 1:  # each kind of work is judged, in whatever order the two files have them
+        base = last_of_work(base_choices, new) or base
+    earlier = {run.identity: run for text in request.names for run in runs_before(request, text, new)}
+    return TwoRuns(base, new, base_choices, new_choices, list(earlier.values()))
 
 
 def distinct_inputs(texts: Sequence[str]) -> list[str]:
@@ -14633,7 +15660,7 @@ def cleaned(request: Request) -> list[Row]:
     removed = []
     for path in unique(path.resolve() for path in request.reports):
         is_ncu = path.suffix in NCU_SUFFIXES or sniff(path) == "ncu"
-        removed += remove_cache(path, NCU_TABLES if is_ncu else ())
+        removed += remove_cache(path, ncu=is_ncu)
     return removed
 
 
@@ -14731,8 +15758,8 @@ FILES = {
     "report.parquet/": "the cache. `cpr clean` removes it. Both go to ~/.cache/cpr if the report's folder is read-only",
     "overwriting": "cpr never overwrites an input. It overwrites the file of --sqlite only if that is damaged, or with "
     "--force-export",
-    "without nsys": "an export can be read on any machine. So can a report with its cache, for the questions that "
-    "were asked before",
+    "without nsys": "an export can be read on any machine. A report's cache stands in for it only until cpr.py "
+    "changes, and only for what was asked before",
 }
 EXIT_STATUSES = {
     "0": "fine",
@@ -14760,10 +15787,11 @@ DIAGNOSE_TOPICS: Topics = {
         for number, rule in enumerate(RULES, 1)
     },
     "settings": {
-        "source": "cudf-polars 26.10. They are given only for its streaming engine, and their effects are untested",
+        "source": "cudf-polars 26.10 and 26.12. They are given only for its streaming engine, and their effects are "
+        "untested",
         "now": "the current value comes from --results, or from the report. Otherwise the default is assumed",
         "trying one": "put the variable before your command. The runner's own flag for the same setting wins over it",
-        IO_TASKS: "a number sets it for both local and remote files",
+        "limits": "one is raised only where the report shows that it was reached, and never past what the GPU can hold",
     },
 }
 SUMMARY_TOPICS: Topics = {
@@ -14779,8 +15807,9 @@ SUMMARY_TOPICS: Topics = {
         "the decompression engine",
         "nesting": "of two ranges that start together, the one that ends first is innermost",
         "filters": "ranges and bytes get their iteration before --query and --iteration apply, so nothing counts twice",
-        "scans": "SplitScan and FusedScan labels give a scan its file, and are operators only with --all-types. "
-        "HybridScan is a scan. URLs lose their query strings and passwords",
+        "scans": "a `Name: paths` label around a scan, such as ParquetScanTask, gives it its file, and is an operator "
+        "only with --all-types. HybridScan is a scan. URLs lose their users, passwords and query strings",
+        "lost records": "device time is null where a process's CUDA records stop or are missing",
         "crashes": "a range left open ends at the next iteration, or else at the last event",
         "Total": "a range of that name is shown as `Total (NVTX)`",
         "exports": "a stale or partial report.sqlite is replaced, with a note. Rename one that you want to keep",
@@ -14789,8 +15818,12 @@ SUMMARY_TOPICS: Topics = {
 SETUP_HELP = {
     "the work": f"{', '.join(WORK_NAMES)}. Runs that differ in one of these did different work",
     "the rest": "the data set's path, collect_traces, the GPU and CPU, each library's version, and every setting",
-    "unknown": "what only one run records is not a change. A report records only its GPUs",
-    "FILE:LINE": "names a run in a results file. Neighbouring lines with one set-up and no query in common are one run",
+    "variables": "those of the settings, and any other that begins CUDF_POLARS__, RAPIDSMPF_, KVIKIO_, LIBCUDF_ or "
+    "UCX_, or ends _THREADS, if its value is a number, a size or a truth value. cpr reads no other",
+    "unknown": "what only one run records is not a change. A report records only its GPUs and its variables, so "
+    "options that are set in code or by flags cannot be seen there",
+    "FILE:LINE": "names a run in a results file. Neighbouring lines with one set-up and no query in common are one "
+    "run, unless two hours lie between them",
 }
 COMPARE_TOPICS: Topics = {
     "how a query is judged": {
@@ -14803,12 +15836,15 @@ COMPARE_TOPICS: Topics = {
         "unclear": "the change is over --threshold, but could be noise",
         "failed": "an iteration failed in NEW",
         "unknown": "a run has fewer than 2 warm iterations",
+        "the suite": "is judged too, by the mean of its queries' changes",
+        "drift": "is measured from the earlier runs in the files given, if there are 6 or more. It is at least 1%",
     },
-    "the gate": {
-        "exit 3": "a query is slower",
-        "exit 4": "no query is slower, but the gate cannot tell. That is when a query is failed, unknown or missing "
-        "from NEW; when it is unclear, yet all of its 3 or more iterations are over 15% slower; or when the runs did "
-        "different work",
+    "the gate exits 3 on a slow-down, and 4 unless all this is shown": {
+        "the runs": "NEW is another recording than BASE, did the same work, and is the latest in its file. If both "
+        "files have several kinds of work, each is judged",
+        "verdicts": "no query of BASE is failed, unknown or missing, and NEW was not cut short",
+        "estimates": "no query's is over three times --threshold, however unsure, and the suite's is not over it",
+        "noise": "no query's warm iterations differ twofold, spikes aside, and NEW has not clearly more spikes",
     },
     "a run's set-up": SETUP_HELP,
 }
@@ -14826,7 +15862,8 @@ SWEEP_TOPICS: Topics = {
     "how set-ups are ranked": {
         "total": "the sum of the warm medians of the queries that every set-up ran. The names that vary lead each row",
         "noise": "runs are the samples. Their noise is measured on the set-ups that were repeated, and is at least "
-        "--drift. With no repeats it is --drift, or more if the iterations are noisy. So run each set-up twice",
+        "--drift (default: 1%). With no repeats it is --drift (default: 3%), or more if the iterations are noisy. So "
+        "run each set-up twice",
         "verdicts": "as in `compare`, against the earliest run's set-up or that of --base. The likely range is wider "
         "for more set-ups",
         "failed": "a set-up in which a query failed has no total, and comes last",
@@ -14850,7 +15887,9 @@ class Command(NamedTuple):
     keys: Sequence[str]  # every key that a row can have, for `--help` and `schema`
     flags: str
     examples: Sequence[str]
-    by: Sequence[str] = ()
+    by: Sequence[str] = ()  # every word that --by takes, besides the groups of --pattern
+    default_by: Sequence[str] = ()
+    rests_on: Sequence[Caveat] = ()  # what the figures of its one run rest on, from which its caveats follow
     inputs: Inputs = ONE_RUN
     formats: Mapping[str, Row] = {}  # its own formats, each with the options that it implies unless they are given
     open_ended: bool = False  # whether a row can have keys that are not known beforehand
@@ -14865,6 +15904,10 @@ class Command(NamedTuple):
         if "--mean" in self.flags:  # a mean count can be a fraction
             return [column._replace(unit="number") if column.unit == "count" else column for column in columns]
         return columns
+
+    def all_flags(self) -> list[str]:
+        """Its own flags. A command that can group by operator can filter by one."""
+        return unique([*(["--operator"] if "operator" in self.by else []), *self.flags.split()])
 
 
 def ncu_verb(
@@ -14882,9 +15925,10 @@ COMMANDS = [
         "What should I fix first, and what would it gain?",
         diagnose_view,
         ("cause", "query", "operator", *SAVING_KEYS, *ADVICE_KEYS),
-        f"--results {SELECTION_FLAGS}",
+        SELECTION_FLAGS,
         ["report.nsys-rep --results pdsh_results.jsonl", "report.nsys-rep --query 3 --by operator", "--iteration 0"],
         by=("cause", "query", "operator"),
+        rests_on=FINDINGS_REST_ON,
         inputs=ONE_RECORDING,
         topics=DIAGNOSE_TOPICS,
     ),
@@ -14895,7 +15939,8 @@ COMMANDS = [
         (*QUERY_KEYS, *ITERATION_KEYS),
         SELECTION_FLAGS,
         ["report.nsys-rep", "report.nsys-rep --by iteration --query 3"],
-        by=["iteration"],
+        by=WINDOW,
+        rests_on=QUERIES_REST_ON,
     ),
     Command(
         "summary",
@@ -14904,7 +15949,8 @@ COMMANDS = [
         ("process", *SUMMARY_KEYS, *DETAIL_KEYS),
         f"--detail --total {SUMMING_FLAGS} --all-types",
         ["report.nsys-rep --mean", "--query 3 --iteration 1 --detail", "workers/ --by process --total"],
-        by=["process"],
+        by=(*WINDOW, "process", "operator"),
+        rests_on=(on_gpu_work("device times are unknown and are shown as 0"), stray_notes, attribution_notes),
         topics=SUMMARY_TOPICS,
     ),
     Command(
@@ -14915,15 +15961,18 @@ COMMANDS = [
         SUMMING_FLAGS,
         ["--query 0 --iteration 1", "report.nsys-rep --by file", "report.nsys-rep --format json | jq .total_bytes"],
         by=IO_DIMENSIONS,
+        rests_on=(byte_notes, domain_notes, scan_kernel_notes),
     ),
     Command(
         "kernels",
         "Which kernels ran inside each operator, and outside them all?",
         kernels_view,
         (*KERNEL_DIMENSIONS, *measure_keys(*KERNEL_MEASURES), *GRID_KEYS),
-        f"--operator --kernel --detail --full-names --pattern {SUMMING_FLAGS}",
+        f"--kernel --detail --full-names --pattern {SUMMING_FLAGS}",
         ["report.nsys-rep --by operator,call,kernel", "report.nsys-rep --format folded", f"--pattern {RULE_PATTERN}"],
         by=KERNEL_DIMENSIONS,
+        default_by=("operator", "kernel"),
+        rests_on=(on_gpu_work("there are no kernels"), grouping_notes),
         formats={"folded": {"by": ("query", "operator", "call", "kernel")}},
         open_ended=True,
         flag_help={"--detail": "add the size of the grid, and how much of the GPU it can fill"},
@@ -14936,6 +15985,8 @@ COMMANDS = [
         SUMMING_FLAGS,
         ["report.nsys-rep --by operator,direction", "report.nsys-rep --by operator,reason", "--by source,target"],
         by=COPY_DIMENSIONS,
+        default_by=("direction", "memory"),
+        rests_on=(transfer_notes, grouping_notes),
         custom=COPY_COLUMNS,
     ),
     Command(
@@ -14946,6 +15997,8 @@ COMMANDS = [
         SUMMING_FLAGS,
         ["report.nsys-rep --warm", "report.nsys-rep --by operator,call,function --sort idle"],
         by=CALL_DIMENSIONS,
+        default_by=("kind", "function"),
+        rests_on=(missing_work_notes, grouping_notes),
     ),
     Command(
         "cpu",
@@ -14955,6 +16008,8 @@ COMMANDS = [
         f"--os {SUMMING_FLAGS}",
         ["report.nsys-rep --warm", "report.nsys-rep --by module", "report.nsys-rep --os --query 3"],
         by=CPU_DIMENSIONS,
+        default_by=("operator", "function"),
+        rests_on=[grouping_notes],
         custom=CPU_COLUMNS,
     ),
     Command(
@@ -14964,7 +16019,8 @@ COMMANDS = [
         (*MEMORY_KEYS, *HOLDER_KEYS),
         SELECTION_FLAGS,
         ["report.nsys-rep", "report.nsys-rep --by operator --query 3 --iteration 1"],
-        by=["operator"],
+        by=(*WINDOW, *POOL, "operator"),
+        rests_on=(window_notes, missing_work_notes, grouping_notes),
     ),
     Command(
         "idle",
@@ -14974,6 +16030,7 @@ COMMANDS = [
         f"--gaps {SUMMING_FLAGS}",
         ["report.nsys-rep", "report.nsys-rep --by operator", "report.nsys-rep --gaps --query 3"],
         by=(*WINDOW, "device", "operator"),
+        rests_on=(window_notes, on_gpu_work("idle time is unknown"), grouping_notes),
         flag_help={
             "--gaps": "list the single gaps, longest first. There is about one for each kernel, so give JSON a --limit"
         },
@@ -14985,6 +16042,7 @@ COMMANDS = [
         TIMELINE_KEYS,
         SELECTION_FLAGS,
         ["report.nsys-rep --query 3 --iteration 1", "report.nsys-rep --format svg > timeline.svg"],
+        rests_on=(window_notes, domain_notes, on_gpu_work("there are no GPU lanes")),
         formats={"svg": {}, "perfetto": {}},
     ),
     Command(
@@ -14998,7 +16056,8 @@ COMMANDS = [
             "base.nsys-rep new.nsys-rep --by kernel --query 3",
             "base/ new/ --gate --format markdown",
         ],
-        by=("operator", "kernel", "cause", "setup"),
+        by=("query", "operator", "kernel", "cause", "setup"),
+        flag_help={"--warm": "never show a cold time in place of a warm one"},
         inputs=TWO_RUNS,
         topics=COMPARE_TOPICS,
     ),
@@ -15009,7 +16068,7 @@ COMMANDS = [
         (*STEP_KEYS, "median_ns"),
         f"--threshold --warm --warmup --query {LABEL_FLAGS}",
         ["pdsh_results.jsonl", "nights/*.nsys-rep --query 9", "pdsh_results.jsonl --by run --format csv"],
-        by=["run"],
+        by=("query", "run"),
         inputs=MANY_RUNS,
         topics=TREND_TOPICS,
     ),
@@ -15031,13 +16090,15 @@ COMMANDS = [
         "Which node of the query plan took the time?",
         plan_view,
         PLAN_KEYS,
-        f"--results {SELECTION_FLAGS}",
+        SELECTION_FLAGS,
         ["report.nsys-rep --results pdsh_results.jsonl --query 5"],
         inputs=ONE_RUN._replace(open=partial(one_recording, guess=False)),
+        rests_on=[on_gpu_work("device times are unknown")],
         custom=PLAN_COLUMNS,
         required="--results",
         flag_help={
-            "--results": "the results file of this run, made with CUDF_POLARS_LOG_TRACES=1 and --collect-traces"
+            "--results": "the results file of this run, made with CUDF_POLARS_LOG_TRACES=1 and --collect-traces. "
+            "cudf-polars 26.12 records no plan"
         },
     ),
     Command(
@@ -15045,7 +16106,7 @@ COMMANDS = [
         "One page to send, with the diagnosis and every query in detail.",
         write_page,
         ("path", "bytes"),
-        f"--output --base --results --threshold --drift --ignore-setup {SELECTION_FLAGS}",
+        f"--output --base --threshold --drift --ignore-setup {SELECTION_FLAGS}",
         ["report.nsys-rep", "new.nsys-rep --base old.nsys-rep --results run.jsonl -o run.html"],
         inputs=ONE_RUN._replace(open=lambda request: request),
     ),
@@ -15060,6 +16121,7 @@ COMMANDS = [
             open=partial(one_run, guess=True),
             arguments=[Argument("QUERY", "a SELECT over the tables below", "statement"), ANY_REPORTS],
         ),
+        rests_on=(domain_notes, sql_table_notes),
         open_ended=True,
         topics=SQL_TOPICS,
     ),
@@ -15070,6 +16132,7 @@ COMMANDS = [
         INFO_KEYS,
         SELECTION_FLAGS,
         ["report.nsys-rep", "kernel.ncu-rep"],
+        rests_on=(domain_notes, on_gpu_work("its counts are unknown")),
         inputs=ONE_RUN._replace(open=run_or_profile),
     ),
     Command(
@@ -15127,6 +16190,7 @@ COMMANDS = [
         "kernel.ncu-rep --counter '*excessive' --by line",
         flags="--counter",
         by=tuple(PLACES),
+        default_by=["line"],
     ),
     ncu_verb(
         "warp-stalls",
@@ -15135,6 +16199,7 @@ COMMANDS = [
         (*PLACE_KEYS, "reason", *STALL_COUNTS),
         "kernel.ncu-rep --by line",
         by=("reason", "line", "sass"),
+        default_by=["reason"],
     ),
     ncu_verb(
         "disasm",
@@ -15231,12 +16296,12 @@ def add_arguments(parser: argparse.ArgumentParser, command: Command) -> None:
         parser.add_argument(argument.dest, metavar=argument.usage.strip("[. ]"), help=argument.doc, **how)
     if command.by:
         parser.add_argument("--by", **option(f"group by: {', '.join(command.by)}", "KEYS", dimensions))
-    for name in command.flags.split():
+    for name in command.all_flags():
         how = FLAGS[name] | {"help": command.flag_help.get(name, FLAGS[name]["help"])}
         parser.add_argument(*SHORT_FLAGS.get(name, ()), name, **how, required=name in command.required.split())
     formats = (*FORMATS, *command.formats)
     output = parser.add_argument_group("output")
-    output.add_argument("--format", **option(", ".join(formats), "FORMAT", choice, choices=formats))
+    output.add_argument("--format", **option(", ".join(formats), "FORMAT", choice_word, choices=formats))
     for name in ("--sort", "--limit"):
         output.add_argument(name, **FLAGS[name])
     storage = parser.add_argument_group("export and cache")
@@ -15336,7 +16401,7 @@ def flag_remedy(command: Command | None, unknown: Sequence[str]) -> str:
     """What to do about some words that a command does not take: the flag that was probably meant, or else its help."""
     if command is None:
         return "see `cpr schema --help`"
-    flags = [*command.flags.split(), *command.inputs.flags.split(), "--format", "--sort", "--limit"]
+    flags = [*command.all_flags(), *command.inputs.flags.split(), "--format", "--sort", "--limit"]
     for word in unknown:
         if word.startswith("--") and word.removeprefix("--") in (*FORMATS, *command.formats):
             return f"try `--format {word.removeprefix('--')}`"
@@ -15345,7 +16410,7 @@ def flag_remedy(command: Command | None, unknown: Sequence[str]) -> str:
     return f"see `cpr {command.name} --help`"
 
 
-def parse(words: Sequence[str]) -> Row:
+def parse_command_line(words: Sequence[str]) -> Row:
     """The options that were given. Reports may stand before, between or after the flags."""
     check_command(*words)
     namespace, extra = build_parser(words).parse_known_args(with_lists_joined(words))
@@ -15388,7 +16453,7 @@ def screen_of(stream: Any) -> Screen:
     )
 
 
-def write(stream: Any, text: str) -> None:
+def write_line(stream: Any, text: str) -> None:
     """Write text and a newline. What the stream cannot encode is spelled out."""
     encoding = stream.encoding or "utf-8"
     piece = 1 << 20
@@ -15399,29 +16464,48 @@ def write(stream: Any, text: str) -> None:
     stream.flush()
 
 
-def remark(kind: str, text: str) -> None:
+def print_remark(kind: str, text: str) -> None:
     """A note or an error on stderr. It is one line, which a terminal shows wrapped at the spaces."""
     screen = screen_of(sys.stderr)
     line = f"{kind}: {printable(text)}"
     if sys.stderr.isatty() and screen.width:
         line = textwrap.fill(line, screen.width, subsequent_indent="  ", break_long_words=False, break_on_hyphens=False)
     with suppress(OSError):
-        write(sys.stderr, screen.paint(line, "yellow" if kind == "note" else "red"))
+        write_line(sys.stderr, screen.paint(line, "yellow" if kind == "note" else "red"))
 
 
 def say(notes: Iterable[Note]) -> None:
     progress()
     for text in unique(map(str, notes)):
-        remark("note", text)
+        print_remark("note", text)
+
+
+def idle_flag_notes(options: Row) -> Iterator[Note]:
+    """Notes on flags that do nothing without another. Programs pass them, so they are not refused."""
+    flags = options["command"].all_flags()
+    if "full_names" in options and "kernel" not in options["by"]:
+        yield Note("--full-names does nothing here", remedy="Add `--by kernel`")
+    if "--base" in flags and "--output" in flags and "base" not in options:
+        for key in ("threshold", "drift", "ignore_setup"):
+            if key in options:
+                yield Note(f"--{key.replace('_', '-')} does nothing here", remedy="Add --base")
+    if "warmup" in options and "--mean" in flags and not {"warm", "mean"} & options.keys():
+        yield Note("--warmup does nothing here", remedy="Add --warm or --mean")
 
 
 def document_for(request: Request) -> Document:
-    """Run a request's command. The document's notes include those that arose on the way."""
+    """Run a request's command. The document's notes include those that arose on the way, and its caveats."""
     command = request.options["command"]
-    request.notes += request.options.get("notes", [])
+    groups = pattern_groups(request.options.get("pattern"))
+    words = request.options.get("by", ())
+    request.options["by"] = tuple(chosen_keys(words, (*command.by, *groups), groups or command.default_by))
+    request.notes += [*request.options.get("notes", []), *idle_flag_notes(request.options)]
     source = command.inputs.open(request)
-    document: Document = command.view(source, request.build(command.inputs.selection), request.display())
-    return document._replace(notes=[*request.notes, *document.notes])
+    selection = request.build(command.inputs.selection)
+    document: Document = command.view(source, selection, request.display())
+    trace = source.trace if isinstance(source, Recording) else source
+    on_figures = caveats(trace, document.about or selection, command.rests_on) if isinstance(trace, Trace) else []
+    return document._replace(notes=[*request.notes, *on_figures, *document.notes])
 
 
 def rendered(document: Document, request: Request) -> str:
@@ -15437,12 +16521,14 @@ def rendered(document: Document, request: Request) -> str:
 
 
 def answer(request: Request) -> int:
+    if "ignore_memory_limit" not in request.options:
+        check_address_space()
     document = document_for(request)
     text = rendered(document, request)
     notes = unique([*document.notes, *request.notes])  # rendering can read more, and so add to the request's
     say(note for note in notes if note.urgent)
     with suppress(BrokenPipeError):  # the reader has seen enough, and a gate's status still holds
-        write(sys.stdout, text)
+        write_line(sys.stdout, text)
     say(note for note in notes if not note.urgent)
     return document.status
 
@@ -15454,9 +16540,9 @@ def fail(error: CprError, request: Request, words: Sequence[str]) -> int:
         name = request.options["command"].name if "command" in request.options else words[0]
         reports = list(map(str, request.reports)) or request.options.get("reports", [])
         with suppress(OSError):
-            write(sys.stdout, render_envelope(error, name, reports, notes))
+            write_line(sys.stdout, render_envelope(error, name, reports, notes))
     say(notes)
-    remark("error", str(error))
+    print_remark("error", str(error))
     return error.status
 
 
@@ -15467,9 +16553,9 @@ def main(argv: Sequence[str] | None = None) -> int:
         words = [*words[1:], "--help"]
     request = Request()
     try:
-        request.options = parse(words)
+        request.options = parse_command_line(words)
         if "described" in request.options:
-            write(sys.stdout, schema_of(request.options["described"]))
+            write_line(sys.stdout, schema_of(request.options["described"]))
             return 0
         return answer(request)
     except (SystemExit, BrokenPipeError):  # argparse has printed the help or the version, or the reader has gone
@@ -15498,6 +16584,17 @@ def flag_words(keyword: str, value: object) -> list[str]:
     return [] if value is None else [f"--{flag}={','.join(flattened(value))}"]
 
 
+def in_own_type(column: pl.Series) -> pl.Series:
+    """A mixed column in the type that its values have in JSON. It is text if they have several."""
+    values = [unmixed(text) for text in column]
+    types = {type(value) for value in values if value is not None}
+    if types == {int, float}:
+        return pl.Series(column.name, values, pl.Float64)
+    if len(types) == 1:
+        return pl.Series(column.name, values)
+    return pl.Series(column.name, [None if value is None else value_text(value) for value in values], pl.String)
+
+
 def frame(command: str, *arguments: PathName | Iterable[PathName], **flags: object) -> pl.DataFrame:
     """The rows of any command, as in `cpr.frame("diagnose", "report.nsys-rep", by="cause", query=[1, 3])`.
 
@@ -15512,15 +16609,16 @@ def frame(command: str, *arguments: PathName | Iterable[PathName], **flags: obje
         words += flag_words(keyword, value)
     request = Request()
     with as_library():
-        request.options = parse(words)
+        request.options = parse_command_line(words)
         if "command" not in request.options:
             raise UsageError(f"`{command}` has no rows; name a command such as summary")
         document = document_for(request)
-        rows = document.data.whole().rows
+        table = document.data.whole()
     say(document.notes)
-    # A query is a number unless these very rows have a name, whichever command gave them.
-    queries = [query_column(column, column.name) for column in rows if isinstance(column.dtype, pl.Enum)]
-    return rows.with_columns(queries).cast({pl.Enum: pl.String})
+    settings = [
+        table.rows[column.key] for column in table.custom if column.key in table.keys and column.unit == "mixed"
+    ]
+    return with_public_queries(table.rows).with_columns(map(in_own_type, settings))
 
 
 def interrupt(_signal: int, _frame: object) -> NoReturn:
@@ -15535,7 +16633,7 @@ def interrupt(_signal: int, _frame: object) -> NoReturn:
     raise KeyboardInterrupt
 
 
-def run() -> NoReturn:
+def run_as_program() -> NoReturn:
     """The program. It leaves without tidying up, which would only free memory."""
     for number in (signal.SIGINT, signal.SIGTERM):
         signal.signal(number, interrupt)
@@ -15552,4 +16650,4 @@ def run() -> NoReturn:
 
 
 if __name__ == "__main__":
-    run()
+    run_as_program()

@@ -14,7 +14,7 @@ from synthetic_results import nights, sweep
 
 ROOT = Path(__file__).parent.parent
 FIXTURES = ROOT / "fixtures"
-DEMO_CAUSES = {"slow_reads": 1, "launch_bound": (5, "Select")}
+DEMO_CAUSES = {"queued_reads": 1, "launch_bound": (5, "Select")}
 
 
 def demo_simulation():

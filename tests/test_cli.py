@@ -29,7 +29,7 @@ def test_help_fits_a_terminal_and_its_examples_parse(cpr, monkeypatch, name):
         if "--help" in words:
             assert cpr.text(*words).startswith("usage: cpr")
         else:
-            assert product.parse(words)["command"]
+            assert product.parse_command_line(words)["command"]
 
 
 def test_help_and_version_import_no_library():

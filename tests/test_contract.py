@@ -11,6 +11,7 @@ import shutil
 import pytest
 from builder import Run
 from conftest import ROOT
+from synthetic import Simulation
 
 import cpr as product
 
@@ -120,6 +121,9 @@ ESTIMATES = ("low_pct", "high_pct")  # an interval may be estimated better
 def fixtures(tmp_path_factory):
     folder = tmp_path_factory.mktemp("contract") / "fixtures"
     shutil.copytree(ROOT / "fixtures", folder, ignore=shutil.ignore_patterns("*.parquet"))
+    causes = {"slow_reads": 1, "launch_bound": (5, "Select")}  # the demos that golden.txt was printed from
+    Simulation(seed=1, **causes).suite().save(folder / "demo.sqlite")
+    Simulation(seed=2, slow={(2, "Join"): 1.4}, **causes).suite().save(folder / "demo-slower.sqlite")
     Run().range("Scan", 0, 9).sample(1, "f").os_call("pread", 2, 5).save(folder / "cpu.sqlite")
     return folder
 

@@ -42,7 +42,7 @@ def test_the_other_commands_run(cpr, checkout):
     lines = re.findall(r"(?m)^(?:  run: )?uv run (?:--with \S+ )?cpr\.py (.*?)(?: \| .*| >> .*)?$", README)
     assert len(lines) >= 10
     for words in map(shlex.split, lines):
-        assert product.parse(words)["command"]
+        assert product.parse_command_line(words)["command"]
         assert words[0] == "ncu" or cpr(*words).status == (4 if "--gate" in words else 0)
 
 

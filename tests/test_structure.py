@@ -60,6 +60,19 @@ def test_nothing_is_defined_twice_or_never_used():
     assert [name for name in defined("".join(SECTIONS.values())) if words[name] < 2] == []
 
 
+def test_no_local_hides_a_function_of_the_file():
+    tree = ast.parse(SOURCE)
+    functions = {node.name for node in tree.body if isinstance(node, ast.FunctionDef)}
+    hidden = set()
+    for function in (node for node in ast.walk(tree) if isinstance(node, ast.FunctionDef)):
+        inside = [node for node in ast.walk(function) if node is not function]
+        names = {node.id for node in inside if isinstance(node, ast.Name) and isinstance(node.ctx, ast.Store)}
+        names |= {node.arg for node in inside if isinstance(node, ast.arg)}
+        names |= {node.name for node in inside if isinstance(node, ast.FunctionDef)}
+        hidden |= {(function.name, name) for name in names & functions}
+    assert hidden == set()
+
+
 def test_the_script_and_the_package_declare_the_same():
     block = re.search(r"(?ms)^# /// script\n(.*?)^# ///$", SOURCE)[1]
     script = tomllib.loads(re.sub(r"(?m)^# ?", "", block))
