@@ -35,7 +35,7 @@ The file is in sections. Each uses only those above it.
 
 The code uses these words throughout.
 
-    window      one iteration of one query: a `Query N - Iteration M` range, or else the whole capture
+    window      one iteration of one query: a `Query N - Iteration M` range, a script's collect, or the whole capture
     operator    any other NVTX range of cudf-polars, such as Join
     pass        every query once; its figures are each query's mean, summed over the queries
     cause       what a thread or a GPU is doing at an instant, such as `scan` or `kernel`
@@ -54,9 +54,11 @@ if __name__ == "__main__":  # until `interrupt` takes over, Ctrl-C ends the prog
 import argparse
 import bisect
 import contextvars
+import copy
 import enum
 import fnmatch
 import gc
+import glob
 import importlib
 import io
 import itertools
@@ -229,6 +231,8 @@ DECOMPRESSION_NAME = "(decompression engine)"
 TOTAL = "Total"
 WINDOW = ("query", "iteration")  # the keys that name a window
 MS = 1_000_000  # in ns, the unit of every time
+FOREVER = 2**62  # later than any time
+ALL_TIME = (-FOREVER, FOREVER)  # what `--time all` means
 
 
 # ---- The names of queries
@@ -303,8 +307,8 @@ WHOLE_UNITS = ("ns", "bytes", "count", "id")
 REAL_UNITS = ("pct", "change", "number", "B/s", "B/ns")
 COLUMN_ROWS = [
     # Where and when an event happened
-    ("query", "Query", "id", "N of the `Query N - Iteration M` range: a number, or a name such as 14a"),
-    ("iteration", "Iter", "id", "M of the `Query N - Iteration M` range"),
+    ("query", "Query", "id", "number or name of the query: N of `Query N - Iteration M`, or one kind of collect"),
+    ("iteration", "Iter", "id", "M of `Query N - Iteration M`, or the count of that collect from 0"),
     ("process", "Process", "id", "process id"),
     ("thread", "Thread", "id", "id of the thread that opened the range or launched the work"),
     ("device", "GPU", "id", "number of the physical GPU"),
@@ -334,6 +338,7 @@ COLUMN_ROWS = [
     ("copy_time_ns", "Copy", "ns", "GPU time of the copies launched"),
     ("api_time_ns", "CUDA", "ns", "host time in all CUDA calls"),
     # Queries, and the split of their time
+    ("description", "What it does", "text", "for a script's collects, the tables that they scan and their operators"),
     ("iterations", "Iters", "count", "iterations recorded"),
     ("failed", "Failed", "count", "iterations that the benchmark runner reported as failed"),
     ("cold_ns", "Cold", "ns", "duration of the first iteration"),
@@ -605,6 +610,8 @@ def listed(items: Iterable[object], most: int = 12) -> str:
 def queries_text(queries: Iterable[Query]) -> str:
     """`query 3` or `queries 3, 5`."""
     names = list(queries)
+    if names == [None]:
+        return "the whole capture"
     return f"query {listed(names)}" if len(names) == 1 else f"queries {listed(names)}"
 
 
@@ -714,6 +721,33 @@ def progress(text: str = "") -> None:
 # ---- Questions
 
 
+TIME_UNITS = {"ns": 1, "us": 10**3, "µs": 10**3, "ms": 10**6, "s": 10**9, "min": 60 * 10**9}
+
+
+def time_stretch(text: str) -> tuple[int, int]:
+    """What `--time` means, in ns: `2.1s-2.4s`, `2.1-2.4s`, `2s-` for up to the end, or `all`."""
+    if text.strip().lower() == "all":
+        return ALL_TIME
+    amount = rf"(\d{{1,18}}\.?\d*|\.\d+)\s*({'|'.join(TIME_UNITS)})?"
+    match = re.fullmatch(rf"{amount}\s*(?:-|\u2013|\.\.|to|:)\s*(?:{amount})?", text.strip().lower())
+    start, start_unit, end, end_unit = match.groups("") if match else ("", "", "", "")
+    if not (start_unit or end_unit):
+        raise UsageError(f"--time cannot read '{printable(text)}'; write it like 2.1s-2.4s, or all")
+    first = round(float(start) * TIME_UNITS[start_unit or end_unit])
+    last = min(round(float(end) * TIME_UNITS[end_unit or start_unit]), FOREVER) if end else FOREVER
+    if first >= last:
+        raise UsageError(f"--time '{printable(text)}' does not end after it starts; write it like 2.1s-2.4s")
+    return first, last
+
+
+def stretch_text(start: int, end: int) -> str:
+    """A stretch as `--time` takes it, exactly."""
+    if (start, end) == ALL_TIME:
+        return "all"
+    first, last = (f"{time / 1e9:.9f}".rstrip("0").rstrip(".") for time in (max(start, 0), end))
+    return f"{first}s-" if end == FOREVER else f"{first}s-{last}s"
+
+
 class Rules(NamedTuple):
     """How labels are read. The cache holds rows attributed under the defaults."""
 
@@ -723,6 +757,7 @@ class Rules(NamedTuple):
     exclude: tuple[str, ...] | None = None
     all_types: bool = False
     window_domains: tuple[str, ...] = ()  # where the windows are, if `domain` has none
+    time: tuple[int, int] | None = None  # the one window. It changes no attribution.
 
 
 class Selection(NamedTuple):
@@ -835,7 +870,7 @@ def matching(names: Iterable[str | None], globs: str) -> list[str]:
     """The names that match any of some comma-separated globs, in any letter case. A name also matches itself."""
     wanted = [globs.lower()]
     if not re.search(r"[<(]", globs):  # the commas of a C++ signature separate nothing
-        wanted += [glob.strip().lower() for glob in globs.split(",")]
+        wanted += [part.strip().lower() for part in globs.split(",")]
     pattern = re.compile("|".join(map(fnmatch.translate, wanted)))
     return [name for name in names if name is not None and (name.lower() in wanted or pattern.match(name.lower()))]
 
@@ -954,7 +989,7 @@ class Finding(NamedTuple):
     evidence: str
     command: str  # shows the evidence in more detail
     advice: str = ""
-    paste: str = ""  # the variable to set, or the command to run, that goes with the advice
+    paste: Sequence[str] = ()  # the Python, the variables or the command that go with the advice
 
     @property
     def gain(self) -> str:
@@ -1734,7 +1769,6 @@ THREADS = Measure("threads", "distinct", ("thread_key",))
 # ==== Intervals =======================================================================================================
 # An interval is a row with a `start` and an `end`. It holds its start and not its end.
 
-FOREVER = 2**62  # later than any time
 SLICE_ROWS = 1 << 17  # about as many events as can be worked on in the CPU's cache
 
 
@@ -2314,6 +2348,18 @@ def sign_test(hits: int, tries: int, chance: float) -> float:
         return ways + count * math.log(chance) + (tries - count) * math.log1p(-chance)
 
     return math.fsum(math.exp(log_probability(count)) for count in range(hits, tries + 1))
+
+
+def has_a_pattern(durations: Sequence[float]) -> bool:
+    """Whether durations repeat a pattern, far beyond their noise, as those of several queries in one loop do."""
+    logs = list(map(math.log, durations))
+    for period in range(2, min(2 * len(logs) // 3, 12) + 1):
+        noise = sigma_from([abs(later - earlier) for earlier, later in zip(logs, logs[period:], strict=False)])
+        phases = [logs[first::period] for first in range(period)]
+        levels = [statistics.median(phase) for phase in phases if len(phase) > 1]
+        if len(levels) > 1 and max(levels) - min(levels) > max(5 * noise, math.log(1.1)):
+            return True
+    return False
 
 
 # ---- Several set-ups: the rule of `sweep`
@@ -5683,16 +5729,26 @@ def bounds_of(spans: pl.DataFrame) -> Bounds:
     return Bounds(*spans.select(pl.min("start"), pl.max("end")).fill_null(0).row(0))
 
 
+COLLECT_FIELDS = (
+    "recording",  # the same for the collects of one run of the script. Each such run has its own warm-up.
+    "description",  # of its query; null if it is no collect
+    "is_named",  # whether a label says which query it is. Otherwise that is inferred.
+)
+
+
 class Windows:
-    """A run's windows. Without any, the whole capture is the one window, with no query and no iteration.
+    """A run's windows. Without any, the whole capture or a `stretch` of it is the one window, with no name.
 
     `occurrences` has a row for each window in each process that marks it. `distinct` has each window once, as long as
     its longest occurrence, sorted by query and iteration. The column `window` of any frame is a row number of
-    `distinct`. Both have `window query iteration start end duration_ns unclosed`.
+    `distinct`. Both have `window query iteration start end duration_ns unclosed`, and the COLLECT_FIELDS.
     """
 
-    def __init__(self, landmarks: pl.DataFrame, capture: Bounds, last_event: int) -> None:
-        ranges = landmarks.filter(role="window").sort("start")
+    def __init__(self, ranges: pl.DataFrame, capture: Bounds, last_event: int, stretch: Bounds | None = None) -> None:
+        self.stretch = stretch
+        ranges = ranges.sort("start")
+        if "description" not in ranges:
+            ranges = ranges.with_columns(recording=0, description=pl.lit(None, pl.String), is_named=True)
         # One that was left open lasts until the next, or else the run's last event: workers outlive a killed client.
         next_start = pl.col("start").shift(-1)
         cut = pl.when(next_start > pl.col("start")).then(next_start).backward_fill().over("process")
@@ -5702,9 +5758,11 @@ class Windows:
             .sort(WINDOW, maintain_order=True)
             .with_columns(window=pl.struct(WINDOW).rle_id(), duration_ns=length())
         )
-        windows = self.occurrences.select("window", *WINDOW, "start", "end", "duration_ns", "unclosed")
+        windows = self.occurrences.select("window", *WINDOW, "start", "end", "duration_ns", "unclosed", *COLLECT_FIELDS)
         if not len(windows):
-            windows = pl.DataFrame([(0, None, None, *capture, capture.duration, False)], windows.schema, orient="row")
+            whole = stretch or capture
+            only = {"window": 0, **whole._asdict(), "duration_ns": whole.duration, "unclosed": False, "is_named": True}
+            windows = pl.DataFrame([only], windows.schema)
         self.distinct = (
             windows.with_columns(pl.col("unclosed").any().over("window"))
             .sort("duration_ns", descending=True, maintain_order=True)
@@ -5715,6 +5773,18 @@ class Windows:
     def __bool__(self) -> bool:
         return len(self.occurrences) > 0
 
+    def renamed(self, names: Mapping[Query, Query]) -> Windows:
+        """The same windows, under the same numbers, with other names for some queries."""
+
+        def with_new_names(rows: pl.DataFrame) -> pl.DataFrame:
+            return rows.with_columns(query_column(names.get(query, query) for query in rows["query"]))
+
+        windows = copy.copy(self)
+        vars(windows).pop("overlapping", None)
+        windows.occurrences = with_new_names(self.occurrences)
+        windows.distinct = with_new_names(self.distinct)
+        return windows
+
     @cached_property
     def overlapping(self) -> pl.DataFrame:
         """The occurrences that overlap another of their process."""
@@ -5724,10 +5794,12 @@ class Windows:
 
     def of(self, spans: pl.DataFrame) -> pl.Series:
         """Each span's `window`: the one that it overlaps most. A process that has windows uses only its own."""
-        if not self:
+        if not self and not self.stretch:
             return pl.repeat(0, len(spans), dtype=pl.UInt32, eager=True).alias("window")
         chosen = unknown_rows(len(spans)).alias("window")
         spans = spans.with_columns(end=pl.max_horizontal("end", pl.col("start") + 1)).with_row_index("span")
+        if self.stretch:
+            return most_overlapped(spans, self.distinct).alias("window")
         for group, windows in self.candidates(spans):
             chosen.scatter(group["span"], windows["window"].gather(most_overlapped(group, windows)))
         if len(self.overlapping):
@@ -5787,9 +5859,148 @@ def operator_totals(operators: pl.DataFrame, group: Sequence[str]) -> pl.DataFra
     return pl.concat([rows, totals.with_columns(operator=pl.lit(TOTAL)).select(rows.columns)])
 
 
-# ---- Across reports: one clock, and one numbering of processes and GPUs
+# ---- A script's collects, which stand in for windows
 
-PID_STRIDE = 100_000_000  # above every pid
+PID_STRIDE = 100_000_000  # above every pid. It is added to a pid that another report of the run has too.
+LIBRARY_DOMAINS = rf"(?i){KVIKIO_DOMAIN}|{SHUFFLE_DOMAIN}|{GIL_DOMAIN}|CCCL|CUB|Thrust|MPI|NCCL|UCX|cu(BLAS|DNN|File).*"
+PART_OF_A_TABLE = r"(?i)(?:part|data|chunk|file|shard|batch|split|[-_. ])*#(?:[-_.#]|[a-z]#)*|.*="
+
+
+def table_of(paths: pl.Expr) -> pl.Expr:
+    """The table that a path is a part of: the path with # for its digits and hashes, and without partition values."""
+    hashes = r"[0-9a-f]{8}(?:-[0-9a-f]{4}){3}-[0-9a-f]{12}|[0-9a-f]{16,}"
+    return paths.str.replace_all(r"=[^/,]*/", "=/").str.replace_all(rf"{hashes}|[0-9]+", "#")
+
+
+def table_name(table: str) -> str:
+    """What a person calls a table: `orders` for `/data/orders-#.parquet` and for `/data/orders/part.#.parquet`."""
+    *folders, file = table.split("/")
+    for part in (re.sub(r"(?:\.[A-Za-z]\w*)+$", "", file), *reversed(folders)):
+        name = re.sub(r"[-_.]*#[-_.#]*", "_", part).strip("_")
+        if name and not re.fullmatch(PART_OF_A_TABLE, part):
+            return name
+    return table
+
+
+def collect_spans(landmarks: pl.DataFrame) -> pl.DataFrame:
+    """A row of `WINDOWS` for each collect on the GPU: from its ConvertIR to the end of the ExecuteIR that follows."""
+    phases = landmarks.filter(has_label(OPERATOR_DOMAIN, *DEFAULT_EXCLUDE)).sort("start")
+    previous_start = pl.when(pl.col("label").shift() == PLANNING_LABEL).then(pl.col("start").shift())
+    phases = phases.with_columns(start=pl.coalesce(previous_start.over("process", "thread"), "start"))
+    collects = phases.filter((length() > 0) | pl.col("unclosed"), label=EXECUTION_LABEL)
+    return collects[outermost_rows(collects)]  # a user's function can collect inside a collect
+
+
+def with_recordings(collects: pl.DataFrame, *, has_one_clock: bool) -> pl.DataFrame:
+    """Collects with their `recording`, and the `slot` of each, which counts up from 0 in order of time.
+
+    Processes that run at the same time and collect equally often are ranks, and share both. With no clock to tell,
+    processes ran at different times if they have the same pid.
+    """
+    processes = collects.group_by("process").agg(pl.min("start"), pl.max("end"), count=pl.len())
+    if has_one_clock:
+        begins_apart = (pl.col("start") > pl.col("end").cum_max().shift()).fill_null(False)
+        processes = processes.sort("start", "process").with_columns(together=begins_apart.cum_sum())
+    else:
+        processes = processes.sort("process").with_columns(together=pl.col("process") // PID_STRIDE)
+    are_ranks = pl.col("count").n_unique().over("together") == 1
+    recording = pl.struct("together", pl.when(~are_ranks).then("process")).rle_id()
+    collects = collects.join(processes.select("process", recording=recording), on="process", maintain_order="left")
+    collects = collects.with_columns(turn=pl.int_range(pl.len()).over("process"))
+    return collects.with_columns(slot=pl.struct("recording", "turn").rank("dense").cast(pl.Int64) - 1).drop("turn")
+
+
+class Work(NamedTuple):
+    """What a collect does. Collects that do the same are one query."""
+
+    tables: tuple[str, ...]
+    operators: tuple[str, ...]
+    context: str = ""  # the user's label around it, if the same work is also done under another
+
+
+class Enclosure(NamedTuple):
+    """A range of the user's around a collect."""
+
+    row: int
+    label: str
+
+
+def work_of_collects(windows: Windows, domain_ranges: pl.DataFrame) -> list[Work]:
+    """The `Work` of each window. Metadata is left out, as it is read only the first time."""
+    ranges = domain_ranges.filter(pl.col("is_wrapper") | (is_operator() & ~pl.col("label").is_in(METADATA_LABELS)))
+    ranges = ranges.select(windows.of(ranges), "label", "is_wrapper").unique()
+
+    def names_by_window(rows: pl.DataFrame) -> dict[int, list[str]]:
+        return dict(rows.group_by("window").agg(pl.col("name").unique().sort()).rows())
+
+    paths = table_of(pl.col("label").str.extract(WRAPPER_LABEL)).str.split(", ").list.unique()
+    tables = names_by_window(ranges.filter("is_wrapper").with_columns(name=paths).explode("name", empty_as_null=False))
+    operator = pl.col("label").replace(HYBRID_SCAN_LABEL, "Scan")
+    operators = names_by_window(ranges.filter(is_wrapper=False).with_columns(name=operator))
+    return [Work(tuple(tables.get(at, ())), tuple(operators.get(at, ()))) for at in windows.distinct["window"]]
+
+
+def work_descriptions(works: Iterable[Work]) -> dict[Work, str]:
+    """A different text for each work, such as `customer, orders: Join, Sort`."""
+    distinct = unique(works)
+    names = {table: table_name(table) for work in distinct for table in work.tables}
+    namesakes = Counter(names.values())
+    descriptions = {}
+    for work in distinct:
+        tables = sorted(table if namesakes[names[table]] > 1 else names[table] for table in work.tables)
+        operators = [name for name in work.operators if not (tables and name == "Scan")] or work.operators
+        parts = (work.context, ", ".join(tables), ", ".join(operators) or "no operator")
+        descriptions[work] = ": ".join(filter(None, parts))
+    return descriptions
+
+
+def enclosures_of(collects: pl.DataFrame, users_ranges: pl.DataFrame) -> list[Enclosure | None]:
+    """For each collect, the innermost of the user's ranges around it on its thread."""
+    ranges = users_ranges.sort("process", "thread", "row")
+    axis = ThreadAxis(ranges)
+    places = axis.innermost(np.ones(len(ranges), bool), axis.place(collects, "start"))
+    around = ranges.select(pl.col("row", "label", "end").gather(row_numbers(places)))
+    return [
+        Enclosure(row, label) if row is not None and end >= collect_end else None
+        for (row, label, end), collect_end in zip(around.rows(), collects["end"], strict=True)
+    ]
+
+
+def name_collects(works: Sequence[Work], enclosures: Sequence[Enclosure | None]) -> pl.DataFrame:
+    """For each collect, in order of time: its `query`, `description`, `is_named`, and whether it `is_numbered` by cpr.
+
+    A label names its collects, unless one range of it holds different work, as a range around a whole loop does.
+    """
+    held: dict[Enclosure | None, list[Work]] = defaultdict(list)
+    for work, around in zip(works, enclosures, strict=True):
+        held[around].append(work)
+    too_wide = {around.label for around, inside in held.items() if around and len(set(inside)) > 1}
+    labels = [around.label if around else "" for around in enclosures]
+    # A label like the runner's, in the wrong domain, still says which query it is.
+    names = ["" if label in too_wide else as_query(re.sub(WINDOW_LABEL, r"\g<query>", label)) for label in labels]
+    contexts = [re.sub(r"[0-9]+", "#", label) if label in too_wide else "" for label in labels]
+    context_counts = Counter(work for work, _ in set(zip(works, contexts, strict=True)))
+    works = [
+        work._replace(context=context) if context_counts[work] > 1 else work
+        for work, context in zip(works, contexts, strict=True)
+    ]
+
+    descriptions = work_descriptions(works)
+    taken = set(names)
+    free_numbers = (number for number in map(str, itertools.count(1)) if number not in taken)
+    numbers: dict[Work, str] = defaultdict(free_numbers.__next__)
+    latest_work = dict(zip(names, works, strict=True))
+    rows = []
+    for work, name, around in zip(works, names, enclosures, strict=True):
+        if name:
+            rows.append((name, descriptions[latest_work[name]], len(held[around]) == 1, False))
+        else:
+            rows.append((numbers[work], descriptions[work], False, True))
+    schema = {"query": pl.String, "description": pl.String, "is_named": pl.Boolean, "is_numbered": pl.Boolean}
+    return pl.DataFrame(rows, schema, orient="row")
+
+
+# ---- Across reports: one clock, and one numbering of processes and GPUs
 
 
 def cached_name(name: str, rules: Rules, *variant: object) -> str:
@@ -5804,7 +6015,7 @@ class Report:
     def __init__(self, capture: Capture, rules: Rules) -> None:
         self.capture = capture
         self.facts = capture.facts
-        self.rules = rules
+        self.rules = rules._replace(time=None)
         self.name = path_text(capture.source.name)
         self.offsets = {"time": 0, "ranges row": 0, "names row": 0}  # by type of field
         self.process_numbers: dict[int, int] = {}  # from its own numbers to the run's
@@ -5919,7 +6130,7 @@ def number_gpus(reports: Sequence[Report]) -> Iterator[Note]:
         yield Note("GPUs of different reports share a number", "later ones were renumbered", "`cpr info` lists them")
 
 
-def align(reports: Sequence[Report]) -> Iterator[Note]:
+def align(reports: Sequence[Report]) -> None:
     """Put the reports on the clock of the earliest, and their rows one after another."""
     earliest = min((report.facts.utc_ns for report in reports if report.facts.utc_ns is not None), default=0)
     for report in reports:
@@ -5929,6 +6140,9 @@ def align(reports: Sequence[Report]) -> Iterator[Note]:
         name_count = len(previous.capture.table("names").collect())
         report.offsets["ranges row"] = previous.offsets["ranges row"] + previous.facts.counts["ranges"]
         report.offsets["names row"] = previous.offsets["names row"] + name_count
+
+
+def alignment_notes(reports: Sequence[Report]) -> Iterator[Note]:
     if len(reports) == 1:
         return
     remedy = "They are read as one run; for separate runs, use `cpr compare` or `cpr trend`"
@@ -6008,7 +6222,8 @@ class Trace:
         self.rules = rules
         self.notes: list[Note] = []
         self.reports = [Report(capture, rules) for capture in without_repeats(captures, self.notes.append)]
-        self.notes += [*align(self.reports), *number_processes(self.reports), *number_gpus(self.reports)]
+        align(self.reports)
+        self.notes += [*number_processes(self.reports), *number_gpus(self.reports)]
         self.facts = [report.facts for report in self.reports]
         self.has_cuda = any(facts.has_cuda for facts in self.facts)
         self.kernel_ns = sum(facts.kernel_ns for facts in self.facts)
@@ -6080,14 +6295,90 @@ class Trace:
         """The table `WINDOWS`, which also has ConvertIR, ExecuteIR and what was left open."""
         return self.table(WINDOWS).collect()
 
+    def under(self, rules: Rules) -> Trace:
+        """The same run, read under other rules."""
+        return self if rules == self.rules else Trace([report.capture for report in self.reports], rules)
+
+    @cached_property
+    def has_collects(self) -> bool:
+        """Whether its windows are collects: it has ExecuteIR, and neither its labels nor a flag give it others."""
+        if self.rules.window or self.rules.time or "window" in self.landmarks["role"]:
+            return False
+        if self.rules.domain != OPERATOR_DOMAIN:
+            return self.domains[OPERATOR_DOMAIN] > 0 and self.under(Rules()).has_collects
+        return len(self.landmarks.filter(has_label(OPERATOR_DOMAIN, EXECUTION_LABEL), length() > 0)) > 0
+
+    @remembered
+    def collects(self) -> pl.DataFrame:
+        """The collects, as rows of `WINDOWS` with the COLLECT_FIELDS. It needs the default rules."""
+        has_one_clock = all(facts.utc_ns is not None for facts in self.facts)
+        collects = with_recordings(collect_spans(self.landmarks), has_one_clock=has_one_clock)
+        slots = Windows(collects.with_columns(query=pl.lit("0"), iteration="slot"), self.bounds, self.last_event)
+        works = work_of_collects(slots, self.table(DOMAIN_RANGES).collect())
+        is_a_librarys = pl.col("domain").str.contains(f"^(?:{OPERATOR_DOMAIN}|libcudf|{LIBRARY_DOMAINS})$")
+        users_ranges = self.table(RANGES).filter(~is_a_librarys, pl.col("label") != "").collect()
+        firsts = collects.unique("slot", keep="first").sort("slot")
+        queries = name_collects(works, enclosures_of(firsts, users_ranges))
+        queries = queries.with_columns(firsts["slot"], iteration=pl.int_range(pl.len()).over("query"))
+        return collects.drop(WINDOW).join(queries, on="slot", maintain_order="left").with_columns(role=pl.lit("window"))
+
+    @property
+    def last_event(self) -> int:
+        return max(report.facts.last_event + report.offsets["time"] for report in self.reports)
+
     @cached_property
     def windows(self) -> Windows:
-        last_event = max(report.facts.last_event + report.offsets["time"] for report in self.reports)
-        return Windows(self.landmarks, self.bounds, last_event)
+        if self.has_collects:
+            return Windows(self.under(Rules()).collects(), self.bounds, self.last_event)
+        if self.rules.time is None:
+            return Windows(self.landmarks.filter(role="window"), self.bounds, self.last_event)
+        if self.rules.time == ALL_TIME:
+            return Windows(self.landmarks.clear(), self.bounds, self.last_event)
+        start, end = self.rules.time
+        stretch = Bounds(max(start, self.bounds.start), min(end, self.bounds.end))
+        if stretch.duration <= 0:
+            capture = f"{time_text(self.bounds.start)} to {time_text(self.bounds.end)}"
+            raise CprError(f"--time lies outside {self.name}; choose a stretch from {capture}")
+        return Windows(self.landmarks.clear(), self.bounds, self.last_event, stretch)
+
+    @property
+    def is_whole_capture(self) -> bool:
+        """Whether its one window is the whole capture, which has start-up and shut-down in it."""
+        return not self.windows and not self.windows.stretch
+
+    def is_narrowed(self, selection: Selection) -> bool:
+        """Whether a question leaves out the events that are in no selected window."""
+        return selection.filtered or self.windows.stretch is not None
+
+    def cut_to_stretch(self, ranges: pl.DataFrame) -> pl.DataFrame:
+        """Rows of `DOMAIN_RANGES`, clipped to the stretch of `--time` if there is one.
+
+        A range that is cut keeps only the kernels that it launched in the stretch. Its other sums become unknown.
+        """
+        stretch = self.windows.stretch
+        if stretch is None:
+            return ranges
+        launched = self.table(KERNELS).filter(pl.col("launch").is_between(stretch.start, stretch.end, closed="left"))
+        owned = launched.group_by(row="operator_row").agg(inside_ns=length().sum()).collect()
+        is_cut = (pl.col("start") < stretch.start) | (pl.col("end") > stretch.end)
+        unknown_sums = [pl.when(~is_cut).then(field.name) for field in OPERATOR_SUMS if field != DEVICE_TIME]
+        inside_ns = pl.col("inside_ns").fill_null(0)
+        holds_no_operator = pl.col("scan_device_ns") == pl.col("device_time_ns")
+        return (
+            ranges.filter(pl.col("end") > stretch.start, pl.col("start") < stretch.end)
+            .join(owned, on="row", how="left", maintain_order="left")
+            .with_columns(
+                pl.col("start", "end").clip(*stretch),
+                *unknown_sums,
+                device_time_ns=inside_ns,
+                scan_device_ns=pl.when(~is_cut).then("scan_device_ns").when(holds_no_operator).then(inside_ns),
+            )
+            .drop("inside_ns")
+        )
 
     @cached_property
     def domain_ranges(self) -> pl.DataFrame:
-        return by_start(self.table(DOMAIN_RANGES).collect())
+        return by_start(self.cut_to_stretch(self.table(DOMAIN_RANGES).collect()))
 
     def labelled(self, labels: Sequence[str]) -> pl.DataFrame:
         return self.domain_ranges.filter(pl.col("label").is_in(labels))
@@ -6115,7 +6406,8 @@ class Trace:
     @cached_property
     def scans(self) -> pl.DataFrame:
         """The rows of `DOMAIN_RANGES` that are scans, with their window."""
-        return self.windows.locate(by_start(self.table(DOMAIN_RANGES).filter(is_scan(self.rules)).collect()))
+        scans = self.table(DOMAIN_RANGES).filter(is_scan(self.rules)).collect()
+        return self.windows.locate(by_start(self.cut_to_stretch(scans)))
 
     @cached_property
     def transfers(self) -> pl.DataFrame:
@@ -6184,6 +6476,8 @@ class Trace:
         events = self.table(kind)
         if kind.anchor is None:
             return self.windows.of(events.select("process", "thread", "start", "end").collect())
+        if self.windows.stretch:  # an operator can reach far outside it
+            return self.windows.of(events.select(start=kind.anchor, end=kind.anchor).collect())
         operator_rows = events.select("operator_row").collect().to_series()
         windows = self.by_range(self.operators, pl.col("window")).gather(operator_rows)
         outside_operators = events.filter(pl.col("operator_row").is_null())
@@ -6225,9 +6519,11 @@ class Trace:
     def failures(self) -> list[Failure]:
         """The windows that the runner reported as failed. Those of `--window` fail if they overlap one of them."""
         reported = unique(failure for facts in self.facts for failure in facts.failures)
+        if self.rules.time or self.has_collects:
+            return []
         if not (reported and self.rules.window):
             return reported
-        as_the_runner_saw_it = Trace([report.capture for report in self.reports], Rules())
+        as_the_runner_saw_it = self.under(Rules())
         failed = as_the_runner_saw_it.select(Selection()).filter("failed")
         runner_windows = among(as_the_runner_saw_it.windows.occurrences, failed)
         pairs = overlaps(runner_windows, self.windows.occurrences)
@@ -6243,7 +6539,7 @@ class Trace:
     def select(self, selection: Selection) -> pl.DataFrame:
         """The selected rows of `windows.distinct`, with what each is fit for.
 
-        turn      its place among its query's windows, from 0
+        turn      its place among its query's windows in its recording, from 0
         failed    the runner reported it as failed
         sound     it neither failed nor was cut short
         warm      it is sound, and after the warm-up
@@ -6261,7 +6557,7 @@ class Trace:
         is_measured = (pl.col("warm") | (pl.col("sound") & ~pl.col("warm").any())).over("query")
         windows = (
             every.lazy()
-            .with_columns(failed=pl.Series(failed), turn=pl.int_range(pl.len()).over("query"))
+            .with_columns(failed=pl.Series(failed), turn=pl.int_range(pl.len()).over("query", "recording"))
             .with_columns(sound=~pl.col("unclosed") & ~pl.col("failed"))
             .with_columns(warm=is_warm(pl.col("sound"), pl.col("turn"), selection.warmup))
         )
@@ -6273,13 +6569,15 @@ class Trace:
 
     def keep(self, rows: Frame, selection: Selection) -> Frame:
         """The rows whose `window` is selected. With no selection that is all, also those in no window."""
-        return among(rows, self.select(selection)) if selection.filtered else rows
+        return among(rows, self.select(selection)) if self.is_narrowed(selection) else rows
 
     def check(self, selection: Selection) -> None:
         """Refuse a selection that matches nothing, and say what there is."""
         if self.rules.window and not self.windows:
             cause = f"no range in {self.name} matches --window '{self.rules.window}'"
             raise CprError(f'{cause}; `cpr sql "select distinct label from ranges"` lists the labels')
+        if selection.terms and self.rules.time:
+            raise UsageError("--time makes one window, which has no query or iteration; drop one of the flags")
         if selection.terms and not self.windows:
             raise CprError(f"{self.name} has no `Query N - Iteration M` ranges; drop the filter, or use --window")
         if not selection.filtered or len(self.select(selection)):
@@ -6390,7 +6688,7 @@ class Trace:
     def on_cpu(self) -> pl.DataFrame:
         """The windows in which Polars ran the query itself: it was translated, and never executed on the GPU."""
         phases = self.landmarks.filter(has_label(OPERATOR_DOMAIN, *DEFAULT_EXCLUDE))
-        if phases.is_empty():
+        if phases.is_empty() or self.has_collects:
             return self.windows.distinct.clear()
         phases = self.windows.locate(phases).drop_nulls("window")
         executed = phases.filter(label=EXECUTION_LABEL)
@@ -6405,8 +6703,6 @@ def as_failures(windows: pl.DataFrame) -> list[Failure]:
 
 
 # ---- Opening a run
-
-LIBRARY_DOMAINS = rf"(?i){KVIKIO_DOMAIN}|{SHUFFLE_DOMAIN}|{GIL_DOMAIN}|CCCL|CUB|Thrust|MPI|NCCL|UCX|cu(BLAS|DNN|File).*"
 
 
 def likeliest_domain(captures: Sequence[Capture]) -> str:
@@ -6425,6 +6721,8 @@ def with_window_domains(captures: Sequence[Capture], rules: Rules, *, borrow: bo
     def finds_windows(choice: Rules) -> bool:
         return any(len(window_labels_in(capture.table("ranges"), choice)) for capture in captures)
 
+    if rules.window and rules.time:
+        raise UsageError("--window and --time both say what an iteration is; drop one")
     if rules.window:
         elsewhere = tuple(sorted({domain for capture in captures for domain in capture.facts.domains}))
     elif borrow and rules.domain != OPERATOR_DOMAIN:
@@ -6460,6 +6758,10 @@ def looks_like_many_runs(trace: Trace) -> bool:
 
 
 def report_notes(trace: Trace) -> Iterator[Note]:
+    if trace.has_collects and (recordings := trace.windows.distinct["recording"].n_unique()) > 1:
+        yield Note(f"These are {recordings} runs of the script", "their collects are pooled as iterations")
+    else:
+        yield from alignment_notes(trace.reports)
     if looks_like_many_runs(trace):
         fact = f"These {len(trace.reports)} reports look like separate runs, but are added up as one"
         command = "cpr compare BASE NEW" if len(trace.reports) < 2 * SHORTEST_STRETCH else "cpr trend FOLDER/*"
@@ -6489,6 +6791,11 @@ def label_notes(trace: Trace) -> Iterator[Note]:
         ranges = counted(len(left_open), "range was", "ranges were")
         fact = f"{ranges} never closed ({listed(unique(left_open['label']), 3)})"
         yield Note(f"{fact}. Such a range is taken to end at the next iteration, or else at the last event")
+    if trace.has_collects:
+        phases = Counter(trace.landmarks.filter(has_label(OPERATOR_DOMAIN, *DEFAULT_EXCLUDE))["label"])
+        if (on_cpu := phases[PLANNING_LABEL] - phases[EXECUTION_LABEL]) > 0:
+            fact = f"{counted(on_cpu, 'collect')} fell back to the CPU (ConvertIR ran without ExecuteIR)"
+            yield Note(fact, "no figure has that time", "`pl.GPUEngine(raise_on_fail=True)` says why")
     if rules.exclude:
         labels = trace.domain_ranges.filter(pl.col("role") != "window")["label"].unique().to_list()
         for name in rules.exclude:
@@ -6599,6 +6906,7 @@ def load(
     kvikio_domain: str = KVIKIO_DOMAIN,
     window: str | None = None,
     exclude: Sequence[str] | str | None = None,
+    time: str | None = None,
 ) -> Tables:
     """Read reports, exports or folders as one run, and give the tables that `cpr sql` sees as Polars frames.
 
@@ -6610,6 +6918,8 @@ def load(
     if isinstance(exclude, str):
         exclude = comma_separated(exclude)
     rules = Rules(domain, kvikio_domain, window, None if exclude is None else tuple(exclude))
+    if time is not None:
+        rules = rules._replace(time=time_stretch(time))
     notes: list[Note] = []
     storage = Storage(notes.append, spared=frozenset(typed_path(name).resolve() for name in names))
     with as_library():
@@ -6791,6 +7101,19 @@ def per_pass(sums: pl.DataFrame, windows: pl.DataFrame, by: Sequence[str], measu
 def pass_time(windows: pl.DataFrame) -> int:
     """How long one pass takes: each query's mean duration, summed. Parts that are means add up to this."""
     return round(grouped(windows, ["query"], mean=pl.mean("duration_ns"))["mean"].sum())
+
+
+def time_between_windows(trace: Trace) -> int:
+    """How long a report was recording between the first window and the last, and in none."""
+    gaps = coverage_of(trace.windows.distinct).gaps
+    recordings = [report.bounds for report in trace.reports]
+    in_a_report = [(pl.col("start") >= bounds.start) & (pl.col("end") <= bounds.end) for bounds in recordings]
+    return int(gaps.filter(pl.any_horizontal(in_a_report)).select(length().sum()).item())
+
+
+def share_between_windows(trace: Trace) -> float:
+    between = time_between_windows(trace)
+    return between / max(between + int(by_start(trace.windows.distinct).select(union_length()).item()), 1)
 
 
 def selected_totals(
@@ -7018,7 +7341,7 @@ ITERATION_KEYS = (*WINDOW, "duration_ns", "bytes_read", "spilled_bytes", *SPLIT,
 QUERY_KEYS = (
     *keys_of("query iterations cold_ns median_ns min_ns max_ns bytes_read top_operator"),
     *SPLIT,
-    *keys_of("failed spill_ns spilled_bytes"),
+    *keys_of("failed spill_ns spilled_bytes description"),
 )
 
 
@@ -7093,6 +7416,7 @@ def query_times(windows: pl.DataFrame) -> dict[Query, Row]:
             "median_ns": round(warm_median(samples)) if samples else None,
             "min_ns": min(samples, default=None),
             "max_ns": max(samples, default=None),
+            "description": iterations[-1]["description"],
         }
     return times
 
@@ -7357,7 +7681,7 @@ def call_totals(trace: Trace, selection: Selection, by: Sequence[str]) -> pl.Dat
     """
     operators = selection.operator
     windows = trace.select(selection)
-    if not selection.filtered:  # the calls outside every window lie among the others
+    if not trace.is_narrowed(selection):  # the calls outside every window lie among the others
         rows = call_sums(trace, by, operators=operators)
     elif not selection.mean and len(open_at_least(among(call_extents(trace), windows), 2)):
         rows = call_sums(trace, by, windows=windows["window"].to_list(), operators=operators)
@@ -7689,11 +8013,27 @@ def thread_causes(ranges: pl.DataFrame, calls: pl.DataFrame) -> pl.DataFrame:
     return stretches.with_columns(cause=cause_from_edge[kept], operator=innermost_operators(ranges, axis, edges[kept]))
 
 
+@remembered
+def working_extents(trace: Trace) -> pl.DataFrame:
+    tables = [trace.operators.lazy(), trace.table(KERNELS), trace.table(COPIES)]
+    return pl.concat([table.select(pl.min("start"), pl.max("end")) for table in tables]).drop_nulls().collect()
+
+
 def working_stretch(trace: Trace) -> Bounds:
     """From the first operator or GPU work to the last. With neither, it is the whole capture."""
-    tables = [trace.operators.lazy(), trace.table(KERNELS), trace.table(COPIES)]
-    extents = pl.concat([table.select(pl.min("start"), pl.max("end")) for table in tables]).drop_nulls().collect()
+    extents = working_extents(trace)
     return bounds_of(extents) if len(extents) else trace.bounds
+
+
+@remembered
+def gpu_burst(trace: Trace) -> pl.DataFrame:
+    """The `start` and `end` of the shortest stretch that holds 95% of the time of the kernels. Without any, no row."""
+    kernels = by_start(trace.events(KERNELS, ["start", "end"]).collect())
+    times = kernels["end"] - kernels["start"]
+    time_before = times.cum_sum() - times
+    last_needed = times.cum_sum().search_sorted(time_before + round(0.95 * int(times.sum())))
+    ends = pl.concat([kernels["end"].cum_max(), pl.Series([FOREVER])]).gather(last_needed)
+    return kernels.with_columns(end=ends).sort(length()).head(1)
 
 
 # ---- Causes: the events behind each
@@ -7739,7 +8079,7 @@ class CauseEvents:
         self.operator_names = trace.operators["operator"].unique().sort()
         numbers = self.operator_names.search_sorted(trace.operators["operator"]) + 1
         self.operator_numbers = trace.by_range(trace.operators, pl.lit(numbers).cast(pl.Int32))
-        self.stretch = None if trace.windows else working_stretch(trace)
+        self.stretch = working_stretch(trace) if trace.is_whole_capture else None
         self.evidence: list[pl.DataFrame] = []
         self.unexplained_calls: list[pl.DataFrame] = []  # waits, and calls during start-up or shut-down
         self.running: dict[int, Coverage] = {}
@@ -8162,12 +8502,6 @@ def cold_excess(trace: Trace, selection: Selection) -> ColdExcess:
     return ColdExcess(pass_time(cold) - pass_time(warm), dict(excess.most_common()))
 
 
-def table_of(paths: pl.Expr) -> pl.Expr:
-    """The table that a path is a part of: the path with its digits, hashes and partition values ignored."""
-    hashes = r"[0-9a-f]{8}(?:-[0-9a-f]{4}){3}-[0-9a-f]{12}|[0-9a-f]{16,}"
-    return paths.str.replace_all(r"=[^/]*/", "=/").str.replace_all(rf"{hashes}|[0-9]+", "")
-
-
 def crowded(spans: pl.DataFrame, keys: Sequence[str], count: int) -> pl.DataFrame:
     """As `open_at_least`, within each group of some keys. The rows have those keys too."""
     edges = {"start": pl.col("start").sort().slice(count - 1), "end": pl.col("end").sort().head(pl.len() - count + 1)}
@@ -8517,6 +8851,8 @@ class Run(NamedTuple):
     trace: Trace | None = None
     logged: RunInFile | None = None
     host_times: Mapping[Query, Mapping[str, int]] = {}  # of each operator in a sample, once the trace is dropped
+    descriptions: Mapping[Query, str] = {}  # of a script's queries
+    run_once: frozenset[Query] = frozenset()  # those whose samples are first iterations, as a script has no others
 
     @property
     def title(self) -> str:
@@ -8545,6 +8881,8 @@ class Run(NamedTuple):
             failed=self.failed | later.failed,
             logged=logged,
             host_times={**self.host_times, **later.host_times},
+            descriptions={**self.descriptions, **later.descriptions},
+            run_once=self.run_once | later.run_once,
         )
 
 
@@ -8600,6 +8938,9 @@ def run_of_trace(trace: Trace, selection: Selection, name: str, argument: str | 
         duration_ns=pl.when("sound", ~in_windows(trace.on_cpu)).then("duration_ns"),
         spilled_bytes=pl.when(~in_windows(trace.outside_recording)).then("spilled_bytes"),
     )
+    if trace.is_whole_capture:
+        windows = windows.with_columns(pl.col("duration_ns").clip(upper_bound=working_stretch(trace).duration))
+    takes_cold = not selection.warm and (trace.has_collects or not trace.windows)
     by_rank = dict(
         grouped(trace.windows.occurrences.filter(unclosed=False), ["window"], times=pl.col("duration_ns")).rows()
     )
@@ -8609,12 +8950,15 @@ def run_of_trace(trace: Trace, selection: Selection, name: str, argument: str | 
         record = Record(*(row[key] for key in (*WINDOW, "duration_ns", "spilled_bytes")))
         record = record._replace(rank_durations=by_rank.get(row["window"], ()))
         iterations.setdefault(record.query, []).append(record)
-        if row["warm"] and record.duration_ns:
+        if row["measured" if takes_cold else "warm"] and record.duration_ns:
             samples.setdefault(record.query, []).append(record)
     identity = frozenset(report.facts.session or report.capture.export_fingerprint for report in trace.reports)
     started = min((facts.utc_ns for facts in trace.facts if facts.utc_ns is not None), default=None)
     ended = None if started is None else started + trace.bounds.end
-    return Run(name, argument, identity, started, ended, setup_of(trace), iterations, samples, failed, trace=trace)
+    run = Run(name, argument, identity, started, ended, setup_of(trace), iterations, samples, failed, trace=trace)
+    descriptions = dict(windows.drop_nulls("description").select("query", "description").rows())
+    run_once = frozenset(samples.keys() - set(windows.filter("warm")["query"]))
+    return run._replace(descriptions=descriptions, run_once=run_once)
 
 
 def run_of_line(file: ResultsFile, line: LoggedLine, selection: Selection, file_name: str) -> Run:
@@ -8655,6 +8999,52 @@ def runs_on_line(runs: Sequence[Run], file: ResultsFile, number: int | None) -> 
     if not chosen:
         raise CprError(f"{file.path} has no run on line {number}; choose a line from 1 to {file.lines[-1].number}")
     return chosen
+
+
+class QueryNumbers:
+    """Gives the queries of several runs of a script the same numbers: those of the first run, and then new ones.
+
+    Queries are matched by their description. An edit or a setting can change that, so a sweep also matches `loosely`:
+    a query that is left over goes with the only one that is left over and has its tables, or else its operators.
+    """
+
+    def __init__(self, tell: Tell) -> None:
+        self.tell = tell
+        self.loosely = False
+        self.numbers: dict[str, Query] = {}  # by description
+        self.taken: set[Query] = set()
+
+    def renumber(self, trace: Trace) -> None:
+        if not trace.has_collects:
+            return
+        collects = trace.windows.occurrences
+        own = dict(collects.filter("is_numbered").select("description", "query").unique(maintain_order=True).rows())
+        if not self.taken:
+            self.numbers = own
+        self.taken |= {*self.numbers.values(), *collects.filter(is_numbered=False)["query"]}
+        if self.loosely:
+            self.match_by(list(own), lambda description: description.rpartition(": ")[0])
+            self.match_by(list(own), lambda description: description.rpartition(": ")[-1])
+        free_numbers = (number for number in map(str, itertools.count(1)) if number not in self.taken)
+        for description in own:
+            if description not in self.numbers:
+                self.numbers[description] = next(free_numbers)
+        trace.windows = trace.windows.renamed({query: self.numbers[description] for description, query in own.items()})
+
+    def match_by(self, descriptions: Sequence[str], part: Callable[[str], str]) -> None:
+        """Give each new description the number of the one left-over query that shares a part with it and no other."""
+        matched = {self.numbers.get(description) for description in descriptions}
+        left_over: dict[str, dict[Query, str]] = defaultdict(dict)
+        for description, query in self.numbers.items():
+            if query not in matched:
+                left_over[part(description)][query] = description
+        new = [description for description in descriptions if description not in self.numbers]
+        sharers = Counter(map(part, new))
+        for description in new:
+            if sharers[part(description)] == len(left_over[part(description)]) == 1:
+                ((query, before),) = left_over[part(description)].items()
+                self.numbers[description] = query
+                self.tell(Note(f"Query {query} is taken to be both `{before}` and `{description}`"))
 
 
 # ---- Which runs are the same
@@ -9107,7 +9497,7 @@ class Sweep:
 
     def slower_queries(self, candidate: Candidate) -> dict[Query, Judgement]:
         judgements = self.query_judgements(candidate)
-        return {query: judged for query, judged in judgements.items() if judged.verdict == "slower"}
+        return {query: judged for query, judged in judgements.items() if query and judged.verdict == "slower"}
 
     def ties_with(self, best: Candidate) -> list[Candidate]:
         """The set-ups whose totals are within the noise of one."""
@@ -9629,6 +10019,9 @@ def scope_footer(trace: Trace, selection: Selection, by: Sequence[str], *, has_m
 # ---- What the recording cannot show
 
 
+UNSEEN_OPTIONS = Note("A report records only variables", "options that were set in code or by flags cannot be seen")
+
+
 def domain_trouble(trace: Trace) -> Note | None:
     """Why a run has no operators, if it lacks their domain."""
     if trace.rules.domain in trace.domains:
@@ -9761,11 +10154,11 @@ def selection_notes(trace: Trace, selection: Selection) -> list[Note]:
 
 def window_notes(trace: Trace, _selection: Selection) -> list[Note]:
     """What bears on times that are clipped to the windows."""
-    if not trace.windows:
+    if not trace.windows and not trace.rules.time:
         could_be_elsewhere = trace.rules.domain != OPERATOR_DOMAIN and OPERATOR_DOMAIN in trace.domains
         where = f" in '{trace.rules.domain}'" if could_be_elsewhere else ""
         fact = f"There are no `Query N - Iteration M` ranges{where}"
-        return [Note(fact, "the whole capture counts as one iteration", "--window takes other ranges as iterations")]
+        return [Note(fact, "the whole capture counts as one iteration", "--window or --time chooses others")]
     occurrences = trace.windows.occurrences
     if occurrences.select("window", "process").is_duplicated().any():
         effect = "its duration is that of the longest repeat, while sums cover all"
@@ -9776,6 +10169,31 @@ def window_notes(trace: Trace, _selection: Selection) -> list[Note]:
         effect = "times are clipped to each iteration's longest process, and miss some work"
         return [Note("Processes are out of step", effect)]
     return []
+
+
+def between_text(trace: Trace) -> str:
+    """`1.20 s (64%)`: the time between the windows, and its share of that from the first to the last."""
+    return f"{time_text(time_between_windows(trace))} ({share_text(share_between_windows(trace))})"
+
+
+def script_lines(trace: Trace) -> Iterator[str]:
+    """For a script, a sentence on the time that is in no collect."""
+    if trace.has_collects and time_between_windows(trace):
+        yield f"Each collect is an iteration. The script's own code takes {between_text(trace)} between them."
+
+
+LABEL_THE_COLLECTS = 'put each in a range of its own: `with nvtx.annotate("load"): query.collect(...)`'
+
+
+def coverage_notes(trace: Trace, selection: Selection) -> Iterator[Note]:
+    """Notes on windows that leave out most of the run, and on collects that may have been taken as one wrongly."""
+    if share_between_windows(trace) > 0.5 and not trace.has_collects:
+        yield Note(f"{between_text(trace)} of the run lies between its iterations", "that is in no figure")
+    unnamed = trace.select(selection).filter("warm", is_named=False)
+    durations = grouped(unnamed, ["query"], times=pl.col("duration_ns"))
+    if mixed_up := [query for query, times in durations.rows() if has_a_pattern(times)]:
+        fact = f"The collects of {queries_text(mixed_up)} take turns at being slow, as different queries would"
+        yield Note(fact, remedy=f"To tell them apart, {LABEL_THE_COLLECTS}")
 
 
 def cold_notes(trace: Trace, selection: Selection, windows: pl.DataFrame) -> list[Note]:
@@ -9932,6 +10350,9 @@ def io_view(trace: Trace, selection: Selection, display: Display) -> Document:
 # ---- queries
 
 
+MANY_QUERIES = 30  # a terminal shows no more of a script's queries, and a page has a section for no more
+
+
 def spill_lines(row: Row) -> list[str]:
     if not (row["spill_ns"] or row["spilled_bytes"]):
         return []
@@ -9950,6 +10371,7 @@ QUERIES_REST_ON = (
     domain_notes,
     byte_notes,
     stray_notes,
+    coverage_notes,
     on_gpu_work("kernel and copy time are unknown, and count under the other parts"),
     spill_notes,
 )
@@ -9971,6 +10393,12 @@ def iterations_view(trace: Trace, selection: Selection, display: Display) -> Doc
     return listing(table, display, notes)
 
 
+def short_description(description: str) -> str:
+    """A query's description, which can list hundreds of tables."""
+    tables, colon, operators = description.rpartition(": ")
+    return listed(tables.split(", "), 4) + colon + operators
+
+
 def query_cells(trace: Trace, rows: pl.DataFrame, windows: pl.DataFrame) -> list[str | Cell]:
     if not trace.windows:
         return [computed_cell("Time", lambda row: row["median_ns"], "ns", "median_ns"), "bytes_read", "top_operator"]
@@ -9981,6 +10409,9 @@ def query_cells(trace: Trace, rows: pl.DataFrame, windows: pl.DataFrame) -> list
             return None
         return float(100 * (row["max_ns"] - row["min_ns"]) / row["median_ns"])
 
+    if trace.has_collects:
+        what = computed_cell("What it does", lambda row: short_description(row["description"]), key="description")
+        return ["query", what, "iterations", "cold_ns", "median_ns"]
     counts = ["iterations", "failed"] if rows["failed"].sum() else ["iterations"]
     return [
         "query",
@@ -9998,7 +10429,10 @@ def queries_footer(trace: Trace, rows: pl.DataFrame) -> Iterator[str]:
     times = [f"{time_text(time)} {name}" for name, time in totals.items() if time is not None]
     if len(rows) > 1 and times:
         yield f"Total of {len(rows)} queries: {', '.join(times)}."
-    if trace.windows:
+    if trace.has_collects:
+        yield "Warm is the median of the warm iterations, and Split their mean."
+        yield from script_lines(trace)
+    elif trace.windows:
         yield "Warm is the median of the warm iterations, and Spread their range. Read and Split are their means."
 
 
@@ -10011,6 +10445,8 @@ def queries_view(trace: Trace, selection: Selection, display: Display) -> Docume
     if windows["unclosed"].any():
         notes.append(Note("An iteration was cut short", "it counts in `iterations` and in none of the times"))
     table = Table(rows, ["query"], shown=query_cells(trace, rows, windows), bar=SPLIT, details=spill_lines)
+    if trace.has_collects and len(rows) > MANY_QUERIES:
+        table = table._replace(digest=table._replace(rows=ranked(rows, "median_ns"), default_limit=MANY_QUERIES))
     next_step = Shell(display.suggest("diagnose", *selection.as_flags()), "For what to fix first:")
     return listing(table, display, notes, [*queries_footer(trace, rows), next_step])
 
@@ -10329,6 +10765,10 @@ class ReadLimits:
         setup = diagnosis.setup
         names = [name for name in (POOL_THREADS, *IO_LIMITS.values()) if diagnosis.has_setting(name)]
         self.in_force = {name: setup.number(name) for name in names}
+        if diagnosis.is_script and setup.current(POOL_THREADS):  # its engine may have ignored the variable
+            threads = diagnosis.trace.rank_operators.group_by("process").agg(pl.n_unique("thread"))["thread"]
+            if setup.default(POOL_THREADS) in threads:
+                self.in_force[POOL_THREADS] = int(setup.default(POOL_THREADS))
         self.use = among(limit_use(diagnosis.trace, limits=self.in_force), diagnosis.windows)
         # Reads that outnumber a limit show that a flag or an option has changed it. Then its value is not known.
         if diagnosis.results is None:
@@ -10365,6 +10805,7 @@ class Diagnosis:
         self.display = display
         self.windows = trusted_windows(trace, selection)
         self.queries = unique(self.windows["query"])
+        self.descriptions = dict(self.windows.drop_nulls("description").select("query", "description").rows())
         self.cases_by_keys: dict[tuple[str, ...], list[Case]] = {}
 
     def cases(self, by: Sequence[str]) -> list[Case]:
@@ -10403,6 +10844,20 @@ class Diagnosis:
             gpu_memory=setup.gpu_memory or recorded.gpu_memory,
             is_remote=self.transports == {"remote"} if self.transports else setup.is_remote,
         )
+
+    def query_text(self, query: Query) -> str:
+        """`query 3`, with what it does if it is a script's."""
+        if query not in self.descriptions:
+            return f"query {query}"
+        return f"query {query} [{short_description(self.descriptions[query])}]"
+
+    @cached_property
+    def is_script(self) -> bool:
+        """Whether the program was anything but the benchmark runner."""
+        verdicts = {facts.is_runner for facts in self.trace.facts}
+        if self.results or True in verdicts:
+            return False
+        return False in verdicts or "window" not in self.trace.under(Rules()).landmarks["role"]
 
     @cached_property
     def is_streaming(self) -> bool:
@@ -10618,6 +11073,7 @@ class Advice(NamedTuple):
     proposed: Value | None = None
     default: Value = DEFAULT  # what the setting is taken to be where `current` is unknown
     env: str | None = None  # every variable that the change needs
+    code: str = ""  # the Python for a part of it that no variable can set
     command: str = ""
 
     @property
@@ -10720,7 +11176,26 @@ def more_reads_at_once(case: Case) -> Advice | None:
         if POOL_THREADS in changes:
             text += f" Each read needs one of the engine's {threads} threads, so {POOL_THREADS} must rise too."
     text += " More reads at once can hide the wait, but take more GPU memory."
+    if case.run.is_script and POOL_THREADS in changes:
+        return more_threads_in_python(case, name, changes, text)
     return change_setting(case, name, changes[name], text, also=changes)
+
+
+def more_threads_in_python(case: Case, name: str, changes: Mapping[str, Value], text: str) -> Advice:
+    """Advice to a script that needs more threads. Only the runner and `from_options` obey their variable."""
+    setup = case.run.setup
+    in_force = case.run.read_limits.in_force[name]
+    variables = assignments({key: value for key, value in changes.items() if key != POOL_THREADS}, setup)
+    engine = f'SPMDEngine(executor_options={{"{POOL_THREADS}": {changes[POOL_THREADS]}}})'
+    return Advice(
+        f'{text} With `engine="gpu"` no variable sets the threads, so make this engine and give it to each collect.',
+        setting=name if name == POOL_THREADS else IO_TASKS,
+        current=in_force if setup.current(name) == in_force else None,
+        proposed=changes[name],
+        default=in_force,
+        env=" ".join(variables) or None,
+        code=f"from cudf_polars.engine.spmd import SPMDEngine; engine = {engine}",
+    )
 
 
 def fewer_samples(case: Case) -> Advice | None:
@@ -11107,9 +11582,9 @@ def where_text(case: Case) -> str:
     if "operator" not in case.row and (operators := operators_text(case)):
         phrases.append(operators)
     if "query" not in case.row and len(case.run.queries) > 1 and case.row["at_most_ns"]:
-        query = case.row["top_query"]
+        query = case.run.query_text(case.row["top_query"])
         share = case.row["top_query_share"]
-        phrases.append(f"only in query {query}" if share >= 0.995 else f"most in query {query} ({share:.0%})")
+        phrases.append(f"only in {query}" if share >= 0.995 else f"most in {query} ({share_text(share)})")
     return f"{capitalised('; '.join(phrases))}." if phrases else ""
 
 
@@ -11120,7 +11595,7 @@ def case_title(case: Case, *, with_query: bool = True) -> str:
     elif "operator" in case.row and case.declared.has_operators:
         title += " outside operators"
     if with_query and case.row.get("query") is not None:
-        title += f", query {case.row['query']}"
+        title += f", {case.run.query_text(case.row['query'])}"
     return title
 
 
@@ -11137,19 +11612,19 @@ def finding_of(case: Case, whole: int) -> Finding:
         evidence=f"{sentence(evidence_text(case))}.",
         command=deeper_command(case),
         advice=advice.sentences,
-        paste=advice.env or advice.command,
+        paste=tuple(filter(None, (advice.code, advice.env, advice.command))),
     )
 
 
 def findings_of(cases: Iterable[Case], whole: int) -> list[Finding]:
     """The findings of some cases. Advice that would stand twice is given once, and then referred to."""
     findings = []
-    first_with_advice: dict[tuple[str, str], Finding] = {}
+    first_with_advice: dict[tuple[str, Sequence[str]], Finding] = {}
     for case in cases:
         finding = finding_of(case, whole)
         first = first_with_advice.setdefault((finding.advice, finding.paste), finding)
         if finding.advice and first is not finding:
-            finding = finding._replace(advice=f'The advice under "{first.title}" holds here too.', paste="")
+            finding = finding._replace(advice=f'The advice under "{first.title}" holds here too.', paste=())
         findings.append(finding)
     return findings
 
@@ -11165,7 +11640,7 @@ def finding_row(case: Case) -> Row:
     advice = advice_on(case) or Advice("")
     return case.row | {
         "evidence": evidence_text(case),
-        "advice": f"{advice.sentences} {advice.command}".strip() or None,
+        "advice": f"{advice.sentences} {advice.code or advice.command}".strip() or None,
         "command": deeper_command(case),
         "setting": advice.setting,
         "current": None if advice.current is None else value_text(advice.current),
@@ -11193,11 +11668,11 @@ def pass_text(diagnosis: Diagnosis) -> str:
     windows = diagnosis.windows
     time = time_text(diagnosis.pass_ns)
     if not diagnosis.trace.windows:
-        return f"The capture takes {time}."
+        return f"The {'stretch' if diagnosis.trace.windows.stretch else 'capture'} takes {time}."
     if len(diagnosis.queries) > 1:
         text = f"One pass, which runs each of the {len(diagnosis.queries)} queries once, takes {time}"
     else:
-        text = f"One iteration of {queries_text(diagnosis.queries)} takes {time}"
+        text = f"One iteration of {diagnosis.query_text(*diagnosis.queries)} takes {time}"
     if len(windows) > len(diagnosis.queries):
         return f"{text}. Figures are means, from {iterations_text(windows)}."
     return f"{text} when warm." if windows["warm"].all() else f"{text}."
@@ -11228,6 +11703,7 @@ def limit_text(diagnosis: Diagnosis, of_what: str) -> str:
 def diagnosis_leads(diagnosis: Diagnosis) -> Iterator[Block]:
     """How long the run takes, how much of that is start-up, and whether the GPU limits the rest."""
     yield pass_text(diagnosis)
+    yield from script_lines(diagnosis.trace)
     if startup := startup_case(diagnosis):
         amount = f"{time_text(startup.active_ns)} ({share_text(startup.active_ns / diagnosis.pass_ns)})"
         text = f"Start-up and shut-down take {amount}: {evidence_text(startup)}."
@@ -11260,21 +11736,77 @@ def cold_text(diagnosis: Diagnosis) -> Iterator[str]:
     yield f"{text}. To diagnose it, add `--iteration 0`."
 
 
-def how_to_confirm(diagnosis: Diagnosis, findings: Sequence[Finding]) -> Iterator[Block]:
-    if not any(finding.paste.startswith((ENGINE_PREFIX, RAPIDSMPF_PREFIX)) for finding in findings):
-        return
-    yield Shell(
-        diagnosis.display._replace(carried={}).suggest("sweep", inputs=["trial.jsonl"]),
-        "The effect of a setting is untested. To see whether it helps, run the benchmark twice with it and twice "
-        "without, each time with `-o trial.jsonl` and without nsys. Then:",
-    )
+def recorded_command(trace: Trace) -> ProfiledCommand:
+    """The command that made a run's first report. No export is made for this."""
+    capture = trace.first_report.capture
+    with suppress(CprError):
+        return profiled_command(capture.source, capture.storage._replace(no_export=True, tell=lambda _: None))
+    return ProfiledCommand([], None)
 
 
-def diagnosis_footer(diagnosis: Diagnosis, findings: Sequence[Finding]) -> Iterator[Block]:
+def script_steps(diagnosis: Diagnosis, advice: Advice | None) -> Iterator[Block]:
+    """The lines that record a script twice before a change and twice after it, and then judge that change."""
+    program = recorded_command(diagnosis.trace)
+    command = " ".join(map(shell_word, program.words or ["python", "YOUR_SCRIPT.py"]))
+    in_force = assignments(diagnosis.setup.settings, diagnosis.setup)
+    changed = [advice.env] if advice and advice.env else []  # of two values for one variable, a shell takes the later
+    is_an_edit = not advice or bool(advice.code)
+
+    def recordings(name: str, variables: Sequence[str]) -> str:
+        profile = f"nsys profile --trace=cuda,nvtx --force-overwrite true -o cpr-{name}-$n"
+        return f"for n in 1 2; do {' '.join([*variables, profile, command])}; done"
+
+    question = "To see whether an edit helps"
+    if advice:
+        question = f"The effect of a setting is untested. To see whether {advice.setting} helps"
+    yield Shell(recordings("before", in_force), f"{question}, record the script twice as it is:")
+    then = "Make the edit, and record it twice more:" if is_an_edit else "Then twice with the setting:"
+    yield Shell(recordings("after", in_force + changed), then)
+    labels = {name: f"{name}=" if is_an_edit else "" for name in ("before", "after")}
+    reports = [f"{label}cpr-{name}-{n}.nsys-rep" for name, label in labels.items() for n in (1, 2)]
+    for_new_reports = {
+        flag: value for flag, value in diagnosis.display.carried.items() if flag not in ("--sqlite", "--time")
+    }
+    yield Shell(diagnosis.display._replace(carried=for_new_reports).suggest("sweep", inputs=reports), "Then judge it:")
+    if program.lacks_secrets:
+        yield str(SECRETS_LEFT_OUT)
+
+
+def how_to_confirm(diagnosis: Diagnosis, cases: Sequence[Case], *, for_others: bool) -> Iterator[Block]:
+    """The steps that test the first advised setting. A page is `for_others`, who must not see the script's command."""
+    advice = next((advice for case in cases if (advice := advice_on(case)) and advice.setting), None)
+    if advice and not diagnosis.is_script:
+        yield Shell(
+            diagnosis.display._replace(carried={}).suggest("sweep", inputs=["trial.jsonl"]),
+            "The effect of a setting is untested. To see whether it helps, run the benchmark twice with it and twice "
+            "without, each time with `-o trial.jsonl` and without nsys. Then:",
+        )
+    elif advice and for_others:
+        command = diagnosis.display.suggest("diagnose", *diagnosis.selection.as_flags())
+        yield Shell(command, "The effect of a setting is untested. For the steps that test it:")
+    elif (advice or diagnosis.trace.has_collects) and not for_others:
+        yield from script_steps(diagnosis, advice)
+
+
+def burst_blocks(diagnosis: Diagnosis) -> Iterator[Block]:
+    """Where nearly all of a long capture's kernels run in one burst, the command that diagnoses only that."""
+    trace = diagnosis.trace
+    for start, end in gpu_burst(trace).rows() if trace.is_whole_capture else ():
+        if MS < end - start < working_stretch(trace).duration / 3:
+            step = 10 ** (len(str(end - start)) - 3)  # keeps three digits of its length
+            stretch = stretch_text(start // step * step, math.ceil(end / step) * step)
+            command = diagnosis.display.carrying("--time", stretch).suggest("diagnose")
+            yield Shell(
+                command, f"95% of the kernel time lies in one burst of {time_text(end - start)}. For only that:"
+            )
+
+
+def diagnosis_footer(diagnosis: Diagnosis, cases: Sequence[Case], *, for_others: bool = False) -> Iterator[Block]:
     yield ASSUMPTIONS
-    for paragraph in (*how_to_confirm(diagnosis, findings), *cold_text(diagnosis)):
-        yield ""
-        yield paragraph
+    steps = how_to_confirm(diagnosis, cases, for_others=for_others)
+    for paragraph in (cold_text(diagnosis), burst_blocks(diagnosis), steps):
+        if blocks := list(paragraph):
+            yield from ("", *blocks)
 
 
 def in_order_of(cases: Sequence[Case], by: Sequence[str], sort: str) -> list[Case]:
@@ -11301,7 +11833,7 @@ def diagnosis_blocks(diagnosis: Diagnosis, by: Sequence[str]) -> Iterator[Block]
     yield from findings
     if len(findings) < len(cases):
         yield f"Showing {len(findings)} of {len(cases):,} findings; --limit sets how many."
-    yield from diagnosis_footer(diagnosis, findings)
+    yield from diagnosis_footer(diagnosis, shown[: display.limit])
 
 
 FINDINGS_REST_ON = (
@@ -11309,6 +11841,7 @@ FINDINGS_REST_ON = (
     domain_notes,
     on_gpu_work("waiting for the GPU cannot be told from host work, and no saving is certain"),
     stray_notes,
+    coverage_notes,
 )
 
 
@@ -11319,6 +11852,8 @@ def diagnosis_notes(diagnosis: Diagnosis) -> Iterator[Note]:
     yield from cold_notes(trace, selection, windows)
     if len(unused := measured_windows(trace, selection).filter(~in_windows(windows))):
         yield Note(f"Left out of the findings, for the reasons above: {windows_text(trace, unused)}")
+    if diagnosis.results is None and diagnosis.is_streaming and setup_of(trace).set_in:
+        yield UNSEEN_OPTIONS
     if len(among(windows, trace.windows.overlapping)):
         yield Note("While iterations overlap, the findings of each take in all that runs, whichever query it is for")
     if len(windows) and trace.has_cuda and not gpu_is_known(trace, windows):
@@ -11574,7 +12109,7 @@ def clean_view(removed: Sequence[Row], _selection: Selection, display: Display) 
 
 COMPARE_KEYS = keys_of(
     "query base_ns new_ns change_pct low_pct high_pct base_n new_n verdict top_operator base_spikes new_spikes "
-    "base_spilled_bytes new_spilled_bytes strategy_change"
+    "base_spilled_bytes new_spilled_bytes strategy_change description"
 )
 MOVED_VERDICTS = ("slower", "faster", "unclear")
 GATE_SLOWER = 3  # exit statuses
@@ -11611,7 +12146,7 @@ class Side:
         prefix = self.title.lower()
         return {
             f"{prefix}_ns": geometric_mean(shown) if shown else None,
-            f"{prefix}_n": len(times),
+            f"{prefix}_n": 0 if query in self.run.run_once and len(times) == 1 else len(times),
             f"{prefix}_spikes": len(times) - len(kept) if kept else 0,
             f"{prefix}_spilled_bytes": mean_spill(self.run.samples.get(query) or cold),
         }
@@ -11648,6 +12183,7 @@ class Comparison:
         new = runs.new
         self.runs = runs
         self.with_cold = not selection.warm
+        self.descriptions = {**new.descriptions, **base.descriptions}
         self.selection = selection._replace(warm=False)  # it takes the warm iterations anyway, and must see the others
         self.base = Side("BASE", base, self.selection)
         self.new = Side("NEW", new, self.selection)
@@ -11737,7 +12273,7 @@ class Comparison:
         """A row with the COMPARE_KEYS for each query."""
         rows = []
         for query, judged in self.judgements.items():
-            row: Row = {"query": query, "verdict": judged.verdict}
+            row: Row = {"query": query, "verdict": judged.verdict, "description": self.descriptions.get(query)}
             row |= self.base.figures(query, judged.base, with_cold=self.with_cold)
             row |= self.new.figures(query, judged.new, with_cold=self.with_cold)
             if judged.change is None and row["base_ns"] and row["new_ns"] and judged.verdict != "failed":
@@ -11791,6 +12327,8 @@ def explanation(comparison: Comparison, row: Row) -> list[str]:
     """The lines under a query of `compare`."""
     query = row["query"]
     lines = strategy_and_spill_lines(comparison, row)
+    if row["description"]:
+        lines.insert(0, short_description(row["description"]))
     if row["verdict"] not in MOVED_VERDICTS:
         return lines
     for change in moved_with(comparison.cause_changes.get(query, []), row["change_pct"])[:1]:
@@ -11842,7 +12380,8 @@ def has_every_verdict(comparison: Comparison) -> Iterator[str]:
     if unknown == [None]:
         yield "there are no iterations, so mark some, or choose them with --window"
     elif few := [query for query in unknown if query not in mended]:
-        yield f"{queries_text(few)} had too few warm iterations, so record more"
+        remedy = "record the script 3 times into a folder for each side" if comparison.descriptions else "record more"
+        yield f"{queries_text(few)} had too few warm iterations, so {remedy}"
     if missing := [query for query in comparison.judgements if query not in comparison.new.run.iterations]:
         yield f"NEW lacks {queries_text(missing)}, so run it, or leave it out with --query"
     if comparison.unmatched:
@@ -11899,11 +12438,42 @@ def has_no_more_spikes(comparison: Comparison) -> Iterator[str]:
         yield f"NEW has {after} very slow iterations and BASE has {before}, so see if they recur"
 
 
+def can_tell_collects_apart(comparison: Comparison) -> Iterator[str]:
+    """Different queries can look alike. Pooled, they hide each other's changes, as noise or as spikes."""
+    unnamed = set()
+    for trace in comparison.traces:
+        unnamed |= set(trace.windows.distinct.filter(is_named=False)["query"])
+        if at_once := picked(comparison.selection.query, trace.windows.overlapping.filter(is_named=False)["query"]):
+            yield f"the collects of {queries_text(at_once)} run at the same time, so {LABEL_THE_COLLECTS}"
+
+    def has_odd_warm_up(query: Query) -> bool:
+        """Whether what was left out as the warm-up may be a query of its own: it is half of all, or got far slower."""
+        before, after = (
+            [record.duration_ns or 0 for record in side.run.iterations[query] if record not in side.run.samples[query]]
+            for side in comparison.sides
+        )
+        is_half = len(after) >= len(comparison.new.run.samples[query]) and comparison.selection.warmup == 1
+        return is_half or bool(before and after and min(after) > 2 * max(before))
+
+    def may_be_several(query: Query) -> bool:
+        judged = comparison.judgements[query]
+        before, after = (side.run.times(query) for side in comparison.sides)
+        in_turn = zip(before, after, strict=False)
+        share_a_spike = any(one not in judged.base and other not in judged.new for one, other in in_turn)
+        may_be_slower = judged.verdict == "unclear" and (judged.change or 0) > 0
+        return share_a_spike or may_be_slower or has_a_pattern(before) or has_a_pattern(after) or has_odd_warm_up(query)
+
+    judged_queries = comparison.queries_judged("~", *MOVED_VERDICTS)
+    if doubtful := [query for query in judged_queries if query in unnamed and may_be_several(query)]:
+        yield f"the collects of {queries_text(doubtful)} vary as different queries would, so {LABEL_THE_COLLECTS}"
+
+
 GATE_CONDITIONS = (
     is_another_recording,
     did_the_same_work,
     is_the_latest_run,
     has_every_verdict,
+    can_tell_collects_apart,
     ran_to_the_end,
     has_no_large_estimate,
     has_steady_iterations,
@@ -11982,12 +12552,16 @@ def iteration_notes(comparison: Comparison) -> Iterator[Note]:
     if few := [query for query in comparison.queries_judged("unknown") if query not in mended_queries(comparison)]:
         fact = f"Too few iterations to judge {counted(len(few), 'query', 'queries')}: a verdict needs 2 warm ones a run"
         remedy = f"Record at least {warmup + 2} iterations, and better {warmup + 5}"
+        if comparison.descriptions:
+            remedy = "Record the script 3 times into a folder for each side, and compare the folders"
+            remedy += f". If one query stands for different collects, {LABEL_THE_COLLECTS}"
         yield Note(f"{fact}. A run with none shows its cold time", remedy=remedy)
     if spiky := [row["query"] for row in comparison.rows if row["new_spikes"] > row["base_spikes"]]:
         fact = f"NEW has more spikes than BASE in {queries_text(spiky)}"
         yield Note(f"{fact}. Such slow iterations are ignored, but could be the change")
-    for query, judged in comparison.judgements.items():
-        if judged.verdict == "unclear" and judged.noise and judged.change:
+    for query in comparison.queries_judged("unclear")[:MANY_QUERIES]:
+        judged = comparison.judgements[query]
+        if judged.noise and judged.change:
             remedy = "At this --drift, more iterations will not tell"
             if enough := judged.noise.iterations_to_show(judged.change):
                 remedy = f"About {enough} warm iterations in each run would tell"
@@ -12009,6 +12583,15 @@ def comparison_notes(comparison: Comparison, by: Sequence[str]) -> Iterator[Note
         yield Note("BASE and NEW are the same recording")
     for side in comparison.sides:
         yield from side_notes(comparison, side)
+    if any(share_between_windows(trace) > 0.5 for trace in comparison.traces):
+        times = [f"{between_text(side.run.trace)} of {side.title}" for side in comparison.sides if side.run.trace]
+        fact = f"Time between the iterations is not compared: {', and '.join(times)}"
+        yield Note(f"{fact}. Work may only have moved there", urgent=not comparison.descriptions)
+    yield from (Note(capitalised(phrase)) for phrase in can_tell_collects_apart(comparison))
+    if any(trace.is_whole_capture for trace in comparison.traces):
+        yield Note("Start-up and shut-down are left out: times run from the first operator or GPU work to the last")
+    if "setup" in by and comparison.traces:
+        yield UNSEEN_OPTIONS
     if "cause" in by and base.trace and not any(trace.has_cuda for trace in comparison.traces):
         yield from gpu_notes(base.trace, comparison.selection, "waiting for the GPU cannot be told from host work")
     for other in comparison.other_work:
@@ -12029,7 +12612,8 @@ def moved_text(rows: Sequence[Row], verdict: str) -> Iterator[str]:
     moved = sorted((row for row in rows if row["verdict"] == verdict), key=lambda row: -abs(row["change_pct"]))
     if len(moved) == 1:
         (row,) = moved
-        yield f"Query {row['query']} is {abs(row['change_pct']):.0f}% {verdict} ({times_text(row)})."
+        what = f" [{short_description(row['description'])}]" if row["description"] else ""
+        yield f"Query {row['query']}{what} is {abs(row['change_pct']):.0f}% {verdict} ({times_text(row)})."
     elif moved:
         changes = [f"{row['query']} ({row['change_pct']:+.0f}%)" for row in moved]
         yield f"{len(moved)} queries are {verdict}: {listed(changes, 6)}."
@@ -12068,8 +12652,7 @@ def headline(comparison: Comparison) -> str:
         sentences.append(f"{which} changed by more than {100 * comparison.selection.threshold:g}%.")
     for what, queries in others.items():
         if queries:
-            subject = "The whole capture" if queries == [None] else capitalised(queries_text(queries))
-            sentences.append(f"{subject} {what}.")
+            sentences.append(f"{capitalised(queries_text(queries))} {what}.")
     return " ".join([*failures, *sentences])
 
 
@@ -12126,7 +12709,7 @@ def verdict_table(comparison: Comparison) -> Table:
     def is_unchanged(row: Row) -> bool:
         return row["verdict"] == "~" and not strategy_and_spill_lines(comparison, row)
 
-    return Table(
+    table = Table(
         frame_of(comparison.rows, COMPARE_KEYS),
         ["query"],
         shown=[
@@ -12141,6 +12724,10 @@ def verdict_table(comparison: Comparison) -> Table:
         brief=True,
         fold=Fold("unchanged", is_unchanged),
     )
+    if not comparison.descriptions or len(table.rows) <= MANY_QUERIES:
+        return table
+    most_moved = table.rows.sort(pl.col("verdict") == "~", -pl.col("change_pct").abs())
+    return table._replace(digest=table._replace(rows=most_moved, default_limit=MANY_QUERIES))
 
 
 def setup_cell(title: str, key: str) -> Cell:
@@ -12261,7 +12848,7 @@ class History:
         self.runs = group.runs
         self.title = title
         self.threshold = selection.threshold
-        self.selected = picked(selection.query, [query for query in queries_in(self.runs) if query is not None])
+        self.selected = picked(selection.query, queries_in(self.runs))
         histories = (QueryHistory(query, self.runs) for query in self.selected)
         self.queries = {history.query: history for history in histories if history.runs}
 
@@ -12288,7 +12875,7 @@ def late_change_notes(history: History) -> Iterator[Note]:
         if late := levels.late_change(history.threshold):
             first = len(levels.runs) - late.runs
             since = (levels.runs[first].name, levels.changed_at(first))
-            changes[since].append(f"query {query} ({as_percent(late.change):+.0f}%)")
+            changes[since].append(f"{queries_text([query])} ({as_percent(late.change):+.0f}%)")
     for (run, changed), queries in changes.items():
         fact = f"Since {run}, the time is far from its earlier level in {listed(queries)}"
         if changed:
@@ -12301,8 +12888,8 @@ def history_notes(history: History) -> Iterator[Note]:
     runs = history.runs
     needed = 2 * SHORTEST_STRETCH
     if without_windows := [run.name for run in runs if None in run.iterations]:
-        fact = f"Left out: {listed(without_windows, 3)}, with no `Query N - Iteration M` ranges"
-        yield Note(fact, remedy="See --window")
+        fact = f"There are no iterations in {listed(without_windows, 3)}"
+        yield Note(fact, "each has one time, without start-up and shut-down", "See --window")
     long_enough = {query for query, levels in history.queries.items() if len(levels.runs) >= needed}
     short = [query for query in history.selected if query not in long_enough]
     if len(runs) < needed:
@@ -12332,6 +12919,7 @@ def step_lines(step: Row) -> Iterator[str]:
 def history_table(history: History, steps: Sequence[Row], *, in_order_of_steps: bool) -> Table:
     """A sparkline for each query, over those of its steps that are shown."""
     lines: dict[Query, list[str]] = defaultdict(list)
+    descriptions = {query: text for run in history.runs for query, text in run.descriptions.items()}
     for step in steps:
         lines[step["query"]] += step_lines(step)
     rows = []
@@ -12339,6 +12927,8 @@ def history_table(history: History, steps: Sequence[Row], *, in_order_of_steps: 
         levels = [run.level(query) if query in run.samples else None for run in history.runs]
         latest = round(math.exp(history.queries[query].levels[-1]))
         rows.append({"query": query, "median_ns": latest, "history": sparkline(levels)})
+        if query in descriptions:
+            lines[query].insert(0, short_description(descriptions[query]))
     titles = [
         Column("median_ns", "Latest", "ns", ""),
         Column("history", f"{counted(len(history.runs), 'run')}, oldest first", "text", ""),
@@ -12395,6 +12985,9 @@ def trend_view(runs: Iterable[Run], selection: Selection, display: Display) -> D
 # ---- sweep
 
 SWEEP_QUERY_KEYS = keys_of("median_ns change_pct verdict")
+
+
+LABEL = "label"  # the name in a set-up of what the user wrote before `=`
 
 
 def setup_key(name: str) -> str:
@@ -12564,7 +13157,7 @@ def how_to_set(sweep: Sweep, candidate: Candidate) -> Iterator[Block]:
         yield Shell(" ".join(variables))
     if unset := [name for name, value in values.items() if value == DEFAULT]:
         yield f"Leave {listed(unset)} unset."
-    set_values = {name: value for name, value in values.items() if value != DEFAULT}
+    set_values = {name: value for name, value in values.items() if value != DEFAULT and name != LABEL}
     if by_hand := {name: value for name, value in set_values.items() if not candidate.variables([name])}:
         yield f"It also needs {values_text(by_hand)}, which no variable sets."
 
@@ -12592,7 +13185,8 @@ def winner_blocks(sweep: Sweep, display: Display) -> Iterator[Block]:
     before = sweep.base.complete_runs[-1].argument
     after = best.complete_runs[-1].argument
     if before and after:
-        flags = ["--ignore-setup"] if sweep.selection.ignore_setup else []
+        were_edited = sweep.base.complete_runs[-1].descriptions != best.complete_runs[-1].descriptions
+        flags = ["--ignore-setup"] if sweep.selection.ignore_setup or were_edited else []
         command = display.suggest("compare", *sweep.selection.as_flags(), *flags, inputs=[before, after])
         yield Shell(command, "For each query's change:")
 
@@ -12619,15 +13213,18 @@ def sweep_blocks(sweep: Sweep, title: str, rows: Mapping[Candidate, Row], displa
     yield table
     if len(sweep.candidates) == 1:
         yield "These runs have one set-up, so there is nothing to rank."
-        if not any(run.setup.settings for run in sweep.base.runs):
-            yield "A report records no settings: give the runner's results file, or use `cpr compare`."
+        if not any(run.logged for run in sweep.base.runs):
+            yield "To tell reports apart by an edit, label them: `before=a.nsys-rep after=b.nsys-rep`."
         yield ""
         return
     if len(base_values) == 2:
         yield from grid_blocks(sweep, *base_values)
     queries = counted(len(sweep.queries), "query", "queries")
     if sweep.queries:
-        total = f"Total is the sum of the warm medians of {queries}, as a geometric mean over the runs."
+        what = "the time without start-up" if sweep.queries == [None] else f"the sum of the warm medians of {queries}"
+        total = f"Total is {what}, as a geometric mean over the runs."
+        if any(run.run_once - {None} for run in sweep.base.runs):
+            total += " A query that runs once counts with that one time."
         yield f"{total} {run_noise_text(sweep)}"
         yield ""
     yield from winner_blocks(sweep, display)
@@ -12659,6 +13256,8 @@ def sweep_notes(sweep: Sweep) -> Iterator[Note]:
     if left_out := [query for query in sweep.selected if query not in sweep.queries]:
         fact = f"Not every set-up ran {queries_text(left_out)}"
         yield Note(f"{fact}. The totals cover only the queries that all ran, so check the best set-up on the rest")
+    if not all(run.logged for candidate in sweep.candidates for run in candidate.runs) and LABEL not in sweep.names:
+        yield UNSEEN_OPTIONS
     if sweep.base is not sweep.asked_base:
         yield Note("The base set-up has no total", f"changes are against that of {sweep.base.runs[0].name}")
 
@@ -12816,9 +13415,6 @@ def plan_view(recording: Recording, selection: Selection, display: Display) -> D
 # ---- html: the other views, on one page
 
 
-PAGE_QUERIES = 30  # that get a section each. A page's size and time stop growing there.
-
-
 def window_tables(trace: Trace, selection: Selection) -> Iterator[tuple[str, Table]]:
     """The tables of one selected window, each with its title."""
     if not domain_trouble(trace):
@@ -12844,8 +13440,8 @@ class Page:
         self.selection = selection
         self.display = display._replace(sort=None, limit=None, program="cpr")
         self.diagnosis = Diagnosis(self.trace, self.results, selection, self.display)
-        cases = cases_that_matter(self.diagnosis.cases(["cause"]), working_ns(self.diagnosis))
-        self.findings = findings_of(cases, working_ns(self.diagnosis))
+        self.cases = cases_that_matter(self.diagnosis.cases(["cause"]), working_ns(self.diagnosis))
+        self.findings = findings_of(self.cases, working_ns(self.diagnosis))
         self.comparison = None
         if base:
             new = run_of_trace(self.trace, selection, self.trace.name)
@@ -12915,7 +13511,7 @@ class Page:
             return
         yield from diagnosis_leads(self.diagnosis)
         yield from self.findings
-        yield from diagnosis_footer(self.diagnosis, self.findings)
+        yield from diagnosis_footer(self.diagnosis, self.cases, for_others=True)
 
     def query_findings(self, query: Query, windows: pl.DataFrame) -> list[Finding]:
         """The first few findings of one query, and those that the page's own findings link to."""
@@ -12961,6 +13557,8 @@ class Page:
             summary = [f"median {time_text(warm_median(samples['duration_ns'].to_list()))}"]
         else:
             summary = [time_text(middle["duration_ns"])]
+        if middle["description"]:
+            summary.insert(0, short_description(middle["description"]))
         change_words, blocks = self.change_blocks(query)
         summary += change_words
         if len(self.diagnosis.queries) > 1 and (findings := self.query_findings(query, windows)):
@@ -12983,7 +13581,7 @@ class Page:
             *rows.filter(pl.col("failed") > 0)["query"],
             *ranked(rows, "median_ns")["query"],
         ]
-        return unique(in_order)[:PAGE_QUERIES]
+        return unique(in_order)[:MANY_QUERIES]
 
     def blocks(self) -> Iterator[Block]:
         yield self.run_text()
@@ -13386,12 +13984,12 @@ def how_to_collect(counter: str) -> str:
 def counters_in(profile: Profile, names: Sequence[str], globs: str, tell: Tell, remedy: str = "") -> list[str]:
     """The counters that match some globs. A glob that matches none gets a note, and if all do, that is an error."""
     counters = matching(names, globs)
-    for glob in map(str.strip, globs.split(",")):
-        if not matching(names, glob):
-            fact = f"{profile.source.name} has no metric '{glob}'"
+    for wanted in map(str.strip, globs.split(",")):
+        if not matching(names, wanted):
+            fact = f"{profile.source.name} has no metric '{wanted}'"
             if not counters:
-                raise CprError(f"{fact}; {remedy or how_to_collect(glob)}")
-            tell(Note(fact, remedy=capitalised(remedy or how_to_collect(glob))))
+                raise CprError(f"{fact}; {remedy or how_to_collect(wanted)}")
+            tell(Note(fact, remedy=capitalised(remedy or how_to_collect(wanted))))
     return counters
 
 
@@ -14331,8 +14929,8 @@ def finding_text(finding: Finding, screen: Screen) -> Iterator[str]:
     yield screen.paint(f"  {printable(finding.command)}", "dim")
     if finding.advice:
         yield from screen.wrap(finding.advice, 2)
-    if finding.paste:
-        yield "    " + screen.paint(printable(finding.paste), "bold cyan")
+    for line in finding.paste:
+        yield "    " + screen.paint(printable(line), "bold cyan")
     yield ""
 
 
@@ -14446,7 +15044,7 @@ def markdown_paragraphs(block: Block, document: Document) -> list[str]:
                 markdown_text(f"{block.where} {block.evidence}".strip()),
                 markdown_code(block.command),
                 markdown_sentence(block.advice),
-                block.paste and markdown_code(block.paste),
+                *map(markdown_code, block.paste),
             ]
         case Lead():
             return [f"**{markdown_text(block.text)}**"]
@@ -15101,8 +15699,8 @@ def html_finding_title(finding: Finding, anchors: set[str]) -> str:
 def html_advice(finding: Finding) -> Iterator[str]:
     if finding.advice:
         yield f"<p>{html_sentence(finding.advice)}</p>"
-    if finding.paste:
-        yield f'<pre class="paste">{markup_text(finding.paste)}</pre>'
+    for line in finding.paste:
+        yield f'<pre class="paste">{markup_text(line)}</pre>'
 
 
 def html_gain(finding: Finding) -> Iterator[str]:
@@ -15337,6 +15935,7 @@ FLAGS = {
         "REGEX",
         regular_expression,
     ),
+    "--time": option("take one stretch as the only iteration: 2.1s-2.4s, or all", "FROM-TO", time_stretch),
     "--domain": option("NVTX domain of the operators (default: cudf_polars; `default` is the unnamed one)", "NAME"),
     "--kvikio-domain": option("NVTX domain of kvikio (default: libkvikio)", "NAME"),
     "--exclude": option("labels that are not operators (default: ConvertIR,ExecuteIR)", "A,B", comma_separated),
@@ -15383,7 +15982,7 @@ FLAGS = {
     "--ignore-memory-limit": switch("try a report that seems too large for this machine's memory"),
 }
 SHORT_FLAGS = {"--output": ["-o"]}
-LABEL_FLAGS = "--window --domain --kvikio-domain --exclude"
+LABEL_FLAGS = "--window --time --domain --kvikio-domain --exclude"
 SELECTION_FLAGS = f"--query --iteration --warm --warmup --results {LABEL_FLAGS}"
 SUMMING_FLAGS = f"--mean {SELECTION_FLAGS}"
 LAUNCH_FLAGS = "--launch --kernel --nvtx-range --grid --block --domain"
@@ -15391,7 +15990,7 @@ CACHE_FLAGS = "--parquet-cache --use-cache"
 EXPORT_FLAGS = f"--no-export --force-export --export-type {CACHE_FLAGS} --ignore-memory-limit"
 FORMATS = ("table", "json", "csv", "markdown", "envelope")
 # The options that a suggested command needs in order to mean the same
-CARRIED = ("domain", "kvikio_domain", "window", "exclude", "warmup", "sqlite", "threshold", "drift")
+CARRIED = ("domain", "kvikio_domain", "window", "time", "exclude", "warmup", "sqlite", "threshold", "drift")
 Options = TypeVar("Options", Rules, Selection, LaunchSelection, Display, Storage)
 
 
@@ -15429,6 +16028,7 @@ class Request:
         self.results_files: dict[Path, ResultsFile] = {}
         self.runs_by_file: dict[tuple[Path, str], list[Run]] = {}
         self.results: Results | None = None  # what --results says of the run
+        self.query_numbers = QueryNumbers(self.notes.append)
         self.verbatim: str | None = None  # text to write in place of the document
 
     @property
@@ -15444,6 +16044,9 @@ class Request:
         def as_typed(value: object) -> str:
             if isinstance(value, float):
                 return f"{100 * value:g}%"
+            match value:
+                case (int(start), int(end)):
+                    return stretch_text(start, end)
             return ",".join(value) if isinstance(value, tuple) else str(value)
 
         carried = {"--" + key.replace("_", "-"): as_typed(self.options[key]) for key in CARRIED if key in self.options}
@@ -15509,6 +16112,17 @@ def one_run(request: Request, *, guess: bool = False) -> Trace:
     return trace
 
 
+def one_run_or_whole_script(request: Request) -> Trace:
+    """As `one_run`, for `summary` and `io`. Unless asked about queries, they take a script whole, as NVIDIA's does."""
+    trace = one_run(request)
+    selection = request.build(Selection)
+    if not trace.has_collects or selection.filtered or not set(WINDOW).isdisjoint(selection.by):
+        return trace
+    remedy = "`--by query` or `--query N` takes them apart, and `cpr queries` lists them"
+    request.notes.append(Note("This is the whole script, with all its collects together", remedy=remedy))
+    return trace.under(trace.rules._replace(time=ALL_TIME))
+
+
 def one_recording(request: Request, *, guess: bool = True) -> Recording:
     trace = one_run(request, guess=guess)
     return Recording(trace, request.results)
@@ -15521,6 +16135,8 @@ def runs_named(request: Request, text: str, title: str = "", *, guess: bool = Fa
         request.reports.append(name.path)
         return request.logged_runs(name, title)
     trace = request.trace([text], borrow=True, guess=guess)
+    request.query_numbers.loosely |= "ignore_setup" in request.options
+    request.query_numbers.renumber(trace)
     trace.check(Selection())
     return [run_of_trace(trace, request.build(Selection), title or text, text)]
 
@@ -15594,7 +16210,7 @@ def distinct_inputs(texts: Sequence[str]) -> list[str]:
     return [paths[path] for path in unique([*older, *without_own_exports(list(paths))])]
 
 
-def many_runs(request: Request) -> Iterator[Run]:
+def many_runs(request: Request, labels: Mapping[str, str] | None = None) -> Iterator[Run]:
     """The runs that the arguments name, one at a time to bound memory. A run is named by its file, less any folder."""
     texts = distinct_inputs(request.names)
     if not texts:
@@ -15604,16 +16220,41 @@ def many_runs(request: Request) -> Iterator[Run]:
     files_by_name = Counter(path.name for path in unique(paths))
     for text, path in zip(texts, paths, strict=True):
         title = path_text(path.name if path.name and files_by_name[path.name] == 1 else path)
-        for run in runs_named(request, text, title):
+        for run in runs_named(request, text, title, guess=True):
             if run.trace:
                 notes = [*run_notes(run.trace), *window_doubts(run.trace, Selection())]
                 request.notes += [note._replace(run=title) for note in notes]
+            if labels:
+                run = run._replace(setup=run.setup._replace(platform={LABEL: labels[text], **run.setup.platform}))
             yield run
 
 
+NO_LABEL = "(none)"
+
+
+def labelled_inputs(texts: Sequence[str]) -> dict[str, str] | None:
+    """For arguments such as `before=a.nsys-rep`, each run's label. None if no argument has one."""
+    labels: dict[str, str] = {}
+    for text in texts:
+        match = re.fullmatch(r"(?s)(?P<label>[^=/]+)=(?P<run>.+)", text)
+        if not match or RunName.parse(text).path.exists():
+            labels.setdefault(text, NO_LABEL)
+            continue
+        # A shell does not expand a pattern that follows a label.
+        for name in sorted(glob.glob(str(typed_path(match["run"])))) or [match["run"]]:
+            if labels.setdefault(name, match["label"]) != match["label"]:
+                raise UsageError(f"{name} has two labels; give it one")
+    return None if set(labels.values()) <= {NO_LABEL} else labels
+
+
 def sweep_runs(request: Request) -> SweepRuns:
-    base = last_run(request, request.options["base"]) if "base" in request.options else None
-    return SweepRuns(many_runs(request), base)
+    request.query_numbers.loosely = True
+    base_name = request.options.get("base")
+    if labels := labelled_inputs(request.names):
+        request.options["reports"] = list(labels)
+        base_name = next((text for text, label in labels.items() if label == base_name), base_name)
+    base = last_run(request, base_name) if base_name else None
+    return SweepRuns(many_runs(request, labels), base)
 
 
 def one_profile(request: Request) -> Profile:
@@ -15682,6 +16323,7 @@ def write_page(request: Request, selection: Selection, _display: Display) -> Doc
     """The view of `html`. Its one row says what was written."""
     target = page_target(request)
     recording = one_recording(request)
+    request.query_numbers.renumber(recording.trace)  # first, so that it keeps the numbers that its commands take
     base = last_run(request, request.options["base"]) if "base" in request.options else None
     display = request.display()  # only now does it have the domain that was guessed
     page = page_view(recording, base, selection, display)
@@ -15723,11 +16365,8 @@ TWO_RUNS = Inputs(
     ],
     EXPORT_FLAGS,
 )
-MANY_RUNS = Inputs(
-    many_runs,
-    [Argument("RUN ...", "results files, FILE:LINE, reports, or folders that are each one run")],
-    EXPORT_FLAGS,
-)
+ANY_RUNS = "results files, FILE:LINE, reports, or folders that are each one run"
+MANY_RUNS = Inputs(many_runs, [Argument("RUN ...", ANY_RUNS)], EXPORT_FLAGS)
 ONE_PROFILE = Inputs(
     one_profile, [Argument("[REPORT ...]", "an .ncu-rep (default: the only one here)")], CACHE_FLAGS, LaunchSelection
 )
@@ -15746,7 +16385,10 @@ NO_TOPICS: Topics = {}
 
 TERMS = {
     "operator": "an NVTX range of cudf-polars, such as Join or Scan. ConvertIR and ExecuteIR are not operators",
-    "iteration": "a `Query N - Iteration M` range. An event belongs to the one that it overlaps most",
+    "iteration": "a `Query N - Iteration M` range, or in a script without those a collect. An event belongs to the one "
+    "that it overlaps most",
+    "query": "in a script, the collects that scan the same tables with the same kinds of operator. Digits in paths are "
+    "ignored. An NVTX range of your own around a collect names its query",
     "warm": "after a query's first iteration (--warmup), and neither failed nor cut short",
     "one pass": "each query once: the mean of its warm iterations, summed over the queries",
     "host time": "the time of an operator's ranges, summed over threads. A nested operator counts in its parent too",
@@ -15951,6 +16593,7 @@ COMMANDS = [
         ["report.nsys-rep --mean", "--query 3 --iteration 1 --detail", "workers/ --by process --total"],
         by=(*WINDOW, "process", "operator"),
         rests_on=(on_gpu_work("device times are unknown and are shown as 0"), stray_notes, attribution_notes),
+        inputs=ONE_RUN._replace(open=one_run_or_whole_script),
         topics=SUMMARY_TOPICS,
     ),
     Command(
@@ -15962,6 +16605,7 @@ COMMANDS = [
         ["--query 0 --iteration 1", "report.nsys-rep --by file", "report.nsys-rep --format json | jq .total_bytes"],
         by=IO_DIMENSIONS,
         rests_on=(byte_notes, domain_notes, scan_kernel_notes),
+        inputs=ONE_RUN._replace(open=one_run_or_whole_script),
     ),
     Command(
         "kernels",
@@ -16076,11 +16720,16 @@ COMMANDS = [
         "sweep",
         "Which settings are fastest, and is the difference real?",
         sweep_view,
-        (*SWEEP_KEYS, "query", *SWEEP_QUERY_KEYS),
+        (*SWEEP_KEYS, "query", *SWEEP_QUERY_KEYS, LABEL),
         f"--base --threshold --drift --ignore-setup --warm --warmup --query {LABEL_FLAGS}",
-        ["pdsh_results.jsonl", "pdsh_results.jsonl --base pdsh_results.jsonl:3 --by query"],
+        ["before='old-*.nsys-rep' after='new-*.nsys-rep'", "pdsh_results.jsonl --base pdsh_results.jsonl:3 --by query"],
         by=["query"],
-        inputs=MANY_RUNS._replace(open=sweep_runs),
+        inputs=Inputs(
+            sweep_runs,
+            [Argument("RUN ...", f"{ANY_RUNS}. LABEL=RUN names an edit, which no recording shows")],
+            EXPORT_FLAGS,
+        ),
+        custom=[Column(LABEL, "Label", "text", "what was written before `=` in the run's argument")],
         open_ended=True,
         flag_help={"--base": "a run with the set-up to compare against, such as FILE:LINE (default: the earliest run)"},
         topics=SWEEP_TOPICS,
