@@ -27,6 +27,7 @@ The file is in sections. Each uses only those above it.
     Statistics      the rules that `compare` and `trend` judge by
     Readers         nsys, SQLite, parquet, results files and the cache
     Attribution     launch to operator to window; `Trace` and `load`
+    Replay          the graph of what waited for what, its critical path, and playing it again
     Analyses        pure functions from a `Trace` and a `Selection` to a frame
     Views           each analysis arranged as a `Document`, with its notes
     Nsight Compute  the reader and the views of `cpr ncu`
@@ -59,6 +60,7 @@ import enum
 import fnmatch
 import gc
 import glob
+import heapq
 import importlib
 import io
 import itertools
@@ -218,6 +220,8 @@ CALL_KINDS = {  # a CUDA function is of the first kind whose pattern it matches,
     "load": "^cu(da)?(Module|Library|Link)",
 }
 GENERIC_KERNEL = r"_kernel_agent|(transform|static|dynamic|for_each\w*)_kernel\w*"  # Thrust's and CUB's
+UNTELLING_KERNEL = r"(?i)(device_|gpu_)?kernel_?\d*|main|run|operator ?\(\)"
+NCCL_KERNEL = r"(?i)^nccl"
 # The line that the benchmark runner prints for each iteration, and for a query that it could not run at all.
 RUNNER_LINE = (
     r"(?i)\bquery[= ](?P<query>\d{1,9}[a-z]{0,3}) (?:(?:- Iteration |iteration=)(?P<iteration>\d{1,9}) )?"
@@ -367,6 +371,10 @@ COLUMN_ROWS = [
     ("functor", "Functor", "text", "the kernel's name; for a generic Thrust or CUB kernel, the function that it ran"),
     ("blocks", "Blocks", "count", "thread blocks in the longest launch"),
     ("sm_fill_pct", "SM fill", "pct", "share of the GPU's SMs that had a block to run, as a mean weighted by time"),
+    ("alone_pct", "Alone", "pct", "share of their time in which no other kernel ran on that GPU"),
+    ("dram_pct", "DRAM", "pct", "memory bandwidth in use while they ran alone, of its peak; needs GPU metrics"),
+    ("sm_issue_pct", "Issue", "pct", "the SMs' issue rate while they ran alone, of its peak; needs GPU metrics"),
+    ("pcie_pct", "PCIe", "pct", "the link's throughput in their direction, of its peak; needs GPU metrics"),
     ("direction", "Direction", "text", "HtoD (host to device), DtoH, DtoD, PtoP and so on"),
     ("memory", "Memory", "text", "kind of memory; for a copy, that of the side which is not plain device memory"),
     ("target", "To GPU", "id", "physical GPU that was copied to; null for the host"),
@@ -426,6 +434,13 @@ COLUMN_ROWS = [
     ("current", "Now", "text", "its value in this run; null if neither --results nor the report shows it"),
     ("proposed", "Try", "text", "the value to try"),
     ("env", "Variable", "text", "the NAME=value words to put before your command"),
+    ("critical_ns", "On the path", "ns", "its time on the critical path: the chain of work that the run waited for"),
+    ("critical_pct", "Path %", "pct", "critical_ns as a share of one pass; these add up to 100"),
+    ("inferred", "Inferred", "bool", "whether only the timing shows that what follows waited for this"),
+    ("speedup", "Faster", "number", "how many times as fast the chosen work is taken to run"),
+    ("saved_ns", "Saved", "ns", "how much shorter one pass would be; negative if it would be longer"),
+    ("saved_pct", "Saved %", "pct", "saved_ns as a share of before_ns"),
+    ("replay_error_pct", "Replay error", "change", "how far a replay with nothing changed is from the recording"),
     # Plans
     ("node", "Node", "text", "id of the plan node; null for time that belongs to no single node"),
     ("parent", "Parent", "text", "id of the first node that reads this one"),
@@ -780,6 +795,9 @@ class Selection(NamedTuple):
     statement: str = ""
     threshold: float = 0.05
     drift: float | None = None
+    cause: str | None = None
+    faster: tuple[float, ...] = (2, 10)
+    path: bool = False
     gate: bool = False
     ignore_setup: bool = False
 
@@ -977,13 +995,14 @@ class Chart(NamedTuple):
 
 
 class Finding(NamedTuple):
-    """Something that takes time, what removing it would save, and what to try."""
+    """Something that takes time, its share of the critical path, and what to try."""
 
     cause: str
     title: str
+    critical: int | None  # None for what is on no path
     least: int
     most: int
-    whole: int  # the time of which those two are parts
+    whole: int  # the time of which those three are parts
     query: Query  # the one that would gain most
     where: str  # a sentence that names its leading operators and query, or nothing
     evidence: str
@@ -991,15 +1010,21 @@ class Finding(NamedTuple):
     advice: str = ""
     paste: Sequence[str] = ()  # the Python, the variables or the command that go with the advice
 
+    twice_as_fast: str = ""  # a sentence on what that would gain
+
     @property
-    def gain(self) -> str:
-        """`138 ms to 160 ms (34 to 40%)`, with one figure where the two are the same."""
-        bounds = (self.least, self.most)
-        if self.most and not self.least:
-            return f"up to {time_text(self.most)} ({100 * self.most / max(self.whole, 1):.0f}%)"
-        times = unique(time_text(bound) for bound in bounds)
-        shares = unique(f"{100 * bound / max(self.whole, 1):.0f}" for bound in bounds)
-        return f"{' to '.join(times)} ({' to '.join(shares)}%)"
+    def share(self) -> str:
+        """`138 ms (34%)`: its time on the critical path."""
+        if self.critical is None:
+            return f"up to {time_text(self.most)}"
+        return f"{time_text(self.critical)} ({share_text(self.critical / max(self.whole, 1))})"
+
+    @property
+    def bracket(self) -> str:
+        """A sentence on the least and the most that removing it would save."""
+        if not self.least:
+            return f"Removing it would save up to {time_text(self.most)}."
+        return f"Removing it would save {' to '.join(unique(map(time_text, (self.least, self.most))))}."
 
 
 class Lead(NamedTuple):
@@ -1075,6 +1100,9 @@ MEMORY_USAGE = "CUDA_GPU_MEMORY_USAGE_EVENTS"
 SAMPLES = "COMPOSITE_EVENTS"
 CALL_CHAINS = "SAMPLING_CALLCHAINS"
 OS_RUNTIME = "OSRT_API"
+SYNCHRONIZATION = "CUPTI_ACTIVITY_KIND_SYNCHRONIZATION"
+CUDA_EVENT = "CUPTI_ACTIVITY_KIND_CUDA_EVENT"
+GPU_METRICS = "GPU_METRICS"
 GPU_WORK_TABLES = (KERNEL, GRAPH, DECOMPRESS, MEMCPY, MEMSET)
 
 FIELD_TYPES = {  # the Polars type of each type of field
@@ -1259,6 +1287,19 @@ CUDA_CALLS = declare(
     public="query iteration process thread operator call kind function start_ns end_ns duration_ns load_ns",
 )
 LOADS = declare("loads", "Module loading and JIT compilation.", *SPAN, sources=(OVERHEAD,), on_demand=True)
+
+
+CALL_SUBJECTS = declare(
+    "call_subjects",
+    "The stream and the event that a call synchronises with, waits for or records.",
+    Field("process", "process", "that made the call"),
+    CORRELATION,
+    Field("stream", "id", "CUDA stream; null for none"),
+    Field("event", "id", "CUDA event; null for none"),
+    sources=(SYNCHRONIZATION, CUDA_EVENT),
+    row_bytes=40,
+    on_demand=True,
+)
 ALLOCATIONS = declare(
     "allocations",
     "Allocations, each lasting until it is freed, or with no end. A free that matches none is a row with no bytes.",
@@ -1408,6 +1449,15 @@ def call_cause_of(title: str, doc: str, kind: str, told_by: Evidence = Evidence.
 
 
 CAUSES = {  # where several hold for a thread, it has the first
+    "startup": Cause(
+        "Start-up and shut-down",
+        "a process's first CUDA call, if that takes over 100 ms. In a report with no iterations, also the time before "
+        "the first operator or GPU work, and after the last",
+        evidence=Evidence.FILLERS,
+        command="idle --gaps",
+        if_unexplained="nothing in the report says what fills it",
+        has_operators=False,
+    ),
     "spill": Cause(
         "Spilling",
         "a rapidsmpf spill, and the GPU work launched in it",
@@ -1487,16 +1537,25 @@ CAUSES = {  # where several hold for a thread, it has the first
         command="summary --by process --total",
         has_operators=False,
     ),
-    "startup": Cause(
-        "Start-up and shut-down",
-        "in a report with no iterations, the time before the first operator or GPU work, and after the last",
-        evidence=Evidence.FILLERS,
-        command="idle --gaps",
-        if_unexplained="nothing in the report says what fills it",
-        has_operators=False,
-    ),
 }
 CALL_CAUSES = tuple(name for name, cause in CAUSES.items() if cause.call_kind)
+
+
+WAITING = "waiting"  # a thread that waits has no cause, whatever range it is in
+NO_CAUSE = "none"
+CAUSE_CODES = {name: code for code, name in enumerate((WAITING, *CAUSES, NO_CAUSE))}  # the lowest code wins
+
+
+def cause_code(cause: str) -> pl.Expr:
+    return pl.lit(CAUSE_CODES[cause], pl.Int8)
+
+
+def has_cause(cause: str) -> pl.Expr:
+    return pl.col("cause") == CAUSE_CODES[cause]
+
+
+def cause_name(code: pl.Expr) -> pl.Expr:
+    return pl.lit(pl.Series(list(CAUSE_CODES))).gather(code)
 
 
 # ---- Settings and set-ups
@@ -1673,9 +1732,11 @@ class Measure(NamedTuple):
     max      of a column.
     longest  a column's value in the longest event. It needs LONGEST beside it.
     union    the length of the union of the intervals between two columns. It does not add.
-    share    a measure, in percent of its sum over all groups. Like the next three, it is worked out after adding.
+    pooled   a sum that is not divided by the number of iterations for a mean.
+    share    a measure, in percent of its sum over all groups. Like the next four, it is worked out after adding.
     percent  one measure in percent of another.
     mean     one measure over another, rounded.
+    sampled  a sum of samples over their number. It is unknown if there are too few.
     rate     one measure over another, per second. It is unknown if no time passed.
     """
 
@@ -1690,6 +1751,12 @@ def sum_of(key: str) -> Measure:
 
 def total_time(key: str) -> Measure:
     return Measure(key, "sum", ("duration_ns",))
+
+
+def sampled_measures(name: str) -> tuple[Measure, ...]:
+    """The measures that give `NAME_pct` from each event's `NAME_sum` and `NAME_samples`."""
+    parts = (f"{name}_sum", f"{name}_samples")
+    return (*(Measure(part, "pooled", (part,)) for part in parts), Measure(f"{name}_pct", "sampled", parts))
 
 
 def measure_keys(*measures: Measure) -> tuple[str, ...]:
@@ -1715,7 +1782,12 @@ GRID_MEASURES = (
     Measure("filled_ns", "known", ("filled_ns",)),  # each launch's time, scaled by the share of the SMs that it fills
     sum_of("with_grid_ns"),  # the time of the launches for which that share is known
     Measure("sm_fill_pct", "percent", ("filled_ns", "with_grid_ns")),
+    sum_of("alone_ns"),
+    Measure("alone_pct", "percent", ("alone_ns", "device_time_ns")),
+    *sampled_measures("dram"),
+    *sampled_measures("sm_issue"),
 )
+LINK_MEASURES = sampled_measures("pcie")
 COPY_MEASURES = (
     sum_of("count"),
     sum_of("bytes"),
@@ -2085,6 +2157,11 @@ class Pieces(NamedTuple):
         in_finished = np.append(0, np.cumsum(self.ends - self.starts))[finished]
         in_current = np.maximum(times - np.append(self.starts, FOREVER)[finished], 0)
         return np.asarray(in_finished + in_current)
+
+    def holding(self, times: Array) -> Array:
+        """For each time, the number of the piece that holds it, or -1."""
+        last_started = np.searchsorted(self.starts, times, side="right") - 1
+        return np.where(times < np.append(self.ends, -FOREVER)[last_started], last_started, -1)
 
 
 def active_times(spans: pl.DataFrame, windows: pl.DataFrame, group: pl.Expr) -> pl.DataFrame:
@@ -2593,6 +2670,7 @@ NSYS_TABLE = "|".join(
         *EXPORT_TABLES,
         *(table for kind in KINDS.values() for table in kind.sources),
         CALL_CHAINS,
+        GPU_METRICS,
     ]
 )
 PAGE_MARK = '<meta name="generator" content="cpr">'
@@ -3812,6 +3890,7 @@ class Facts(NamedTuple):
     has_nvtx: bool
     has_cuda: bool
     has_callbacks: bool
+    has_metrics: bool
     partial: str | None
     incomplete: bool
     unknown_work: list[str]
@@ -3967,6 +4046,7 @@ def read_facts(export: Export, tables: Frames, domains: Iterable[str], last_call
         has_nvtx=NVTX in export.schema,
         has_cuda=any(table.startswith("CUPTI_ACTIVITY") for table in export.schema),
         has_callbacks=bool(export.string_ids(*CALLBACK_WORDS)),
+        has_metrics=export.row_count(GPU_METRICS) > 0,
         partial=export.partial,
         incomplete=export.incomplete,
         unknown_work=unknown_work_tables(export),
@@ -4058,6 +4138,19 @@ def read_calls(export: Export) -> pl.DataFrame:
     loading = Coverage(axis.spans(loads))
     load_times = [loading.within(axis.spans(part)) for part in calls.iter_slices(2 * SLICE_ROWS)]
     return calls.with_columns(load_ns=pl.concat(load_times) if load_times else 0)
+
+
+def read_call_subjects(export: Export) -> pl.DataFrame:
+    """The table `CALL_SUBJECTS`. The export's `syncType` is unreliable, so what a call does goes by its name."""
+    ids = {"correlation": "correlationId", "stream": "streamId", "event": "eventId"}
+    wanted = {name: Wanted((column,), NO_CALL, "uint32") for name, column in ids.items()}
+    wanted["process"] = Wanted(("globalPid",), 0)
+    pieces = (piece for table in CALL_SUBJECTS.sources for piece in export.scan(table, wanted))
+    subjects = joined(pieces, dtypes_of(wanted))
+    subjects["process"] = process_of(subjects["process"])
+    adopt_orphans(export, [subjects])
+    rows = pl.DataFrame(subjects).unique(["process", "correlation"], keep="first", maintain_order=True)
+    return rows.with_columns(pl.when(pl.col(name) != NO_CALL).then(name) for name in ("stream", "event"))
 
 
 def read_allocations(export: Export) -> pl.DataFrame:
@@ -4177,11 +4270,47 @@ def read_profiler_work(export: Export) -> pl.DataFrame:
 ON_DEMAND_READERS = {
     CUDA_CALLS: read_calls,
     LOADS: read_loads,
+    CALL_SUBJECTS: read_call_subjects,
     ALLOCATIONS: read_allocations,
     CPU_SAMPLES: read_samples,
     OS_CALLS: read_os_calls,
     PROFILER_WORK: read_profiler_work,
 }
+
+
+# ---- GPU metrics: samples of the whole GPU, each in percent of the hardware's peak
+
+METRIC_NAMES = {  # newer reports spell them differently, and add a unit
+    "dram_read": r"(DRAM|VRAM) Read (Throughput|Bandwidth)",
+    "dram_write": r"(DRAM|VRAM) Write (Throughput|Bandwidth)",
+    "sm_issue": r"SM Issue",
+    "pcie_rx": r"PCIe RX Throughput",
+    "pcie_tx": r"PCIe TX Throughput",
+}
+
+
+class MetricSamples(NamedTuple):
+    metric: str
+    gpu: int
+    times: Array
+    values: Array
+
+
+def metric_samples(export: Export, metrics: Sequence[str]) -> Iterator[MetricSamples]:
+    """The samples of some of the METRIC_NAMES, in pieces. An hour has 500 million rows, so none is kept."""
+    described = export.small("TARGET_INFO_GPU_METRICS", "typeId", "metricId", "metricName")
+    meanings = {
+        (source, number): metric
+        for source, number, name in described
+        for metric in metrics
+        if re.fullmatch(rf"{METRIC_NAMES[metric]}( \[Throughput %\])?", str(name).strip())
+    }
+    columns = {"time": "timestamp", "source": "typeId", "number": "metricId", "value": "value"}
+    wanted = {name: Wanted((column,)) for name, column in columns.items()}
+    for piece in export.scan(GPU_METRICS, wanted, RowFilter("metricId", sorted({number for _, number in meanings}))):
+        for (source, number), metric in meanings.items():
+            rows = np.flatnonzero((piece["number"] == number) & (piece["source"] == source) & (piece["value"] >= 0))
+            yield MetricSamples(metric, source & 0xFF, piece["time"][rows] - export.shift, piece["value"][rows])
 
 
 # ---- The benchmark runner's results file: the set-up of a run
@@ -5008,7 +5137,7 @@ PLACEHOLDER = "..."  # stands for a value that may be a secret
 SHELL_WORD = r"""(?s)(?:"(?:\\.|[^"\\])*"|'[^']*'|\$\([^)]*\)|\\.|[^\s;])+"""
 SECRET_FLAG = r"--?[\w-]*(?i:secret|token|passw|credential|key)[\w-]*"
 VARIABLE_NAME = (
-    r"""(?:^-[a-z]|^|(?<=[=,\s'"(]))[A-Za-z_][\w.]*"""  # also as in -eNAME=value and --export=ALL,NAME=value
+    r"""(?:^-[a-z]|^|(?<=[=,\s'"(&;|`{]))[A-Za-z_][\w.]*"""  # also as in -eNAME=value and --export=ALL,NAME=value
 )
 
 
@@ -5378,14 +5507,19 @@ class Capture(CachedTables):
     def has_cached(self, kind: Kind) -> bool:
         return bool(Cache(self.source, self.storage, kind.name).find(export=self.export_fingerprint))
 
-    def read_on_demand(self, kind: Kind) -> pl.DataFrame:
-        def read(located: Located) -> pl.DataFrame:
+    def read_again(self, reader: Callable[[Export], T], kinds: Sequence[Kind] = ()) -> T:
+        """Read more from the export than the first read did. `kinds` are those that will be held in memory."""
+
+        def read(located: Located) -> T:
             export = open_export(located.export)
-            with room_to_read(export, [kind], insist=self.storage.ignore_memory_limit):
-                return ON_DEMAND_READERS[kind](export)
+            with room_to_read(export, kinds, insist=self.storage.ignore_memory_limit):
+                return reader(export)
 
         with self.reading_again():
             return self.renewing(read, locate_export(self.source, self.storage._replace(force_export=False)))
+
+    def read_on_demand(self, kind: Kind) -> pl.DataFrame:
+        return self.read_again(ON_DEMAND_READERS[kind], [kind])
 
 
 # ==== Attribution =====================================================================================================
@@ -5704,6 +5838,18 @@ def attribute(recorded: Frames, facts: Facts, rules: Rules) -> Frames:
 
 
 # ---- Windows, and what the operators in them add up to
+
+
+def grouped(table: Frame, keys: Sequence[str], **totals: pl.Expr) -> Frame:
+    """Totals by some keys, sorted by them with null last. With no keys there is one row."""
+    if not keys:
+        return table.select(**totals)
+    return table.group_by(keys).agg(**totals).sort(keys, nulls_last=True)
+
+
+def attach(rows: pl.DataFrame, other: pl.DataFrame, keys: Sequence[str]) -> pl.DataFrame:
+    """A left join that keeps the order, and in which null is a key like any other."""
+    return rows.join(other, on=keys, how="left", nulls_equal=True, maintain_order="left")
 
 
 def in_windows(windows: pl.DataFrame) -> pl.Expr:
@@ -6192,10 +6338,16 @@ def is_warm(is_sound: Truth, turn: Any, warmup: int) -> Truth:
     return is_sound & after_warmup
 
 
+def readers_of(capture: Capture) -> tuple[int, int]:
+    """Whether everyone may read a report, and whether its group may."""
+    mode = capture.source.stat().st_mode
+    return mode & 0o004, mode & 0o040
+
+
 def remembered(
     analysis: Callable[Concatenate[Trace, P], pl.DataFrame],
 ) -> Callable[Concatenate[Trace, P], pl.DataFrame]:
-    """Makes an analysis run once for a whole run, and keeps its result in the cache of the run's first report.
+    """Makes an analysis run once for a whole run, and keeps its result in the cache of the run's most private report.
 
     Most give small sums for every `window`, and callers filter those. Arguments must fit in JSON, or have a `checksum`.
     Each choice of positional arguments has a file of its own, so there must be few such choices. Keyword arguments
@@ -6209,7 +6361,8 @@ def remembered(
         depends_on = json.dumps([name, trace.rules, exports, question], default=lambda argument: argument.checksum)
         if depends_on not in trace.sums:
             make = partial(analysis, trace, *variant, **question)
-            trace.sums[depends_on] = trace.first_report.capture.derived_table(name, depends_on, make).collect()
+            most_private = min((report.capture for report in trace.reports), key=readers_of)
+            trace.sums[depends_on] = most_private.derived_table(name, depends_on, make).collect()
         return trace.sums[depends_on]
 
     return from_cache
@@ -6932,22 +7085,1077 @@ def load(
     return tables
 
 
+# ==== Replay ==========================================================================================================
+# A graph of what waited for what, its critical path, and playing it again with some work faster.
+#
+# Each process in each window is a `scope`, and nothing waits across scopes. Many scopes share one graph, so that its
+# cost follows the events and not the windows. Times count from the start of the scope's window.
+
+CLOCK_SKEW_NS = 5_000  # by which the GPU's times and the host's can disagree
+PROMPT_NS = 20_000  # work that can start does so within this time
+LONG_CALL_NS = 50_000  # a shorter call waited for nothing that is worth inferring
+WAKE_UP_NS = 300_000  # a call or a thread that waited goes on within this time
+DEVICE_WAIT = r"^cu(da)?(Device|Ctx|Thread)Synchronize|^cu(daFree|MemFree)(Host)?$"  # for all earlier GPU work
+POOLED_ALLOCATION = r"(Malloc|Alloc|Free)(FromPool)?Async"  # almost never waits for the GPU
+OS_WAIT = r"^(futex|pthread_(cond_\w*wait|join|mutex_lock|rwlock_\w+lock|barrier_wait)|sem_\w*wait)$"
+FILE_READ = r"^(p?readv?(64)?|fread)$"
+
+
+class ScopeEvents(NamedTuple):
+    """What a graph is made from. Each frame of events has `scope`, `start` and `end`.
+
+    On the host, `lane` numbers the threads of all scopes.
+    """
+
+    scopes: pl.DataFrame  # `window process duration_ns`; its row number is its `scope`
+    threads: pl.DataFrame  # the `thread` of each lane
+    stretches: pl.DataFrame  # of one `cause` and one `operator` on a `lane`, as `thread_causes` gives them
+    ranges: pl.DataFrame  # those that have a cause: `lane operator is_task is_request payload`
+    calls: pl.DataFrame  # `lane kind function cause operator`, and the `stream` and the `event` that the call is about
+    os_calls: pl.DataFrame  # `lane function`
+    work: pl.DataFrame  # `lane launch device stream engine need cause operator name_row direction is_cut`
+    migrations: pl.DataFrame
+
+
+def last_before(rows: pl.DataFrame, time: str, points: pl.DataFrame, at: str, *, by: str) -> pl.Series:
+    """For each point, the number of the row in its group whose time is the latest up to the point's, or null.
+
+    Both frames have the group in the column `by`. Of rows with the same time, the last is taken.
+    """
+    if not len(rows) or not len(points):
+        return unknown_rows(len(points))
+    times = rows[time].to_numpy()
+    groups, point_groups = (table[by].cast(pl.Int64).fill_null(-1).to_numpy() for table in (rows, points))
+    origin = int(times.min()) - 1
+    width = int(times.max()) - origin + 1
+    if width * int(max(groups.max(), point_groups.max()) + 2) >= FOREVER:
+        raise CprError("this stretch has too many threads and streams for its length; choose a part with --time")
+    keys = groups * width + (times - origin)
+    order = np.argsort(keys, kind="stable")
+    offsets = np.clip(points[at].fill_null(origin).to_numpy() - origin, 0, width - 1)
+    places = np.searchsorted(keys[order], point_groups * width + offsets, side="right") - 1
+    found = order[places]
+    return row_numbers(np.where((places >= 0) & (groups[found] == point_groups) & (point_groups >= 0), found, -1))
+
+
+def with_last(
+    points: pl.DataFrame, at: str, rows: pl.DataFrame, time: str, /, *, by: str, **columns: str
+) -> pl.DataFrame:
+    """The points, each with some columns of its row by `last_before`. The keywords are the names that these get."""
+    found = last_before(rows, time, points, at, by=by)
+    return points.with_columns(rows[column].gather(found).alias(name) for name, column in columns.items())
+
+
+def with_last_elsewhere(points: pl.DataFrame, at: str, finishes: pl.DataFrame) -> pl.DataFrame:
+    """The points, each with the `source_lane` and the time `at` of the last finish before it on another thread."""
+    finishes = finishes.sort("scope", "end").with_row_index("row")
+    changes_lane = pl.col("lane") != pl.col("lane").shift()
+    last_of_another_lane = pl.when(changes_lane).then(pl.col("row").shift()).forward_fill().over("scope")
+    finishes = finishes.with_columns(other_row=last_of_another_lane)
+    found = with_last(points, at, finishes, "end", by="scope", row="row", row_lane="lane", other_row="other_row")
+    rows = found.select(pl.when(pl.col("row_lane") == pl.col("lane")).then("other_row").otherwise("row")).to_series()
+    return points.with_columns(source_lane=finishes["lane"].gather(rows), at=finishes["end"].gather(rows))
+
+
+def dense_ids(rows: pl.DataFrame, *keys: str) -> pl.DataFrame:
+    """Each distinct row of some keys, with a number `id` that counts up from 0."""
+    return rows.select(keys).drop_nulls().unique().sort(keys).with_row_index("id")
+
+
+# ---- The GPU's side of the graph
+
+
+def stream_jobs(events: ScopeEvents) -> tuple[pl.DataFrame, pl.DataFrame]:
+    """The jobs of all streams, and the calls with the `queue` of their stream and the `record` that they wait for.
+
+    A job is a kernel or a copy, or a marker of no length where a stream was told to wait for an event. Jobs are in the
+    order of their `queue`, which numbers the streams of all scopes. `job` is their row number, `issued` when each
+    joined its stream, and `awaited` the job that a marker waits for.
+    """
+    keys = ["scope", "stream"]
+    queues = dense_ids(pl.concat([events.work.select(keys), events.calls.select(keys)]), *keys).rename({"id": "queue"})
+    work = events.work.join(queues, on=keys, maintain_order="left").sort("queue", maintain_order=True)
+    work = work.with_columns(issued=pl.col("launch").cum_max().over("queue"))
+    calls = events.calls.filter(pl.col("stream").is_not_null() | pl.col("event").is_not_null())
+    calls = attach(attach(calls, queues, keys), dense_ids(calls, "scope", "event"), ["scope", "event"])
+    is_record = pl.col("function").cast(pl.String).str.contains("EventRecord")
+    # Ids of events are reused, so a wait is for the latest record before it.
+    records = calls.filter(is_record)
+    calls = with_last(
+        calls.filter(~is_record), "start", records, "start", by="id", record_queue="queue", record="start"
+    )
+    markers = calls.filter(pl.col("function").cast(pl.String).str.contains("StreamWaitEvent")).drop_nulls(
+        ["queue", "record"]
+    )
+    markers = markers.select(
+        "scope", "lane", "queue", "record_queue", "record", "start", end="start", launch="start", issued="start"
+    )
+    jobs = pl.concat([work, markers], how="diagonal_relaxed")
+    jobs = (jobs.sort("queue", "issued", maintain_order=True) if len(markers) else jobs).with_row_index("job")
+    awaited = (
+        last_before(jobs, "issued", jobs.select("record", queue="record_queue"), "record", by="queue")
+        if len(markers)
+        else unknown_rows(len(jobs))
+    )
+    return with_marker_times(jobs.with_columns(awaited=awaited)), calls
+
+
+def with_marker_times(jobs: pl.DataFrame) -> pl.DataFrame:
+    """The jobs, where a marker lies at the time at which its stream could go on. That can rest on other markers."""
+    markers = jobs.filter(pl.col("record").is_not_null())
+    if not len(markers):
+        return jobs
+    ends = jobs["end"].to_list()
+    queues = jobs["queue"].to_list()
+    for job, awaited in markers.sort("issued", maintain_order=True).select("job", "awaited").iter_rows():
+        if job and queues[job - 1] == queues[job]:
+            ends[job] = max(ends[job], ends[job - 1])
+        if awaited is not None:
+            ends[job] = max(ends[job], ends[awaited])
+    times = pl.Series(ends, dtype=pl.Int64)
+    return jobs.with_columns(end=times, start=pl.when(pl.col("record").is_null()).then("start").otherwise(times))
+
+
+def with_launch_calls(jobs: pl.DataFrame, calls: pl.DataFrame) -> pl.DataFrame:
+    """The jobs, with the `call` that launched each, even from a call inside it, and when it was `handed_over`.
+
+    That is when the call returned, or when the job started if that was earlier. Without a call both are null.
+    """
+    jobs = with_last(jobs, "launch", calls, "start", by="lane", call="call", call_end="end")
+    has_call = pl.col("call_end") >= pl.col("launch")
+    handed_over = pl.min_horizontal("call_end", pl.max_horizontal("start", "launch"))
+    return jobs.with_columns(call=pl.when(has_call).then("call"), handed_over=pl.when(has_call).then(handed_over))
+
+
+def with_units(jobs: pl.DataFrame) -> pl.DataFrame:
+    """The jobs, with the `unit` of the GPU that each runs on, whether that `is_shared`, and its `alone_ns`.
+
+    Kernels share one unit, and the copies of each direction another. A unit whose jobs never overlap in the recording
+    runs one at a time. On any other, all slow down by the sum of their needs where that is over 1, and `alone_ns` is
+    a job's duration without that slowing.
+    """
+    keys = ["scope", "device", "engine"]
+    jobs = attach(jobs, dense_ids(jobs, *keys).rename({"id": "unit"}), keys)
+    real = jobs.drop_nulls("unit")
+    width = int(jobs["end"].to_numpy().max(initial=0)) + 1
+    starts, ends = (real["unit"].to_numpy().astype(np.int64) * width + real[key].to_numpy() for key in ("start", "end"))
+    needs = real["need"].to_numpy()
+    edges = np.concatenate([ends, starts])
+    order = np.argsort(edges, kind="stable")
+    steps = np.diff(edges[order], append=edges[order][-1:])
+    running = np.cumsum(np.repeat([-1, 1], len(real))[order])
+    crowding = np.maximum(np.cumsum(np.concatenate([-needs, needs])[order]).round(6), 1)
+    slowed_clock = np.empty(len(edges))
+    slowed_clock[order] = np.cumsum(steps * (running > 0) / crowding) - steps * (running > 0) / crowding
+    alone = slowed_clock[: len(real)] - slowed_clock[len(real) :]
+    shared_units = np.unique(edges[order][(running > 1) & (steps > CLOCK_SKEW_NS)] // width)
+    is_shared = pl.col("unit").is_in(shared_units.tolist()).fill_null(False)
+    alone_ns = pl.Series(np.zeros(len(jobs))).scatter(real["job"], np.maximum(alone, 0))
+    return jobs.with_columns(is_shared=is_shared, alone_ns=pl.when(is_shared).then(alone_ns).otherwise(length()))
+
+
+def job_waits(jobs: pl.DataFrame) -> pl.DataFrame:
+    """What each `job` waited for: a `source_job` or a `source_lane`, up to its time `at`, and the `lag` after that.
+
+    A wait `is_turn` if the job only queued for its unit, and `inferred` if only the timing shows it.
+    """
+    is_follower = (pl.col("queue") == pl.col("queue").shift()) & (
+        pl.col("end").shift() <= pl.col("start") + CLOCK_SKEW_NS
+    )
+    jobs = jobs.with_columns(
+        previous=pl.when(is_follower).then(pl.col("job").shift()),
+        previous_end=pl.when(is_follower).then(pl.col("end").shift()),
+        awaited_end=pl.col("end").gather(pl.col("awaited")),
+    )
+    jobs = jobs.with_columns(ready=pl.max_horizontal("handed_over", "previous_end", "awaited_end", 0))
+    held = held_jobs(jobs)
+    jobs = jobs.with_columns(
+        last_cause=pl.max_horizontal("ready", unknown_times(len(jobs)).scatter(held["job"], held["at"]))
+    )
+
+    def waits(time: str, **source: str) -> pl.DataFrame:
+        """The wait that ended last has the gap before the start. Another has its sort's usual gap, if that fits."""
+        gap = pl.col("start") - pl.col(time)
+        ended_last = pl.col(time) == pl.col("last_cause")
+        usual_gap = gap.filter(ended_last & pl.col("unit").is_not_null()).median().fill_null(0).cast(pl.Int64)
+        lag = pl.when(ended_last).then(gap).otherwise(pl.min_horizontal(gap, usual_gap, PROMPT_NS))
+        return jobs.lazy().drop_nulls(time).select("job", **source, at=time, lag=lag).collect()
+
+    recorded = [
+        waits("handed_over", source_lane="lane"),
+        waits("previous_end", source_job="previous"),
+        waits("awaited_end", source_job="awaited"),
+    ]
+    return pl.concat([*recorded, held], how="diagonal_relaxed")
+
+
+def unknown_times(count: int) -> pl.Series:
+    return pl.repeat(None, count, dtype=pl.Int64, eager=True)
+
+
+def held_jobs(jobs: pl.DataFrame) -> pl.DataFrame:
+    """The rows of `job_waits` for jobs that started after they were `ready`, as other streams' work held them up.
+
+    Such a job waited for the one that ended just before it started. Failing that, it waited for room beside the
+    kernel that was running then.
+    """
+    real = jobs.drop_nulls("unit").select("job", "scope", "unit", "is_shared", "start", "end", "ready")
+    late = real.filter(
+        pl.col("start") > pl.col("ready"), ~pl.col("is_shared") | (pl.col("start") > pl.col("ready") + PROMPT_NS)
+    )
+    delay = pl.col("start") - pl.col("ready")
+    gap = pl.col("start") - pl.col("at")
+    ended_just_before = (pl.col("at") > pl.col("ready")) & ((gap <= PROMPT_NS) | (gap <= NEGLIGIBLE * delay))
+    is_another = pl.col("source_job") != pl.col("job")
+
+    turns = with_last(late.filter(is_shared=False), "start", real, "end", by="unit", source_job="job", at="end")
+    turns = turns.filter(ended_just_before, is_another)
+    late = late.filter(delay > PROMPT_NS).join(turns, on="job", how="anti")
+    followers = with_last(late, "start", real, "end", by="scope", source_job="job", at="end")
+    followers = followers.filter(ended_just_before, is_another)
+    late = late.join(followers, on="job", how="anti").with_columns(at="start", before=pl.col("start") - 1)
+    squeezed = with_last(late, "before", real, "start", by="unit", source_job="job", source_end="end")
+    parts = [
+        turns.with_columns(is_turn=True),
+        followers.with_columns(is_turn=False),
+        squeezed.filter(pl.col("source_end") > pl.col("start")).with_columns(is_turn=False),
+    ]
+    return pl.concat(
+        part.select("job", "source_job", "at", "is_turn", lag=gap, inferred=~pl.col("is_turn")) for part in parts
+    )
+
+
+# ---- The host's side of the graph
+# In a wait, the thread of a `lane` does nothing from `since` until `until`. It waits for a `source_job`, or for the
+# time `at` on a `source_lane`. If that was over already, the wait has no length, but could have in a replay.
+
+
+def waits_for_jobs(calls: pl.DataFrame, jobs: pl.DataFrame, *, inferred: bool | pl.Expr) -> pl.DataFrame:
+    """The waits of some calls for their `source_job`. Where that outlasted the call, it was not waited for."""
+    calls = calls.drop_nulls("source_job")
+    calls = calls.with_columns(at=jobs["end"].gather(calls["source_job"]))
+    waited = calls.filter(pl.col("at") <= pl.col("end") + CLOCK_SKEW_NS)
+    until = pl.col("at").clip(pl.col("start"), pl.col("end"))
+    return waited.select("call", "lane", "source_job", "at", since="start", until=until, inferred=inferred)
+
+
+def stream_waits(calls: pl.DataFrame, named: pl.DataFrame, jobs: pl.DataFrame) -> pl.DataFrame:
+    """The waits for a stream or an event. `named` are the calls for which the report says which.
+
+    Any other wait for a stream is taken to be for the one on which its thread last launched.
+    """
+    named = named.filter(kind="sync").with_columns(
+        queue=pl.coalesce("record_queue", "queue"), issued_by=pl.coalesce("record", "start"), inferred=False
+    )
+    unnamed = calls.filter(
+        pl.col("function").cast(pl.String).str.contains("StreamSynchronize"), pl.col("stream").is_null()
+    )
+    unnamed = with_last(unnamed, "start", jobs, "launch", by="lane", queue="queue")
+    syncs = pl.concat([named, unnamed.with_columns(issued_by="start", inferred=True)], how="diagonal_relaxed")
+    syncs = with_last(syncs, "issued_by", jobs, "issued", by="queue", source_job="job")
+    return waits_for_jobs(syncs, jobs, inferred=pl.col("inferred"))
+
+
+def device_waits(calls: pl.DataFrame, jobs: pl.DataFrame) -> pl.DataFrame:
+    """The waits of the calls that wait for all earlier GPU work, as `cudaFree` does.
+
+    Each waits for the streams that got work since the call before it, and for the job of all that ends last.
+    """
+    barriers = calls.filter(pl.col("function").cast(pl.String).str.contains(DEVICE_WAIT))
+    if not len(barriers):
+        return waits_for_jobs(barriers.with_columns(source_job=pl.lit(None, pl.UInt32)), jobs, inferred=False)
+    work = jobs.drop_nulls("unit").select("job", "scope", "queue", "issued", "end")
+    # On a clock that runs backwards, the last call before a job is the next one after it.
+    backwards = barriers.with_columns(before=-pl.col("start"))
+    next_calls = with_last(
+        work.with_columns(before=-pl.col("issued")), "before", backwards, "before", by="scope", call="call"
+    )
+    stream_tails = next_calls.group_by("call", "queue").agg(source_job=pl.max("job")).drop("queue")
+    is_latest_so_far = pl.col("end") == pl.col("end").cum_max().over("scope")
+    latest_ends = work.sort("issued").filter(is_latest_so_far)
+    parts = [
+        barriers.join(stream_tails, on="call"),
+        with_last(barriers, "start", latest_ends, "issued", by="scope", source_job="job"),
+    ]
+    return waits_for_jobs(pl.concat(parts).unique(["call", "source_job"]), jobs, inferred=pl.col("kind") != "sync")
+
+
+def copy_waits(calls: pl.DataFrame, jobs: pl.DataFrame) -> pl.DataFrame:
+    """The waits of the copy calls that outlast their transfer's start: for the stream, and then for that transfer."""
+    previous = pl.when(pl.col("queue") == pl.col("queue").shift()).then(pl.col("job").shift())
+    transfers = jobs.with_columns(previous=previous).filter(pl.col("engine") > 0, pl.col("start") <= pl.col("call_end"))
+    transfers = transfers.select("call", "job", "previous", "handed_over").join(calls.filter(kind="copy"), on="call")
+    before = transfers.with_columns(source_job="previous", end="handed_over")
+    during = transfers.with_columns(source_job="job", start="handed_over")
+    return pl.concat([waits_for_jobs(part, jobs, inferred=False) for part in (before, during)])
+
+
+def inferred_call_waits(calls: pl.DataFrame, jobs: pl.DataFrame, known: pl.DataFrame) -> pl.DataFrame:
+    """The waits of long calls that `known` does not explain: for the call or the GPU work that ended just before."""
+    long_calls = calls.filter(length() >= LONG_CALL_NS)
+    function = pl.col("function").cast(pl.String)
+    is_pooled = function.str.contains(POOLED_ALLOCATION)
+    blockers = long_calls.filter(pl.col("kind").is_in(["alloc", "pinned", "load"]), ~is_pooled)
+    # Only the part of a call before it hands over its own work can be such a wait.
+    launches = (
+        jobs.filter(pl.col("call").is_in(long_calls["call"].to_list())).group_by("call").agg(pl.min("handed_over"))
+    )
+    long_calls = attach(long_calls, launches, ["call"]).with_columns(end=pl.coalesce("handed_over", "end"))
+    explained = known.join(long_calls.select("call", "end"), on="call").filter(pl.col("until") <= pl.col("end"))
+    long_calls = attach(long_calls, explained.group_by("call").agg(pl.max("until")), ["call"])
+    long_calls = long_calls.with_columns(began="start", start=pl.coalesce("until", "start")).filter(
+        length() >= LONG_CALL_NS
+    )
+    tail = pl.col("end") - pl.col("at")
+    ended_just_before = (tail <= WAKE_UP_NS) & (tail <= 2 * NEGLIGIBLE * length())
+
+    behind = with_last_elsewhere(long_calls.filter(pl.col("kind") != "sync"), "end", blockers).filter(ended_just_before)
+    behind = with_last(
+        behind.rename({"lane": "own_lane", "source_lane": "lane"}),
+        "began",
+        blockers,
+        "start",
+        by="lane",
+        held_until="end",
+    )
+    behind = behind.filter(pl.col("held_until") == pl.col("at"))  # it had begun before the call that it held up
+    others = long_calls.filter(~is_pooled).join(behind, on="call", how="anti")
+    others = with_last(
+        others, "end", jobs.drop_nulls("unit"), "end", by="scope", source_job="job", at="end", issued="issued"
+    )
+    others = others.filter(ended_just_before, (pl.col("issued") < pl.col("began")) | (pl.col("kind") == "sync"))
+    for_calls = behind.select(
+        "call", "at", lane="own_lane", source_lane="lane", since="start", until="at", inferred=True
+    )
+    return pl.concat([for_calls, waits_for_jobs(others, jobs, inferred=True)], how="diagonal_relaxed")
+
+
+def requests_of_tasks(tasks: pl.DataFrame, requests: pl.DataFrame) -> pl.Series:
+    """For each of kvikio's tasks, the row of the request that it is a part of. Requests have their scan's `deadline`.
+
+    A task's payload numbers its request, but a request does not have that number. They are served in order, so each
+    number goes to the earliest free request that can be its own. Failing that, a task goes to the latest request.
+    """
+    latest = last_before(requests, "start", tasks, "start", by="scope")
+    numbered = tasks.drop_nulls("payload").filter(pl.col("payload").n_unique().over("scope") > 1)
+    groups = grouped(numbered, ["scope", "payload"], start=pl.min("start"), end=pl.max("end"))
+    waiting: dict[int, deque[tuple[int, int, int]]] = defaultdict(deque)
+    for row, (scope, start, deadline) in enumerate(requests.select("scope", "start", "deadline").iter_rows()):
+        waiting[scope].append((row, start, deadline))
+    rows: list[int | None] = []
+    for scope, _, start, end in groups.iter_rows():
+        queue = waiting[scope]
+        while queue and queue[0][1] <= start and queue[0][2] < end:
+            queue.popleft()  # its scan was over too soon: the request was so small that it had no task
+        rows.append(queue.popleft()[0] if queue and queue[0][1] <= start else None)
+    groups = groups.select("scope", "payload", request=pl.Series(rows, dtype=pl.UInt32))
+    return attach(tasks, groups, ["scope", "payload"])["request"].fill_null(latest)
+
+
+def task_waits(events: ScopeEvents, blocks: pl.DataFrame) -> pl.DataFrame:
+    """The waits of kvikio's tasks for their request, and of the scan that made it for those tasks."""
+    tasks = events.ranges.filter("is_task")
+    requests = events.ranges.filter("is_request").sort("start")
+    requests = with_last(requests, "start", blocks, "start", by="lane", block_end="end")
+    is_in_a_scan = pl.col("block_end") > pl.col("end")
+    requests = requests.with_columns(deadline=pl.when(is_in_a_scan).then("block_end").otherwise(FOREVER))
+    rows = requests_of_tasks(tasks, requests)
+    made_by = requests.select(asker="lane", asked="start", returned="end", deadline="deadline")
+    tasks = tasks.hstack(made_by.select(pl.all().gather(rows))).filter(pl.col("asker") != pl.col("lane"))
+    tasks = with_last(tasks, "start", blocks, "start", by="lane", free="previous_end", block_start="start")
+    free = pl.when(pl.col("block_start") == pl.col("start")).then("free").otherwise("start")
+    asked = pl.min_horizontal("returned", "start")
+    beginnings = tasks.select("lane", since=free, until=pl.max_horizontal(free, asked), source_lane="asker", at=asked)
+
+    # The scan waits from the last thing that it did itself before the task ended.
+    ends = tasks.filter(pl.col("end") <= pl.col("deadline"), pl.col("deadline") < FOREVER)
+    ends = ends.select(lane="asker", source_lane="lane", at="end", returned="returned")
+    doings = pl.concat(rows.select("lane", "start", "end") for rows in (events.calls, requests)).join(
+        ends, on="lane", how="semi"
+    )
+    ends = with_last(ends, "at", doings, "start", by="lane", busy_until="end")
+    since = pl.max_horizontal("returned", "busy_until")
+    endings = ends.select(
+        "lane", "source_lane", "at", since=since, until=pl.max_horizontal(since, "at"), is_helped=True
+    )
+    return pl.concat([beginnings, endings], how="diagonal_relaxed").with_columns(inferred=True)
+
+
+def sleeps_of(events: ScopeEvents) -> pl.DataFrame:
+    """The OS calls in which a thread waits for another. One inside a CUDA call is that call's affair."""
+    sleeps = events.os_calls.filter(pl.col("function").cast(pl.String).str.contains(OS_WAIT), length() >= PROMPT_NS)
+    sleeps = with_last(sleeps, "start", events.calls, "start", by="lane", call_end="end")
+    return sleeps.filter(pl.col("call_end").fill_null(0) <= pl.col("start")).drop("call_end")
+
+
+def finishes_of(events: ScopeEvents, sleeps: pl.DataFrame) -> pl.DataFrame:
+    """The `scope`, `lane` and `end` of all that a thread can have finished when it wakes another."""
+    reads = events.os_calls.filter(pl.col("function").cast(pl.String).str.contains(FILE_READ))
+    spans = (events.ranges, events.calls, reads, sleeps.with_columns(end="start"))
+    return pl.concat(rows.select("scope", "lane", "end") for rows in spans).filter(pl.col("end") > 0)
+
+
+def sleep_waits(sleeps: pl.DataFrame, finishes: pl.DataFrame) -> pl.DataFrame:
+    """The waits in the OS for what another thread finished just before the sleeper woke."""
+    woken = with_last_elsewhere(sleeps, "end", finishes)
+    woken = woken.filter(pl.col("at") > pl.col("start"), pl.col("end") - pl.col("at") <= WAKE_UP_NS)
+    return woken.select("lane", "source_lane", "at", since="start", until="at", inferred=True, is_helped=True)
+
+
+def blocks_of(events: ScopeEvents) -> pl.DataFrame:
+    """Each thread's outermost ranges, and its calls and reads outside those: `scope lane start end is_range is_task`.
+
+    Each also has the `previous_end` on its thread, which is 0 for the first.
+    """
+    keys = ["scope", "lane", "start", "end"]
+    ranges = events.ranges.select(*keys, "is_task", is_range=True).sort("lane", "start", -pl.col("end"))
+    ranges = ranges.filter((pl.col("start") >= pl.col("end").cum_max().shift().over("lane")).fill_null(True))
+    reads = events.os_calls.filter(pl.col("function").cast(pl.String).str.contains(FILE_READ))
+    others = pl.concat([events.calls.select(keys), reads.select(keys)])
+    others = with_last(others, "start", ranges, "start", by="lane", range_end="end")
+    others = others.filter(pl.col("range_end").fill_null(-1) < pl.col("end")).select(
+        *keys, is_task=False, is_range=False
+    )
+    blocks = pl.concat([ranges, others]).sort("lane", "start", -pl.col("end"))
+    previous_end = pl.col("end").cum_max().shift(fill_value=0).over("lane")
+    return blocks.with_columns(previous_end=previous_end).filter(pl.col("start") >= pl.col("previous_end"))
+
+
+def hand_offs(blocks: pl.DataFrame, unawaited: pl.DataFrame) -> pl.DataFrame:
+    """The waits of outermost ranges for whatever finished last before they began.
+
+    That is another thread's range, or one of the `unawaited` jobs if no range ended just before.
+    """
+    ranges = blocks.filter("is_range", is_task=False)
+    begun = with_last_elsewhere(ranges, "start", ranges)
+    begun = with_last(begun, "start", unawaited, "end", by="scope", source_job="job", job_end="end")
+    last_on_host = pl.max_horizontal("at", "previous_end")
+    for_the_gpu = (pl.col("job_end") > last_on_host) & (pl.col("start") - last_on_host > WAKE_UP_NS)
+    for_the_gpu = for_the_gpu.fill_null(False)
+    waits = begun.select(
+        "lane",
+        source_job=pl.when(for_the_gpu).then("source_job"),
+        source_lane=pl.when(~for_the_gpu).then("source_lane"),
+        at=pl.when(for_the_gpu).then("job_end").otherwise("at"),
+        since="previous_end",
+    )
+    return waits.drop_nulls("at").with_columns(until=pl.max_horizontal("since", "at"), inferred=True)
+
+
+def wake_ups(blocks: pl.DataFrame, finishes: pl.DataFrame) -> pl.DataFrame:
+    """The waits of calls and reads that are outside every range, and follow a pause.
+
+    Such a pause can be the thread's own work. So it is a wait only if it is the thread's first, or another thread
+    finished something near its end. A thread that has no ranges is else started by one that is in a range then.
+    """
+    pause = pl.col("start") - pl.col("previous_end")
+    begun = blocks.with_columns(is_helper=~pl.col("is_range").any().over("lane")).filter(
+        pause >= WAKE_UP_NS, is_range=False
+    )
+    begun = with_last_elsewhere(begun, "start", finishes)
+    in_ranges = blocks.filter("is_range", is_task=False).sort("start")
+    in_ranges = in_ranges.filter(pl.col("end") == pl.col("end").cum_max().over("scope"))
+    begun = with_last(begun, "start", in_ranges, "start", by="scope", driver="lane", driver_end="end")
+    is_near = (pl.col("start") - pl.col("at") <= 2 * NEGLIGIBLE * pause).fill_null(False)
+    is_driven = (~is_near & pl.col("is_helper") & (pl.col("driver_end") > pl.col("start"))).fill_null(False)
+    waits = begun.filter(is_near | is_driven | (pl.col("previous_end") == 0)).select(
+        "lane",
+        source_lane=pl.when(is_driven).then("driver").otherwise("source_lane"),
+        at=pl.when(is_driven).then("start").otherwise("at"),
+        since="previous_end",
+    )
+    return waits.drop_nulls("at").with_columns(until="at", inferred=True)
+
+
+def thread_waits(
+    events: ScopeEvents, named_calls: pl.DataFrame, jobs: pl.DataFrame, blocks: pl.DataFrame
+) -> pl.DataFrame:
+    """All the waits of all threads. One `is_helped` if its source does a part of the waiting operator's work."""
+    long_or_waiting = events.calls.filter(
+        (length() >= LONG_CALL_NS) | pl.col("kind").is_in(["sync", "alloc", "pinned"])
+    )
+    known = pl.concat(
+        [
+            stream_waits(long_or_waiting, named_calls, jobs),
+            device_waits(long_or_waiting, jobs),
+            copy_waits(events.calls, jobs),
+        ],
+        how="diagonal_relaxed",
+    )
+    in_calls = pl.concat([known, inferred_call_waits(long_or_waiting, jobs, known)], how="diagonal_relaxed")
+    is_last_for_now = (pl.col("queue") != pl.col("queue").shift(-1)) | (pl.col("issued").shift(-1) > pl.col("end"))
+    drained = jobs.filter(is_last_for_now.fill_null(True)).drop_nulls("unit")
+    unawaited = drained.join(
+        in_calls.filter(pl.col("until") > pl.col("since")), left_on="job", right_on="source_job", how="anti"
+    )
+    parts = [in_calls, hand_offs(blocks, unawaited), task_waits(events, blocks)]
+    sleeps = sleeps_of(events)
+    if len(sleeps) or not blocks["is_range"].all():
+        finishes = finishes_of(events, sleeps)
+        parts += [sleep_waits(sleeps, finishes), wake_ups(blocks, finishes)]
+    waits = pl.concat(parts, how="diagonal_relaxed")
+    # Of one call's waits that begin together, only the last lets the thread go on.
+    until = pl.when(pl.col("call").is_null()).then("until").otherwise(pl.max("until").over("call", "since"))
+    return waits.with_columns(pl.col("is_helped").fill_null(False), until=until)
+
+
+def thread_segments(events: ScopeEvents, waits: pl.DataFrame, lanes: pl.DataFrame, width: int) -> pl.DataFrame:
+    """Each thread's time outside its waits, in segments of one `cause` and `operator`.
+
+    A gap is `untraced`, but `scan` on one of kvikio's threads, or where a thread that is waited for reads a file.
+    The threads lie one after another on one axis, each `width` long, and `start` and `end` are places on that.
+    """
+
+    def places(rows: pl.DataFrame, time: str) -> Array:
+        return np.asarray(rows["lane"].to_numpy().astype(np.int64) * width + rows[time].to_numpy())
+
+    helpers = waits.filter("is_helped").select(lane="source_lane")
+    reads = events.os_calls.filter(pl.col("function").cast(pl.String).str.contains(FILE_READ))
+    reads = reads.join(helpers, on="lane", how="semi")
+    reading = Pieces.union_of(places(reads, "start"), places(reads, "end"))
+    idle = Pieces.union_of(places(waits, "since"), places(waits, "until"))
+    stretches = events.stretches
+    busy = Pieces(places(stretches, "start"), places(stretches, "end"))
+    lives = Pieces(places(lanes.with_columns(start=0), "start"), places(lanes, "end"))
+    edges = np.sort(np.concatenate([*busy, *idle, *reading, *lives]), kind="stable")
+    is_kept = np.diff(edges) > 0
+    starts = edges[:-1][is_kept]
+    ends = edges[1:][is_kept]
+    is_kept = (lives.holding(starts) >= 0) & (idle.holding(starts) < 0)
+    starts = starts[is_kept]
+    rows = row_numbers(busy.holding(starts))
+    lane = (starts // width).astype(np.uint32)
+    is_reading = (reading.holding(starts) >= 0) | np.isin(lane, events.ranges.filter("is_task")["lane"].unique())
+    gap_cause = np.where(is_reading, CAUSE_CODES["scan"], CAUSE_CODES["untraced"]).astype(np.int8)
+    return pl.DataFrame({"start": starts, "end": ends[is_kept], "lane": lane}).with_columns(
+        cause=stretches["cause"].gather(rows).fill_null(pl.Series(gap_cause)),
+        operator=stretches["operator"].gather(rows).fill_null(0),
+    )
+
+
+def helped_operators(events: ScopeEvents, waits: pl.DataFrame, points: pl.DataFrame) -> pl.Series:
+    """For each `lane` and `time` on a thread that has no operator of its own, that of the next wait for that thread."""
+    has_operators = events.ranges.filter(pl.col("operator") > 0)
+    helped = waits.filter("is_helped").join(has_operators, left_on="source_lane", right_on="lane", how="anti")
+    helped = with_last(helped, "since", events.stretches, "start", by="lane", operator="operator")
+    claims = helped.select("operator", lane="source_lane", before=-pl.col("at"))
+    points = points.select("lane", before=-pl.col("time") - 1)
+    return with_last(points, "before", claims, "before", by="lane", operator="operator")["operator"].fill_null(0)
+
+
+# ---- The graph, and its critical path
+
+
+class Graph:
+    """What waited for what, in some scopes.
+
+    Its nodes are the `steps` of the threads, then the `jobs` of the GPUs, and last the end of each scope. A step lasts
+    from one wait of its thread to the next, so all its work is merged, and can be found among the `segments`. A node
+    starts once all of its `edges` have arrived. An edge leaves its `source` at the recorded time `at`, which may lie
+    inside it, and arrives a `lag` later.
+    """
+
+    def __init__(self, events: ScopeEvents) -> None:
+        self.scopes = events.scopes
+        self.threads = events.threads
+        self.width = int(self.scopes["duration_ns"].to_numpy().max(initial=0)) + 2
+        events = events._replace(calls=events.calls.with_row_index("call"))
+        jobs, named_calls = stream_jobs(events)
+        jobs = with_units(with_launch_calls(jobs, events.calls))
+        blocks = blocks_of(events)
+        waits = thread_waits(events, named_calls, jobs, blocks)
+        ends_of_lanes = pl.concat(rows.select("scope", "lane", "end") for rows in (blocks, events.calls, events.ranges))
+        self.lanes = ends_of_lanes.group_by("scope", "lane").agg(pl.max("end")).sort("lane")
+        self.waits = waits = self.within_lives(waits)
+        self.steps = self.steps_between(waits)
+        self.segments = thread_segments(events, waits, self.lanes, self.width)
+        self.jobs = jobs
+        self.add_helped_operators(events)
+        self.add_migrations(events.migrations)
+        self.calls = events.calls.select("call", "scope", "lane", "start", "end", "function", "cause", "operator")
+        self.first_job = len(self.steps)
+        self.first_end = self.first_job + len(jobs)
+        edges = pl.concat([*self.step_edges(), self.job_edges(), *self.end_edges()], how="diagonal_relaxed")
+        self.edges = self.without_cycles(edges.with_columns(pl.col("is_turn", "inferred").fill_null(False)))
+
+    def within_lives(self, waits: pl.DataFrame) -> pl.DataFrame:
+        """The waits that end before their thread's last event, and are for a time before that of their source's."""
+        lanes = self.lanes.select("lane", last="end")
+        waits = waits.join(lanes, on="lane").filter(pl.col("until") <= pl.col("last")).drop("last")
+        waits = waits.join(lanes, left_on="source_lane", right_on="lane", how="left")
+        return waits.filter(pl.col("source_lane").is_null() | (pl.col("at") <= pl.col("last"))).drop("last")
+
+    def steps_between(self, waits: pl.DataFrame) -> pl.DataFrame:
+        """Each `step` with its `scope`, `lane` and `start`, and the time `since` which its thread waited before it."""
+        starts = pl.concat(
+            [self.lanes.select("lane", since=0, until=0), waits.select("lane", "since", "until")],
+            how="vertical_relaxed",
+        )
+        steps = grouped(starts, ["lane", "until"], since=pl.min("since")).rename({"until": "start"})
+        # A wait that ends later can have begun earlier.
+        since = pl.max_horizontal(pl.col("since").cum_min(reverse=True), pl.col("start").shift(fill_value=0)).over(
+            "lane"
+        )
+        return attach(steps.with_columns(since=since), self.lanes.select("lane", "scope"), ["lane"]).with_row_index(
+            "step"
+        )
+
+    def add_helped_operators(self, events: ScopeEvents) -> None:
+        if not self.waits["is_helped"].any():
+            return
+        is_unowned = (pl.col("operator") == 0) & ~has_cause("untraced")
+        times = self.segments.select("lane", time=pl.col("start") % self.width)
+        helped = helped_operators(events, self.waits, times)
+        self.segments = self.segments.with_columns(operator=pl.when(is_unowned).then(helped).otherwise("operator"))
+        helped = helped_operators(events, self.waits, self.jobs.select("lane", time="launch"))
+        self.jobs = self.jobs.with_columns(operator=pl.when(is_unowned).then(helped).otherwise("operator"))
+
+    def add_migrations(self, migrations: pl.DataFrame) -> None:
+        """Give kernels and gaps the share of their time in which unified memory is `migrating`, and holds them up."""
+        self.segments = self.segments.with_columns(migrating=0.0)
+        self.jobs = self.jobs.with_columns(migrating=0.0)
+        if not len(migrations):
+            return
+
+        def on_axis(rows: pl.DataFrame) -> pl.DataFrame:
+            return rows.select(pl.col("start", "end") % self.width + pl.col("scope").cast(pl.Int64) * self.width)
+
+        def share(rows: pl.DataFrame, cause: str) -> pl.Expr:
+            covered = Coverage(on_axis(migrations)).within(on_axis(rows))
+            return pl.when(has_cause(cause)).then(pl.lit(covered) / length().clip(lower_bound=1)).otherwise(0.0)
+
+        gaps = attach(self.segments, self.lanes.select("lane", "scope"), ["lane"])
+        self.segments = self.segments.with_columns(migrating=share(gaps, "untraced"))
+        self.jobs = self.jobs.with_columns(migrating=share(self.jobs, "kernel"))
+
+    def sources_of(self, waits: pl.DataFrame, *, finished: bool) -> pl.Expr:
+        """The node of each `source_job` or `source_lane`. What was `finished` at the start of a step is the last's."""
+        points = waits.select(lane="source_lane", at=(pl.col("at") - int(finished)).clip(lower_bound=0))
+        steps = last_before(self.steps, "start", points, "at", by="lane")
+        return pl.coalesce(pl.col("source_job") + self.first_job, pl.lit(steps)).alias("source")
+
+    def step_edges(self) -> Iterator[pl.DataFrame]:
+        yield self.steps.filter(pl.col("start") > 0).select(target="step", source=pl.col("step") - 1, at="since", lag=0)
+        targets = last_before(self.steps, "start", self.waits, "until", by="lane")
+        lag = (pl.col("until") - pl.col("at")).clip(upper_bound=0)  # where the two clocks disagree
+        yield self.waits.select(self.sources_of(self.waits, finished=True), "at", "inferred", target=targets, lag=lag)
+
+    def job_edges(self) -> pl.DataFrame:
+        waits = job_waits(self.jobs)
+        source = self.sources_of(waits, finished=False)
+        return waits.select(source, "at", "lag", "inferred", "is_turn", target=pl.col("job") + self.first_job)
+
+    def end_edges(self) -> Iterator[pl.DataFrame]:
+        """A scope ends with the last of its threads and streams. GPU work that outlasts the window was not awaited."""
+        target = pl.col("scope") + self.first_end
+        last_steps = last_before(self.steps, "start", self.lanes, "end", by="lane")
+        yield self.lanes.select(target=target, source=last_steps, at="end", lag=0)
+        stream_tails = self.jobs.filter(is_cut=False).unique("queue", keep="last", maintain_order=True)
+        yield stream_tails.select(target=target, source=pl.col("job") + self.first_job, at="end", lag=0)
+
+    @cached_property
+    def starts(self) -> Array:
+        """When each node started in the recording. The ends of the scopes are at their windows' ends."""
+        return np.concatenate([self.steps["start"], self.jobs["start"], self.scopes["duration_ns"]]).astype(np.int64)
+
+    def without_cycles(self, edges: pl.DataFrame) -> pl.DataFrame:
+        """The edges that go forward in one order of all nodes. Only times that tie or are out of order lose any."""
+        edges = edges.drop_nulls(["source", "target"]).cast({"source": pl.Int64, "target": pl.Int64, "lag": pl.Int64})
+        issued = np.concatenate([self.steps["start"], self.jobs["issued"], np.full(len(self.scopes), FOREVER)])
+
+        def comes_first(values: Array) -> tuple[pl.Series, pl.Series]:
+            source, target = (pl.Series(values[edges[end].to_numpy()]) for end in ("source", "target"))
+            return source < target, source == target
+
+        starts_earlier, starts_together = comes_first(self.starts)
+        issued_earlier, issued_together = comes_first(issued)
+        by_number = edges["source"] < edges["target"]
+        return edges.filter(starts_earlier | (starts_together & (issued_earlier | (issued_together & by_number))))
+
+    def last_scopes(self, scope_ends: Array) -> pl.DataFrame:
+        """For each window, its `scope` that ends last, and that `end`."""
+        scopes = self.scopes.with_row_index("scope").with_columns(end=scope_ends)
+        return scopes.sort("end", descending=True, maintain_order=True).unique("window", keep="first").sort("window")
+
+    @cached_property
+    def last_arrivals(self) -> tuple[Array, Array]:
+        """For each node, the row of the edge whose wait ended last in the recording, or -1, and when that was."""
+        targets = self.edges["target"].to_numpy()
+        times = self.edges["at"].to_numpy()
+        latest = np.zeros(len(self.starts), np.int64)
+        np.maximum.at(latest, targets, times)
+        rows = np.full(len(self.starts), -1)
+        is_latest = np.flatnonzero(latest[targets] == times)
+        rows[targets[is_latest]] = is_latest
+        return rows, latest
+
+    def segments_in(self, visits: pl.DataFrame) -> pl.DataFrame:
+        """The `segments` of some visits to a `step` that last until `end`, clipped, each with its visit's columns."""
+        steps = self.steps.select(pl.col("lane", "start").gather(visits["step"]))
+        origin = steps["lane"].cast(pl.Int64) * self.width
+        pairs = overlaps(pl.DataFrame({"start": origin + steps["start"], "end": origin + visits["end"]}), self.segments)
+        found = self.segments.drop("start", "end")[pairs["right"]].with_columns(segment=pairs["right"])
+        return visits.drop("end")[pairs["left"]].hstack(found).hstack(pairs.select(pl.col("start", "end") % self.width))
+
+    def critical_path(self) -> pl.DataFrame:
+        """For each window, the chain that ends it: `window scope lane job start end cause operator name_row`.
+
+        The rows add up to the window. One is `inferred` if only the timing shows that the next waited for it.
+        """
+        edge_rows, latest = self.last_arrivals
+        sources = np.append(self.edges["source"].to_numpy(), -1)[edge_rows].tolist()
+        last_scopes = self.last_scopes(latest[self.first_end :])
+        waiters = []
+        scopes: list[int] = []
+        for scope in last_scopes["scope"]:
+            node = self.first_end + scope
+            while node >= 0:
+                waiters.append(node)
+                node = sources[node]
+            scopes += [scope] * (len(waiters) - len(scopes))
+        rows = row_numbers(edge_rows[waiters])
+        visits = self.edges.select(pl.col("source", "at", "inferred").gather(rows)).with_columns(
+            scope=pl.Series(scopes, dtype=pl.UInt32), next_start=pl.Series(self.starts[waiters])
+        )
+        visits = visits.with_columns(end=pl.min_horizontal(pl.col("at").fill_null(0), "next_start"))
+        on_threads = self.segments_in(
+            visits.filter(pl.col("source") < self.first_job).select("scope", "end", "inferred", step="source")
+        )
+        on_gpus = visits.filter(pl.col("source") >= self.first_job).select(
+            "scope", "end", "inferred", job=pl.col("source") - self.first_job
+        )
+        on_gpus = on_gpus.hstack(
+            self.jobs.select("start", "cause", "operator", "name_row", "migrating")[on_gpus["job"]]
+        )
+        traced = pl.concat([on_threads.drop("step", "segment"), on_gpus], how="diagonal_relaxed").filter(length() > 0)
+        path = with_gaps(traced, last_scopes)
+        return path.with_columns(self.scopes["window"].gather(path["scope"]))
+
+
+def with_gaps(traced: pl.DataFrame, scopes: pl.DataFrame) -> pl.DataFrame:
+    """The parts of a path in order, with a row of `untraced` time wherever none of them runs."""
+    stops = scopes.select("scope", start="duration_ns", end="duration_ns")
+    rows = pl.concat([traced, stops], how="diagonal_relaxed").sort("scope", "start")
+    gaps = rows.select("scope", start=pl.col("end").shift(fill_value=0).over("scope"), end="start")
+    gaps = gaps.with_columns(cause=cause_code("untraced"), operator=0, migrating=0.0, inferred=False)
+    return pl.concat([rows, gaps], how="diagonal_relaxed").filter(length() > 0).sort("scope", "start")
+
+
+# ---- Playing it again
+
+MERGED_FROM = 20_000  # jobs in one window, from which runs of them are merged
+
+
+class Pace(NamedTuple):
+    """How long each part of a graph takes in a replay, as a multiple of its recorded time."""
+
+    segments: Array
+    jobs: Array
+    gaps: float
+
+    def equals(self, other: Pace) -> bool:
+        are_parts_equal = np.array_equal(self.segments, other.segments) and np.array_equal(self.jobs, other.jobs)
+        return are_parts_equal and self.gaps == other.gaps
+
+
+class Schedule(NamedTuple):
+    """A graph as the numbers that `play` needs. A job that is no part of a unit has the unit -1."""
+
+    earliest: Array  # for each node, when it starts if nothing holds it up
+    work: Array
+    unit: Array
+    need: Array
+    is_shared: Array
+    turn_lag: Array  # how long it takes to start once its turn has come
+    ports: Array  # for each edge, twice its source, and 1 more if it leaves at that source's end
+    targets: Array
+    delays: Array  # from the source's start or end to its arrival
+    edge_rows: Array  # in the graph's `edges`
+    nodes: Array  # for each node, which of the graph's it is
+
+
+class SharedUnit:
+    """A unit whose running jobs all slow down by the sum of their needs, where that is over 1."""
+
+    def __init__(self) -> None:
+        self.running: list[tuple[float, int, float]] = []  # a heap of: the `progress` at which it ends, node, need
+        self.progress = 0.0  # the work that a job which had always been running would have done
+        self.load = 0.0
+        self.now = 0.0
+        self.due = -1.0  # when its next job ends
+
+    def advance(self, now: float) -> None:
+        self.progress += (now - self.now) / max(self.load, 1)
+        self.now = now
+
+    def admit(self, now: float, node: int, work: float, need: float) -> None:
+        self.advance(now)
+        heapq.heappush(self.running, (self.progress + work, node, need))
+        self.load += need
+
+    def release(self, now: float) -> int:
+        self.advance(now)
+        _, node, need = heapq.heappop(self.running)
+        self.load = self.load - need if self.running else 0.0
+        return node
+
+    def next_end(self) -> float:
+        self.due = self.now + max(self.running[0][0] - self.progress, 0) * max(self.load, 1)
+        return self.due
+
+
+class Outcome(NamedTuple):
+    """When each node of a schedule started and ended, and what it last waited for."""
+
+    starts: list[float]
+    ends: list[float]
+    last_edges: list[int]  # -1 for none
+    turns_after: dict[int, int]  # for a job that queued for its unit, the job before it
+
+
+def play(schedule: Schedule) -> Outcome:
+    """Start each node as soon as its edges have arrived and its unit has room."""
+    count = len(schedule.work)
+    order = np.argsort(schedule.ports, kind="stable")
+    first_edges = np.searchsorted(schedule.ports[order], np.arange(2 * count + 1)).tolist()
+    edges, targets, delays = order.tolist(), schedule.targets.tolist(), schedule.delays.tolist()
+    work, units, needs = schedule.work.tolist(), schedule.unit.tolist(), schedule.need.tolist()
+    is_shared, turn_lags = schedule.is_shared.tolist(), schedule.turn_lag.tolist()
+    waiting = np.bincount(schedule.targets, minlength=count)
+    outcome = Outcome(schedule.earliest.tolist(), [0.0] * count, [-1] * count, {})
+    starts, ends, last_edges, turns_after = outcome
+    agenda = sorted((starts[node], node) for node in np.flatnonzero(waiting == 0).tolist())  # ~unit: a job there ends
+    missing = waiting.tolist()
+    shared_units: dict[int, SharedUnit] = defaultdict(SharedUnit)
+    last_jobs: dict[int, int] = {}  # of each unit that runs one at a time
+
+    def leave(port: int, time: float) -> None:
+        for edge in edges[first_edges[port] : first_edges[port + 1]]:
+            target = targets[edge]
+            if time + delays[edge] >= starts[target]:
+                starts[target] = time + delays[edge]
+                last_edges[target] = edge
+            missing[target] -= 1
+            if not missing[target]:
+                heapq.heappush(agenda, (starts[target], target))
+
+    while agenda:
+        now, node = heapq.heappop(agenda)
+        if node < 0:
+            unit = shared_units[~node]
+            if unit.running and now == unit.due:  # otherwise a later arrival has changed that time
+                ended = unit.release(now)
+                ends[ended] = now
+                leave(2 * ended + 1, now)
+                if unit.running:
+                    heapq.heappush(agenda, (unit.next_end(), node))
+        elif is_shared[node]:
+            unit = shared_units[units[node]]
+            unit.admit(now, node, work[node], needs[node])
+            heapq.heappush(agenda, (unit.next_end(), ~units[node]))
+            leave(2 * node, now)
+        else:
+            before = last_jobs.get(units[node])
+            if before is not None and ends[before] + turn_lags[node] > now:
+                starts[node] = now = ends[before] + turn_lags[node]
+                turns_after[node] = before
+            if units[node] >= 0:
+                last_jobs[units[node]] = node
+            ends[node] = now + work[node]
+            leave(2 * node, now)
+            leave(2 * node + 1, ends[node])
+    return outcome
+
+
+class Replay:
+    """Plays a graph at any pace."""
+
+    def __init__(self, graph: Graph) -> None:
+        self.graph = graph
+        self.edge_rows = np.flatnonzero(~graph.edges["is_turn"].to_numpy())  # a unit gives its jobs their turns
+        edges = graph.edges[self.edge_rows]
+        self.sources, self.targets, self.times, self.lags = (
+            edges[key].to_numpy() for key in ("source", "target", "at", "lag")
+        )
+        self.from_step = np.flatnonzero(self.sources < graph.first_job)
+        self.from_end = self.times >= self.of_nodes(graph.jobs["end"], FOREVER)[self.sources]
+        origins = graph.steps["lane"].to_numpy().astype(np.int64) * graph.width
+        self.step_starts = self.among_segments(origins + graph.steps["start"].to_numpy())
+        self.departures = self.among_segments(origins[self.sources[self.from_step]] + self.times[self.from_step])
+        self.units = self.of_nodes(graph.jobs["unit"].cast(pl.Int64).fill_null(-1), -1)
+        self.needs = self.of_nodes(graph.jobs["need"].fill_null(0), 0.0)
+        self.is_shared = self.of_nodes(graph.jobs["is_shared"], False)
+        self.alone_ns = self.of_nodes(graph.jobs["alone_ns"], 0.0)
+        turns = graph.edges.filter("is_turn")
+        self.turn_lags = np.zeros(len(graph.starts))
+        self.turn_lags[turns["target"].to_numpy()] = turns["lag"].to_numpy()
+        has_edges = np.bincount(graph.edges["target"].to_numpy(), minlength=len(graph.starts)) > 0
+        self.earliest = np.where(has_edges, 0.0, graph.starts)
+        self.earliest[graph.first_end :] = 0
+        _, latest = graph.last_arrivals
+        last_scopes = graph.last_scopes(latest[graph.first_end :])
+        self.last_gaps = (last_scopes["duration_ns"] - last_scopes["end"]).to_numpy()
+        self.continues = self.mergeable_jobs()
+
+    def of_nodes(self, of_jobs: pl.Series, otherwise: object) -> Array:
+        """A value for each node, from one for each job."""
+        before, after = (np.full(len(rows), otherwise) for rows in (self.graph.steps, self.graph.scopes))
+        return np.concatenate([before, of_jobs.to_numpy(), after])
+
+    def among_segments(self, places: Array) -> tuple[Array, Array]:
+        """For places on the threads' axis, how many segments are over there, and how much of the next one is."""
+        segments = self.graph.segments
+        finished = np.searchsorted(segments["end"].to_numpy(), places, side="right")
+        return finished, np.maximum(places - np.append(segments["start"].to_numpy(), FOREVER)[finished], 0)
+
+    def mergeable_jobs(self) -> Array:
+        """For each node, whether it is a job that only continues the one before it, in a window that has very many.
+
+        The two were launched by one step on one stream, and nothing else waits for the first or holds up the second.
+        """
+        graph = self.graph
+        count = len(graph.starts)
+        windows = graph.scopes["window"].gather(graph.jobs["scope"]).to_frame()
+        is_in_large = self.of_nodes(windows.select(pl.len().over("window") >= MERGED_FROM).to_series(), False)
+        launcher = np.full(count, -1)
+        launcher[self.targets[self.from_step]] = self.sources[self.from_step]
+        follows = np.zeros(count, bool)
+        follows[self.targets[self.from_end & (self.targets == self.sources + 1)]] = True
+        has_two_edges = np.bincount(self.targets, minlength=count) == 2
+        holds_up_one = np.bincount(self.sources, minlength=count) == 1
+        are_alike = (launcher == np.roll(launcher, 1)) & (self.units == np.roll(self.units, 1)) & (self.units >= 0)
+        return np.asarray(
+            is_in_large & follows & has_two_edges & np.roll(holds_up_one, 1) & are_alike & (launcher >= 0)
+        )
+
+    def schedule(self, pace: Pace) -> Schedule:
+        graph = self.graph
+        paces = self.of_nodes(pl.Series(pace.jobs), 1.0)
+        work_before = np.append(0, np.cumsum(lengths_of(graph.segments) * pace.segments))
+        segment_paces = np.append(pace.segments, 0)
+
+        def work_up_to(finished: Array, into_next: Array) -> Array:
+            return np.asarray(work_before[finished] + into_next * segment_paces[finished])
+
+        delays = np.where(self.from_end, 0, (self.times - graph.starts[self.sources]) * paces[self.sources])
+        delays[self.from_step] = (
+            work_up_to(*self.departures) - work_up_to(*self.step_starts)[self.sources[self.from_step]]
+        )
+        delays += np.where(self.lags > 0, self.lags * pace.gaps, self.lags)
+        schedule = Schedule(
+            earliest=self.earliest * pace.gaps,
+            work=self.alone_ns * paces,
+            unit=self.units,
+            need=self.needs,
+            is_shared=self.is_shared,
+            turn_lag=self.turn_lags * pace.gaps,
+            ports=2 * self.sources + self.from_end,
+            targets=self.targets,
+            delays=delays,
+            edge_rows=self.edge_rows,
+            nodes=np.arange(len(graph.starts)),
+        )
+        return merged(schedule, self.continues) if self.continues.any() else schedule
+
+    def run(self, pace: Pace) -> pl.DataFrame:
+        """For each `window` and `cause`: the window's time at a pace (`after_ns`), and the cause's `path_ns`."""
+        graph = self.graph
+        schedule = self.schedule(pace)
+        outcome = play(schedule)
+        first_end = len(schedule.work) - len(graph.scopes)
+        last_scopes = graph.last_scopes(np.array(outcome.starts[first_end:]))
+        times = last_scopes.select("window", after_ns=pl.col("end") + self.last_gaps * pace.gaps)
+
+        steps = []  # the scope and the edge of each visit to a step
+        jobs = []  # the scope, the node and the time of each visit to a job
+        for scope in last_scopes["scope"]:
+            node = first_end + scope
+            while node in outcome.turns_after or outcome.last_edges[node] >= 0:
+                edge = outcome.last_edges[node]
+                next_start = outcome.starts[node]
+                node = outcome.turns_after.get(node, schedule.ports[edge] // 2)
+                if node < graph.first_job:
+                    steps.append((scope, schedule.edge_rows[edge]))
+                else:
+                    jobs.append(
+                        (scope, schedule.nodes[node], min(outcome.ends[node], next_start) - outcome.starts[node])
+                    )
+        visits = pl.DataFrame(steps, {"scope": pl.UInt32, "edge": pl.UInt32}, orient="row")
+        visits = graph.edges.select(step="source", end="at")[visits["edge"]].with_columns(visits["scope"])
+        on_threads = graph.segments_in(visits).select(
+            "scope", "cause", path_ns=length() * pl.lit(pl.Series(pace.segments)).gather("segment")
+        )
+        on_gpus = pl.DataFrame(jobs, {"scope": pl.UInt32, "node": pl.Int64, "path_ns": pl.Float64}, orient="row")
+        on_gpus = on_gpus.select(
+            "scope", cause=graph.jobs["cause"].gather(on_gpus["node"] - graph.first_job), path_ns="path_ns"
+        )
+        path = pl.concat([on_threads, on_gpus.drop_nulls("cause")], how="vertical_relaxed")
+        path = (
+            path.with_columns(graph.scopes["window"].gather(path["scope"]))
+            .group_by("window", "cause")
+            .agg(pl.sum("path_ns"))
+        )
+        return attach(times, path, ["window"])
+
+
+def merged(schedule: Schedule, continues: Array) -> Schedule:
+    """A schedule with two nodes for each run of jobs: its first does all their work, and its last only ends the run.
+
+    That is no earlier than any of them was launched, plus the work still to do then. This is exact for a stream that
+    has the GPU to itself. Runs that compete share their unit, since their kernels would take turns.
+    """
+    is_first = ~continues
+    is_last = ~np.append(continues[1:], False)
+    firsts = np.flatnonzero(is_first)
+    runs = np.cumsum(is_first) - 1
+    lasts = np.flatnonzero(is_last)
+    is_inner = continues[schedule.targets]
+    links = np.flatnonzero(is_inner & (schedule.ports == 2 * schedule.targets - 1))
+    launches = np.flatnonzero(is_inner & (schedule.ports != 2 * schedule.targets - 1))
+    pauses = schedule.turn_lag * continues
+    pauses[schedule.targets[links]] += schedule.delays[links]
+    done = np.cumsum(schedule.work + pauses)
+    still_to_do = done[lasts][runs] - done + schedule.work
+
+    delays = schedule.delays.copy()
+    latest = np.full(len(firsts), -np.inf)
+    np.maximum.at(latest, runs[schedule.targets[launches]], delays[launches] + still_to_do[schedule.targets[launches]])
+    last_launches = launches[is_last[schedule.targets[launches]]]
+    delays[last_launches] = latest[runs[schedule.targets[last_launches]]]
+    last_links = links[is_last[schedule.targets[links]]]
+    delays[last_links] = 0
+    ports = schedule.ports.copy()
+    ports[last_links] = 2 * firsts[runs[schedule.targets[last_links]]] + 1
+
+    work = np.zeros(len(continues))
+    work[firsts] = np.add.reduceat(schedule.work + pauses, firsts)
+    need = np.zeros(len(continues))
+    need_of_jobs = np.where(schedule.is_shared, schedule.need, 1)
+    need[firsts] = np.add.reduceat(schedule.work * need_of_jobs, firsts) / np.maximum(work[firsts], 1)
+    unit = np.where(is_first, schedule.unit, -1)
+    is_shared = (unit >= 0) & (schedule.is_shared | np.isin(unit, schedule.unit[continues]))
+    nodes = np.flatnonzero(is_first | is_last)
+    numbers = np.cumsum(is_first | is_last) - 1
+    edges = np.flatnonzero(~is_inner | is_last[schedule.targets])
+    return Schedule(
+        earliest=schedule.earliest[nodes],
+        work=work[nodes],
+        unit=unit[nodes],
+        need=need[nodes],
+        is_shared=is_shared[nodes],
+        turn_lag=(schedule.turn_lag * is_first)[nodes],
+        ports=2 * numbers[ports[edges] // 2] + ports[edges] % 2,
+        targets=numbers[schedule.targets[edges]],
+        delays=delays[edges],
+        edge_rows=schedule.edge_rows[edges],
+        nodes=nodes,
+    )
+
+
 # ==== Analyses ========================================================================================================
 # What is costly is `remembered`: it is worked out once for every window, and then filtered by the selection.
 
 # ---- Grouping and summing
-
-
-def grouped(table: Frame, keys: Sequence[str], **totals: pl.Expr) -> Frame:
-    """Totals by some keys, sorted by them with null last. With no keys there is one row."""
-    if not keys:
-        return table.select(**totals)
-    return table.group_by(keys).agg(**totals).sort(keys, nulls_last=True)
-
-
-def attach(rows: pl.DataFrame, other: pl.DataFrame, keys: Sequence[str]) -> pl.DataFrame:
-    """A left join that keeps the order, and in which null is a key like any other."""
-    return rows.join(other, on=keys, how="left", nulls_equal=True, maintain_order="left")
 
 
 def ranked(rows: pl.DataFrame, key: str) -> pl.DataFrame:
@@ -6996,12 +8204,14 @@ def unknown_where(rows: pl.DataFrame, unknown: pl.DataFrame, keys: Iterable[str]
     return rows.with_columns(pl.when(matches["matched"].is_null()).then(key).alias(key) for key in keys)
 
 
+FEWEST_SAMPLES = 10  # of a GPU metric, from which their mean is given
 # How each rule of a `Measure` is worked out, from the columns that the measure is `of`
 AGGREGATES: dict[str, Callable[..., pl.Expr]] = {
     "count": lambda: pl.len().cast(pl.Int64),
     "distinct": lambda key: pl.n_unique(key).cast(pl.Int64),
     "sum": whole_sum,
     "known": lambda key: pl.when((pl.len() == 0) | (pl.col(key).count() > 0)).then(pl.sum(key)),
+    "pooled": lambda key: pl.sum(key),
     "max": lambda key: pl.max(key),
     "longest": lambda key, duration="duration_ns": pl.col(key).filter(pl.col(duration) == pl.max(duration)).max(),
     "union": union_length,
@@ -7010,6 +8220,7 @@ RATIOS: dict[str, Callable[..., pl.Expr]] = {
     "share": lambda part: percent(pl.col(part), pl.sum(part)),
     "percent": lambda part, whole: percent(pl.col(part), pl.col(whole)),
     "mean": lambda total, count: rounded(pl.col(total) / pl.col(count)),
+    "sampled": lambda total, count: pl.when(pl.col(count) >= FEWEST_SAMPLES).then(pl.col(total) / pl.col(count)),
     "rate": lambda amount, time: pl.when(pl.col(time) > 0).then(pl.col(amount) / pl.col(time) * 1e9),
 }
 
@@ -7446,7 +8657,7 @@ def failures_in(trace: Trace, selection: Selection) -> list[Failure]:
 # ---- Kernels and copies
 
 KERNEL_DIMENSIONS = (*WINDOW, "process", "device", "stream", "operator", "call", "kernel", "functor")
-GRID_KEYS = keys_of("blocks sm_fill_pct")
+GRID_KEYS = keys_of("blocks sm_fill_pct alone_pct dram_pct sm_issue_pct")
 COPY_DIMENSIONS = (*WINDOW, *keys_of("process device operator direction memory call source target reason"))
 NOT_FUNCTORS = (  # the libraries' own machinery, and types of data
     r"(thrust|cub|cuda|std|rmm|numeric)::.*|__nv.*|.*(_view|_span|_t|allocator)|"
@@ -7491,6 +8702,19 @@ def functors(trace: Trace) -> pl.DataFrame:
     return pl.Series("functor", names, pl.String).to_frame()
 
 
+@remembered
+def spoken_kernels(trace: Trace) -> pl.DataFrame:
+    """The `name` of each row of `trace.names` in a finding: its functor, or more if that says only "kernel"."""
+
+    def spoken(functor: str | None, full: str | None) -> str | None:
+        if not full or not re.fullmatch(UNTELLING_KERNEL, functor or ""):
+            return functor
+        _, _, arguments = without_brackets(full, r"\([^()]*\)").partition("<")
+        return outermost_functor(arguments) or spoken_function(full)
+
+    return pl.Series("name", map(spoken, functors(trace)["functor"], trace.names["full_name"]), pl.String).to_frame()
+
+
 def pattern_groups(pattern: str | None) -> list[str]:
     """The dimensions that `--pattern` adds."""
     if pattern is None:
@@ -7509,7 +8733,8 @@ def kernel_names(trace: Trace, selection: Selection) -> pl.DataFrame:
     """The names that pass `--kernel`: `name_row kernel functor`, and a column for each group of `--pattern`."""
     names = trace.names.hstack(functors(trace))
     if selection.kernel:
-        names = rows_matching(names, selection.kernel, "kernel", "full_name")
+        names = names.with_columns(spoken=spoken_kernels(trace)["name"])
+        names = rows_matching(names, selection.kernel, "kernel", "full_name", "functor", "spoken")
     groups = []
     if selection.pattern is not None:
         matches = [re.search(selection.pattern, name or "") for name in names["full_name"]]
@@ -7528,6 +8753,91 @@ def known_blocks() -> pl.Expr:
     return pl.when(pl.col("blocks") > 0).then(pl.col("blocks").cast(pl.Int64))
 
 
+def sole_runners(events: pl.DataFrame) -> tuple[Pieces, Array]:
+    """The intervals in which exactly one of some events runs, and that event's `event` number for each."""
+    numbers = events["event"].to_numpy().astype(np.int64)
+    edges = np.concatenate([events["end"].to_numpy(), events["start"].to_numpy()])
+    order = np.argsort(edges, kind="stable")
+    edges = edges[order]
+    running = np.cumsum(np.repeat([-1, 1], len(numbers))[order])
+    sums_of_numbers = np.cumsum(np.concatenate([-numbers, numbers])[order])
+    alone = np.flatnonzero((running[:-1] == 1) & (edges[1:] > edges[:-1]))
+    return Pieces(edges[alone], edges[alone + 1]), sums_of_numbers[alone]
+
+
+class Gauge(NamedTuple):
+    """What a GPU metric says of one kind of event."""
+
+    key: str
+    kind: Kind
+    directions: Sequence[str] = ()  # of the copies that it is about
+    counts_samples: bool = True  # false for a metric that is only added to another's samples
+
+
+GAUGES = {
+    "dram_read": Gauge("dram", KERNELS),
+    "dram_write": Gauge("dram", KERNELS, counts_samples=False),
+    "sm_issue": Gauge("sm_issue", KERNELS),
+    "pcie_rx": Gauge("pcie", COPIES, ("HtoD", "HtoA", "unified HtoD")),
+    "pcie_tx": Gauge("pcie", COPIES, ("DtoH", "AtoH", "unified DtoH")),
+}
+
+
+def has_metrics(trace: Trace) -> bool:
+    return any(facts.has_metrics for facts in trace.facts)
+
+
+@remembered
+def hardware_use(trace: Trace, kind: str) -> pl.DataFrame:
+    """For each kernel or each copy: its `alone_ns`, and for each of its GAUGES the `_sum` and number of `_samples`.
+
+    A sample is of the whole GPU, so it counts only for a kernel that ran alone, or for the only copy in its direction.
+    """
+    gauges = {metric: gauge for metric, gauge in GAUGES.items() if gauge.kind.name == kind}
+    keys = ["device", "start", "end", *(["direction"] if kind == COPIES.name else [])]
+    events = trace.events(KINDS[kind], keys).collect().with_row_index("event")
+    alone: dict[tuple[object, Sequence[str]], tuple[Pieces, Array]] = {}
+    for directions in unique(gauge.directions for gauge in gauges.values()):
+        competing = events.filter(pl.col("direction").is_in(directions)) if directions else events
+        alone |= {(device, directions): sole_runners(rows) for (device,), rows in competing.group_by("device")}
+    alone_ns = np.zeros(len(events), np.int64)
+    for pieces, numbers in alone.values():
+        np.add.at(alone_ns, numbers, pieces.ends - pieces.starts)
+    names = [f"{gauge.key}_{part}" for gauge in gauges.values() for part in ("sum", "samples")]
+
+    def sum_samples(report: Report, export: Export) -> Arrays:
+        sums = {name: np.zeros(len(events), np.int64) for name in names}
+        for samples in metric_samples(export, list(gauges)):
+            gauge = gauges[samples.metric]
+            if found := alone.get((report.gpu_numbers.get(samples.gpu), gauge.directions)):
+                pieces, numbers = found
+                places = pieces.holding(samples.times + report.offsets["time"])
+                owners = numbers[places[places >= 0]]
+                np.add.at(sums[f"{gauge.key}_sum"], owners, samples.values[places >= 0])
+                np.add.at(sums[f"{gauge.key}_samples"], owners, int(gauge.counts_samples))
+        return sums
+
+    rows = pl.DataFrame({"alone_ns": alone_ns}).with_columns(**dict.fromkeys(names, pl.lit(0, pl.Int64)))
+    for report in trace.reports:
+        if report.facts.has_metrics:
+            sums = report.capture.read_again(partial(sum_samples, report))
+            rows = rows.with_columns(pl.col(name) + pl.Series(values) for name, values in sums.items())
+    return rows
+
+
+@remembered
+def link_sums(trace: Trace, keys: Sequence[str]) -> pl.DataFrame:
+    """The COPY_MEASURES and LINK_MEASURES by some keys."""
+    copies = trace.events(COPIES, [*keys, "count", "bytes", "duration_ns", "direction"])
+    copies = copies.with_columns(hardware_use(trace, COPIES.name).get_columns())
+    return summed(only_copies(copies), keys, (*COPY_MEASURES, *LINK_MEASURES))
+
+
+def only_output_keys(rows: pl.DataFrame, by: Sequence[str]) -> pl.DataFrame:
+    """Rows less the sums that only served to work out a ratio."""
+    return rows.select(key for key in rows.columns if key in by or key in COLUMNS)
+
+
 def kernel_measures(selection: Selection) -> tuple[Measure, ...]:
     return (*KERNEL_MEASURES, *GRID_MEASURES) if selection.detail else KERNEL_MEASURES
 
@@ -7538,6 +8848,7 @@ def grid_sums(trace: Trace, keys: Sequence[str]) -> pl.DataFrame:
     kernels = trace.events(KERNELS, [*keys, "device", "duration_ns", "blocks"]).with_columns(blocks=known_blocks())
     filled = pl.col("duration_ns") * (pl.col("blocks") / sm_count(trace)).clip(upper_bound=1)
     kernels = kernels.with_columns(filled_ns=filled, with_grid_ns=pl.col("duration_ns") * filled.is_not_null())
+    kernels = kernels.with_columns(hardware_use(trace, KERNELS.name).get_columns())
     return summed(kernels, keys, (*KERNEL_MEASURES, *GRID_MEASURES))
 
 
@@ -7555,7 +8866,7 @@ def kernel_sums(trace: Trace, selection: Selection, by: Sequence[str]) -> pl.Dat
 def kernel_times(trace: Trace, selection: Selection, sums: pl.DataFrame, by: Sequence[str]) -> pl.DataFrame:
     """The rows of `kernels` from its `kernel_sums`, the costliest first."""
     rows = selected_totals(trace, selection, sums, by, kernel_measures(selection))
-    return ranked(rows, "device_time_ns").drop("filled_ns", "with_grid_ns", strict=False)
+    return only_output_keys(ranked(rows, "device_time_ns"), by)
 
 
 # ---- CUDA calls
@@ -7952,22 +9263,6 @@ def first_gaps(trace: Trace, key: str, descending: bool, *, count: int, with_cal
 
 # ---- Causes: which one each thread and GPU has
 
-WAITING = "waiting"  # a thread that waits has no cause, whatever range it is in
-NO_CAUSE = "none"
-CAUSE_CODES = {name: code for code, name in enumerate((WAITING, *CAUSES, NO_CAUSE))}  # the lowest code wins
-
-
-def cause_code(cause: str) -> pl.Expr:
-    return pl.lit(CAUSE_CODES[cause], pl.Int8)
-
-
-def has_cause(cause: str) -> pl.Expr:
-    return pl.col("cause") == CAUSE_CODES[cause]
-
-
-def cause_name(code: pl.Expr) -> pl.Expr:
-    return pl.lit(pl.Series(list(CAUSE_CODES))).gather(code)
-
 
 def range_cause(rules: Rules) -> pl.Expr:
     """The code of a range's cause, or null. ExecuteIR has NO_CAUSE, also where --exclude makes it an operator."""
@@ -8067,11 +9362,35 @@ def evidence_of(events: pl.DataFrame, noun: str, name: pl.Expr) -> pl.DataFrame:
     return sums.with_columns(pl.col("operator").cast(pl.Int32), noun=pl.lit(noun))
 
 
-class CauseEvents:
-    """A run's ranges, CUDA calls and GPU work, each with the code of its `cause` and the number of its `operator`.
+STARTUP_CALL_NS = 100 * MS  # a first CUDA call that takes longer is CUDA starting up
+ONLY_ASKS = r"^cu(da)?(Module|Device|Driver|Runtime)?Get"  # such a call needs no context, and does not count as first
 
-    Operators are numbered from 1, and 0 is none. Making this also sums the `evidence`, while names are at hand, and
-    keeps only the few columns that `thread_causes` and `active_times` need.
+
+@remembered
+def startup_calls(trace: Trace) -> pl.DataFrame:
+    """The `process`, `thread`, `start` and `end` of each call in which CUDA started up."""
+    calls = trace.table(CUDA_CALLS).select("process", "thread", "start", "end", "function")
+    is_long = length() > STARTUP_CALL_NS
+    long_calls = calls.filter(is_long).collect()
+    if not len(long_calls):
+        return long_calls.drop("function")
+    counts = calls.filter(is_long | ~pl.col("function").cast(pl.String).str.contains(ONLY_ASKS))
+    firsts = counts.group_by("process").agg(pl.min("start")).collect()
+    return long_calls.join(firsts, on=["process", "start"], how="semi").drop("function")
+
+
+def time_without_startup(trace: Trace) -> int:
+    """The length of the `working_stretch`, less that of the `startup_calls` in it."""
+    stretch = working_stretch(trace)
+    if trace.obstacle(CUDA_CALLS):
+        return stretch.duration
+    return stretch.duration - int(coverage_of(startup_calls(trace)).within(pl.DataFrame([stretch._asdict()])).item())
+
+
+class CauseCoder:
+    """Gives a run's events the code of their `cause` and the number of their `operator`.
+
+    Operators are numbered from 1, and 0 is none.
     """
 
     def __init__(self, trace: Trace) -> None:
@@ -8079,15 +9398,9 @@ class CauseEvents:
         self.operator_names = trace.operators["operator"].unique().sort()
         numbers = self.operator_names.search_sorted(trace.operators["operator"]) + 1
         self.operator_numbers = trace.by_range(trace.operators, pl.lit(numbers).cast(pl.Int32))
-        self.stretch = working_stretch(trace) if trace.is_whole_capture else None
-        self.evidence: list[pl.DataFrame] = []
-        self.unexplained_calls: list[pl.DataFrame] = []  # waits, and calls during start-up or shut-down
-        self.running: dict[int, Coverage] = {}
-        self.ranges = self.read_ranges()
-        self.spills = ThreadAxis(self.ranges.filter(has_cause("spill")).sort("process", "thread", "row"))
-        self.kernels = self.read_kernels()
-        self.copies = self.read_copies()
-        self.calls = self.read_calls()
+        spills = trace.table(RANGES).filter("is_spill", ~pl.col("crossed")).collect()
+        self.spills = ThreadAxis(spills.sort("process", "thread", "row"))
+        self.startup = startup_calls(trace)
 
     def operator_at(self, row: str) -> pl.Expr:
         return pl.lit(self.operator_numbers).gather(pl.col(row)).fill_null(0).alias("operator")
@@ -8101,6 +9414,38 @@ class CauseEvents:
             spilling = pl.lit(pl.Series(self.spills.holds(events, anchor))) & (cause != CAUSE_CODES[WAITING])
             cause = pl.when(spilling).then(cause_code("spill")).otherwise(cause)
         return events.with_columns(self.operator_at("operator_row"), cause=cause)
+
+    def coded_ranges(self, during: Bounds | None = None) -> pl.LazyFrame:
+        """The ranges that have a cause. Only an operator has an `operator`."""
+        ranges = self.trace.table(RANGES, during).filter(~pl.col("crossed"))
+        return ranges.with_columns(self.operator_at("row"), cause=range_cause(self.trace.rules)).drop_nulls("cause")
+
+    def coded_calls(self, calls: pl.DataFrame) -> pl.DataFrame:
+        """The `call_pieces` of some CUDA calls."""
+        pieces = self.with_cause(call_pieces(self.trace, calls), "start", call_cause())
+        if not len(self.startup):
+            return pieces
+        starting_up = pl.Series(ThreadAxis(self.startup.sort("process")).holds(pieces, "start"))
+        return pieces.with_columns(cause=pl.when(starting_up).then(cause_code("startup")).otherwise("cause"))
+
+
+class CauseEvents(CauseCoder):
+    """All of a run's ranges, CUDA calls and GPU work, each with its `cause` and its `operator`.
+
+    Making this also sums the `evidence`, while names are at hand, and keeps only the few columns that `thread_causes`
+    and `active_times` need.
+    """
+
+    def __init__(self, trace: Trace) -> None:
+        super().__init__(trace)
+        self.stretch = working_stretch(trace) if trace.is_whole_capture else None
+        self.evidence: list[pl.DataFrame] = []
+        self.unexplained_calls: list[pl.DataFrame] = []  # waits, and calls during start-up or shut-down
+        self.running: dict[int, Coverage] = {}
+        self.ranges = self.read_ranges()
+        self.kernels = self.read_kernels()
+        self.copies = self.read_copies()
+        self.calls = self.read_calls()
 
     def after_startup(self, events: pl.DataFrame) -> pl.DataFrame:
         """Host events, less their `startup_ns` outside the working stretch. One that is all outside has no count."""
@@ -8121,8 +9466,7 @@ class CauseEvents:
         """The ranges that have a cause: `row process thread start end cause operator`. It adds to the evidence."""
         trace = self.trace
         columns = ["row", "process", "thread", "start", "end", "cause"]
-        ranges = trace.table(RANGES).filter(~pl.col("crossed")).with_columns(cause=range_cause(trace.rules))
-        ranges = ranges.drop_nulls("cause").select(*columns, self.operator_at("row"), "domain", "label", "file_row")
+        ranges = self.coded_ranges().select(*columns, "operator", "domain", "label", "file_row")
         in_order = ranges.collect().sort("process", "thread", "row")
         axis = ThreadAxis(in_order)
         located = trace.windows.locate(in_order).with_columns(operator=innermost_operators(in_order, axis, axis.start))
@@ -8145,7 +9489,7 @@ class CauseEvents:
 
         There, a launch with fewer blocks than its GPU has SMs counts both as a `kernel` and as a `small kernel`.
         """
-        functor = pl.lit(functors(self.trace)["functor"].cast(pl.Categorical)).gather(pl.col("name_row"))
+        functor = pl.lit(spoken_kernels(self.trace)["name"].cast(pl.Categorical)).gather(pl.col("name_row"))
         columns = ["process", "device", "start", "end"]
         parts = []
         for_evidence = ["thread", "launch", "operator_row", "window", "name_row", "blocks"]
@@ -8196,7 +9540,7 @@ class CauseEvents:
         parts = []
         for_evidence = ["operator_row", "window", "function", "kind", "load_ns"]
         for batch in self.trace.batches(CUDA_CALLS, columns + for_evidence):
-            calls = self.with_cause(call_pieces(self.trace, batch), "start", call_cause()).with_row_index("piece")
+            calls = self.coded_calls(batch).with_row_index("piece")
             waits = self.read_back_waits(calls)
             self.add_call_evidence(calls, waits)
             parts += [part.select(*columns, "cause") for part in (calls, waits)]
@@ -8449,6 +9793,353 @@ def evidence(trace: Trace, by: Sequence[str]) -> pl.DataFrame:
     return trace.windows.named(rows.select(*EVIDENCE_KEYS, *measure_keys(*EVIDENCE_MEASURES, THREADS)))
 
 
+# ---- The critical path, and what a speed-up would gain
+
+ALL_REPLAYED_UP_TO = 200_000  # events. With more, one iteration of each query stands for the others.
+BATCH_EVENTS = 1 << 20  # about as many as are read for one graph, unless one window has more
+PATH_STEPS = 2000  # to which a path is thinned for a page's chart
+
+
+def event_count(trace: Trace) -> int:
+    return sum(facts.counts[name] for facts in trace.facts for name in ("ranges", "CUDA calls", "kernels", "copies"))
+
+
+def median_windows(windows: pl.DataFrame) -> pl.DataFrame:
+    """For each query among some windows, the one that is nearest to the median."""
+    return windows.sort("duration_ns", maintain_order=True).filter(
+        (pl.int_range(pl.len()) == pl.len() // 2).over("query")
+    )
+
+
+def replayed_windows(trace: Trace, windows: pl.DataFrame) -> pl.DataFrame:
+    """Those of some windows that are replayed, each with the `weight` that scales them to their query's mean time."""
+    mean_times = grouped(windows, ["query"], mean_ns=pl.mean("duration_ns"))
+    if event_count(trace) * len(windows) / len(trace.windows.distinct) > ALL_REPLAYED_UP_TO:
+        windows = median_windows(windows)
+    weight = pl.col("mean_ns") / pl.sum("duration_ns").over("query")
+    return attach(windows, mean_times, ["query"]).with_columns(weight=weight).sort("window")
+
+
+def optional_table(trace: Trace, kind: Kind, during: Bounds | None = None) -> pl.LazyFrame:
+    """The events of a kind that is read on demand, or none if they cannot be read."""
+    return kind.empty().cast({"process": pl.Int64}).lazy() if trace.obstacle(kind) else trace.table(kind, during)
+
+
+def gpu_jobs(coder: CauseCoder, bounds: Bounds) -> pl.DataFrame:
+    """The kernels and copies in a stretch, with the `engine` that runs each, and the share of it that they `need`."""
+    trace = coder.trace
+    keys = ["process", "thread", "launch", "device", "stream", "start", "end"]
+    kernels = trace.table(KERNELS, bounds).select(*keys, "operator_row", "name_row", "blocks").collect()
+    need = (known_blocks() / sm_count(trace)).clip(upper_bound=1).fill_null(1)
+    kernels = coder.with_cause(kernels, "launch", cause_code("kernel")).with_columns(engine=0, need=need)
+    copies = trace.table(COPIES, bounds).select(*keys, "operator_row", "direction").collect()
+    engine = pl.col("direction").fill_null("").rank("dense").cast(pl.Int32)
+    copies = coder.with_cause(copies, "launch", copy_cause()).with_columns(engine=engine, need=1.0)
+    jobs = pl.concat([kernels.drop("blocks"), copies], how="diagonal_relaxed")
+    return by_start(jobs.drop("operator_row"))
+
+
+def scope_events(coder: CauseCoder, windows: pl.DataFrame) -> ScopeEvents:
+    """What the graph of some windows is made from."""
+    trace = coder.trace
+    bounds = bounds_of(windows)
+    processes = pl.Series(sorted({*trace.processes, *trace.cuda}) or [0], dtype=pl.Int64)
+    in_windows_only = coverage_of(windows)
+
+    def in_scopes(events: pl.DataFrame) -> pl.DataFrame:
+        """The events of each window, clipped to it and counted from its start. `place` is its window and process."""
+        pairs = overlaps(windows, events.select("start", end=pl.max_horizontal("end", pl.col("start") + 1)))
+        pairs = pairs if pairs["right"].is_sorted() else pairs.sort("right")
+        origin, limit = (windows[time].gather(pairs["left"]) for time in ("start", "end"))
+        events = events[pairs["right"]]
+        times = [(pl.col(time).clip(origin, limit) - origin) for time in ("start", "end")]
+        place = pairs["left"].cast(pl.Int64) * len(processes) + processes.search_sorted(events["process"])
+        events = events.with_columns(*times, place=place, is_cut=(pl.col("end") > limit) & bool(trace.windows))
+        return events.with_columns(pl.col("launch") - origin) if "launch" in events else events
+
+    is_request = (pl.col("domain") == trace.rules.kvikio_domain) & pl.col("label").str.contains(
+        r"Handle::p(read|write)\b"
+    )
+    on_thread = ["process", "thread", "start", "end"]
+    ranges = coder.coded_ranges(bounds).filter(pl.col("cause") != CAUSE_CODES[NO_CAUSE])
+    ranges = ranges.select(
+        *on_thread, "row", "cause", "operator", "payload", is_task=is_task(trace.rules), is_request=is_request
+    )
+    calls = trace.table(CUDA_CALLS, bounds).drop("call_row").collect()
+    calls = calls.filter(in_windows_only.within(calls.with_columns(end=pl.col("end") + 1)) > 0)
+    pieces = in_scopes(coder.coded_calls(calls).select(*on_thread, "cause"))
+    subjects = optional_table(trace, CALL_SUBJECTS).filter(
+        pl.col("correlation").is_between(calls["correlation"].min(), calls["correlation"].max())
+    )
+    calls = attach(coder.with_cause(calls, "start", call_cause()), subjects.collect(), ["process", "correlation"])
+    tables = {
+        "ranges": in_scopes(ranges.collect()),
+        "calls": in_scopes(calls.select(*on_thread, "kind", "function", "cause", "operator", "stream", "event")),
+        "os_calls": in_scopes(optional_table(trace, OS_CALLS, bounds).select(*on_thread, "function").collect()),
+        "work": in_scopes(gpu_jobs(coder, bounds)),
+    }
+    first_places = pl.int_range(len(windows), eager=True) * len(processes)  # so that every window has a scope
+    places = pl.concat([first_places, *(rows["place"].unique() for rows in tables.values())]).unique().sort()
+    scopes = windows.select("window", duration_ns=length())[places // len(processes)]
+    scopes = scopes.with_columns(process=processes.gather(places % len(processes)))
+
+    def with_scopes(rows: pl.DataFrame) -> pl.DataFrame:
+        scope = places.search_sorted(rows["place"])
+        return rows.drop("place").with_columns(scope=scope, process=scope)  # `thread_causes` keeps processes apart
+
+    tables = {name: with_scopes(rows) for name, rows in tables.items()}
+    tables["stretches"] = thread_causes(tables["ranges"], with_scopes(pieces)).with_columns(
+        scope=pl.col("process").cast(pl.UInt32)
+    )
+    thread_key = ThreadAxis.thread_key()
+    lanes = (
+        pl.concat(rows.drop_nulls("thread").select(key=thread_key.unique()) for rows in tables.values())["key"]
+        .unique()
+        .sort()
+    )
+    for name, rows in tables.items():
+        lane = pl.when(pl.col("thread").is_not_null()).then(
+            pl.lit(lanes.search_sorted(rows.select(thread_key).to_series()))
+        )
+        tables[name] = rows.with_columns(lane=lane).drop("process", "thread")
+    work = tables.pop("work")
+    threads = pl.DataFrame({"thread": lanes % 2**ThreadAxis.THREAD_BITS})
+    is_migration = has_cause("migration")
+    return ScopeEvents(scopes, threads, **tables, work=work.filter(~is_migration), migrations=work.filter(is_migration))
+
+
+def window_batches(trace: Trace, windows: Sequence[int]) -> list[pl.DataFrame]:
+    """Some windows, less start-up and shut-down, in batches that lie close together in time."""
+    rows = trace.windows.distinct[list(windows)].sort("start")
+    if trace.is_whole_capture:
+        rows = rows.with_columns(pl.col("start", "end").clip(*working_stretch(trace)))
+    batch_ns = max(trace.bounds.duration * BATCH_EVENTS // max(event_count(trace), 1), 1)
+    return rows.with_columns(batch=pl.col("start") // batch_ns).partition_by("batch")
+
+
+def on_graphs(
+    trace: Trace, windows: Sequence[int], analysis: Callable[[CauseCoder, Graph], pl.DataFrame]
+) -> pl.DataFrame:
+    """The rows that an analysis gives for the graph of each batch of some windows, with names in place of codes."""
+    coder = CauseCoder(trace)
+    for kind in (CUDA_CALLS, CALL_SUBJECTS, OS_CALLS, LOADS):  # they are read once, before any thread needs them
+        optional_table(trace, kind)
+    batches = window_batches(trace, windows)
+    parts = []
+    for rows in in_parallel(lambda batch: analysis(coder, Graph(scope_events(coder, batch))), batches):
+        parts.append(rows)
+        progress(f"Following the waits: {len(parts) / len(batches):.0%}")
+    rows = pl.concat(parts, how="diagonal_relaxed")
+    names = {"cause": cause_name(pl.col("cause")), "operator": coder.operator_name(pl.col("operator"))}
+    return rows.with_columns(name.alias(key) for key, name in names.items() if key in rows)
+
+
+def with_migrations_apart(rows: pl.DataFrame, time: str) -> pl.DataFrame:
+    """Rows with a time, where the share of it that is `migrating` is a row of its own."""
+    migrating = rounded(pl.col(time) * pl.col("migrating"))
+    apart = rows.filter(pl.col("migrating") > 0).with_columns(migrating.alias(time), cause=cause_code("migration"))
+    return pl.concat([rows.with_columns(pl.col(time) - migrating), apart], how="vertical_relaxed")
+
+
+def path_rows(coder: CauseCoder, graph: Graph) -> pl.DataFrame:
+    """The rows of `path_sums` for one graph."""
+    path = graph.critical_path()
+    on_path = with_migrations_apart(path.with_columns(critical_ns=length()), "critical_ns")
+    on_path = on_path.group_by("window", "cause", "operator", "name_row").agg(pl.sum("critical_ns"))
+    functor = spoken_kernels(coder.trace)["name"].gather(on_path["name_row"])
+
+    waits = graph.waits.drop_nulls("call").filter(pl.col("until") > pl.col("since"))
+    waits = waits.sort("at").unique(["call", "since"], keep="last")
+    calls = graph.calls[waits["call"]]
+    awaited = cause_name(pl.lit(graph.jobs["cause"].gather(waits["source_job"])))
+    waits = calls.select(
+        "cause",
+        "operator",
+        window=graph.scopes["window"].gather(calls["scope"]),
+        name=pl.col("function").cast(pl.String),
+        awaited=awaited,
+        waited_ns=waits["until"] - waits["since"],
+    )
+    waits = waits.filter(~has_cause(WAITING)).group_by("window", "cause", "operator", "name", "awaited").sum()
+    return pl.concat(
+        [on_path.with_columns(name=functor).drop("name_row"), waits, thinned(path, graph)], how="diagonal_relaxed"
+    )
+
+
+def thinned(path: pl.DataFrame, graph: Graph) -> pl.DataFrame:
+    """A path as `window cause operator start end`. Each of PATH_STEPS steps of a window has one cause at most."""
+    step = pl.col("start") * PATH_STEPS // pl.lit(graph.scopes["duration_ns"]).gather("scope").clip(lower_bound=1)
+    longest = length().arg_max()
+    steps = path.group_by("window", step=step, maintain_order=True).agg(
+        pl.min("start"), pl.max("end"), pl.col("cause", "operator").get(longest)
+    )
+    return steps.drop("step")
+
+
+@remembered
+def path_sums(trace: Trace, *, windows: list[int]) -> pl.DataFrame:
+    """Three sorts of row on the critical paths of some windows, each by `window`, `cause` and `operator`.
+
+    With `critical_ns`: the time on the path, and for a kernel its functor's `name`.
+    With `waited_ns`: how long the calls of a `name` only waited, on the path or not, and the cause that was `awaited`.
+    With `start` and `end`: the path itself, `thinned`, from the start of its window.
+    """
+    return on_graphs(trace, windows, path_rows)
+
+
+def critical_times(trace: Trace, windows: pl.DataFrame) -> pl.DataFrame:
+    """The first two sorts of `path_sums`, with their `query`, as parts of one pass of some windows."""
+    replayed = replayed_windows(trace, windows)
+    times = {"critical_ns": pl.Float64, "waited_ns": pl.Float64}
+    if not len(replayed):
+        names = dict.fromkeys(("cause", "operator", "name", "awaited"), pl.String)
+        return pl.DataFrame(schema={"query": windows["query"].dtype, **names, **times})
+    rows = path_sums(trace, windows=replayed["window"].to_list()).filter(pl.col("start").is_null())
+    if trace.is_whole_capture:
+        outside = trace.bounds.duration - working_stretch(trace).duration
+        rows = pl.concat(
+            [rows, replayed.select("window", cause=pl.lit("startup"), critical_ns=outside)], how="diagonal_relaxed"
+        )
+    rows = rows.join(replayed.select("window", "query", "weight"), on="window")
+    return rows.select("query", "cause", "operator", "name", "awaited", pl.col(list(times)) * pl.col("weight"))
+
+
+PATH_KEYS = keys_of("start_ns duration_ns process thread cause operator name inferred")
+
+
+def named_path(coder: CauseCoder, graph: Graph) -> pl.DataFrame:
+    """A graph's critical path with the PATH_KEYS. Neighbours that are alike are one row."""
+    path = graph.critical_path()
+    path = with_last(path, "start", graph.calls, "start", by="lane", function="function", call_end="end")
+    kernel = spoken_kernels(coder.trace)["name"].gather(path["name_row"])
+    function = pl.when(pl.col("call_end") > pl.col("start")).then(pl.col("function").cast(pl.String))
+    path = path.with_columns(
+        graph.scopes["process"].gather(path["scope"]),
+        graph.threads["thread"].gather(path["lane"]),
+        cause=pl.when(pl.col("migrating") > 0.5).then(cause_code("migration")).otherwise("cause"),
+        name=pl.coalesce(kernel, graph.jobs["direction"].gather(path["job"]), function),
+    )
+    keys = ["process", "thread", "cause", "operator", "name"]
+    rows = path.group_by(run=pl.struct(*keys, "job").rle_id(), maintain_order=True)
+    return rows.agg(pl.col(keys).first(), pl.last("inferred"), start_ns=pl.min("start"), duration_ns=length().sum())
+
+
+@remembered
+def window_path(trace: Trace, *, window: int) -> pl.DataFrame:
+    """The critical path of one window, with the PATH_KEYS. The rows add up to the window."""
+    (inner,) = map(bounds_of, window_batches(trace, [window]))
+    whole = bounds_of(trace.windows.distinct[window])
+    path = on_graphs(trace, [window], named_path).with_columns(pl.col("start_ns") + inner.start)
+    outside = pl.DataFrame(
+        {"start_ns": [whole.start, inner.end], "duration_ns": [inner.start - whole.start, whole.end - inner.end]}
+    )
+    outside = outside.filter(pl.col("duration_ns") > 0).with_columns(cause=pl.lit("startup"), inferred=False)
+    return pl.concat([path, outside], how="diagonal_relaxed").sort("start_ns").select(PATH_KEYS)
+
+
+class Change(NamedTuple):
+    """Some work, and how many times as fast it is to run. None stands for any."""
+
+    speedup: float
+    causes: Sequence[str] | None = None
+    operators: Sequence[str | None] | None = None
+    kernels: Sequence[int] | None = None  # rows of `NAMES`
+
+
+def pace_of(coder: CauseCoder, graph: Graph, change: Change) -> Pace:
+    """The pace of a graph under a change. Start-up takes no time, as it is no part of a pass."""
+    codes = [CAUSE_CODES[cause] for cause in (CAUSES if change.causes is None else change.causes)]
+    is_of_operator = pl.lit(True)
+    if change.operators is not None:
+        numbers = [number for number, name in enumerate([None, *coder.operator_names]) if name in change.operators]
+        is_of_operator = pl.col("operator").is_in(numbers)
+    if change.causes is None and change.operators is not None:
+        codes.remove(CAUSE_CODES["untraced"])  # a gap has no operator
+
+    def paces(rows: pl.DataFrame, is_of_kernel: pl.Expr) -> Array:
+        def pace(cause: pl.Expr) -> pl.Expr:
+            return pl.when(cause.is_in(codes), is_of_operator, is_of_kernel).then(1 / change.speedup).otherwise(1.0)
+
+        mixed_pace = (1 - pl.col("migrating")) * pace(pl.col("cause")) + pl.col("migrating") * pace(
+            cause_code("migration")
+        )
+        return rows.select(pl.when(has_cause("startup")).then(0.0).otherwise(mixed_pace)).to_series().to_numpy()
+
+    takes_any = change.kernels is None
+    takes_gaps = takes_any and CAUSE_CODES["untraced"] in codes and None in (change.operators or [None])
+    return Pace(
+        segments=paces(graph.segments, pl.lit(takes_any)),
+        jobs=paces(graph.jobs, pl.lit(True) if takes_any else pl.col("name_row").is_in(change.kernels or [])),
+        gaps=1 / change.speedup if takes_gaps else 1,
+    )
+
+
+@remembered
+def replays(trace: Trace, *, windows: list[int], changes: Sequence[Change]) -> pl.DataFrame:
+    """The rows of `Replay.run` for each `change`, by its place among them, with more on the same `window`.
+
+    `base_ns` is its time in an unchanged replay, and `recorded_ns` in the recording, both without start-up. It
+    `is_merged` if runs of its jobs were.
+    """
+
+    def replay_rows(coder: CauseCoder, graph: Graph) -> pl.DataFrame:
+        replay = Replay(graph)
+        unchanged_pace = pace_of(coder, graph, Change(1))
+        unchanged = replay.run(unchanged_pace)
+        parts = []
+        for place, change in enumerate(changes):
+            check_stop()
+            pace = pace_of(coder, graph, change)
+            parts.append((unchanged if pace.equals(unchanged_pace) else replay.run(pace)).with_columns(change=place))
+        recorded = graph.scopes.unique("window").select("window", recorded_ns="duration_ns")
+        if graph.segments.select(has_cause("startup").any()).item():
+            working = graph.critical_path().filter(~has_cause("startup"))
+            recorded = working.group_by("window").agg(recorded_ns=length().sum())
+        base = unchanged.unique("window").select("window", base_ns="after_ns", is_merged=bool(replay.continues.any()))
+        return attach(attach(pl.concat(parts), base, ["window"]), recorded, ["window"])
+
+    return on_graphs(trace, windows, replay_rows)
+
+
+GAIN_KEYS = keys_of("speedup before_ns after_ns saved_ns saved_pct replay_error_pct")
+
+
+def gains(trace: Trace, windows: pl.DataFrame, changes: Sequence[Change], by: Sequence[str]) -> pl.DataFrame:
+    """For each `change` and each row of `by`, the GAIN_KEYS for one pass of some windows.
+
+    It also has the cause that is `then_longest` on the critical path, its `then_share`, and `is_merged`.
+    """
+    replayed = replayed_windows(trace, windows)
+    rows = replays(trace, windows=replayed["window"].to_list(), changes=changes)
+    rows = rows.join(replayed.select("window", "query", "weight"), on="window")
+    keys = ["change", *by]
+
+    def per_pass_of(time: pl.Expr) -> pl.Expr:
+        return (time * pl.col("weight")).sum()
+
+    kept_share = (pl.col("after_ns") / pl.col("base_ns")).fill_nan(1)
+    totals = grouped(
+        rows.unique(["change", "window"]).sort("window"),
+        keys,
+        before_ns=rounded(per_pass_of(pl.col("recorded_ns"))),
+        saved_ns=rounded(per_pass_of(pl.col("recorded_ns") * (1 - kept_share))),
+        base_ns=per_pass_of(pl.col("base_ns")),
+        is_merged=pl.col("is_merged").any(),
+    )
+    totals = totals.with_columns(
+        speedup=pl.Series([change.speedup for change in changes], dtype=pl.Float64).gather(totals["change"]),
+        after_ns=pl.col("before_ns") - pl.col("saved_ns"),
+        saved_pct=percent(pl.col("saved_ns"), pl.col("before_ns")),
+        replay_error_pct=percent(rounded(pl.col("base_ns")) - pl.col("before_ns"), pl.col("before_ns")),
+    )
+    on_path = ranked(
+        grouped(rows.drop_nulls("cause"), [*keys, "cause"], path_ns=per_pass_of(pl.col("path_ns"))), "path_ns"
+    )
+    longest = on_path.unique(keys, keep="first").select(*keys, "path_ns", then_longest="cause")
+    share = (pl.col("path_ns") / pl.col("after_ns").clip(lower_bound=1)).clip(upper_bound=1)
+    return attach(totals, longest, keys).with_columns(then_share=share)
+
+
 # ---- Causes: one pass of the suite
 
 
@@ -8458,30 +10149,64 @@ def gpu_is_known(trace: Trace, windows: pl.DataFrame) -> bool:
 
 
 def savings(trace: Trace, windows: pl.DataFrame, by: Sequence[str]) -> pl.DataFrame:
-    """For each row of `by`, its GAIN_MEASURES for one pass of some windows, the largest saving first.
+    """For each row of `by`, its GAIN_MEASURES and `critical_ns` for one pass of some windows, the most critical first.
 
-    It also has `at_least_pct`, `at_most_pct`, the `top_query`, and that query's `top_query_share` of the saving.
+    It also has each time as a share, the `top_query`, and that query's `top_query_share` of the critical time.
     """
     rows = gain_bounds(trace, by)
-    if not gpu_is_known(trace, windows):  # a kernel may have run at any time, so nothing is known to have run alone
-        rows = rows.filter(pl.col("cause") != "imbalance").with_columns(at_least_ns=0)
-    gain = pl.col("at_least_ns") + pl.col("at_most_ns")
+    if not gpu_is_known(trace, windows):  # lost work may have run at any time, so nothing is known to have run alone
+        lacks_only_copies = (
+            trace.has_cuda and not trace.unknown_work and among(trace.kernels_unknown, windows).is_empty()
+        )
+        is_certain = (pl.col("cause") == "copy") & lacks_only_copies
+        rows = rows.filter(pl.col("cause") != "imbalance").with_columns(pl.col("at_least_ns") * is_certain)
+    keys = unique(["query", *by])
+    on_path = critical_times(trace, windows).drop_nulls("critical_ns").group_by(keys).agg(pl.sum("critical_ns"))
     means = query_means(rows, windows, by, GAIN_MEASURES)
-    best_first = ranked(means.with_columns(gain=gain), "gain")
-    top_share = pl.first("gain") / pl.sum("gain")
-    top_queries = grouped(best_first, by, top_query=pl.first("query"), top_query_share=top_share)
-    whole = pl.lit(pass_time(windows))
-    totals = in_whole_units(added_up(means, by, GAIN_MEASURES)).with_columns(
-        at_least_pct=percent(pl.col("at_least_ns"), whole),
-        at_most_pct=percent(pl.col("at_most_ns"), whole),
+    means = means.join(on_path.filter(pl.col("critical_ns") > 0), on=keys, how="full", coalesce=True, nulls_equal=True)
+    # Work for another thread is on the path under that thread's operator, where it may have no bracket of its own.
+    is_on_path_only = pl.col("at_most_ns").is_null()
+    is_imbalance = pl.col("cause") == "imbalance"
+    means = means.sort(keys).with_columns(
+        pl.col("at_least_ns").fill_null(0),
+        pl.col("at_most_ns").fill_null(pl.col("critical_ns")),
+        active_ns=pl.when(is_on_path_only).then("critical_ns").otherwise("active_ns"),
+        critical_ns=pl.when(~is_imbalance).then(pl.col("critical_ns").fill_null(0)),
     )
-    return attach(totals, top_queries, by).sort(gain, descending=True, maintain_order=True)
+    rank = pl.coalesce("critical_ns", pl.col("at_most_ns") / 2)
+    order = [rank, pl.col("at_least_ns") + pl.col("at_most_ns")]
+    best_first = means.sort(order, descending=True, maintain_order=True)
+    top_share = (rank.first() / rank.sum()).fill_nan(None)
+    top_queries = grouped(best_first, by, top_query=pl.first("query"), top_query_share=top_share)
+    totals = in_whole_units(added_up(means, by, (*GAIN_MEASURES, sum_of("critical_ns"))))
+    shares = {
+        f"{name}_pct": percent(pl.col(f"{name}_ns"), pl.lit(pass_time(windows)))
+        for name in ("at_least", "at_most", "critical")
+    }
+    return attach(totals.with_columns(**shares), top_queries, by).sort(order, descending=True, maintain_order=True)
 
 
 def leading_evidence(trace: Trace, windows: pl.DataFrame, by: Sequence[str]) -> pl.DataFrame:
-    """The `evidence` for one pass of some windows: for each row of `by` and each noun, its longest few names."""
-    rows = per_pass(evidence(trace, by), windows, [*by, "noun", "name"], (*EVIDENCE_MEASURES, THREADS))
-    return ranked(rows, "time_ns").filter(pl.int_range(pl.len()).over(*by, "noun") < 8)
+    """The `evidence` for one pass of some windows: for each row of `by` and each noun, its first few names.
+
+    Kernels go by their `critical_ns`, and the rest by their time. A call has the `held_ns` in which it only waited, and
+    the cause that it was `held_by` most, which is null for another thread's call.
+    """
+    keys = [*by, "noun", "name"]
+    rows = per_pass(evidence(trace, by), windows, keys, (*EVIDENCE_MEASURES, THREADS))
+    times = critical_times(trace, windows).drop_nulls("name")
+    on_path = grouped(times.drop_nulls("critical_ns"), [*by, "name"], critical_ns=pl.sum("critical_ns"))
+    waits = grouped(times.drop_nulls("waited_ns"), [*by, "name", "awaited"], held_ns=pl.sum("waited_ns"))
+    waits = grouped(ranked(waits, "held_ns"), [*by, "name"], held_ns=pl.sum("held_ns"), held_by=pl.first("awaited"))
+    rows = attach(rows, on_path.with_columns(noun=pl.lit("kernel")), keys)
+    rows = attach(rows, waits.with_columns(noun=pl.lit("call")), keys)
+    rows = in_whole_units(rows.with_columns(pl.col("critical_ns", "held_ns").fill_null(0)))
+    # A read-back's wait for kernels is already apart, and a copy call's wait for its own transfer is copying.
+    is_held = (pl.col("waited_ns") == 0) & pl.col("held_by").ne_missing("copy")
+    rows = rows.with_columns(held_ns=pl.min_horizontal("held_ns", "time_ns") * is_held)
+    own_time = pl.when(pl.col("noun") == "kernel").then("critical_ns").otherwise(pl.col("time_ns") - pl.col("held_ns"))
+    rows = rows.sort(own_time, "time_ns", descending=True, maintain_order=True)
+    return rows.filter(pl.int_range(pl.len()).over(*by, "noun") < 10)
 
 
 class ColdExcess(NamedTuple):
@@ -8552,6 +10277,18 @@ def limit_use(trace: Trace, *, limits: Mapping[str, int]) -> pl.DataFrame:
 
 
 @remembered
+def first_launches(trace: Trace) -> pl.DataFrame:
+    """For each `window` and `operator`, the `time_ns` of the calls that launch a kernel for the first time."""
+    kernels = trace.table(KERNELS).drop_nulls("thread").group_by("process", "name_row")
+    firsts = kernels.agg(pl.col("thread", "launch").get(pl.col("launch").arg_min())).collect()
+    calls = trace.events(CUDA_CALLS, ["process", "thread", "start", "duration_ns", "load_ns", "window", "operator"])
+    candidates = calls.filter(pl.col("start").is_in(firsts["launch"].to_list())).collect()
+    launches = candidates.join(firsts.rename({"launch": "start"}), on=["process", "thread", "start"], how="semi")
+    launches = launches.with_columns(pl.col("duration_ns") - pl.col("load_ns"))
+    return summed(launches, ["window", "operator"], [total_time("time_ns")])
+
+
+@remembered
 def kvikio_pool_use(trace: Trace) -> pl.DataFrame:
     """For each `window`: the `threads` of kvikio's pool in a process, the `reading_ns`, and the `pool_full_ns` of that.
 
@@ -8599,6 +10336,7 @@ TIMELINE_KEYS = keys_of("lane name process thread device stream start_ns duratio
 class LaneGroup(enum.IntEnum):
     """The sorts of lane in a chart, in their order."""
 
+    PATH = -1
     OPERATOR = 0
     CALL = 1
     IO = 2
@@ -8662,6 +10400,17 @@ def window_spans(trace: Trace, bounds: Bounds, *, with_memory: bool) -> pl.DataF
         parts.append(levels.with_columns(lane=lane, name="memory", group=LaneGroup.MEMORY.value, nests=False))
     spans = pl.concat(parts, how="diagonal_relaxed").collect().sort("start", -pl.col("end"), maintain_order=True)
     return spans.with_columns(start_ns="start", duration_ns=length()).select(*TIMELINE_KEYS, "group", "nests")
+
+
+def path_spans(path: pl.DataFrame) -> pl.DataFrame:
+    """A critical path as spans of a `Chart`. Each cause has a lane, and `start_ns` and `duration_ns` are needed."""
+    lane = pl.format("path: {}", "cause")
+    name = pl.concat_str("cause", pl.format("in {}", "operator"), separator=" ", ignore_nulls=True)
+    return path.select("start_ns", "duration_ns", lane=lane, name=name, group=LaneGroup.PATH.value, nests=True)
+
+
+def with_path(spans: pl.DataFrame, path: pl.DataFrame) -> pl.DataFrame:
+    return pl.concat([spans, path_spans(path)], how="diagonal_relaxed")
 
 
 def has_memory_lanes(trace: Trace) -> bool:
@@ -8939,7 +10688,7 @@ def run_of_trace(trace: Trace, selection: Selection, name: str, argument: str | 
         spilled_bytes=pl.when(~in_windows(trace.outside_recording)).then("spilled_bytes"),
     )
     if trace.is_whole_capture:
-        windows = windows.with_columns(pl.col("duration_ns").clip(upper_bound=working_stretch(trace).duration))
+        windows = windows.with_columns(pl.col("duration_ns").clip(upper_bound=time_without_startup(trace)))
     takes_cold = not selection.warm and (trace.has_collects or not trace.windows)
     by_rank = dict(
         grouped(trace.windows.occurrences.filter(unclosed=False), ["window"], times=pl.col("duration_ns")).rows()
@@ -10140,16 +11889,24 @@ def unmatched_notes(key: str, terms: Sequence[str], names: Sequence[object]) -> 
     return [Note(f"--{key} '{term}' matches nothing", remedy=nearest_choice(term, names)) for term in unmatched]
 
 
+def operator_notes(selection: Selection, *traces: Trace) -> list[Note]:
+    """A note if --operator matches nothing in any of some runs."""
+    if not selection.operator or not traces:
+        return []
+    operators = sorted({name for trace in traces for name in trace.totals["operator"].unique()})
+    if matching(operators, selection.operator):
+        return []
+    names = listed((name for name in operators if name != TOTAL), 30)
+    remedy = f"The operators are {names}; use * for any text" if names else ""
+    return [Note(f"--operator '{selection.operator}' matches nothing", remedy=remedy)]
+
+
 def selection_notes(trace: Trace, selection: Selection) -> list[Note]:
     """What any view should say of a selection: the terms that match nothing, and the `window_doubts`."""
     notes = []
     for key, terms in selection.terms.items():
         notes += unmatched_notes(key, terms, trace.windows.distinct[key].unique().to_list())
-    if selection.operator and not matching(operators := trace.totals["operator"].unique().sort(), selection.operator):
-        names = listed((name for name in operators if name != TOTAL), 30)
-        fact = f"--operator '{selection.operator}' matches nothing"
-        notes.append(Note(fact, remedy=f"The operators are {names}; use * for any text" if names else ""))
-    return [*notes, *window_doubts(trace, selection)]
+    return [*notes, *operator_notes(selection, trace), *window_doubts(trace, selection)]
 
 
 def window_notes(trace: Trace, _selection: Selection) -> list[Note]:
@@ -10459,6 +12216,14 @@ COPY_COLUMNS = (  # Nsight Compute has keys of the same names
 )
 
 
+RECORD_METRICS = "Record with `--gpu-metrics-devices=all`, which needs root, or a driver that lets users read counters"
+
+
+def metric_notes(trace: Trace, selection: Selection) -> Iterator[Note]:
+    if selection.detail and not has_metrics(trace):
+        yield Note("No GPU metrics were recorded", "the distance from the hardware's limit is unknown", RECORD_METRICS)
+
+
 def kernels_footer(trace: Trace, selection: Selection, by: Sequence[str], sums: pl.DataFrame) -> Iterator[Block]:
     yield from scope_footer(trace, selection, by, has_max=True)
     if "operator" not in by:
@@ -10513,7 +12278,10 @@ def with_long_names(table: Table, traces: Iterable[Trace]) -> Table:
 def kernel_table(trace: Trace, selection: Selection, sums: pl.DataFrame, by: Sequence[str]) -> Table:
     custom = [Column(key, key, "text", "") for key in pattern_groups(selection.pattern)]
     rows = kernel_times(trace, selection, sums, by)
-    shown = [key for key in rows.columns if not (selection.detail and key == "mean_ns")]  # to leave room for names
+    shown = rows.columns
+    if selection.detail:  # leave room for the names
+        hidden = ["mean_ns", "max_ns", *([] if has_metrics(trace) else ["dram_pct", "sm_issue_pct"])]
+        shown = [key for key in shown if key not in hidden]
     return Table(rows, by, custom, shown=shown, bar=["device_pct"], measures=KERNEL_MEASURES, default_limit=40)
 
 
@@ -10538,7 +12306,12 @@ def transfer_notes(trace: Trace, selection: Selection) -> Iterable[Note]:
 
 
 def copies_view(trace: Trace, selection: Selection, display: Display) -> Document:
-    rows = ranked(event_totals(trace, selection, COPIES, selection.by, COPY_MEASURES), "bytes")
+    if selection.detail:
+        sums = link_sums(trace, by_window([*selection.by, "operator"]))
+        rows = selected_totals(trace, selection, sums, selection.by, (*COPY_MEASURES, *LINK_MEASURES))
+    else:
+        rows = event_totals(trace, selection, COPIES, selection.by, COPY_MEASURES)
+    rows = only_output_keys(ranked(rows, "bytes"), selection.by)
     table = Table(rows, selection.by, COPY_COLUMNS, bar=["bytes"], default_limit=40)
     return listing(table, display, footer=scope_footer(trace, selection, selection.by))
 
@@ -10677,6 +12450,9 @@ class Events(NamedTuple):
     blocks: int  # of the longest small kernel
     sms: int
     threads: int
+    critical_ns: int  # of a kernel's time, that on the critical path
+    held_ns: int  # of a call's time, that in which it only waited
+    held_by: str | None  # the cause that it waited for; None for another thread's call
 
     @property
     def mean_bytes(self) -> float:
@@ -10691,7 +12467,7 @@ class Case(NamedTuple):
     """One row of a diagnosis, and all that its advice can rest on."""
 
     row: Row  # of `savings`
-    events: list[Events]  # the longest first
+    events: list[Events]  # in the order of `leading_evidence`
     run: Diagnosis
 
     @property
@@ -10705,6 +12481,15 @@ class Case(NamedTuple):
     @property
     def active_ns(self) -> int:
         return int(self.row["active_ns"] or 0)
+
+    @property
+    def critical_ns(self) -> int:
+        return int(self.row["critical_ns"] or 0)
+
+    @property
+    def weight_ns(self) -> int:
+        """What it is ranked by. Uneven ranks are on no path, and go by half their upper bound."""
+        return int(self.row["at_most_ns"] // 2 if self.row["critical_ns"] is None else self.critical_ns)
 
     def all_of(self, *nouns: str) -> list[Events]:
         return [events for events in self.events if events.noun in nouns]
@@ -10807,6 +12592,7 @@ class Diagnosis:
         self.queries = unique(self.windows["query"])
         self.descriptions = dict(self.windows.drop_nulls("description").select("query", "description").rows())
         self.cases_by_keys: dict[tuple[str, ...], list[Case]] = {}
+        self.parts_by_keys: dict[tuple[str, ...], dict[tuple[object, ...], list[Case]]] = {}
 
     def cases(self, by: Sequence[str]) -> list[Case]:
         """A case for each row of `savings`."""
@@ -10823,6 +12609,14 @@ class Diagnosis:
         """The `cases` that pass `--operator`."""
         globs = self.selection.operator
         return [case for case in self.cases(by) if globs is None or matching([case.row["operator"]], globs)]
+
+    def parts(self, keys: Sequence[str]) -> dict[tuple[object, ...], list[Case]]:
+        """The cases by some keys and `operator`, under their values of those keys."""
+        if tuple(keys) not in self.parts_by_keys:
+            parts = self.parts_by_keys[tuple(keys)] = defaultdict(list)
+            for case in self.cases([*keys, "operator"]):
+                parts[tuple(case.row[key] for key in keys)].append(case)
+        return self.parts_by_keys[tuple(keys)]
 
     def case_of(self, names: Row) -> Case:
         """The case that has some values of `cause`, `query` and `operator`."""
@@ -10914,6 +12708,9 @@ def call_text(case: Case, events: Events) -> str:
     if events.noun == "loading":
         return f"loading inside {events.name}: {duration_text(case, events)}"
     text = f"{count_text(events, 'call')} of {events.name}: {duration_text(case, events)}"
+    if events.held_ns > NEGLIGIBLE * events.time_ns:
+        awaited = CAUSES[events.held_by].title.lower() if events.held_by else "another thread's CUDA call"
+        text += f", and {time_text(events.held_ns)} of that only waiting for {awaited}"
     if events.waited_ns > NEGLIGIBLE * events.time_ns:
         text += f", and {time_text(events.waited_ns)} more waiting for kernels"
     if events.startup_ns > NEGLIGIBLE * events.time_ns:
@@ -11038,14 +12835,48 @@ def telling_events(case: Case) -> list[Events]:
 
 def events_evidence(case: Case) -> list[str]:
     """A phrase on each of the `telling_events`. A lone kernel, call or transfer says if it is only a part."""
-    chosen = telling_events(case)
-    phrases = [events_text(case, events) for events in chosen]
+    focus = kernel_focus(case)
+    chosen = telling_events(focus)
+    phrases = [events_text(focus, events) for events in chosen]
+    if focus is not case:
+        return [f"in {focus.row['operator']} the leader is {phrase}" for phrase in phrases]
     if len(chosen) == 1:
         (events,) = chosen
         is_a_part = events.time_ns < (1 - NEGLIGIBLE) * case.time_of(events.noun)
         if is_a_part and events.noun in ("kernel", "call", "copy"):
-            return [f"the largest part is {phrase}" for phrase in phrases]
-    return phrases
+            phrases = [f"the largest part is {phrase}" for phrase in phrases]
+    held = [
+        events
+        for events in case.all_of("call")
+        if events not in chosen and events.held_ns > NEGLIGIBLE * case.active_ns
+    ]
+    return phrases + [events_text(case, events) for events in held[:1]]
+
+
+def parts_of(case: Case) -> list[Case]:
+    """The cases of each operator within a case that has none, the most critical first."""
+    keys = [key for key in ("cause", "query") if key in case.row]
+    return case.run.parts(keys)[tuple(case.row[key] for key in keys)]
+
+
+def operator_families(case: Case) -> dict[str | None, list[Case]]:
+    """The `parts_of` a case by operator, where labels that differ only in a number are one. The largest is first."""
+    by_shape: dict[str | None, list[Case]] = defaultdict(list)
+    for part in parts_of(case):
+        by_shape[part.row["operator"] and re.sub(r"[0-9]+", "#", part.row["operator"])].append(part)
+    families = {shape if len(parts) > 1 else parts[0].row["operator"]: parts for shape, parts in by_shape.items()}
+    return dict(sorted(families.items(), key=lambda item: -sum(part.critical_ns for part in item[1])))
+
+
+def kernel_focus(case: Case) -> Case:
+    """The case whose leading kernel is named. A finding has one first: that is the kernel of its first operator."""
+    kernel = case.leading("kernel")
+    if "operator" in case.row or not kernel or not case.declared.slows_kernels:
+        return case
+    first, *same_family = next(iter(operator_families(case).values()))
+    its_kernel = first.leading("kernel")
+    stands_out = first.row["operator"] and not same_family and first.critical_ns > NEGLIGIBLE * case.critical_ns
+    return first if stands_out and its_kernel and its_kernel.name != kernel.name else case
 
 
 EVIDENCE_WRITERS = {Evidence.FILLERS: host_evidence, Evidence.GIL: gil_evidence, Evidence.RANKS: imbalance_evidence}
@@ -11162,6 +12993,8 @@ def more_reads_at_once(case: Case) -> Advice | None:
     threads = limits.in_force.get(POOL_THREADS, FOREVER)
     changes = dict(limits.raised) if reached else {}
     if pool_share or any(int(limit) > threads for limit in changes.values()):
+        if not limits.can_double(POOL_THREADS):
+            return None
         changes[POOL_THREADS] = 2 * threads
     if pool_share:
         name = POOL_THREADS
@@ -11285,7 +13118,10 @@ def use_a_pool(case: Case) -> Advice | None:
     without_a_pool = r"cuda(Malloc|Free)|cuMem(Alloc|Free)"
     plain = [call for call in case.all_of("call") if re.fullmatch(without_a_pool, call.name or "")]
     calls = sum(call.number for call in plain)
-    if calls < 10 or sum(call.time_ns for call in plain) <= case.time_of("call") / 2:
+    own_ns = sum(
+        call.time_ns - call.held_ns for call in plain
+    )  # a pool would not shorten the work that they waited for
+    if calls < 10 or own_ns <= sum(call.time_ns - call.held_ns for call in case.all_of("call")) / 2:
         return None
     return Advice(
         f"In all, {calls:,.0f} calls of {' and '.join(str(call.name) for call in plain)} go straight to the driver. "
@@ -11320,7 +13156,7 @@ def pin_host_memory(case: Case) -> Advice | None:
         return None
     return Advice(
         "The driver copies pageable memory through a buffer of its own, and blocks the caller meanwhile. "
-        "Pin the host buffers, and reuse them."
+        "Pin the host buffers, but only if you reuse them: pinning a buffer costs more than one copy saves."
     )
 
 
@@ -11328,10 +13164,16 @@ def overlap_transfers(case: Case) -> Advice | None:
     transfers = large_transfers(case, "pinned")
     if not transfers or transfers.exposed_ns <= transfers.time_ns / 2:
         return None
+    kernel_ns = kernel_time(case.run, case.row.get("query"))
+    if kernel_ns < WORTH_TRYING * case_time(case):
+        return Advice(
+            f"The memory is pinned already, and {time_text(kernel_ns)} of kernels can hide little. Move less."
+        )
     exposed = transfers.exposed_ns / transfers.time_ns
     return Advice(
         f"The memory is pinned already, but no kernel runs during {exposed:.0%} of these transfers. "
-        "Overlap them with kernels on another stream, or move less."
+        f"Overlap them with kernels on another stream, which can hide up to "
+        f"{time_text(min(kernel_ns, transfers.exposed_ns))}, or move less."
     )
 
 
@@ -11349,16 +13191,28 @@ TINY_KERNEL_NS = 50_000  # more blocks would hardly shorten such a kernel
 
 
 def fill_the_gpu(case: Case) -> Advice | None:
-    kernel = case.leading("kernel")
-    small = next((events for events in case.all_of("small kernel") if kernel and events.name == kernel.name), None)
-    if not kernel or not small or small.time_ns <= kernel.time_ns / 2:
-        return None
+    first = kernel_focus(case).leading("kernel")
+    smalls = {events.name: events for events in case.all_of("small kernel")}
+    kernels = sorted(case.all_of("kernel"), key=lambda kernel: not (first and kernel.name == first.name))
+    for kernel in kernels:
+        small = smalls.get(kernel.name)
+        is_large = (first and kernel.name == first.name) or kernel.time_ns >= NEGLIGIBLE * case.time_of("kernel")
+        if small and is_large and small.time_ns > kernel.time_ns / 2 and not re.search(NCCL_KERNEL, kernel.name or ""):
+            return small_grid_advice(case, kernel, small)
+    return None
+
+
+def small_grid_advice(case: Case, kernel: Events, small: Events) -> Advice:
     part = "All" if small.time_ns >= 0.98 * kernel.time_ns else time_text(small.time_ns)
     grid = f"the longest has {counted(small.blocks, 'block')} for {small.sms} SMs"
-    seen = f"{part} of that is in launches too small to fill the GPU: {grid}."
-    in_a_reader = re.search(r"(?i)scan|parquet|page", leading_operator(case) or "")
+    seen = (
+        f"{part} of the {time_text(kernel.time_ns)} of {kernel.name} is in launches too small to fill the GPU: {grid}."
+    )
+    in_a_reader = re.search(r"(?i)scan|parquet|page", leading_operator(case, kernel) or "")
     if in_a_reader and re.search(r"(?i)page|unsnap|inflate|decompress", kernel.name or ""):
         remedy = "A parquet kernel takes one block for each page, so write the files with more, smaller pages."
+    elif in_a_reader and "Dictionary" in (kernel.name or ""):
+        remedy = "It takes one block for each column chunk, so write the files with more, smaller row groups."
     elif small.max_ns >= TINY_KERNEL_NS:
         remedy = "Give each launch more blocks, or run several at once on other streams."
     elif small.number >= 10:
@@ -11368,35 +13222,131 @@ def fill_the_gpu(case: Case) -> Advice | None:
     return Advice(f"{seen} {remedy}")
 
 
-def leading_operator(case: Case) -> str | None:
-    """The operator of a case of kernels, or else the one in which its leading kernel takes most time."""
-    kernel = case.leading("kernel")
-    if "operator" in case.row or not kernel:
-        return case.row.get("operator")
+def leading_operator(case: Case, kernel: Events) -> str | None:
+    """The operator of a case of kernels, or else the one in which a kernel leads most. `#` stands for any number."""
+    if "operator" in case.row:
+        return case.row["operator"] or None
 
-    def time_in(part: Case) -> int:
-        return sum(events.time_ns for events in part.all_of("kernel") if events.name == kernel.name)
+    def times_in(parts: Sequence[Case]) -> tuple[int, int]:
+        same = [events for part in parts for events in part.all_of("kernel") if events.name == kernel.name]
+        return sum(events.critical_ns for events in same), sum(events.time_ns for events in same)
 
-    operator: str | None = max(parts_of(case), key=time_in).row["operator"]
-    return operator
+    families = operator_families(case)
+    return max(families, key=lambda name: times_in(families[name]))
 
 
-def parts_of(case: Case) -> list[Case]:
-    """The cases of each operator within a case that has none."""
-    keys = [key for key in ("cause", "query") if key in case.row]
-    return [part for part in case.run.cases([*keys, "operator"]) if all(part.row[key] == case.row[key] for key in keys)]
+def operator_flags(operator: str | None, trace: Trace) -> list[str]:
+    """The flag that chooses an operator, or a family of them."""
+    if operator is None:
+        return []
+    return [f"--operator={operator if operator in trace.totals['operator'] else operator.replace('#', '*')}"]
 
 
 def profile_the_kernel(case: Case) -> Advice | None:
-    kernel = case.leading("kernel")
+    focus = kernel_focus(case)
+    kernel = focus.leading("kernel")
     if not kernel or not kernel.name or kernel.name.startswith((GRAPH_NAME, DECOMPRESSION_NAME)):
         return None
-    is_functor = kernel.name not in case.run.trace.names["kernel"]
-    flags = [f"--kernel=*{kernel.name}*" if is_functor else f"--kernel={kernel.name}"]
-    if operator := leading_operator(case):
-        flags.insert(0, f"--operator={operator}")
+    if re.search(NCCL_KERNEL, kernel.name):
+        return Advice("An NCCL kernel's time includes its wait for the other ranks, so look at the slowest rank.")
+    if kernel.max_ns < TINY_KERNEL_NS / 5:
+        return None  # that is little more than any kernel takes
+    flags = [*operator_flags(leading_operator(focus, kernel), case.run.trace), f"--kernel={kernel.name}"]
     text = f"Nsight Compute can say why the kernel {kernel.name} is slow. For the ncu line that profiles it, run:"
     return Advice(text, command=case.run.display.suggest("ncu command", *flags, *case.window_flags("--warm")))
+
+
+AT_THE_LIMIT = 70  # percent of the hardware's peak. A link that is saturated reads about 75.
+
+
+def pooled_use(case: Case, sums: pl.DataFrame, measures: Sequence[Measure]) -> Row:
+    """Some measures over a case's windows and operator, from their sums by those."""
+    sums = among(sums, case.windows())
+    if "operator" in case.row:
+        sums = sums.filter(pl.col("operator").eq_missing(case.row["operator"]))
+    return added_up(sums, [], measures).row(0, named=True)
+
+
+def touch_fewer_bytes(case: Case) -> Advice | None:
+    trace = case.run.trace
+    focus = kernel_focus(case)
+    kernel = focus.leading("kernel")
+    if not kernel or not has_metrics(trace):
+        return None
+    sums = kernel_sums(trace, Selection(detail=True), ())
+    sums = sums.filter(spoken_kernels(trace)["name"].gather(sums["name_row"]).eq_missing(kernel.name))
+    bandwidth = pooled_use(focus, sums, sampled_measures("dram"))["dram_pct"]
+    if (bandwidth or 0) < AT_THE_LIMIT:
+        return None
+    return Advice(
+        f"{kernel.name} runs at {bandwidth:.0f}% of the memory's bandwidth, so tuning it gains little. "
+        "Touch fewer bytes: fewer rows or columns, narrower types, or steps fused into one pass."
+    )
+
+
+def move_fewer_bytes(case: Case) -> Advice | None:
+    trace = case.run.trace
+    transfers = case.leading("copy")
+    if not transfers or not has_metrics(trace):
+        return None
+    direction, _, _ = (transfers.name or "").partition(", ")
+    sums = link_sums(trace, by_window(["direction", "operator"])).filter(direction=direction)
+    throughput = pooled_use(case, sums, LINK_MEASURES)["pcie_pct"]
+    if (throughput or 0) < AT_THE_LIMIT:
+        return None
+    return Advice(
+        f"The link runs at {throughput:.0f}% of its peak in these transfers, which is its limit. "
+        "Move fewer bytes: compress them, or keep them on the GPU."
+    )
+
+
+def kernels_share_the_gpu(case: Case) -> Advice | None:
+    whole = case.whole_cause()
+    kernels = evidence(case.run.trace, ["cause"]).filter(cause=case.cause, noun="kernel")
+    summed_ns = per_pass(kernels, case.windows(), [], [sum_of("time_ns")])["time_ns"].item()
+    at_once = summed_ns / max(len(case.run.trace.gpus), 1) / max(whole.row["busiest_gpu_ns"] or FOREVER, 1)
+    if at_once < 1.5:
+        return None
+    return Advice(
+        f"On average {at_once:.1f} kernels run side by side, so their durations include sharing the GPU. "
+        "Nsight Compute would time each alone. To find the slow one, record them one after another."
+    )
+
+
+def synchronise_less(case: Case) -> Advice | None:
+    trace = case.run.trace
+    windows = case.windows()
+    kernels = evidence(trace, ["cause"]).filter(noun="kernel")
+    count, time = per_pass(kernels, windows, [], [sum_of("count"), sum_of("time_ns")]).row(0)
+    if count < 1000 or time / count >= TINY_KERNEL_NS:
+        return None
+    calls = trace.windows.named(event_sums(trace, CUDA_CALLS.name, ["window", "kind"], [COUNT]))
+    syncs = per_pass(calls.filter(kind="sync"), windows, [], [COUNT])["count"].item()
+    if syncs < count / 2:
+        return None
+    return Advice(
+        f"{syncs:,.0f} synchronises go with {count:,.0f} kernels of only {time_text(time / count)} on average, so the "
+        "host and the GPU keep waiting for each other. Launch many kernels before each wait, or fewer and larger ones."
+    )
+
+
+def first_launches_load(case: Case) -> Advice | None:
+    trace = case.run.trace
+    launching = case.time_of("call")
+    firsts = trace.windows.named(first_launches(trace))
+    if "operator" in case.row:
+        firsts = firsts.filter(pl.col("operator").eq_missing(case.row["operator"]))
+    in_firsts = per_pass(firsts, case.windows(), [], [sum_of("time_ns")])["time_ns"].item()
+    if (
+        not launching
+        or in_firsts <= 0.8 * launching
+        or max(call.max_ns for call in case.all_of("call")) < 2 * LONG_CALL_NS
+    ):
+        return None
+    return Advice(
+        f"{time_text(min(in_firsts, launching))} of it is in each kernel's first launch, which loads its code. "
+        "That is paid once in a process: warm up before timing."
+    )
 
 
 def larger_partitions(case: Case) -> Advice | None:
@@ -11490,10 +13440,25 @@ RULES = (  # for each case, the first that holds
     Rule(["spill"], "otherwise: halve target_partition_size", smaller_partitions),
     Rule(["alloc"], "if there are many calls of cudaMalloc and cudaFree: use a pool", use_a_pool),
     Rule(["alloc"], "if a pool's calls are slow: give the pool an initial size", presize_the_pool),
-    Rule(["copy"], "if large transfers use pageable memory: pin it", pin_host_memory),
+    Rule(["launch"], "if over 80% is in each kernel's first launch: warm up before timing", first_launches_load),
+    Rule(
+        ["launch", "kernel", "untraced", "host"],
+        "if thousands of tiny kernels are each followed by a synchronise: wait less often",
+        synchronise_less,
+    ),
+    Rule(["copy"], f"if the link is at {AT_THE_LIMIT}% of its peak or more: move less", move_fewer_bytes),
+    Rule(["copy"], "if large transfers use pageable memory: pin it, and reuse it", pin_host_memory),
     Rule(["copy"], "if no kernel runs during large pinned transfers: overlap them, or move less", overlap_transfers),
     Rule(["copy"], "if there are many small transfers: batch them", batch_transfers),
-    Rule(["kernel"], "if the top kernel has fewer blocks than the GPU has SMs: launch more blocks", fill_the_gpu),
+    Rule(
+        ["kernel"],
+        f"if the top kernel uses {AT_THE_LIMIT}% of the memory's bandwidth: touch fewer bytes",
+        touch_fewer_bytes,
+    ),
+    Rule(
+        ["kernel"], "if one with a tenth of the time has fewer blocks than the GPU has SMs: launch more", fill_the_gpu
+    ),
+    Rule(["kernel"], "if kernels mostly run side by side: their durations include that", kernels_share_the_gpu),
     Rule(["kernel"], "otherwise: profile the top kernel with Nsight Compute", profile_the_kernel),
     Rule(
         ["launch", "host"],
@@ -11506,22 +13471,38 @@ RULES = (  # for each case, the first that holds
 
 
 def advice_on(case: Case) -> Advice | None:
-    whole = pass_time(case.windows()) if case.row.get("query") else working_ns(case.run)
-    if case.row["at_most_ns"] < WORTH_TRYING * whole:
+    # Faster kernels also make room on the GPU, so they can gain more than their time on the path.
+    most_gain = case.row["at_most_ns"] if case.declared.slows_kernels else case.weight_ns
+    if most_gain < WORTH_TRYING * case_time(case):
         return None
     advised = (rule.advise(case) for rule in RULES if case.cause in rule.causes)
     return next(filter(None, advised), None)
+
+
+def case_time(case: Case) -> int:
+    """The time that a case is a part of: that of its query, or of the whole pass."""
+    return pass_time(case.windows()) if case.row.get("query") else working_ns(case.run)
+
+
+def kernel_time(diagnosis: Diagnosis, query: Query = None) -> int:
+    """How long kernels run on the busiest GPU, in one query or in the whole pass."""
+    cases = diagnosis.cases(["cause", "query"] if query else ["cause"])
+    rows = [case.row for case in cases if case.cause == "kernel" and case.row.get("query") == query]
+    return sum(row["busiest_gpu_ns"] or 0 for row in rows)
 
 
 # ---- diagnose: findings
 
 SAVING_KEYS = keys_of("at_least_ns at_most_ns at_least_pct at_most_pct top_query")
 ADVICE_KEYS = keys_of("evidence advice command setting current proposed env")
-MATTERS = 0.05  # the share of a run that a cause must be able to save for a table to show it
+
+
+CRITICAL_KEYS = keys_of("critical_ns critical_pct")
+MATTERS = 0.05  # the share of a run that a cause must have on the critical path for a table to show it
 GPU_BOUND = 0.7  # the share of a run in which kernels must run for the GPU to be called its limit
 ASSUMPTIONS = (
-    "Causes overlap, so do not add their savings. Each assumes that all other work keeps its order and length, and "
-    "that the run waited for nothing unrecorded."
+    "The critical path is the chain of work that the run waited for, so its shares add up. Hand-offs between threads "
+    "are inferred. What removing a cause would save assumes that all other work keeps its order and length."
 )
 NOTHING_TO_DIAGNOSE = (
     "There is nothing to diagnose: no selected iteration finished, on the GPU, and was recorded whole."
@@ -11551,29 +13532,33 @@ def deeper_command(case: Case) -> str:
     command = command_for_evidence(case) or case.declared.command
     if command.startswith("idle") and not case.run.trace.gpus:
         command = "timeline"
-    name, *flags = command.format(by="--by operator," if "operator" in case.row else "--by ").split()
+    focus = kernel_focus(case)
+    name, *flags = command.format(by="--by operator," if "operator" in focus.row else "--by ").split()
+    if focus is not case:
+        flags += operator_flags(focus.row["operator"], case.run.trace)
     warm_flags = {"queries": [], "idle": ["--warm"], "timeline": ["--warm"]}.get(name, ["--mean"])
     return display.suggest(name, *flags, *case.window_flags(*warm_flags))
 
 
 def operators_text(case: Case) -> str:
-    """`45% in Join, 20% in Scan`: the operators in which a whole cause is active longest."""
-    parts = sorted(parts_of(case), key=lambda part: -part.active_ns)
-    helpers = ""
-    if case.declared.evidence == Evidence.FILES:  # kvikio's threads have no operator, and only work for those that have
-        helpers = "" if all(part.row["operator"] for part in parts) else " and on kvikio's threads"
-        parts = [part for part in parts if part.row["operator"]]
-    whole = sum(part.active_ns for part in parts)
-    leading = [part for part in parts[:3] if part.active_ns >= NEGLIGIBLE * whole] or parts[:1]
-    if not whole or not any(part.row["operator"] for part in leading):
+    """`45% in Join, 20% in Scan`: the operators that have most of a whole cause's time on the critical path."""
+    families = operator_families(case)
+    on_path = case.critical_ns > 0  # otherwise they go by how long they are active
+    times = {
+        name: sum(part.critical_ns if on_path else part.active_ns for part in parts) for name, parts in families.items()
+    }
+    times = dict(Counter({name: time for name, time in times.items() if time}).most_common())
+    whole = sum(times.values())
+    leading = {name: time for name, time in itertools.islice(times.items(), 3) if time >= NEGLIGIBLE * whole}
+    if not any(times):
         return ""
-    if len(parts) == 1:
-        return f"in {parts[0].row['operator']}{helpers}"
-    phrases = []
-    for part in leading:
-        place = f"in {part.row['operator']}" if part.row["operator"] else "outside operators"
-        phrases.append(f"{part.active_ns / whole:.0%} {place}")
-    return listed(phrases)
+    if not leading:
+        return f"spread over {len(times)} operators, none of which stands out"
+    if len(times) == 1:
+        return f"in {listed(times)}"
+    return listed(
+        f"{time / whole:.0%} {f'in {name}' if name else 'outside operators'}" for name, time in leading.items()
+    )
 
 
 def where_text(case: Case) -> str:
@@ -11581,7 +13566,7 @@ def where_text(case: Case) -> str:
     phrases = []
     if "operator" not in case.row and (operators := operators_text(case)):
         phrases.append(operators)
-    if "query" not in case.row and len(case.run.queries) > 1 and case.row["at_most_ns"]:
+    if "query" not in case.row and len(case.run.queries) > 1 and case.weight_ns:
         query = case.run.query_text(case.row["top_query"])
         share = case.row["top_query_share"]
         phrases.append(f"only in {query}" if share >= 0.995 else f"most in {query} ({share_text(share)})")
@@ -11604,6 +13589,7 @@ def finding_of(case: Case, whole: int) -> Finding:
     return Finding(
         cause=case.cause,
         title=case_title(case),
+        critical=case.row["critical_ns"],
         least=case.row["at_least_ns"],
         most=case.row["at_most_ns"],
         whole=whole,
@@ -11656,7 +13642,7 @@ def startup_case(diagnosis: Diagnosis) -> Case | None:
 def working_ns(diagnosis: Diagnosis) -> int:
     """The time of one pass, less start-up and shut-down."""
     startup = startup_case(diagnosis)
-    return diagnosis.pass_ns - (startup.active_ns if startup else 0)
+    return diagnosis.pass_ns - (startup.critical_ns if startup else 0)
 
 
 def is_mostly_startup(diagnosis: Diagnosis) -> bool:
@@ -11684,7 +13670,7 @@ def limit_text(diagnosis: Diagnosis, of_what: str) -> str:
     if not gpu_is_known(trace, diagnosis.windows):
         return "The GPU's work is not fully known, so cpr cannot say whether it is the limit."
     working = working_ns(diagnosis)
-    kernel_ns = sum(case.row["busiest_gpu_ns"] or 0 for case in diagnosis.cases(["cause"]) if case.cause == "kernel")
+    kernel_ns = kernel_time(diagnosis)
     share = kernel_ns / max(working, 1)
     fact = f"Kernels run for {share_text(share)} of {of_what}"
     if len(trace.gpus) > 1:
@@ -11705,7 +13691,7 @@ def diagnosis_leads(diagnosis: Diagnosis) -> Iterator[Block]:
     yield pass_text(diagnosis)
     yield from script_lines(diagnosis.trace)
     if startup := startup_case(diagnosis):
-        amount = f"{time_text(startup.active_ns)} ({share_text(startup.active_ns / diagnosis.pass_ns)})"
+        amount = f"{time_text(startup.critical_ns)} ({share_text(startup.critical_ns / diagnosis.pass_ns)})"
         text = f"Start-up and shut-down take {amount}: {evidence_text(startup)}."
         yield Lead(text) if is_mostly_startup(diagnosis) else text
         yield "The findings and their shares leave that out. The commands under them include it."
@@ -11713,12 +13699,27 @@ def diagnosis_leads(diagnosis: Diagnosis) -> Iterator[Block]:
 
 
 def cases_that_matter(cases: Sequence[Case], whole: int) -> list[Case]:
-    """The first case, and each other that could save a good part of some time."""
+    """The first case, and each other that has a good part of some time."""
     ranked_cases = [case for case in cases if case.cause != "startup"]
-    return [case for place, case in enumerate(ranked_cases) if place == 0 or case.row["at_most_ns"] >= MATTERS * whole]
+    return [case for place, case in enumerate(ranked_cases) if place == 0 or case.weight_ns >= MATTERS * whole]
 
 
-def cold_text(diagnosis: Diagnosis) -> Iterator[str]:
+def next_steps(first: Case) -> Iterator[Block]:
+    """How to see what speeding up the first finding would gain, and how near the hardware's limit it is."""
+    trace = first.run.trace
+    if first.critical_ns:
+        flags = [f"--cause={first.cause}", *operator_flags(first.row.get("operator"), trace), *first.window_flags()]
+        yield Shell(first.run.display.suggest("whatif", *flags), "For what speeding up the first finding would gain:")
+    kernel = first.leading("kernel")
+    has_long_kernel = first.declared.slows_kernels and kernel and kernel.time_ns >= MS
+    advice = advice_on(first)
+    is_unsettled = (has_long_kernel and (not advice or advice.command)) or large_transfers(first, "pinned")
+    was_refused = any("metric" in warning.text.lower() for facts in trace.facts for warning in facts.warnings)
+    if is_unsettled and not has_metrics(trace) and not was_refused:
+        yield f"GPU metrics would show whether it is at the hardware's limit. {RECORD_METRICS}."
+
+
+def cold_text(diagnosis: Diagnosis) -> Iterator[Block]:
     """A sentence on what makes first iterations slower, if they are."""
     if diagnosis.selection.iteration or not diagnosis.trace.windows:
         return
@@ -11733,7 +13734,9 @@ def cold_text(diagnosis: Diagnosis) -> Iterator[str]:
     elif leading:
         parts = [f"{CAUSES[cause].title} (+{time_text(time)})" for cause, time in leading.items()]
         text += f", with more time in {' and '.join(parts)}"
-    yield f"{text}. To diagnose it, add `--iteration 0`."
+    firsts = diagnosis.trace.select(diagnosis.selection._replace(warm=False)).filter(turn=0)["iteration"]
+    flags = diagnosis.selection._replace(iteration=tuple(map(str, firsts.unique().sort()))).as_flags()
+    yield Shell(diagnosis.display.suggest("diagnose", *flags), f"{text}. To diagnose it:")
 
 
 def recorded_command(trace: Trace) -> ProfiledCommand:
@@ -11804,14 +13807,14 @@ def burst_blocks(diagnosis: Diagnosis) -> Iterator[Block]:
 def diagnosis_footer(diagnosis: Diagnosis, cases: Sequence[Case], *, for_others: bool = False) -> Iterator[Block]:
     yield ASSUMPTIONS
     steps = how_to_confirm(diagnosis, cases, for_others=for_others)
-    for paragraph in (cold_text(diagnosis), burst_blocks(diagnosis), steps):
+    for paragraph in (next_steps(cases[0]) if cases else (), cold_text(diagnosis), burst_blocks(diagnosis), steps):
         if blocks := list(paragraph):
             yield from ("", *blocks)
 
 
 def in_order_of(cases: Sequence[Case], by: Sequence[str], sort: str) -> list[Case]:
     """Some cases in the order that `--sort` gives their rows."""
-    table = Table(frame_of(map(finding_row, cases), (*by, *SAVING_KEYS, *ADVICE_KEYS)), by)
+    table = Table(frame_of(map(finding_row, cases), (*by, *SAVING_KEYS, *ADVICE_KEYS, *CRITICAL_KEYS)), by)
     order = sort_order(table, sort)
     places = sorted_table(table._replace(rows=table.rows.with_row_index(), shown=by), order).rows["index"]
     return [cases[place] for place in places]
@@ -11850,6 +13853,7 @@ def diagnosis_notes(diagnosis: Diagnosis) -> Iterator[Note]:
     selection = diagnosis.selection
     windows = diagnosis.windows
     yield from cold_notes(trace, selection, windows)
+    yield from replay_notes(trace, windows)
     if len(unused := measured_windows(trace, selection).filter(~in_windows(windows))):
         yield Note(f"Left out of the findings, for the reasons above: {windows_text(trace, unused)}")
     if diagnosis.results is None and diagnosis.is_streaming and setup_of(trace).set_in:
@@ -11876,7 +13880,7 @@ def diagnose_view(recording: Recording, selection: Selection, display: Display) 
         asked.insert(0, "cause")
     by = asked or ["cause", "operator"]
     diagnosis = Diagnosis(recording.trace, recording.results, selection, display)
-    keys = (*by, *SAVING_KEYS, *ADVICE_KEYS)
+    keys = (*by, *SAVING_KEYS, *ADVICE_KEYS, *CRITICAL_KEYS)
     cases = diagnosis.selected_cases(by)
 
     def rows() -> pl.DataFrame:
@@ -11886,6 +13890,168 @@ def diagnose_view(recording: Recording, selection: Selection, display: Display) 
     sorts_by_operator = display.sort is not None and sort_order(table, display.sort).cell.column.key == "operator"
     for_people = by if asked or sorts_by_operator else ["cause"]
     return Document(table, diagnosis_blocks(diagnosis, for_people), list(diagnosis_notes(diagnosis)))
+
+
+# ---- whatif
+
+GAIN_COLUMNS = (
+    Column("before_ns", "Before", "ns", "time of one pass as recorded, without start-up"),
+    Column("after_ns", "After", "ns", "its time with the chosen work faster"),
+)
+REPLAY_ERROR_SHOWN = 3  # percent
+WHATIF_ASSUMPTIONS = "This assumes that nothing else changes. Hand-offs between threads are inferred from their timing."
+
+
+def speed_text(speedup: float) -> str:
+    return {2: "twice as fast", 0.5: "half as fast"}.get(speedup, f"{speedup:g} times as fast")
+
+
+def chosen_work(trace: Trace, selection: Selection) -> Change:
+    """The work that `--cause`, `--operator` and `--kernel` choose. A flag that matches nothing is an error."""
+    change = Change(1)
+    if selection.cause is not None:
+        names = [name for name in CAUSES if name not in ("startup", "imbalance")]
+        for word in comma_separated(selection.cause) or [""]:
+            if not matching(names, word):
+                raise UsageError(f"--cause does not know '{word}'; choose from {', '.join(names)}")
+        change = change._replace(causes=matching(names, selection.cause))
+    if selection.operator is not None:
+        operators = without_totals(trace.totals)["operator"].unique().sort()
+        if not (chosen := matching(operators, selection.operator)):
+            need_domain(trace)
+            raise CprError(f"{trace.name} has no operator '{selection.operator}'; choose from {listed(operators, 30)}")
+        change = change._replace(operators=chosen)
+    if selection.kernel is not None:
+        if not (rows := kernel_names(trace, selection)["name_row"].to_list()):
+            raise CprError(f"{trace.name} has no kernel '{selection.kernel}'; `cpr kernels` lists them")
+        change = change._replace(kernels=rows)
+    return change
+
+
+def work_rows(trace: Trace, windows: pl.DataFrame, work: Change, keys: Sequence[str]) -> list[Row]:
+    """Each `cause` or `operator`, or pair of them, that some windows have among the chosen work."""
+    if not keys:
+        return [{}]
+    rows = savings(trace, windows, unique(["cause", *keys, *(["operator"] if work.operators else [])]))
+    rows = rows.filter(~pl.col("cause").is_in(["startup", "imbalance"]))
+    if work.causes is not None:
+        rows = rows.filter(pl.col("cause").is_in(work.causes))
+    if work.operators is not None:
+        rows = rows.filter(pl.col("operator").is_in(work.operators))
+    if work.kernels is not None:
+        rows = rows.filter(pl.col("cause").is_in(["kernel", "spill"]))
+    if "cause" not in keys:
+        rows = rows.filter(pl.col("cause") != "untraced")
+    return rows.select(keys).unique(maintain_order=True).to_dicts()
+
+
+def work_title(selection: Selection) -> str:
+    """`kernels in Join`: the chosen work, in words."""
+    causes = matching(CAUSES, selection.cause) if selection.cause else []
+    what = " and ".join(CAUSES[cause].title[0].lower() + CAUSES[cause].title[1:] for cause in causes)
+    if selection.kernel:
+        what = f"the kernel {selection.kernel}"
+    if selection.operator:
+        return f"{what} in {selection.operator}" if what else f"all the work of {selection.operator}"
+    return what or "all work"
+
+
+def gain_sentence(row: Row, what: str, subject: str) -> str:
+    """`With kernels twice as fast, one pass would take 300 ms instead of 400 ms: 25% less.`"""
+    condition = f"With {what} {speed_text(row['speedup'])}, {subject} would"
+    if abs(row["saved_pct"]) < 0.05:
+        return f"{condition} still take {time_text(row['before_ns'])}."
+    change = f"{share_text(abs(row['saved_pct']) / 100)} {'less' if row['saved_ns'] > 0 else 'more'}"
+    return f"{condition} take {time_text(row['after_ns'])} instead of {time_text(row['before_ns'])}: {change}."
+
+
+def then_longest_text(row: Row) -> str | None:
+    if row["then_longest"] is None:
+        return None
+    return f"{CAUSES[row['then_longest']].title} ({share_text(row['then_share'])})"
+
+
+def replay_notes(trace: Trace, windows: pl.DataFrame) -> Iterator[Note]:
+    """What bears on figures that come from the graph of some windows."""
+    if len(replayed_windows(trace, windows)) < len(windows):
+        yield Note("The run is large", "the critical path is that of each query's median iteration, scaled to its mean")
+    if trace.domains[SHUFFLE_DOMAIN] and len(trace.processes) > 1 and trace.rank_operators["process"].n_unique() > 1:
+        yield Note(
+            "Waits between ranks are not recorded", "the critical path leaves them out, though these ranks may shuffle"
+        )
+    yield from unreadable_notes(trace, CALL_SUBJECTS, "The streams of the synchronises", "they are inferred")
+
+
+def whatif_blocks(
+    trace: Trace, windows: pl.DataFrame, selection: Selection, table: Table, rows: pl.DataFrame
+) -> Iterator[Block]:
+    """A sentence for each speed-up of the chosen work, or else a table. `rows` are those of `gains`."""
+    subject = "one pass" if windows["query"].n_unique() > 1 else "an iteration" if trace.windows else "the work"
+    if not table.keys[:-1]:
+        for row in rows.head(len(table.rows)).to_dicts():
+            yield Lead(gain_sentence(row, work_title(selection), subject))
+            if longest := then_longest_text(row):
+                yield f"Longest on the critical path then: {longest}."
+    else:
+        best = ranked(rows.filter(speedup=rows["speedup"].first()), "saved_ns").row(0, named=True)
+        chosen = selection._replace(**{key: best[key] for key in ("cause", "operator") if best.get(key)})
+        if "query" in best:
+            subject = queries_text([best["query"]])
+        what = work_title(chosen) + (" outside operators" if best.get("operator", "") is None else "")
+        yield Lead(gain_sentence(best, what, subject))
+        yield ""
+        limits = {tuple(row[key] for key in table.keys): then_longest_text(row) for row in rows.to_dicts()}
+        speed = computed_cell("Faster", lambda row: f"{row['speedup']:g}x", "id", "speedup")
+        longest_then = computed_cell(
+            "Longest on the path then", lambda row: limits[tuple(row[key] for key in table.keys)]
+        )
+        before = ["before_ns"] if "query" in best else []
+        yield table._replace(
+            shown=[*table.keys[:-1], speed, *before, "after_ns", "saved_ns", "saved_pct", longest_then]
+        )
+    yield WHATIF_ASSUMPTIONS
+
+
+def whatif_view(trace: Trace, selection: Selection, display: Display) -> Document:
+    work = chosen_work(trace, selection)
+    windows = trusted_windows(trace, selection)
+    if not len(windows):
+        raise CprError("no selected iteration finished on the GPU and was recorded whole; choose others")
+    by = list(selection.by)
+    if work == Change(1) and set(by) <= {"query"}:
+        by.append("cause")
+    names = work_rows(trace, windows, work, [key for key in by if key != "query"])
+    parts = [{f"{key}s": [value] for key, value in row.items()} for row in names]
+    changes = [work._replace(speedup=speedup, **part) for part in parts for speedup in selection.faster]
+    keys = (*by, "speedup")
+    notes = [*cold_notes(trace, selection, windows), *replay_notes(trace, windows)]
+    if not changes:
+        notes.append(Note("The selected iterations have none of that work"))
+        return listing(Table(frame_of([], (*by, *GAIN_KEYS)), keys, GAIN_COLUMNS), display, notes)
+
+    rows = gains(trace, windows, changes, ["query"] if "query" in by else [])
+    work_of_change = frame_of((row for row in names for _ in selection.faster), [key for key in by if key != "query"])
+    rows = rows.with_columns(column.gather(rows["change"]) for column in work_of_change)
+    group = [key for key in by if key != "query"]
+    order = [-pl.max("saved_ns").over(by), *group] if group else []
+    rows = rows.sort([*(["query"] if "query" in by else []), *order, "change"], maintain_order=True)
+    is_lost = trace.has_cuda and not gpu_is_known(trace, windows)
+    if is_lost:
+        rows = rows.with_columns(pl.when(False).then(key).alias(key) for key in ("after_ns", "saved_ns", "saved_pct"))
+    if lost := unique(
+        query for query in measured_windows(trace, selection)["query"] if query not in set(windows["query"])
+    ):
+        notes.append(Note(f"Left out, for the reasons above: {queries_text(lost)}"))
+    if rows["is_merged"].any():
+        notes.append(Note("There are very many kernels", "runs of them on one stream are replayed as one"))
+    error = rows.sort(pl.col("replay_error_pct").abs()).row(-1, named=True)["replay_error_pct"]
+    if abs(error) > REPLAY_ERROR_SHOWN:
+        fact = f"With nothing changed, the replay is {error:+.0f}% off the recording"
+        notes.append(Note(fact, "these figures may be as far off", urgent=True))
+    table = arranged(Table(rows.select(*by, *GAIN_KEYS), keys, GAIN_COLUMNS, default_limit=40), display)
+    if is_lost:
+        return Document(table, [Lead("There is no prediction, as not all of the GPU's work was recorded.")], notes)
+    return Document(table, whatif_blocks(trace, windows, selection, table, rows), notes)
 
 
 # ---- idle
@@ -11972,6 +14138,7 @@ def timeline_view(trace: Trace, selection: Selection, display: Display) -> Docum
     windows = trace.select(selection)
     window = windows.sort("measured", "duration_ns", descending=True, maintain_order=True).row(0, named=True)
     title = window_name(window["query"], window["iteration"])
+    about = only_window(trace, selection, window)
     notes = []
     if len(windows) > 1:
         which = "slowest warm" if window["warm"] else "slowest"
@@ -11979,14 +14146,27 @@ def timeline_view(trace: Trace, selection: Selection, display: Display) -> Docum
         notes.append(Note(fact, remedy="Choose with --query and --iteration"))
     bounds = Bounds(window["start"], window["end"])
     spans = timeline_spans(trace, bounds=bounds, with_memory=has_memory_lanes(trace))
+
+    def chart(shown_spans: pl.DataFrame) -> Iterator[Block]:
+        if obstacle := trace.obstacle(CUDA_CALLS):
+            yield Chart(title, *bounds, shown_spans)
+            yield f"The critical path is not drawn: {obstacle}."
+        else:
+            yield Chart(title, *bounds, with_path(shown_spans, window_path(trace, window=window["window"])))
+
+    if selection.path:
+        path = window_path(trace, window=window["window"])
+        shown = [key for key in PATH_KEYS if path[key].count() and (key != "process" or len(trace.processes) > 1)]
+        table = arranged(Table(path, ("start_ns",), shown=shown, default_limit=40), display)
+        notes += replay_notes(trace, windows.filter(window=window["window"]))
+        return Document(table, itertools.chain(chart(spans), ["", table]), notes, about=about)
     for_drawing = [Column(key, key, "text", "") for key in ("group", "nests")]
     table = arranged(Table(spans, ("lane", "process", "start_ns"), for_drawing), display)
     if len(table.rows) < len(spans):
         fact = f"--limit keeps {len(table.rows):,} of {len(spans):,} spans"
         notes.append(Note(fact, "a chart's lanes show too little"))
     data = table._replace(rows=table.rows.select(TIMELINE_KEYS), shown=())
-    chart = Chart(title, bounds.start, bounds.end, table.rows)
-    return Document(data, [chart], notes, about=only_window(trace, selection, window))
+    return Document(data, chart(table.rows), notes, about=about)
 
 
 def sql_column(key: str, dtype: pl.DataType, computed: set[str]) -> Column:
@@ -12072,7 +14252,7 @@ def event_facts(trace: Trace, selection: Selection) -> Iterator[Fact]:
     for name in trace.first_report.facts.counts:
         was_recorded = any(facts.has_nvtx for facts in trace.facts) if name == "ranges" else trace.has_cuda
         yield Fact("events", name, sum(facts.counts[name] for facts in trace.facts) if was_recorded else None, "count")
-    attributed = 100 * attributed_ns(trace) / trace.kernel_ns if trace.kernel_ns else None
+    attributed = 100 * attributed_ns(trace) / trace.kernel_ns if trace.kernel_ns and not domain_trouble(trace) else None
     yield Fact("attribution", "kernel_time_ns", trace.kernel_ns if trace.has_cuda else None, "ns")
     yield Fact("attribution", "attributed_pct", attributed, "pct")
     yield Fact("attribution", "ranges_outside_windows", stray_totals(trace)["count"].sum(), "count")
@@ -12433,7 +14613,7 @@ def has_no_more_spikes(comparison: Comparison) -> Iterator[str]:
     )
     is_clear = sign_test(after, before + after, chance=new_n / (base_n + new_n)) < SPIKE_ALPHA
     # A few queries are too few for that test, even if each has a spike.
-    is_in_every_query = len(rows) > 1 and not before and all(row["new_spikes"] for row in rows)
+    is_in_every_query = len(rows) > 1 and before < len(rows) / 2 and all(row["new_spikes"] for row in rows)
     if is_clear or is_in_every_query:
         yield f"NEW has {after} very slow iterations and BASE has {before}, so see if they recur"
 
@@ -12603,6 +14783,7 @@ def comparison_notes(comparison: Comparison, by: Sequence[str]) -> Iterator[Note
             if len(by_work(choices)) > 1:
                 yield Note(f"{side.title}'s file has runs of other work too, which are not judged")
     yield from comparison.unmatched
+    yield from operator_notes(comparison.selection, *comparison.traces)
     yield from comparison.obstacles(by)
     yield from iteration_notes(comparison)
 
@@ -14912,20 +17093,21 @@ def table_text(table: Table, screen: Screen) -> Iterator[str]:
 
 def findings_header(screen: Screen) -> list[str]:
     left = "Cause"
-    right = "Removing it would save"
+    right = "On the critical path"
     padding = max((screen.width or 80) - len(left) - len(right), GAP)
     return screen.wrap(left + " " * padding + right, style="underline")
 
 
 def finding_text(finding: Finding, screen: Screen) -> Iterator[str]:
     title = screen.spell(printable(finding.title))
-    padding = (screen.width or 80) - cell_width(title) - len(finding.gain)
+    padding = (screen.width or 80) - cell_width(title) - len(finding.share)
     if padding >= GAP:
-        yield screen.paint(title + " " * padding + finding.gain, "bold")
+        yield screen.paint(title + " " * padding + finding.share, "bold")
     else:
-        yield from screen.wrap(finding.title, style="bold") + screen.wrap(finding.gain, 2, "bold")
+        yield from screen.wrap(finding.title, style="bold") + screen.wrap(finding.share, 2, "bold")
     for text in filter(None, (finding.where, finding.evidence)):
         yield from screen.wrap(text, 2)
+    yield from screen.wrap(finding.bracket, 2, "dim")
     yield screen.paint(f"  {printable(finding.command)}", "dim")
     if finding.advice:
         yield from screen.wrap(finding.advice, 2)
@@ -15037,11 +17219,12 @@ def markdown_paragraphs(block: Block, document: Document) -> list[str]:
         case Table():
             return ["\n".join(markdown_table(block)).strip()]
         case Chart():
-            return markdown_paragraphs(document.data, document)
+            is_path = "inferred" in document.data.rows  # then the table follows anyway
+            return [] if is_path else markdown_paragraphs(document.data, document)
         case Finding():
             return [
-                f"**{markdown_text(block.title)}: removing it would save {block.gain}**",
-                markdown_text(f"{block.where} {block.evidence}".strip()),
+                f"**{markdown_text(block.title)}: {block.share} of the critical path**",
+                markdown_text(f"{block.where} {block.evidence} {block.bracket}".strip()),
                 markdown_code(block.command),
                 markdown_sentence(block.advice),
                 *map(markdown_code, block.paste),
@@ -15070,12 +17253,13 @@ SVG_STEPS = 9000  # over all lanes, which bounds the size of a picture
 LANE_PITCH = 34  # pixels from one lane to the next
 SCAN_PAINT = SPLIT_PAINTS["scan_ns"]._replace(name="scan or I/O")
 LANE_PAINTS = {
+    LaneGroup.PATH: Paint("critical path", "#e5484d", "bright_red"),
     LaneGroup.OPERATOR: SPLIT_PAINTS["operator_ns"],
     LaneGroup.CALL: Paint("library call", "#8a6d4b", "white"),
     LaneGroup.IO: SCAN_PAINT,
     LaneGroup.KERNEL: SPLIT_PAINTS["kernel_ns"]._replace(name="kernel"),
     LaneGroup.COPY: SPLIT_PAINTS["copy_ns"],
-    LaneGroup.MEMORY: Paint("memory in use", "#c9403a", "red"),
+    LaneGroup.MEMORY: Paint("memory in use", "#7a6ff0", "red"),
     LaneGroup.RANK: Paint("a process's operators", "#c9b800", "yellow"),
 }
 OPERATOR_PAINTS = {  # the operators that have a part of their own in the split
@@ -15295,11 +17479,13 @@ def on_tracks(spans: pl.DataFrame) -> pl.DataFrame:
     """The spans with the `pid`, `tid` and `track` of their thread or stream, and whether each `nests` on that track."""
     on_gpu = pl.col("device").is_not_null()
     end = pl.col("start_ns") + pl.col("duration_ns")
-    track = pl.coalesce(pl.format("GPU {} stream {}", "device", "stream"), pl.format("thread {}", "thread"))
+    track = pl.coalesce(
+        pl.format("GPU {} stream {}", "device", "stream"), pl.format("thread {}", "thread"), pl.lit("critical path")
+    )
     overlaps_earlier = (pl.col("start_ns") < end.cum_max().shift().over("tid")).fill_null(False)
     return (
         spans.sort("start_ns", -end)
-        .with_columns(track=track, pid=pl.col("process").rank("dense"))
+        .with_columns(track=track, pid=pl.col("process").fill_null(FOREVER).rank("dense"))
         .with_columns(tid=pl.struct("pid", on_gpu, "track").rank("dense") + pl.col("pid").max())
         .with_columns(nests=pl.col("nests") & ~(on_gpu & overlaps_earlier))
     )
@@ -15318,7 +17504,7 @@ def render_perfetto(document: Document) -> str:
         return spans.unique(ids).sort(ids).select(*ids, ph=pl.lit("M"), name=pl.lit(what), args=pl.struct(name=name))
 
     events = [
-        naming(["pid"], "process_name", pl.format("process {}", "process")),
+        naming(["pid"], "process_name", pl.format("process {}", "process").fill_null("critical path")),
         naming(["pid", "tid"], "thread_name", pl.col("track")),
         spans.filter("nests").select(*common, "ts", "dur", ph=pl.lit("X")),
         asynchronous.select(*common, "id", "ts", ph=pl.lit("b")),
@@ -15704,13 +17890,16 @@ def html_advice(finding: Finding) -> Iterator[str]:
 
 
 def html_gain(finding: Finding) -> Iterator[str]:
-    """The bar of a finding's gain, and its key."""
-    pieces = swatch(width_style(finding.least, finding.whole))
-    pieces += swatch(width_style(finding.most - finding.least, finding.whole), "faint")
-    yield f'<div class="bar">{pieces}</div>'
-    least = f"<span>{swatch()}Removing it saves at least {time_and_share(finding.least, finding.whole)}</span>"
-    most = f"<span>{swatch(classes='faint')}and at most {time_and_share(finding.most, finding.whole)}</span>"
-    yield f'<p class="key">{least} {most} <span>of {time_text(finding.whole)}.</span></p>'
+    """The bar of a finding's share, its key, and what making it faster would gain."""
+    if finding.critical is not None:
+        yield f'<div class="bar">{swatch(width_style(finding.critical, finding.whole))}</div>'
+        share = f"{finding.share} of the {time_text(finding.whole)} on the critical path."
+        bracket = html_prose(finding.bracket)
+        yield f'<p class="key"><span>{swatch()}{html_prose(share)}</span> <span>{bracket}</span></p>'
+    else:
+        yield f'<p class="key"><span>{html_prose(finding.bracket)}</span></p>'
+    if finding.twice_as_fast:
+        yield f'<p class="gain">{html_prose(finding.twice_as_fast)}</p>'
 
 
 class Place(NamedTuple):
@@ -15751,8 +17940,8 @@ def html_overview(overview: Overview, place: Place) -> Iterator[str]:
     if finding := overview.finding:
         yield f"<p>{markup_text(overview.limit)}</p>"
         title = html_finding_title(finding, place.anchors)
-        subject = f"Over all {overview.queries} queries, that" if overview.queries > 1 else "That"
-        yield f'<p class="lead">Fix first: {title}. {subject} could save {finding.gain}.</p>'
+        share = html_prose(f"It takes {finding.share} of the critical path. {finding.twice_as_fast}")
+        yield f'<p class="lead">Fix first: {title}. {share}</p>'
         if not (finding.advice and overview.change):  # there is no room for everything on a phone's first screen
             yield f"<p>{markup_text(finding.evidence)}</p>"
         yield from html_advice(finding)
@@ -15874,6 +18063,15 @@ def percentage(text: str) -> float:
     return value / 100
 
 
+def speedups(text: str) -> tuple[float, ...]:
+    terms = re.split(r"[,;\s]+", text.strip(", "))
+    pattern = r"[x\u00d7]?(?P<number>\d{1,6}(?:\.\d{0,6})?|\.\d{1,6})[x\u00d7]?"
+    values = unique(float(typed_like(pattern, "2, 2x or 0.5", term)["number"]) for term in terms)
+    if 0 in values:
+        raise argparse.ArgumentTypeError("nothing runs 0 times as fast; write it like 2, 2x or 0.5")
+    return tuple(values)
+
+
 def dimensions(text: str) -> tuple[str, ...]:
     return tuple(text.replace(",", " ").split())
 
@@ -15945,6 +18143,9 @@ FLAGS = {
     "--total": switch("sum the selected iterations into one group; with --by process, show a row for each process"),
     "--operator": option("only operators that match", "GLOB"),
     "--kernel": option("only kernels whose short or demangled name matches", "GLOB"),
+    "--cause": option("speed up these causes, such as kernel or scan,host", "LIST"),
+    "--faster": option("how many times as fast: 2, 2x or 0.5 (default: 2,10)", "LIST", speedups),
+    "--path": switch("list the critical path: the chain of work that the iteration waited for"),
     "--pattern": option("group by the named groups that match in each demangled name", "REGEX", regular_expression),
     "--full-names": switch("show demangled kernel names"),
     "--gaps": switch("list the single gaps, longest first, with what the host was doing"),
@@ -16277,7 +18478,7 @@ def means_profiles(names: Sequence[str]) -> bool:
 
 
 def run_or_profile(request: Request) -> Trace | Profile:
-    return one_profile(request) if means_profiles(request.names) else one_run(request)
+    return one_profile(request) if means_profiles(request.names) else one_run(request, guess=True)
 
 
 def info_or_ncu_summary(source: Trace | Profile, selection: Selection, display: Display) -> Document:
@@ -16436,6 +18637,22 @@ DIAGNOSE_TOPICS: Topics = {
         "limits": "one is raised only where the report shows that it was reached, and never past what the GPU can hold",
     },
 }
+WHATIF_TOPICS: Topics = {
+    "causes": {name: cause.doc for name, cause in CAUSES.items() if name not in ("startup", "imbalance")},
+    "how it predicts": {
+        "the graph": "each thread's work is in order. A kernel or copy waits for its launch, its stream, the events of "
+        "that stream and its turn on the GPU. A synchronise waits for its stream, event or GPU",
+        "inferred": "an operator waits for whatever ended last before it began. So does a long call such as cudaFree, "
+        "and a wait in the OS. A scan waits for kvikio's tasks",
+        "the GPU": "a kernel needs the share of the SMs that its blocks fill, and all slow down where together they "
+        "need more than the GPU. If none overlapped in the recording, they queue",
+        "the replay": "plays that graph with the chosen work faster. Gaps keep their length. In a large run, each "
+        "query's median iteration stands for the others",
+        "not seen": "waits between ranks, and whatever else your change would alter",
+    },
+}
+
+
 SUMMARY_TOPICS: Topics = {
     "rules": {
         "iterations": "a process that marks iterations uses its own, and the others use those of the whole run. Where "
@@ -16566,13 +18783,36 @@ COMMANDS = [
         "diagnose",
         "What should I fix first, and what would it gain?",
         diagnose_view,
-        ("cause", "query", "operator", *SAVING_KEYS, *ADVICE_KEYS),
+        ("cause", "query", "operator", *SAVING_KEYS, *ADVICE_KEYS, *CRITICAL_KEYS),
         SELECTION_FLAGS,
         ["report.nsys-rep --results pdsh_results.jsonl", "report.nsys-rep --query 3 --by operator", "--iteration 0"],
         by=("cause", "query", "operator"),
         rests_on=FINDINGS_REST_ON,
         inputs=ONE_RECORDING,
         topics=DIAGNOSE_TOPICS,
+    ),
+    Command(
+        "whatif",
+        "What would I gain if this work were faster?",
+        whatif_view,
+        ("cause", "operator", "query", *GAIN_KEYS),
+        f"--cause --kernel --faster {SELECTION_FLAGS}",
+        ["report.nsys-rep", "report.nsys-rep --operator Join --cause kernel --faster 2", "--by query --cause scan"],
+        by=("cause", "operator", "query"),
+        rests_on=(
+            window_notes,
+            grouping_notes,
+            on_gpu_work("the prediction rests on the threads alone"),
+            coverage_notes,
+        ),
+        inputs=ONE_RUN._replace(open=partial(one_run, guess=True)),
+        custom=GAIN_COLUMNS,
+        flag_help={
+            "--operator": "speed up the work of the operators that match: on the host, the GPU and threads they wait "
+            "for",
+            "--kernel": "speed up the kernels that match",
+        },
+        topics=WHATIF_TOPICS,
     ),
     Command(
         "queries",
@@ -16616,21 +18856,22 @@ COMMANDS = [
         ["report.nsys-rep --by operator,call,kernel", "report.nsys-rep --format folded", f"--pattern {RULE_PATTERN}"],
         by=KERNEL_DIMENSIONS,
         default_by=("operator", "kernel"),
-        rests_on=(on_gpu_work("there are no kernels"), grouping_notes),
+        rests_on=(on_gpu_work("there are no kernels"), grouping_notes, metric_notes),
         formats={"folded": {"by": ("query", "operator", "call", "kernel")}},
         open_ended=True,
-        flag_help={"--detail": "add the size of the grid, and how much of the GPU it can fill"},
+        flag_help={"--detail": "add how much of the GPU the grid can fill, and from GPU metrics how near its limits"},
     ),
     Command(
         "copies",
         "What moved between host and GPU?",
         copies_view,
-        (*COPY_DIMENSIONS, *measure_keys(*COPY_MEASURES)),
-        SUMMING_FLAGS,
+        (*COPY_DIMENSIONS, *measure_keys(*COPY_MEASURES), "pcie_pct"),
+        f"--detail {SUMMING_FLAGS}",
         ["report.nsys-rep --by operator,direction", "report.nsys-rep --by operator,reason", "--by source,target"],
         by=COPY_DIMENSIONS,
         default_by=("direction", "memory"),
-        rests_on=(transfer_notes, grouping_notes),
+        rests_on=(transfer_notes, grouping_notes, metric_notes),
+        flag_help={"--detail": "add how near the link is to its peak, from GPU metrics"},
         custom=COPY_COLUMNS,
     ),
     Command(
@@ -16683,9 +18924,9 @@ COMMANDS = [
         "timeline",
         "What does one iteration look like?",
         timeline_view,
-        TIMELINE_KEYS,
-        SELECTION_FLAGS,
-        ["report.nsys-rep --query 3 --iteration 1", "report.nsys-rep --format svg > timeline.svg"],
+        (*TIMELINE_KEYS, *PATH_KEYS),
+        f"--path {SELECTION_FLAGS}",
+        ["report.nsys-rep --query 3 --iteration 1 --path", "report.nsys-rep --format svg > timeline.svg"],
         rests_on=(window_notes, domain_notes, on_gpu_work("there are no GPU lanes")),
         formats={"svg": {}, "perfetto": {}},
     ),
@@ -16876,7 +19117,7 @@ COMMANDS = [
 ]
 
 QUESTIONS = {  # how `cpr --help` groups the commands
-    "what should I fix?": "diagnose html",
+    "what should I fix?": "diagnose whatif html",
     "where did the time go?": "queries summary plan timeline",
     "what was the GPU, or the host, doing?": "kernels copies idle api cpu memory io",
     "what changed, and did it help?": "compare trend sweep",
@@ -17023,7 +19264,9 @@ def with_lists_joined(words: Sequence[str]) -> list[str]:
     joined_words: list[str] = []
     for word in words:
         flag, value = ["", "", *joined_words][-2:]
-        continues_a_list = flag in ("--query", "--iteration", "--exclude") and value.endswith(",")
+        continues_a_list = flag in ("--query", "--iteration", "--exclude", "--cause", "--faster") and value.endswith(
+            ","
+        )
         if continues_a_list and not word.startswith("-") and not os.path.exists(word):
             joined_words[-1] += word
         elif flag in ("--query", "--iteration") and word.isdecimal() and not os.path.exists(word):
