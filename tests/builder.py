@@ -290,3 +290,29 @@ class Run:
             columns = {key: [row.get(key) for row in rows] for key in keys_of(rows)}
             pq.write_table(pa.table(columns), folder / f"{table}.parquet", row_group_size=16)
         return folder
+
+
+class Suite(Run):
+    """A run that is written one iteration at a time. Times count from the start of the latest iteration."""
+
+    def __init__(self):
+        self.origin = 0
+        self.end = 0
+        self.durations = defaultdict(list)  # by query, that of each iteration
+        super().__init__()
+
+    def iteration(self, query=1, took=100):
+        """Begin the next iteration of a query, a little after the last one ends."""
+        number = len(self.durations[query])
+        self.durations[query].append(took)
+        self.origin = self.end + 1000
+        self.end = self.origin + took
+        return self.window(query, number, 0, took)
+
+    def add(self, table, **row):
+        shifted = {key: row[key] + self.origin for key in ("start", "end") if row.get(key) is not None}
+        return super().add(table, **row | shifted)
+
+    def busy(self, start, end, name="k", **more):
+        """Add a kernel with no launch, so that it gives no thread a cause."""
+        return self.kernel(name, None, end - start, start=start, **more)

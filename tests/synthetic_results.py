@@ -5,6 +5,7 @@ import json
 import random
 import statistics
 from datetime import UTC, datetime, timedelta
+from pathlib import Path
 from typing import NamedTuple
 
 FIRST_NIGHT = datetime(2026, 1, 1, 2, tzinfo=UTC)
@@ -38,6 +39,12 @@ def results_text(*runs, **about):
     """A results file with one run each night. Each run is the `durations` of `results_line`."""
     lines = [results_line(run, FIRST_NIGHT + timedelta(days=night), **about) for night, run in enumerate(runs)]
     return "".join(lines)
+
+
+def save_results(name, *runs, **about):
+    """Write the `results_text` of some runs, and return the file's name."""
+    Path(name).write_text(results_text(*runs, **about))
+    return name
 
 
 def setup_fields(polars="1.42.1", io_tasks=None, partition_size=DEFAULT_PARTITION_SIZE):

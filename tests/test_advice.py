@@ -7,9 +7,9 @@ import re
 
 import pytest
 import results_files
-from builder import Run
+from builder import Run, Suite
 from results_files import MS
-from test_diagnose import Suite, words_of
+from shell import words_of
 
 import cpr as product
 

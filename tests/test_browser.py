@@ -8,7 +8,8 @@ import browsers
 import pytest
 from browsers import Size
 from conftest import require
-from test_page import HOSTILE_LABEL, SAMPLES, capture, memory, plain, plans, ranks, regression, written_page
+from page_reader import plain
+from sample_pages import HOSTILE_LABEL, SAMPLES, capture, memory, plans, ranks, regression, written_page
 
 SMALL_PHONE = Size(320, 568)
 PHONE = Size(390, 664)

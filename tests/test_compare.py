@@ -5,25 +5,7 @@ import re
 import pytest
 from builder import Run
 from results_files import MS, line, save, with_spills, with_traces
-
-
-def suite(*queries, gpu="A100", joins=1, extra=None):
-    """Each query is its durations. A Scan takes the first 100 ns, Joins take the rest, and None is a crash."""
-    run = Run().gpu(0, gpu)
-    now = 0
-    for query, durations in enumerate(queries):
-        for iteration, duration in enumerate(durations):
-            run.window(query, iteration, now, duration and now + duration).range("Scan", now, now + 100)
-            run.read(now, 1024 * joins)
-            for part in range(joins if duration else 0):
-                start = now + 100 + part * (duration - 100) // joins
-                run.range("Join", start, start + (duration - 100) // joins).kernel(extra or "probe", start, 50)
-            now += 10_000
-    return run
-
-
-STEADY = [5000, 1000, 1000, 1000]
-SLOW = [5000, 1500, 1500, 1500]
+from sample_runs import SLOW, STEADY, suite
 
 
 def test_every_key(cpr):

@@ -4,9 +4,9 @@ import re
 import shlex
 
 import pytest
-from builder import Run
+from builder import Run, Suite
 from results_files import MS
-from test_diagnose import Suite, words_of
+from shell import words_of
 
 MIB = 1 << 20
 TO_PAGEABLE = (2, 2, 0)  # CUPTI's direction, source and target of a copy

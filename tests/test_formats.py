@@ -13,7 +13,8 @@ from xml.etree import ElementTree
 import jsonschema
 import pytest
 from builder import Run
-from synthetic import Simulation
+from formats import check_formats
+from sample_runs import RUNS
 
 import cpr as product
 
@@ -59,35 +60,6 @@ VARIANTS = [
     "clean",
 ]
 COMMAND_LINE = r" *(cpr |/)"  # a command or a path is never wrapped, so that it can be pasted
-
-
-def ordinary():
-    """A run with something for every command."""
-    run = Simulation(processes=2).suite(2, 3).window("2b", 0, -9, -1)
-    return run.allocate(-5, 1, 1).sample(-4, "memcpy").os_call("pread", -3, -2)
-
-
-RUNS = {
-    "ordinary": ordinary,
-    "empty": Run,
-    "no CUDA": lambda: Run().window(0, 0, 0, 9).range("Scan", 1, 5),
-    "no NVTX": lambda: Run().kernel("k", 0, 5).copy(1, 2, 3),
-}
-
-
-def check_formats(cpr, name, words):
-    """Every format shows the same rows, and they fit the schema."""
-    found = cpr.json(*words)
-    rows = found if isinstance(found, list) else [found]
-    data = json.loads(cpr.text(*words, "--format", "envelope"))["data"]
-    jsonschema.validate(data["rows"][:20], json.loads(cpr.text("schema", name)))
-    assert len({row.pop("key") for row in data["rows"]}) == data["count"] == data["total_matched"]
-    assert data["rows"] == rows
-    header, *lines = csv.reader(io.StringIO(cpr.text(*words, "--format", "csv")))
-    assert len(lines) == len(rows) and all(list(row) == header for row in rows)
-    shown = len(cpr.text(*words, "--format", "markdown").splitlines())
-    assert shown >= (1 if name == "diagnose" else len(rows) + 2)
-    assert "None" not in cpr.text(*words)
 
 
 def refusal(variant, kind):

@@ -6,8 +6,8 @@ import shutil
 import pytest
 from builder import Run
 from results_files import line, save
+from sample_runs import SLOW, STEADY, suite
 from stored import cached_text
-from test_compare import SLOW, STEADY, suite
 
 
 def gate(cpr, base, new, *flags):

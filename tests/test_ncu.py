@@ -12,7 +12,7 @@ from types import SimpleNamespace
 
 import pytest
 from builder import Run
-from test_formats import check_formats
+from formats import check_formats
 
 import cpr as product
 

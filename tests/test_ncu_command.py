@@ -1,9 +1,8 @@
 """The command that profiles an operator's costliest kernel."""
 
-import subprocess
-
 from builder import Run
-from test_formats import check_formats
+from formats import check_formats
+from shell import as_the_shell_reads_it
 
 
 def profiled(run, *command, folder="/srv/my runs"):
@@ -26,11 +25,6 @@ def joins(label="Join", **options):
     ]:
         run.kernel(name, launch, took)
     return run
-
-
-def as_the_shell_reads_it(line):
-    script = f'cd() {{ printf "%s\\0" "$@"; }}; ncu() {{ printf "%s\\0" "$@"; }}; {line}'
-    return subprocess.run(["bash", "-c", script], capture_output=True, text=True, check=True).stdout.split("\0")[:-1]
 
 
 def test_the_command(cpr, tmp_path):

@@ -2,173 +2,44 @@
 
 import os
 import re
-import shutil
-from html.parser import HTMLParser
 from pathlib import Path
-from xml.etree.ElementTree import TreeBuilder
 
 import pytest
 from builder import Run
-from conftest import ROOT
+from page_reader import (
+    cell_under,
+    figure_of,
+    figures,
+    overview,
+    page_of,
+    parsed,
+    query_section,
+    section,
+    style_value,
+    text_of,
+    top_findings,
+)
 from results_files import line, save
-from synthetic import MS, Simulation
-from test_formats import RUNS
-
-# ---- Sample pages. Each function writes its inputs to the current folder, and returns the arguments of `html`.
-
-OLD_GPU = "NVIDIA A100-SXM4-80GB"
-NEW_GPU = "NVIDIA H100 80GB HBM3"
-HOSTILE_LABEL = '</script></title><img src=x onerror="alert(1)">`&amp;'
-LONG_LABEL = "ConditionalJoin" * 6
-
-
-def copy_of(name):
-    return Path(shutil.copy(ROOT / "fixtures" / name, ".")).name
-
-
-def on_gpu(run, name):
-    for gpu in run.rows["TARGET_INFO_GPU"]:
-        gpu["name"] = name
-    return run
-
-
-def regression():
-    """Three queries. The joins of query 2 got slower, and the GPU is another."""
-    base = Simulation(seed=1, slow_reads=1).suite(queries=3)
-    new = Simulation(seed=2, slow_reads=1, slow={(2, "Join"): 1.4}).suite(queries=3)
-    return [on_gpu(new, NEW_GPU).save(Path("new.sqlite")), "--base", on_gpu(base, OLD_GPU).save(Path("base.sqlite"))]
-
-
-def ranks():
-    """Two queries on four ranks. In query 1, process 7200 has three times the data."""
-    run = Simulation(processes=4, lagging=(1, 2)).suite(queries=2, iterations=3)
-    return [run.save(Path("ranks.sqlite"))]
-
-
-def plans():
-    """A real run with its results file, recorded without a GPU."""
-    return [copy_of("runner/traces.sqlite"), "--results", copy_of("runner/traces.jsonl")]
-
-
-def memory():
-    """Two queries that allocate and spill."""
-    return [copy_of("host.sqlite")]
-
-
-def capture():
-    """A second without iterations. It has 30 kernels of 1 to 30 ms, two sorts, and labels that are long or hostile."""
-    run = Run().range(HOSTILE_LABEL, 0, 500 * MS).range(LONG_LABEL, 500 * MS, 1000 * MS)
-    for number in range(1, 31):
-        run.kernel(f"<blink>k{number}", launch=30 * number * MS, took=number * MS)
-    run.range("Sort", 100 * MS, 140 * MS, thread=3).range("Sort", 700 * MS, 780 * MS, thread=3)
-    run.range("GET https://h/p?sig=SECRET", 3, 9, thread=2)
-    return [run.save(Path("capture.sqlite"))]
-
-
-SAMPLES = [regression, ranks, plans, memory, capture]
-
-
-def written_page(sample, cpr, tmp_path_factory):
-    """The path of a sample's page. It is written once, and shared between tests."""
-    path = tmp_path_factory.getbasetemp() / f"{sample.__name__}.html"
-    if not path.exists():
-        cpr.text("html", *sample(), "-o", path)
-    return path
-
-
-# ---- Reading a page
-
-
-class PageParser(HTMLParser):
-    """Builds the tree of a page, and fails on a tag that is closed out of turn."""
-
-    NEVER_CLOSED = ("meta", "link", "br")
-
-    def __init__(self):
-        super().__init__()
-        self.tree = TreeBuilder()
-
-    def handle_starttag(self, tag, attributes):
-        self.tree.start(tag, dict(attributes))
-        if tag in self.NEVER_CLOSED:
-            self.handle_endtag(tag)
-
-    def handle_endtag(self, tag):
-        assert self.tree.end(tag).tag == tag
-
-    def handle_data(self, data):
-        self.tree.data(data)
-
-
-def parsed(markup):
-    """The `main` element of a page."""
-    parser = PageParser()
-    parser.feed(markup)
-    return parser.tree.close().find("main")
+from sample_pages import (
+    HOSTILE_LABEL,
+    NEW_GPU,
+    OLD_GPU,
+    capture,
+    copy_of,
+    memory,
+    plans,
+    ranks,
+    regression,
+    written_page,
+)
+from sample_runs import RUNS
+from synthetic import MS
 
 
 @pytest.fixture
 def read(cpr, tmp_path_factory):
     """A function from a sample to its parsed page."""
     return lambda sample: parsed(written_page(sample, cpr, tmp_path_factory).read_text())
-
-
-def page_of(cpr, *words):
-    return parsed(cpr.text("html", *words, "-o", "-"))
-
-
-def plain(text):
-    """Text with single spaces and ASCII arrows."""
-    return " ".join(text.replace("→", "->").split())
-
-
-def text_of(element):
-    return plain("".join(element.itertext()))
-
-
-def overview(page):
-    return page.find(".//div[@class='overview']")
-
-
-def section(parent, title):
-    """The section under a heading."""
-    (found,) = [candidate for candidate in parent.iter("section") if text_of(candidate[0]) == title]
-    return found
-
-
-def query_section(page, query):
-    return page.find(f".//div[@id='query-{query}']/..")
-
-
-def top_findings(page):
-    return section(page, "What to fix first").findall("article")
-
-
-def column_titles(parent):
-    return [text_of(header) for header in parent.findall(".//th[@scope]")]
-
-
-def figure_of(cell):
-    """A cell's exact value, or else its text."""
-    if "data-value" in cell.attrib:
-        return float(cell.get("data-value"))
-    return text_of(cell)
-
-
-def figures(parent, columns):
-    """The first few figures of each row of a table."""
-    return [tuple(map(figure_of, row[:columns])) for row in parent.findall(".//tbody/tr[1]")]
-
-
-def cell_under(parent, title):
-    """A cell of a table's first row."""
-    return parent.find(".//tbody/tr")[column_titles(parent).index(title)]
-
-
-def style_value(element, name):
-    """The value of a property in an element's own style, or None."""
-    match = re.search(rf"{name}:([^;]+)", element.get("style", ""))
-    return match and match[1]
 
 
 def iterations(*durations_ms):

@@ -5,8 +5,8 @@ from pathlib import Path
 
 import pytest
 from builder import Run
+from formats import check_formats
 from stored import cached_text
-from test_formats import check_formats
 
 MS = 1_000_000
 

@@ -10,16 +10,11 @@ from pathlib import Path
 
 import pytest
 from results_files import MS, line, save, with_traces
-from synthetic_results import results_text
+from synthetic_results import results_text, save_results
 
 import cpr as product
 
 STEADY = [150, 99, 100, 101]
-
-
-def results(name, *runs, **about):
-    Path(name).write_text(results_text(*runs, **about))
-    return name
 
 
 @pytest.mark.parametrize(
@@ -66,7 +61,7 @@ def test_every_kind_of_failure_fails_the_gate(cpr, failure):
     run = json.loads(results_text({1: STEADY}))
     run["records"]["1"].append({"iteration": 4} | failure)
     Path("b").write_text(json.dumps(run))
-    assert cpr.rows("verdict new_n", "compare", results("a", {1: STEADY}), "b") == [("failed", 3)]
+    assert cpr.rows("verdict new_n", "compare", save_results("a", {1: STEADY}), "b") == [("failed", 3)]
 
 
 def test_a_bom_crlf_and_blank_lines_read_the_same(cpr, runner):
@@ -95,7 +90,7 @@ def test_a_cut_or_foreign_line_is_named(cpr, text, at):
 
 
 def test_only_one_line_is_held_at_a_time():
-    results("r", *[{1: STEADY}] * 20, extra_info="x" * 1_000_000)
+    save_results("r", *[{1: STEADY}] * 20, extra_info="x" * 1_000_000)
     tracemalloc.start()
     file = product.ResultsFile(Path("r"))
     _, peak = tracemalloc.get_traced_memory()

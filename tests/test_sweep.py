@@ -9,6 +9,7 @@ import statistics
 
 import pytest
 from results_files import MS, line, save, with_spills
+from shell import pasted_variables
 
 import cpr as product
 
@@ -34,12 +35,6 @@ def line_with(phrase, text):
     """The one line of a text that has a phrase."""
     (found,) = [candidate for candidate in text.splitlines() if phrase in candidate]
     return found
-
-
-def pasted_variables(text):
-    """The variables that a shell would set from the line to paste."""
-    lines = re.findall(r"(?m)^ *((?:CUDF_POLARS|RAPIDSMPF)_\w+=.*)$", text)
-    return dict(word.split("=", 1) for pasted in lines for word in shlex.split(pasted))
 
 
 # ---- Grouping and totals

@@ -10,13 +10,17 @@ import statistics
 import pytest
 from builder import Run
 from results_files import MS, line, save
-from test_results import STEADY, results
+from synthetic_results import save_results
 
 import cpr as product
 
+STEADY = [150, 99, 100, 101]
+
 
 def history(*levels, **about):
-    return results("r.jsonl", *({1: STEADY, 2: [level * time / 100 for time in STEADY]} for level in levels), **about)
+    return save_results(
+        "r.jsonl", *({1: STEADY, 2: [level * time / 100 for time in STEADY]} for level in levels), **about
+    )
 
 
 def test_a_step_is_found_and_a_bad_night_is_not(cpr):
@@ -42,19 +46,19 @@ def test_too_few_runs_point_to_compare(cpr):
 
 
 def test_another_scale_factor_is_another_history(cpr):
-    small = results("small", *[{1: [1, 1]}] * 3, scale_factor=1)
+    small = save_results("small", *[{1: [1, 1]}] * 3, scale_factor=1)
     assert cpr.json("trend", small, history(*[100] * 6)) == []
     assert "2 kinds of work" in cpr.notes
 
 
 def test_a_failed_run_is_no_sample(cpr):
-    runs = results("r", *[{1: STEADY}] * 6, *[{1: [None] * 4}] * 3)
+    runs = save_results("r", *[{1: STEADY}] * 6, *[{1: [None] * 4}] * 3)
     assert len(cpr.json("trend", runs, "--by", "run")) == 6 and "r:9" in cpr.notes
 
 
 def test_a_run_that_is_given_twice_counts_once(cpr, runner):
-    older = results("older", *[{1: STEADY}] * 2)
-    newer = results("newer", *[{1: STEADY}] * 3)
+    older = save_results("older", *[{1: STEADY}] * 2)
+    newer = save_results("newer", *[{1: STEADY}] * 3)
     assert cpr.rows("run", "trend", older, newer, "--by", "run") == [("older:1",), ("older:2",), ("newer:3",)]
     assert "Left out: newer:1, newer:2" in cpr.notes
     runs = map(runner, ("base.jsonl", "base.sqlite", "query-3-fails.jsonl"))
@@ -97,7 +101,7 @@ def test_the_drift_is_measured(cpr):
     runs = [
         {q: [level * rng.lognormvariate(0, 0.04) for _ in range(4)] for q, level in enumerate(run)} for run in levels
     ]
-    (drift,) = advised_drifts(cpr, results("r", *runs))
+    (drift,) = advised_drifts(cpr, save_results("r", *runs))
     assert 2.7 < drift < 3.6
 
 
