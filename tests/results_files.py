@@ -1,4 +1,4 @@
-"""Write results files that are shaped like those of the benchmark runner of cudf-polars 26.10.
+"""Write results files that are shaped like those of the benchmark runner of cudf-polars 26.10 and 26.12.
 
 A line is a dict, so a test can change any part of it before it is saved. Times are given in ms.
 """
@@ -10,11 +10,13 @@ from pathlib import Path
 
 MS = 1_000_000
 FIRST_NIGHT = datetime(2026, 1, 1, 2, tzinfo=UTC)
+MINUTE = timedelta(minutes=1)
 JOIN_ID = 11
 SCAN_ID = 12
 USUAL_LINE = {
     "engine_name": "cudf-polars",
     "query_set": "pdsh",
+    "query_mode": "dataframe",
     "dataset_path": "/data/tpch",
     "scale_factor": 100,
     "frontend": "spmd",
@@ -130,10 +132,10 @@ def with_traces(run, query, *, scans, joins, decision="broadcast_left", path="/d
     return run
 
 
-def save(name, *runs, first_night=0):
-    """Write a line for each run, and return the file's name. Runs without a timestamp are a night apart."""
+def save(name, *runs, first_night=0, apart=timedelta(days=1)):
+    """Write a line for each run, and return the file's name. Runs without a timestamp are a night `apart`."""
     with Path(name).open("w") as file:
-        for night, run in enumerate(runs, first_night):
-            started = FIRST_NIGHT + timedelta(days=night)
+        for number, run in enumerate(runs):
+            started = FIRST_NIGHT + timedelta(days=first_night) + number * apart
             print(json.dumps({"timestamp": started.isoformat()} | run), file=file)
     return name

@@ -1,5 +1,7 @@
 """Small runs that the tests of several topics share."""
 
+import itertools
+
 from builder import Run
 from synthetic import Simulation
 
@@ -18,9 +20,15 @@ RUNS = {
 }
 
 
+START_TIMES = itertools.count()
+
+
 def suite(*queries, gpu="A100", joins=1, extra=None):
-    """Each query is its durations. A Scan takes the first 100 ns, Joins take the rest, and None is a crash."""
-    run = Run().gpu(0, gpu)
+    """Each query is its durations. A Scan takes the first 100 ns, Joins take the rest, and None is a crash.
+
+    Each call gives a recording with a start of its own, since the gate never passes a copy of its base.
+    """
+    run = Run(utc=next(START_TIMES)).gpu(0, gpu)
     now = 0
     for query, durations in enumerate(queries):
         for iteration, duration in enumerate(durations):

@@ -58,6 +58,12 @@ def test_without_the_gate_a_slow_down_is_no_failure(cpr):
     assert cpr("compare", suite(STEADY), suite(SLOW)).status == 0
 
 
+def test_warm_shows_no_cold_time_in_place_of_a_warm_one(cpr):
+    runs = save("r.jsonl", line({1: 100}), line({1: [300]}))
+    assert cpr.rows("base_ns new_ns", "compare", runs) == [(100 * MS, 300 * MS)]
+    assert cpr.rows("base_ns new_ns", "compare", runs, "--warm") == [(100 * MS, None)]
+
+
 def test_top_operator_moves_with_the_change(cpr):
     base = suite(STEADY)
     new = suite(SLOW)

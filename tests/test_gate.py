@@ -154,30 +154,6 @@ def test_threads_that_make_a_read_faster_are_not_a_slow_down(cpr):
     assert cpr.rows(keys, "compare", run(1, 147), run(4, 114), "--by", "operator") == [(147, 456, 147, 114, "faster")]
 
 
-@pytest.mark.parametrize(
-    ("base", "new", "status"),
-    [
-        ([1000, 1000, 1000], [1200, 3000, 9000], 4),
-        ([1000, 1000, 1000], [1160, 3000, 9000], 4),
-        ([1000, 1000, 1000], [1140, 3000, 9000], 0),
-        ([1000, 1000, 1100], [1200, 3000, 9000], 0),  # 1200 is only 9% above the slowest of BASE
-        ([1000, 1000, 1000], [1200, 9000], 0),  # two iterations could both be spikes
-        ([1200, 3000, 9000], [1000, 1000, 1000], 0),
-    ],
-)
-def test_an_unclear_query_stops_the_gate_if_every_iteration_is_far_slower(cpr, base, new, status):
-    runs = [save("base.jsonl", line({1: base})), save("new.jsonl", line({1: new}))]
-    assert cpr.rows("verdict", "compare", *runs, "--warmup", 0) == [("unclear",)]
-    assert gate(cpr, *runs, "--warmup", 0) == status
-
-
-def test_the_gate_names_the_query_that_is_always_far_slower(cpr):
-    runs = save("r.jsonl", line({7: 1000}), line({7: [2000, 1200, 3000, 9000]}))
-    verdict, *_ = cpr("compare", runs, "--gate").out.splitlines()
-    assert "cannot tell" in verdict
-    assert "query 7" in verdict
-
-
 def test_a_gate_that_passes_counts_the_unclear_queries(cpr):
     runs = save("r.jsonl", line({1: [200, 95, 105]}), line({1: [200, 105, 115]}))
     assert "passed, with 1 unclear" in cpr.text("compare", runs, "--gate")

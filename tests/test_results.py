@@ -9,7 +9,7 @@ import tracemalloc
 from pathlib import Path
 
 import pytest
-from results_files import MS, line, save, with_traces
+from results_files import MINUTE, MS, line, save, with_traces
 from synthetic_results import results_text, save_results
 
 import cpr as product
@@ -46,7 +46,7 @@ def test_the_last_line_is_the_run(cpr):
 def test_a_more_recent_run_than_the_last_line_is_noted(cpr):
     new = save("b", line({1: 200}, timestamp="2027-01-01T00:00:00+00:00"), line({1: 100}))
     assert cpr.rows("new_ns", "compare", save("a", line({1: 100})), new) == [(100 * MS,)]
-    assert "b:1 is more recent" in cpr.notes
+    assert "b:1 (2027-01-01) is more recent" in cpr.notes
 
 
 @pytest.mark.parametrize(
@@ -92,10 +92,10 @@ def test_a_cut_or_foreign_line_is_named(cpr, text, at):
 def test_only_one_line_is_held_at_a_time():
     save_results("r", *[{1: STEADY}] * 20, extra_info="x" * 1_000_000)
     tracemalloc.start()
-    file = product.ResultsFile(Path("r"))
+    lines = product.ResultsFile(Path("r")).lines
     _, peak = tracemalloc.get_traced_memory()
     tracemalloc.stop()
-    assert len(file.runs) == 20
+    assert len(lines) == 20
     assert peak < 4_000_000
 
 
@@ -137,7 +137,7 @@ def test_a_file_whose_name_looks_like_a_line_is_that_file(cpr, three_runs):
 
 def test_one_file_alone_is_its_last_run_against_the_one_before(cpr, three_runs):
     assert times_compared(cpr, three_runs) == [(200, 300)]
-    assert "BASE is r.jsonl:2, and NEW is r.jsonl:3" in cpr.text("compare", three_runs)
+    assert "BASE is r.jsonl:2 (2026-01-02), and NEW is r.jsonl:3 (2026-01-03)" in cpr.text("compare", three_runs)
 
 
 def test_one_line_alone_is_compared_with_the_one_before(cpr, three_runs):
@@ -153,22 +153,45 @@ def test_one_run_alone_has_nothing_to_be_compared_with(cpr, runner):
 
 
 def test_a_line_for_each_query_is_one_run(cpr):
-    base = save("base.jsonl", line({1: 100}), line({2: 100}), line({3: 100}))
-    new = save("new.jsonl", line({1: 200}), line({2: 100}), line({3: 100}))
+    base = save("base.jsonl", line({1: 100}), line({2: 100}), line({3: 100}), apart=MINUTE)
+    new = save("new.jsonl", line({1: 200}), line({2: 100}), line({3: 100}), apart=MINUTE)
     assert cpr.rows("query verdict", "compare", base, new) == [(1, "slower"), (2, "~"), (3, "~")]
     assert cpr("compare", base, new, "--gate").status == 3
 
 
 def test_a_query_that_comes_again_begins_the_next_run(cpr):
-    runs = save("r.jsonl", line({1: 100}), line({2: 110}), line({1: 200}), line({2: 210}))
+    runs = save("r.jsonl", line({1: 100}), line({2: 110}), line({1: 200}), line({2: 210}), apart=MINUTE)
     assert times_compared(cpr, runs) == [(100, 200), (110, 210)]
     assert times_compared(cpr, "r.jsonl:2", "r.jsonl:4") == [(100, 200), (110, 210)]
     assert cpr.rows("run", "trend", runs, "--by", "run", "--query", 2) == [("r.jsonl:1",), ("r.jsonl:3",)]
 
 
 def test_another_set_up_begins_the_next_run(cpr):
-    runs = save("r.jsonl", line({1: 100}), line({2: 100}, versions={"polars": "1.43.0"}))
+    runs = save("r.jsonl", line({1: 100}), line({2: 100}, versions={"polars": "1.43.0"}), apart=MINUTE)
     assert cpr.rows("query run", "trend", runs, "--by", "run") == [(1, "r.jsonl:1"), (2, "r.jsonl:2")]
+
+
+@pytest.mark.parametrize(("minutes", "run_of_the_second"), [(120, "r.jsonl:1"), (121, "r.jsonl:2")])
+def test_two_hours_after_a_line_ends_begins_the_next_run(cpr, minutes, run_of_the_second):
+    runs = save("r.jsonl", line({1: 100}), line({2: 100}), apart=minutes * MINUTE)  # the first takes half a second
+    assert cpr.rows("run", "trend", runs, "--by", "run", "--query", 2) == [(run_of_the_second,)]
+
+
+def test_a_query_that_takes_hours_does_not_end_its_run(cpr):
+    hour_ms = 3_600_000
+    runs = save("r.jsonl", line({1: hour_ms}), line({2: 100}), apart=301 * MINUTE)  # the first takes five hours
+    assert cpr.rows("run", "trend", runs, "--by", "run") == [("r.jsonl:1",), ("r.jsonl:1",)]
+
+
+def test_one_missing_line_does_not_join_two_nights(cpr):
+    def night(day, queries):
+        return [line({query: 100}, timestamp=f"2026-01-0{day}T02:0{query}:00+00:00") for query in queries]
+
+    whole = (1, 2, 3)
+    runs = save("r.jsonl", *night(1, (2, 3)), *night(2, whole), *night(3, whole), *night(4, whole))
+    first_lines = cpr.rows("run", "trend", runs, "--by", "run", "--query", 2)
+    assert first_lines == [("r.jsonl:1",), ("r.jsonl:3",), ("r.jsonl:6",), ("r.jsonl:9",)]
+    assert cpr("compare", runs, "--gate").status == 0
 
 
 def test_queries_that_only_earlier_lines_have_are_noted(cpr):
@@ -182,7 +205,7 @@ def test_queries_that_only_earlier_lines_have_are_noted(cpr):
 
 def test_a_failure_on_an_earlier_line_of_the_run_stops_the_gate(cpr):
     base = save("base.jsonl", line({1: 100, 2: 100}))
-    new = save("new.jsonl", line({1: [None] * 4}), line({2: 100}))
+    new = save("new.jsonl", line({1: [None] * 4}), line({2: 100}), apart=MINUTE)
     assert cpr.rows("verdict", "compare", base, new) == [("failed",), ("~",)]
     assert cpr("compare", base, new, "--gate").status == 4
 
@@ -190,7 +213,7 @@ def test_a_failure_on_an_earlier_line_of_the_run_stops_the_gate(cpr):
 def test_the_traces_of_every_line_of_a_run_are_read(cpr):
     first = with_traces(line({1: 100}), 1, scans=[(0, 40)], joins=[])
     second = with_traces(line({2: 100}), 2, scans=[(0, 70)], joins=[])
-    runs = save("r.jsonl", first, second, first, second)
+    runs = save("r.jsonl", first, second, first, second, apart=MINUTE)
     assert sorted(cpr.rows("query new_ns", "compare", runs, "--by", "operator")) == [(1, 40 * MS), (2, 70 * MS)]
 
 

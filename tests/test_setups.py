@@ -6,6 +6,7 @@ from results_files import line, save
 
 OTHER_WORK = {
     "query_set": ("pdsh", "pdsds"),
+    "query_mode": ("dataframe", "sql"),
     "scale_factor": (100, 10),
     "engine_name": ("cudf-polars", "polars"),
     "frontend": ("spmd", "ray"),
@@ -45,9 +46,9 @@ def test_ignore_setup_judges_the_times_alone(cpr, name):
     assert cpr("compare", "r.jsonl:1", "r.jsonl:3", "--gate", "--ignore-setup").status == 3
 
 
-def test_a_slower_query_fails_the_gate_even_if_the_work_differs(cpr):
+def test_more_work_that_takes_longer_is_no_slow_down(cpr):
     done = cpr("compare", save("r.jsonl", line({1: 100}), line({1: 200}, scale_factor=200)), "--gate")
-    assert done.status == 3
+    assert done.status == 4
     assert "scale_factor 100 -> 200" in done.out
 
 
@@ -158,6 +159,82 @@ def test_each_difference_goes_by_its_own_name(cpr, change, expected):
     assert differences(cpr, line(SUITE), line(SUITE, **change)) == [expected]
 
 
+def environment(**variables):
+    return {"extra_info": {"environment": variables}}
+
+
+@pytest.mark.parametrize(
+    ("base", "new", "expected"),
+    [
+        (
+            {"executor": {"dynamic_planning": {"sample_chunk_count": 2}}},
+            {"executor": {"dynamic_planning": None}},
+            ("dynamic_planning", True, False),
+        ),
+        (
+            {"executor": {"join_filter_pushdown": None}},
+            {"executor": {"join_filter_pushdown": {"threshold": 0.5}}},
+            ("join_filter_pushdown", False, True),
+        ),
+        (environment(KVIKIO_NTHREADS=None), environment(KVIKIO_NTHREADS="16"), ("KVIKIO_NTHREADS", "default", 16)),
+        (environment(OMP_NUM_THREADS="1"), environment(OMP_NUM_THREADS="4"), ("OMP_NUM_THREADS", 1, 4)),
+        (
+            {"dataset_path": "s3://tpch"},
+            {"dataset_path": "s3://tpch", "parquet": {"max_footer_samples": 3}},  # the default for local files
+            ("max_footer_samples", "default", 3),
+        ),
+        (
+            {"dataset_path": "abfs://hot@account.invalid/tpch"},
+            {"dataset_path": "abfs://cold@account.invalid/tpch"},
+            ("dataset_path", "abfs://hot@account.invalid/tpch", "abfs://cold@account.invalid/tpch"),
+        ),
+    ],
+    ids=["planning off", "pushdown on", "kvikio's variable", "another variable", "remote footers", "container"],
+)
+def test_set_ups_that_differ_in_one_thing_are_never_merged(cpr, base, new, expected):
+    assert differences(cpr, line(SUITE, **base), line(SUITE, **new)) == [expected]
+    assert cpr.rows("runs", "sweep", "r.jsonl") == [(1,), (1,)]
+
+
+@pytest.mark.parametrize(("path", "default"), [("/data/tpch", 3), ("s3://tpch", 0)])
+def test_the_default_of_footer_samples_follows_the_data(cpr, path, default):
+    spelled_out = line(SUITE, dataset_path=path, parquet={"max_footer_samples": default})
+    assert differences(cpr, line(SUITE, dataset_path=path), spelled_out) == []
+
+
+def test_a_value_that_one_side_records_is_not_shown_as_both_sides(cpr):
+    silent = line(SUITE)
+    del silent["scale_factor"], silent["hardware"], silent["versions"]["polars"]
+    for runs in ((silent, line(SUITE)), (line(SUITE), silent)):
+        text = cpr.text("compare", save("r.jsonl", *runs))
+        assert "python 3.11.7" in text
+        assert [value for value in ("scale factor", "H100", "1.42.1") if value in text] == []
+
+
+def test_the_real_runners_sql_is_other_work_than_its_dataframes(cpr, runner):
+    runs = runner("query-modes.jsonl")
+    assert cpr.rows("name base new", "compare", runs, "--by", "setup") == [("query_mode", "sql", "dataframe")]
+    assert cpr("compare", runs, "--gate").status == 4
+    assert cpr("compare", runs, "--gate", "--ignore-setup").status == 3
+
+
+def recorded_with(**variables):
+    run = Run().window(1, 0, 0, 100).add("META_DATA_CAPTURE", name="PROCESS_0:COMMAND", value="python")
+    for name, value in variables.items():
+        run.add("META_DATA_CAPTURE", name="PROCESS_0:ENVIRONMENT_VARIABLE", value=f'{name}="{value}"')
+    return run
+
+
+def test_a_report_gives_its_settings_and_tuning_variables_and_no_others(cpr):
+    new = recorded_with(
+        CUDF_POLARS__EXECUTOR__NUM_PY_EXECUTORS=16, KVIKIO_TASK_SIZE="4MiB", KVIKIO_TOKEN="SECRET", SLURM_JOB_ID=7
+    )
+    assert cpr.rows("name base new", "compare", recorded_with(), new, "--by", "setup") == [
+        ("num_py_executors", "default", 16),
+        ("KVIKIO_TASK_SIZE", "default", "4MiB"),
+    ]
+
+
 def test_a_commit_is_shown_where_only_that_differs(cpr):
     rebuilt = line(SUITE, versions={"cudf_polars": {"version": "26.10.02", "commit": "c" * 40}})
     assert differences(cpr, line(SUITE), rebuilt) == [("cudf_polars", "a" * 40, "c" * 40)]
@@ -171,7 +248,7 @@ def test_a_commit_is_shown_where_only_that_differs(cpr):
         {"scale_factor": "100"},
         {"rapidsmpf": {"pinned_memory": "True"}},
         {"rapidsmpf": {"num_streams": "16"}},
-        {"extra_info": {"environment": {"OMP_NUM_THREADS": "4"}}},
+        {"extra_info": {"environment": {"OMP_NUM_THREADS": None, "SLURM_JOB_ID": "4"}}},
         {"command_line": "pdsh.py 1"},
         {"run_id": "0a752feb", "startup_duration_ms": 1.8},
         {"hardware": hardware("NVIDIA H100")},

@@ -1,13 +1,17 @@
-"""The comparison rule: worked by hand, and simulated. Run this file to print the simulation's rates."""
+"""The comparison rule and its gate: worked by hand, and simulated. Run this file to print the simulation's rates."""
 
 import math
 import random
+from collections import Counter
+from functools import partial
 
 import pytest
+from simulated_runs import run_of
 
 import cpr
 
-RUNS = 400
+TRIALS = 400
+MS = 1_000_000
 
 
 @pytest.mark.parametrize(
@@ -65,59 +69,84 @@ def test_too_little_data():
     assert [found[query].verdict for query in range(5)] == ["unknown", "unknown", "missing", "unknown", "missing"]
 
 
-def simulated_run(rng, noises, iterations, spikes, slowdown=1.0):
-    """Each query's warm durations. A share of them are spikes, 1.5 times as long. Only query 0 is slowed down."""
+def test_the_suites_verdict_worked_by_hand():
+    def run(*logs):
+        return [math.exp(log) for log in logs]
 
-    def duration(noise):
-        usual = rng.lognormvariate(0, noise)
+    base = dict.fromkeys(range(5), run(-0.03, 0, 0.03))
+    new = dict.fromkeys(range(5), run(0.03, 0.06, 0.09))
+    queries = cpr.judge(base, new, 0.05, 0.01).values()
+    assert {judged.verdict for judged in queries} == {"unclear"}
+    # Each variance is 0.0009, so se = sqrt(0.0009 * (2 / 3) / 5 + 0.0002), and t(0.95, 20) = 1.725.
+    suite = cpr.judge_suite(queries, 0.05)
+    assert suite.verdict == "slower"
+    assert suite.change == pytest.approx(0.06)
+    assert suite.margin == pytest.approx(1.725 * math.sqrt(0.00032), rel=1e-3)
+
+
+def test_one_query_is_no_suite():
+    assert cpr.judge_suite(cpr.judge({0: [1, 1]}, {0: [2, 2]}, 0.05, 0.01).values(), 0.05) is None
+
+
+@pytest.mark.parametrize(
+    ("hits", "tries", "chance", "expected"), [(7, 7, 0.5, 1 / 128), (9, 10, 0.5, 11 / 1024), (1, 2, 0.25, 7 / 16)]
+)
+def test_the_sign_test(hits, tries, chance, expected):
+    assert cpr.sign_test(hits, tries, chance) == pytest.approx(expected)
+
+
+def simulated_run(rng, noises, levels, iterations, spikes):
+    """A run with a noise and a level for each query. A share of its iterations are spikes, 1.5 times as long."""
+
+    def duration(noise, level):
+        usual = 100 * MS * level * rng.lognormvariate(0, noise)
         return 1.5 * usual if rng.random() < spikes else usual
 
-    run = {query: [duration(noise) for _ in range(iterations)] for query, noise in enumerate(noises)}
-    run[0] = [slowdown * time for time in run[0]]
-    return run
+    queries = enumerate(zip(noises, levels, strict=True))
+    return run_of({query: [duration(*about) for _ in range(iterations)] for query, about in queries})
 
 
-def stopping_queries(base, new):
-    """The queries that stop the gate: slower ones, and unclear ones in which every iteration is far slower."""
-    verdicts = {query: judged.verdict for query, judged in cpr.judge(base, new, 0.05, 0.01).items()}
-    return [
-        query
-        for query, verdict in verdicts.items()
-        if verdict == "slower" or (verdict == "unclear" and cpr.always_far_slower(base[query], new[query]))
-    ]
+def gate_shares(base_n, new_n, *, queries=22, spikes=0.0, noise=(0.02, 0.05), one=1.0, every=1.0, trials=TRIALS):
+    """The share of pairs of runs for which the gate gives each exit status.
 
-
-def rate(base_n, new_n, slowdown=1.0, queries=22, spikes=0.0, runs=RUNS):
-    """How often the gate trips on an unchanged suite, or else how often it catches the slowed query."""
-    rng = random.Random(f"{base_n} {new_n} {slowdown}")
-    hits = 0
-    for _ in range(runs):
-        noises = [rng.uniform(0.02, 0.05) for _ in range(queries)]
-        base = simulated_run(rng, noises, base_n, spikes)
-        new = simulated_run(rng, noises, new_n, spikes, slowdown)
-        stopping = stopping_queries(base, new)
-        hits += bool(stopping) if slowdown == 1 else 0 in stopping
-    return hits / runs
+    Each query's noise is drawn from a range. In NEW, `one` is a factor on the first query, and `every` on all of them.
+    """
+    rng = random.Random(f"{base_n} {new_n} {one} {every}")
+    statuses = Counter()
+    for _ in range(trials):
+        noises = [rng.uniform(*noise) for _ in range(queries)]
+        base = simulated_run(rng, noises, [1] * queries, base_n, spikes)
+        new = simulated_run(rng, noises, [one * every, *[every] * (queries - 1)], new_n, spikes)
+        status, _why = cpr.gate_on(cpr.Comparison(cpr.TwoRuns(base, new), cpr.Selection(gate=True)))
+        statuses[status] += 1
+    return {status: statuses[status] / trials for status in (0, 3, 4)}
 
 
 @pytest.mark.parametrize(("base_n", "new_n"), [(2, 2), (3, 3), (5, 5), (10, 10), (2, 6)])
 def test_false_alarms_are_rare(base_n, new_n):
-    assert rate(base_n, new_n) <= 0.01
+    shares = gate_shares(base_n, new_n)
+    assert shares[3] <= 0.01
+    assert shares[4] <= 0.03
 
 
 @pytest.mark.parametrize(("base_n", "new_n", "least"), [(3, 3, 0.9), (5, 5, 0.99), (3, 8, 0.95)])
 def test_a_fifth_slower_is_caught(base_n, new_n, least):
-    assert rate(base_n, new_n, 1.2) >= least
+    assert gate_shares(base_n, new_n, one=1.2)[3] >= least
+
+
+@pytest.mark.parametrize("iterations", [2, 3, 5])
+def test_a_suite_that_is_9_percent_slower_under_5_percent_noise_does_not_pass(iterations):
+    assert gate_shares(iterations, iterations, noise=(0.05, 0.05), every=1.09, trials=200)[0] <= 0.01
 
 
 def test_one_query_alone():
-    assert rate(3, 3, queries=1) < 0.05
-    assert rate(3, 3, 1.2, queries=1) > 0.95
+    assert gate_shares(3, 3, queries=1)[0] > 0.95
+    assert gate_shares(3, 3, queries=1, one=1.2)[3] > 0.95
 
 
 def test_spikes_cost_little_power_and_raise_no_false_alarms():
-    assert rate(3, 3, spikes=0.05) < 0.02
-    assert rate(3, 3, 1.2, spikes=0.05) > 0.75
+    assert gate_shares(3, 3, spikes=0.05)[3] < 0.02
+    assert gate_shares(3, 3, spikes=0.05, one=1.2)[3] > 0.75
 
 
 @pytest.mark.parametrize(
@@ -141,17 +170,20 @@ def test_one_wild_query_spoils_no_other():
     assert cpr.judge(steady, steady | {0: [119, 120, 121], 1: [1, 100, 101]}, 0.05, 0.01)[0].verdict == "slower"
 
 
-def print_rates(runs=10_000):
-    """Each cell is the share of false alarms, and then of 20% slow-downs that are caught."""
-    print("| Warm iterations | 22 queries | 22 queries, 5% of iterations 1.5 times as long | One query |")
-    print("|---:|---:|---:|---:|")
-    for iterations in (2, 3, 5, 10):
-        cells = []
-        for suite in ({}, {"spikes": 0.05}, {"queries": 1}):
-            false_alarms = rate(iterations, iterations, runs=runs, **suite)
-            caught = rate(iterations, iterations, 1.2, runs=runs, **suite)
-            cells.append(f"{false_alarms:.1%}, {caught:.1%}")
-        print(f"| {iterations} | {' | '.join(cells)} |")
+def print_rates(trials=2500):
+    """The last two columns are the shares that do not pass: those that exit 3 or 4."""
+    suites = {"22 queries": {}, "22 queries, 5% of iterations spike": {"spikes": 0.05}, "One query": {"queries": 1}}
+    print(
+        "| Suite | Warm iterations | Unchanged: exit 3 | Unchanged: exit 4 "
+        "| One query 20% slower: not passed | All 9% slower, 5% noise: not passed |"
+    )
+    print("|---|---:|---:|---:|---:|---:|")
+    for title, suite in suites.items():
+        for iterations in (2, 3, 5, 10):
+            shares = partial(gate_shares, iterations, iterations, trials=trials, **suite)
+            unchanged = shares()
+            rates = [unchanged[3], unchanged[4], 1 - shares(one=1.2)[0], 1 - shares(every=1.09, noise=(0.05, 0.05))[0]]
+            print(f"| {title} | {iterations} | {' | '.join(f'{rate:.1%}' for rate in rates)} |")
 
 
 if __name__ == "__main__":

@@ -10,6 +10,7 @@ import statistics
 import pytest
 from results_files import MS, line, save, with_spills
 from shell import pasted_variables
+from simulated_runs import run_of
 
 import cpr as product
 
@@ -54,6 +55,7 @@ def test_every_key(cpr):
         ("verdict", "faster"),
         ("slower_queries", ""),
         ("spilled_bytes", None),
+        ("env", f"{THREADS_VARIABLE}=8"),
     ]
     assert base["kvikio_nthreads"] == 4
     assert base["total_ns"] == 101_980_390
@@ -177,9 +179,18 @@ def test_runs_are_the_samples_and_not_iterations(cpr):
 
 def test_without_repeats_the_drift_is_assumed_and_a_second_run_is_asked_for(cpr):
     runs = sweep_file(threads(4, 100), threads(8, 80))
-    # The margin is 1.960 x sqrt 2 x 1%.
-    assert interval_of_best(cpr, runs) == (percent(-22.19), percent(-17.75), "faster")
+    # The margin is 1.960 x sqrt 2 x 3%, or times --drift.
+    assert interval_of_best(cpr, runs) == (percent(-26.38), percent(-13.06), "faster")
+    assert interval_of_best(cpr, runs, "--drift", "1%") == (percent(-22.19), percent(-17.75), "faster")
     assert "second run" in line_with("Best", cpr.text("sweep", runs))
+
+
+def test_a_lead_that_drift_could_give_wins_only_once_it_is_repeated(cpr):
+    runs = [threads(4, 100), threads(8, 93)]
+    # ln 0.93 is -0.073. The margin is 0.083 without repeats, and with them t(0.975, 2) = 4.303 times 1%.
+    assert cpr.rows("verdict", "sweep", sweep_file(*runs)) == [("unclear",), ("~",)]
+    assert "No set-up clearly beats the base" in cpr.text("sweep", "r.jsonl")
+    assert cpr.rows("verdict", "sweep", sweep_file(*runs, *runs)) == [("faster",), ("~",)]
 
 
 def test_a_second_run_is_asked_for_until_the_winner_has_one(cpr):
@@ -189,7 +200,7 @@ def test_a_second_run_is_asked_for_until_the_winner_has_one(cpr):
 
 
 def test_the_threshold_decides_what_is_worth_a_verdict(cpr):
-    runs = sweep_file(threads(4, 100), threads(8, 96))
+    runs = sweep_file(*[threads(4, 100), threads(8, 95.5)] * 2)
     assert cpr.rows("verdict", "sweep", runs) == [("~",), ("~",)]
     assert cpr.rows("verdict", "sweep", runs, "--threshold", "3%") == [("faster",), ("~",)]
 
@@ -363,6 +374,37 @@ def test_the_line_to_paste_sets_what_varies(cpr, change, variables):
     assert pasted_variables(cpr.text("sweep", runs)) == variables
 
 
+@pytest.mark.parametrize(
+    ("name", "base", "best", "variable", "text"),
+    [
+        ("kvikio_remote_io_backend", 1, 0, "KVIKIO_REMOTE_IO_BACKEND", "EASY_THREADPOOL"),
+        ("dynamic_planning", {"sample_chunk_count": 2}, None, "DYNAMIC_PLANNING", "false"),
+        ("join_filter_pushdown", None, {}, "JOIN_FILTER_PUSHDOWN", "true"),
+    ],
+)
+def test_settings_whose_variables_spell_their_values_otherwise(cpr, name, base, best, variable, text):
+    runs = sweep_file(line({1: 100}, executor={name: base}), line({1: 80}, executor={name: best}))
+    shown = cpr.text("sweep", runs)
+    assert pasted_variables(shown) == {f"CUDF_POLARS__EXECUTOR__{variable}": text}
+    assert "no variable sets" not in shown
+
+
+def test_the_settings_of_26_12_have_their_variables(cpr, runner):
+    shown = cpr.text("sweep", runner("settings-26.12.jsonl"))
+    assert pasted_variables(shown) == {
+        "CUDF_POLARS__EXECUTOR__DYNAMIC_PLANNING__INFER_ORDERING": "false",
+        "RAPIDSMPF_SPILL_HOST_LIMIT": "10%",
+    }
+    assert "no variable sets" not in shown
+
+
+def test_the_demos_advice_is_the_sweeps_winner(cpr, fixture):
+    findings = cpr.rows("cause env", "diagnose", fixture("demo.sqlite"), "--by", "cause")
+    best, *_ = cpr.json("sweep", fixture("sweep.jsonl"))
+    assert best["verdict"] == "faster"
+    assert set(shlex.split(dict(findings)["scan"])) <= set(shlex.split(best["env"]))
+
+
 def test_the_line_to_paste_keeps_local_and_remote_tasks_apart(cpr):
     tasks = {"local": 4, "remote": 8}
     runs = sweep_file(line({1: 100}), line({1: 80}, executor={"max_concurrent_io_tasks": tasks}))
@@ -422,8 +464,7 @@ def simulated_run(rng, level):
         query: [query * 100 * MS * level * rng.lognormvariate(0, 0.02) for _ in range(3)]
         for query in range(1, QUERIES + 1)
     }
-    run = product.Run("run", argument=None, iterations=warm, failed=set(), setup=product.Setup(), started=None)
-    return product.RunSummary(run, warm, host_times={}, spills={})
+    return run_of(warm)
 
 
 def simulated_verdicts(rng, repeats, drift, gain):
@@ -457,6 +498,10 @@ def test_a_winner_by_a_tenth_is_found_nine_times_in_ten():
 @pytest.mark.parametrize(("drift", "sweeps"), [(0.01, 100), (0.03, 500)])
 def test_false_verdicts_are_rare_with_two_runs_of_each_set_up(drift, sweeps):
     assert false_verdict_rate(repeats=2, drift=drift, sweeps=sweeps) < 0.05
+
+
+def test_false_verdicts_are_rare_without_repeats():
+    assert false_verdict_rate(repeats=1, drift=0.03, sweeps=200) < 0.08
 
 
 def print_rates(sweeps=4000):

@@ -10,6 +10,7 @@ import statistics
 import pytest
 from builder import Run
 from results_files import MS, line, save
+from simulated_runs import run_of
 from synthetic_results import save_results
 
 import cpr as product
@@ -240,12 +241,52 @@ def test_against_a_naive_search(seed):
     assert cost(product.find_steps(levels)) == pytest.approx(best)
 
 
+def long_history(seed, runs, steps):
+    """Levels with 2% noise and one bad night in 20. At each step they go up or back down by 0.25."""
+    rng = random.Random(seed)
+    heights = [0.25 * (sum(at >= step for step in steps) % 2) for at in range(runs)]
+    return [rng.gauss(height + (rng.random() < 0.05), 0.02) for height in heights]
+
+
+def exact_steps(levels):
+    """The steps of one search over the whole history."""
+    return product.cheapest_steps(levels, product.history_noise(levels), penalty=2 * math.log(len(levels)))
+
+
+@pytest.mark.parametrize("step", [3, 109, 110, 111, 119, 120, 121, 129, 130, 131, 149, 150, 151, 230, 240, 241, 297])
+def test_a_step_at_the_edge_of_a_block_is_found_once(step):
+    levels = [0.25 * (at >= step) for at in range(300)]
+    assert product.find_steps(levels) == [step]
+
+
+@pytest.mark.parametrize("seed", range(10))
+def test_a_long_history_in_blocks_has_the_steps_of_an_exact_search(seed):
+    planted = random.Random(seed).sample(range(10, 390, 20), seed)
+    levels = long_history(seed, 400, planted)
+    assert len(exact_steps(levels)) == len(planted)
+    assert product.find_steps(levels) == pytest.approx(exact_steps(levels), abs=1)  # a bad night fits either side
+
+
+def test_the_search_of_a_history_grows_with_its_length_and_no_faster(monkeypatch):
+    searched = []
+    stretch_costs = product.stretch_costs
+
+    def watched(levels, sigma):
+        searched.append(len(levels))
+        return stretch_costs(levels, sigma)
+
+    monkeypatch.setattr(product, "stretch_costs", watched)
+    product.find_steps(long_history(0, 1400, steps=[500, 900]))
+    assert max(searched) == 150
+    assert sum(searched) < 2 * 1400
+
+
 def steps_in(rng, step, drift):
     """Where steps are found in 30 runs of 3 warm iterations, with 2% noise and one bad night in 20.
 
     The real step is at run 17.
     """
-    summaries = []
+    runs = []
     for number in range(30):
         level = 100 * MS * rng.lognormvariate(0, drift)
         if number >= 17:
@@ -253,11 +294,8 @@ def steps_in(rng, step, drift):
         if rng.random() < 0.05:
             level *= rng.uniform(1.3, 3)
         warm = {1: [level * rng.lognormvariate(0, 0.02) for _ in range(3)]}
-        run = product.Run(
-            str(number), argument=None, iterations=warm, failed=set(), setup=product.Setup(), started=None
-        )
-        summaries.append(product.RunSummary(run, warm, host_times={}, spills={}))
-    return [int(found["run"]) for found in product.QueryHistory(1, summaries).steps(threshold=0.05)]
+        runs.append(run_of(warm, name=str(number)))
+    return [int(found["run"]) for found in product.QueryHistory("1", runs).steps(threshold=0.05)]
 
 
 def false_step_rate(drift, histories):
@@ -284,7 +322,7 @@ def print_rates():
     print("| Drift between runs | Histories with a false step | 10% steps found | 20% steps found |")
     print("|---:|---:|---:|---:|")
     for drift in (0.01, 0.03):
-        rates = [false_step_rate(drift, 2000), found_rate(1.1, drift, 5000), found_rate(1.2, drift, 5000)]
+        rates = [false_step_rate(drift, 4000), found_rate(1.1, drift, 10_000), found_rate(1.2, drift, 10_000)]
         cells = " | ".join(f"{rate:.1%}" for rate in rates)
         print(f"| {drift:.0%} | {cells} |")
 
