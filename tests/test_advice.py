@@ -3,7 +3,9 @@
 Reading a report is what takes time here. So cases often share one, each as a query that is named after it.
 """
 
+import json
 import re
+import shlex
 
 import pytest
 import results_files
@@ -23,6 +25,7 @@ WITHIN_GPU = (8, 2, 2)
 
 VARIABLES = {
     "max_concurrent_io_tasks": "CUDF_POLARS__EXECUTOR__MAX_CONCURRENT_IO_TASKS",
+    "num_py_executors": "CUDF_POLARS__EXECUTOR__NUM_PY_EXECUTORS",
     "kvikio_nthreads": "CUDF_POLARS__EXECUTOR__KVIKIO_NTHREADS",
     "target_partition_size": "CUDF_POLARS__EXECUTOR__TARGET_PARTITION_SIZE",
     "broadcast_limit": "CUDF_POLARS__EXECUTOR__BROADCAST_LIMIT",
@@ -151,7 +154,7 @@ def test_kvikio_gets_more_threads_only_if_all_are_busy_for_most_of_the_scan(cpr)
     rows = by_query(cpr, "scan", run)
     assert change(rows["full"]) == ("kvikio_nthreads", "4", "16")
     assert says(rows["full"], "51%")
-    assert change(rows["half"]) == ("max_concurrent_io_tasks", None, "4")
+    assert change(rows["half"]) is None
 
 
 def test_a_pool_with_threads_that_never_worked_is_not_full(cpr, saved):
@@ -162,37 +165,160 @@ def test_a_pool_with_threads_that_never_worked_is_not_full(cpr, saved):
         return change(finding(cpr, "scan", report, results=logged(run, executor={"kvikio_nthreads": threads})))
 
     assert advised(1) == ("kvikio_nthreads", "1", "4")
-    assert advised(16) == ("max_concurrent_io_tasks", "2", "4")
-    assert advised(None) == ("max_concurrent_io_tasks", "2", "4")  # null is the default, which is 4 threads
+    assert advised(16) is None
+    assert advised(None) is None  # null is the default, which is 4 threads
 
 
-def test_remote_reads_get_more_tasks_and_no_more_kvikio_threads(cpr, saved):
-    run = remote_scan(streaming().iteration())
+LOCAL_FILE = "/data/orders.parquet"
+REMOTE_FILE = "s3://tpch/orders.parquet"
+
+
+def scans(run, at_once, *, rounds=2, path=LOCAL_FILE, took=50, first_thread=2):
+    """Add scans of a file: so many at once, in rounds that follow each other."""
+    for start in range(0, rounds * took, took):
+        for thread in range(first_thread, first_thread + at_once):
+            run.range(f"ParquetScanTask: {path} [1/2]", start, start + took, thread=thread)
+            run.range("Scan", start, start + took, thread=thread)
+    return run
+
+
+def pasted(row):
+    """The settings that a row's variables would give, by name."""
+    names = {variable: name for name, variable in VARIABLES.items()}
+    assignments = (word.split("=", 1) for word in shlex.split(row["env"] or ""))
+    return {names[variable]: json.loads(value) for variable, value in assignments}
+
+
+def limits(local, remote):
+    return {"max_concurrent_io_tasks": {"local": local, "remote": remote}}
+
+
+def test_a_limit_on_reads_is_raised_only_where_it_is_reached(cpr):
+    run = streaming()
+    scans(run.iteration("reached"), 2)
+    scans(run.iteration("one"), 1, rounds=4, took=25)
+    scans(run.iteration("nothing_waits"), 2, rounds=1, took=100)
+    scans(scans(run.iteration("two_tables"), 1), 1, path="/data/lineitem.parquet", first_thread=3)
+    scans(scans(run.iteration("half"), 1), 1, rounds=1, took=50, first_thread=3)
+    scans(scans(run.iteration("over_half"), 1), 1, rounds=1, took=51, first_thread=3)
+    rows = by_query(cpr, "scan", run)
+    assert pasted(rows["reached"]) == pasted(rows["over_half"]) == limits(4, 8)
+    assert [rows["reached"][key] for key in ("setting", "current", "proposed")] == [
+        "max_concurrent_io_tasks",
+        None,
+        "4",
+    ]
+    assert says(rows["over_half"], "limit of 2 local reads at a time for 51%")
+    assert [rows[query]["advice"] for query in ("one", "nothing_waits", "two_tables", "half")] == [None] * 4
+
+
+def test_a_huge_limit_with_one_read_in_flight_is_not_doubled(cpr):
+    run = scans(streaming().iteration(), 1)
+    assert finding(cpr, "scan", run, results=logged(run, executor=limits(65_536, 65_536)))["advice"] is None
+
+
+def test_reads_that_outnumber_the_default_limit_show_that_it_is_not_known(cpr):
+    assert finding(cpr, "scan", scans(streaming().iteration(), 3))["advice"] is None
+
+
+def test_raising_one_transports_limit_keeps_the_others(cpr):
+    run = scans(streaming().iteration(), 2)
+    assert pasted(finding(cpr, "scan", run, results=logged(run, executor=limits(2, 64)))) == limits(4, 64)
+
+
+def test_a_full_pool_gets_more_threads_and_the_limit_rises_only_if_it_is_reached_too(cpr, saved):
+    run = scans(streaming().iteration(), 8, path=REMOTE_FILE)
     report = saved(run)
-    assert change(finding(cpr, "scan", report)) == ("max_concurrent_io_tasks", None, "16")
 
-    for recorded in ({"local": 2, "remote": 16}, 16):
-        results = logged(run, executor={"max_concurrent_io_tasks": recorded})
-        assert change(finding(cpr, "scan", report, results=results)) == ("max_concurrent_io_tasks", "16", "32")
+    def advised(**executor):
+        return pasted(finding(cpr, "scan", report, results=logged(run, executor=executor)))
 
-    text = cpr.text("diagnose", report)
-    assert "max_concurrent_io_tasks = 16 (now: default, taken as 8)" in text
-    assert not re.search("(?i)kvikio_nthreads|pinned_memory|prefetch_file_metadata", text)
+    assert advised() == {"num_py_executors": 16, **limits(2, 16)}
+    assert advised(**limits(16, 16)) == {"num_py_executors": 16}  # and never 32 reads, which would add none
+    assert advised(num_py_executors=16) == limits(2, 16)
+    assert advised(num_py_executors=16, **limits(2, 16)) == {}
+    assert not re.search("(?i)kvikio_nthreads|pinned_memory|prefetch_file_metadata", cpr.text("diagnose", report))
+
+
+def test_a_pool_with_a_thread_to_spare_is_not_full(cpr):
+    assert finding(cpr, "scan", scans(streaming().iteration(), 7, path=REMOTE_FILE))["advice"] is None
+
+
+@pytest.mark.parametrize(("limit", "pool"), [(4, {}), (5, {"num_py_executors": 16})])
+def test_a_limit_that_would_pass_the_pool_takes_the_pool_with_it(cpr, limit, pool):
+    run = scans(streaming().iteration(), limit, path=REMOTE_FILE)
+    row = finding(cpr, "scan", run, results=logged(run, executor=limits(2, limit)))
+    assert pasted(row) == limits(2, 2 * limit) | pool
+
+
+@pytest.mark.parametrize(("partition_gib", "expected"), [(20, limits(4, 8)), (21, {})])
+def test_a_limit_is_never_raised_past_what_the_gpu_can_hold(cpr, partition_gib, expected):
+    run = scans(streaming().iteration(), 2)
+    executor = {"target_partition_size": partition_gib * GIB, "min_device_size": 80 * GIB}
+    assert pasted(finding(cpr, "scan", run, results=logged(run, executor=executor))) == expected
+
+
+@pytest.mark.parametrize(("partition_gib", "expected"), [(5, {"num_py_executors": 16}), (10, {})])
+def test_a_pool_is_never_raised_past_what_the_gpu_can_hold(cpr, partition_gib, expected):
+    run = scans(streaming().iteration(), 8, path=REMOTE_FILE)
+    executor = {"target_partition_size": partition_gib * GIB, "min_device_size": 80 * GIB, **limits(2, 64)}
+    assert pasted(finding(cpr, "scan", run, results=logged(run, executor=executor))) == expected
+
+
+def test_one_variable_has_one_value_for_a_local_and_a_remote_query(cpr):
+    run = streaming()
+    scans(run.iteration("local"), 2)
+    scans(run.iteration("remote"), 3, path=REMOTE_FILE)
+    results = results_files.save("results.jsonl", logged(run, executor=limits(2, 3)))
+    rows = cpr.json("diagnose", run, "--results", results, "--by", "query,cause")
+    assert [pasted(row) for row in rows if row["cause"] == "scan"] == [limits(4, 6)] * 2
+
+
+def test_the_demos_page_gives_each_variable_one_value(cpr, fixture):
+    assignments = set(re.findall(r"(CUDF_POLARS__\w+)=([^\s<]+)", cpr.text("html", fixture("demo.sqlite"), "-o", "-")))
+    assert len(assignments) == len(dict(assignments)) > 0
 
 
 @pytest.mark.parametrize(
-    ("top_scan", "other_scan", "transport", "proposed"),
-    [(remote_scan, local_scan, "remote", "16"), (local_scan, remote_scan, "local", "4")],
+    ("top_path", "other_path", "transport"),
+    [(REMOTE_FILE, LOCAL_FILE, "remote"), (LOCAL_FILE, REMOTE_FILE, "local")],
     ids=["remote", "local"],
 )
-def test_the_transport_is_that_of_the_query_that_gains_most(cpr, top_scan, other_scan, transport, proposed):
+def test_the_transport_is_that_of_the_query_that_gains_most(cpr, top_path, other_path, transport):
     run = streaming()
-    top_scan(run.iteration(1), end=60)
-    other_scan(run.iteration(2)).busy(0, 95)  # the longer scan, but kernels hide it
-    row = finding(cpr, "scan", run)
+    scans(run.iteration(1), 2, path=top_path, took=30)
+    scans(run.iteration(2), 2, path=other_path).busy(0, 95)  # the longer scans, but kernels hide them
+    row = finding(cpr, "scan", run, results=logged(run, executor=limits(2, 2)))
     assert row["top_query"] == 1
-    assert change(row) == ("max_concurrent_io_tasks", None, proposed)
-    assert f"1 {transport} scan" in row["evidence"]
+    assert says(row, f"limit of 2 {transport} reads")
+
+
+@pytest.mark.parametrize(
+    ("name", "expected"), [("limit-reached", limits(2, 4)), ("pool-full", {"num_py_executors": 16})]
+)
+def test_the_real_scan_actor(cpr, runner, name, expected):
+    """Both set the limit by its variable, to 2 and to 16. Their reads are recorded as remote."""
+    report = runner(f"{name}.sqlite")
+    assert pasted(finding(cpr, "scan", report, "--results", runner(f"{name}.jsonl"))) == expected
+    assert pasted(finding(cpr, "scan", report)) == expected
+
+
+def started_as(run, *command):
+    for name, word in zip(["COMMAND", "ARGUMENT_0", "ARGUMENT_1"], command, strict=False):
+        run.add("META_DATA_CAPTURE", name=f"PROCESS_0:{name}", value=word)
+    return run
+
+
+def test_the_runner_gets_the_pools_variable(cpr):
+    run = started_as(streaming(), "python", "-m", "cudf_polars.streaming.benchmarks.pdsh")
+    assert "num_py_executors" in pasted(finding(cpr, "scan", scans(run.iteration(), 8, path=REMOTE_FILE)))
+
+
+def test_a_script_gets_the_pools_python_option_since_its_engine_ignores_the_variable(cpr):
+    run = started_as(streaming(), "python", "etl.py")
+    row = finding(cpr, "scan", scans(run.iteration(), 8, path=REMOTE_FILE))
+    assert row["setting"] == "num_py_executors"
+    assert re.search(r"executor_options|from_options|StreamingOptions|SPMDEngine|GPUEngine", row["advice"])
 
 
 def test_writes_are_called_writing_and_get_no_setting_for_reads(cpr, saved):
@@ -254,12 +380,42 @@ def test_a_spill_that_is_over_a_quarter_allocation_gets_a_pinned_pool_of_its_siz
     run = streaming()
     spill(run.iteration("over"), allocating=26)
     spill(run.iteration("just"), allocating=25)
-    spill(run.iteration("unsized"), allocating=26, size=None)
     rows = by_query(cpr, "spill", run)
     assert change(rows["over"]) == ("pinned_initial_pool_size", None, str(GIB))
     assert change(rows["just"]) == ("target_partition_size", None, "750000000")
-    assert change(rows["unsized"]) is None
-    assert says(rows["unsized"], "--rapidsmpf-statistics")
+
+
+def test_a_spill_of_unknown_size_says_how_to_learn_it(cpr):
+    row = finding(cpr, "spill", spill(streaming().iteration(), allocating=26, size=None))
+    assert change(row) is None
+    assert says(row, "--rapidsmpf-statistics")
+
+
+@pytest.mark.parametrize("source", ["marks", "results file"])
+@pytest.mark.parametrize(
+    ("flags", "gib"),
+    [([], 4), (["--query", 1], 2), (["--iteration", 0], 8), (["--query", 1, "--iteration", 0], 3)],
+    ids=["warm", "one query", "cold", "one iteration"],
+)
+def test_the_pinned_pool_fits_the_largest_spill_of_the_diagnosed_iterations(cpr, source, flags, gib):
+    sizes = {1: [3 * GIB, 2 * GIB], 2: [8 * GIB, 4 * GIB]}  # of each query's cold and warm iteration
+    run = streaming()
+    for query, query_sizes in sizes.items():
+        for size in query_sizes:
+            spill(run.iteration(query), allocating=50, size=size if source == "marks" else None)
+    results = logged(run)
+    if source == "results file":
+        for query, query_sizes in sizes.items():
+            for record, size in zip(results["records"][query], query_sizes, strict=True):
+                record["statistics"] = {"copy-device-to-pinned_host-bytes": {"value": size}}
+    assert finding(cpr, "spill", run, *flags, results=results)["proposed"] == str(gib * GIB)
+
+
+def test_the_pinned_pool_has_one_size_for_all_queries(cpr):
+    run = streaming()
+    spill(run.iteration(1), allocating=50, size=GIB)
+    spill(run.iteration(2), allocating=50, size=2 * GIB)
+    assert [row["proposed"] for row in by_query(cpr, "spill", run).values()] == [str(2 * GIB)] * 2
 
 
 def test_the_pinned_pool_goes_by_the_results_file(cpr, saved):
@@ -380,7 +536,7 @@ def test_a_kernel_with_fewer_blocks_than_sms_cannot_fill_the_gpu(cpr):
     query("probe", "Join").kernel("probe", 0, 46 * MS, blocks=79)
     query("full", "Join").kernel("probe", 0, 46 * MS, blocks=80)
     query("half", "Join").kernel("probe", 0, 20 * MS, blocks=6).kernel("probe", 5, 20 * MS, start=50 * MS)
-    query("brief", "Join")
+    run.iteration("brief", took=2000).range("Join", 0, 1000)
     for launch in range(0, 1000, 100):
         run.kernel("probe", launch, 50, blocks=1)
 
@@ -436,6 +592,24 @@ def test_hundreds_of_short_operators_need_larger_partitions(cpr, saved):
         assert change(rows["half"]) is None
 
 
+@pytest.mark.parametrize(("gib", "proposed"), [(5, str(10 * GIB)), (6, None), (60, None)])
+def test_partitions_are_doubled_only_if_the_gpu_holds_one_for_each_of_8_threads(cpr, gib, proposed):
+    run = operators(streaming(), short=200)
+    results = logged(run, executor={"target_partition_size": gib * GIB, "min_device_size": 80 * GIB})
+    assert finding(cpr, "launch", run, results=results)["proposed"] == proposed
+
+
+@pytest.mark.parametrize(
+    ("path", "samples", "also"),
+    [("s3://tpch", None, {"max_footer_samples": 3}), ("s3://tpch", 1, {}), ("/data/tpch", None, {})],
+)
+def test_the_size_of_remote_partitions_needs_footer_samples_too(cpr, path, samples, also):
+    run = operators(streaming(), short=200)
+    setup = {"executor": {"target_partition_size": 1000}, "parquet": {"max_footer_samples": samples}}
+    row = finding(cpr, "launch", run, results=logged(run, dataset_path=path, **setup))
+    assert pasted(row) == {"target_partition_size": 2000} | also
+
+
 def test_a_run_that_spills_is_not_told_both_to_halve_and_to_double_its_partitions(cpr):
     run = spill(operators(streaming(), short=200).iteration(2))
     assert {change(row) for row in cpr.json("diagnose", run)} == {None, ("target_partition_size", None, "750000000")}
@@ -449,7 +623,7 @@ def shuffle(run):
 
 
 def test_the_broadcast_limit_is_raised_if_it_is_low_or_a_join_shuffled(cpr, saved):
-    run = shuffle(with_gpu_memory(streaming(), 100_000).iteration()).busy(0, 1)
+    run = shuffle(with_gpu_memory(streaming(), 100_000).iteration()).busy(0, 1).range("Join", 0, 1)
     report = saved(run)
 
     def advised(limit, decision=None):
@@ -468,6 +642,20 @@ def test_the_broadcast_limit_is_raised_if_it_is_low_or_a_join_shuffled(cpr, save
     assert change(shuffled) == ("broadcast_limit", "15000", "30000")
     assert says(shuffled, "o_orderkey")
     assert finding(cpr, "shuffle", report)["advice"] is None
+
+
+def test_a_run_with_no_join_gets_no_setting_for_joins(cpr):
+    run = shuffle(streaming().iteration()).range("GroupBy", 0, 1)
+    assert finding(cpr, "shuffle", run, results=logged(run, executor={"broadcast_limit": 1}))["advice"] is None
+
+
+# ---- Too little to gain
+
+
+@pytest.mark.parametrize(("took", "is_advised"), [(20, True), (19, False)])
+def test_advice_must_be_able_to_save_2_percent_of_the_run(cpr, took, is_advised):
+    run = streaming().iteration(took=1000).range("ParquetMetadata", 0, took)
+    assert bool(finding(cpr, "metadata", run)["advice"]) == is_advised
 
 
 # ---- Recording more

@@ -8,6 +8,8 @@ from builder import Run
 from formats import check_formats
 from stored import cached_text
 
+import cpr as product
+
 MS = 1_000_000
 
 
@@ -131,6 +133,29 @@ def test_the_run_is_the_line_whose_durations_match(cpr, runner):
     assert "--collect-traces" in cpr.refuses("plan", runner("base.sqlite"), "--results", "both")
     assert "no run in traces.jsonl" in cpr.refuses("plan", "base.sqlite", "--results", "traces.jsonl")
     assert "no plan" in cpr.refuses("plan", runner("in-memory.sqlite"), "--results", runner("in-memory.jsonl"))
+
+
+def test_26_12_records_no_plan_and_gets_no_flag_that_it_would_reject(cpr, runner):
+    words = [runner("version-26.12.sqlite"), "--results", runner("version-26.12.jsonl")]
+    refusal = cpr.refuses("plan", *words)
+    assert "26.12.00 records no plan" in refusal
+    by_operator = cpr.refuses("compare", "version-26.12.jsonl", "version-26.12.jsonl", "--by", "operator")
+    page = cpr.text("html", *words, "-o", "-")
+    assert "records no plan" in page
+    for text in (refusal, by_operator, page):
+        assert "--collect-traces" not in text
+        assert "LOG_TRACES" not in text
+
+
+def test_the_results_file_is_parsed_once_and_again_when_it_changes(cpr, monkeypatch):
+    words = scan_and_join().evaluate("scan", "Scan", 10, 20).words()
+    expected = cpr.json(*words)
+    with monkeypatch.context() as patch:
+        patch.delattr(product.ResultsFile, "texts")  # all parsing goes through this
+        assert cpr.json(*words) == cpr.json(*words, "--query", 1) == expected
+    results = Path("r.jsonl")
+    results.write_text(results.read_text().replace('"Join"', '"Sort"'))
+    assert cpr.rows("type", *words) == [("Sort",), ("Scan",)]
 
 
 def test_an_iteration_that_the_file_calls_failed_is_no_sample(cpr, runner):

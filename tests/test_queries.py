@@ -51,6 +51,12 @@ def test_spilled_bytes_are_the_marks_not_the_requests(cpr):
     assert cpr.rows("spilled_bytes", "queries", run, "--by", "iteration") == [(70,), (0,)]
 
 
+@pytest.mark.parametrize("label", ["collect_statistics", "parquet_metadata_ordering", "Scan._parquet_rows_per_path"])
+def test_labels_of_metadata(cpr, label):
+    run = iterations(100).range(label, 10, 40)
+    assert cpr.rows("metadata_ns scan_ns operator_ns", "queries", run) == [(30, 0, 0)]
+
+
 def test_what_was_not_recorded_is_null(cpr):
     keys = "spilled_bytes bytes_read kernel_ns copy_ns other_ns"
     assert cpr.rows(keys, "queries", iterations(100), "--by", "iteration") == [(None, None, None, None, 100)]
