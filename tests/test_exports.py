@@ -188,6 +188,32 @@ def test_the_recorded_environment_reaches_no_output_and_no_cache(cpr, record, tm
     assert "planted-secret" not in said + stored
 
 
+@pytest.mark.parametrize("flags", [[], ["--force-export"]], ids=["stale", "forced"])
+def test_a_new_parquet_export_spares_the_users_files_in_its_folder(cpr, record, tmp_path, flags):
+    assert scans(cpr, record(2), "--export-type", "parquetdir") == 2
+    folder = tmp_path / "report_pqtdir"
+    own_files = [folder / "notes.txt", folder / "my_sums.parquet", folder / "RESULTS.parquet", folder / "plots/a.svg"]
+    for path in own_files:
+        path.parent.mkdir(exist_ok=True)
+        path.write_text("mine")
+    older_table = shutil.copy(folder / "NVTX_EVENTS.parquet", folder / "CUPTI_ACTIVITY_KIND_MEMSET.parquet")
+    assert scans(cpr, record(3), "--export-type", "parquetdir", *flags) == 3
+    assert [path.read_text() for path in own_files] == ["mine"] * 4
+    assert not older_table.exists()
+
+
+def test_a_cache_of_another_version_needs_nsys_and_is_named(cpr, fixture, no_nsys, monkeypatch):
+    export = fixture("real/report.sqlite")
+    report = fixture("real/report.nsys-rep")
+    cpr.text("io", report)
+    export.unlink()
+    assert scans(cpr, report) == 3
+    monkeypatch.setattr(product, "__version__", "99")
+    assert "report.parquet is of another version" in cpr.refuses("io", report, status=127)
+    cpr.text("clean", report)
+    assert "another version" not in cpr.refuses("io", report, status=127)
+
+
 def test_the_trailer_reader_answers_on_any_bytes(fixture, tmp_path):
     report, sibling = fixture("real/report.nsys-rep"), product.open_export(fixture("real/report.sqlite"))
     whole, rng, answers = report.read_bytes(), random.Random(0), set()

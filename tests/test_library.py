@@ -1,5 +1,6 @@
 """`cpr.frame` and `cpr.load`, as a notebook calls them."""
 
+import os
 from concurrent.futures import ThreadPoolExecutor
 from threading import Barrier
 
@@ -7,6 +8,7 @@ import numpy as np
 import polars as pl
 import pytest
 from builder import Run
+from results_files import line, save
 
 import cpr as product
 
@@ -63,3 +65,47 @@ def test_threads_can_call_at_once(ranks):
 
     with ThreadPoolExecutor(len(queries)) as pool:
         assert list(pool.map(kernel_time, queries)) == [2, 4, 6, 2]
+
+
+def test_the_tables_are_listed_for_completion_before_they_are_read(ranks):
+    tables = product.load(ranks)
+    assert {"windows", "ranges", "kernels", "copies", "reads", "api", "allocations", "notes"} <= set(dir(tables))
+    assert "api" not in tables
+
+
+def test_a_report_that_is_replaced_gives_no_later_table_to_the_old_one(tmp_path):
+    report = Run().call("cudaMalloc", 0, 5).save(tmp_path / "r.sqlite")
+    tables = product.load(report)
+    Run().call("cudaFree", 0, 5).save(report)
+    with pytest.raises(product.CprError, match="has changed since it was opened"):
+        tables["api"]
+    assert product.load(report).api["function"].to_list() == ["cudaFree"]
+    with pytest.raises(product.CprError, match="has changed since it was opened"):
+        tables["api"]  # nor does the new report's cache
+
+    Run().call("cudaMalloc", 0, 5).save(report)
+    assert product.load(report).api["function"].to_list() == ["cudaMalloc"]
+
+
+def test_a_report_that_is_only_touched_still_gives_its_later_tables(tmp_path):
+    report = Run().call("cudaMalloc", 0, 5).save(tmp_path / "r.sqlite")
+    tables = product.load(report)
+    os.utime(report, (1, 1))
+    assert tables.api["function"].to_list() == ["cudaMalloc"]
+
+
+@pytest.mark.parametrize(
+    ("values", "dtype"),
+    [([16, 8], pl.Int64), ([0.5, 1], pl.Float64), ([True, False], pl.Boolean), (["warn", "raise"], pl.String)],
+)
+@pytest.mark.parametrize("by", [None, "query"])
+def test_a_sweeps_settings_have_their_types_of_json(cpr, values, dtype, by):
+    runs = save("r.jsonl", *(line({1: 100 * turn}, executor={"knob": value}) for turn, value in enumerate(values, 1)))
+    column = product.frame("sweep", runs, by=by)["knob"]
+    assert column.dtype == dtype
+    assert column.to_list() == [row["knob"] for row in cpr.json("sweep", runs)] == values
+
+
+def test_a_setting_with_values_of_several_types_is_text():
+    runs = save("r.jsonl", line({1: 100}, executor={"knob": 8}), line({1: 200}, executor={"knob": None}))
+    assert product.frame("sweep", runs)["knob"].to_list() == ["8", "default"]

@@ -1,8 +1,12 @@
 """The command that profiles an operator's costliest kernel."""
 
+import shlex
+
+import pytest
 from builder import Run
 from formats import check_formats
 from shell import as_the_shell_reads_it
+from stored import cached_text
 
 
 def profiled(run, *command, folder="/srv/my runs"):
@@ -46,11 +50,39 @@ def test_whatever_the_report_says_is_quoted(cpr):
     assert words[words.index("--nvtx-include") + 1] == r"cudf_polars@a'; $(exit 9) \[x\]\/\@/"
 
 
-def test_no_environment_is_printed(cpr):
-    done = cpr(
-        "ncu", "command", profiled(joins(), "/usr/bin/env", "-i", "T=SECRET", "prog", "a=b"), "--operator", "Join"
-    )
-    assert done.out.endswith("-- prog a=b\n") and "SECRET" not in done.out + done.err
+def program_of(cpr, *command):
+    """The words that `ncu command` gives for a profiled command."""
+    words = as_the_shell_reads_it(cpr.text("ncu", "command", profiled(joins(), *command), "--operator", "Join"))
+    return words[words.index("--") + 1 :]
+
+
+@pytest.mark.parametrize(
+    ("recorded", "shown"),
+    [
+        ("/usr/bin/env -i T=SECRET prog a=SECRET", "/usr/bin/env -i T=... prog a=..."),
+        ("rrun -n 2 -x KEY=SECRET python q.py", "rrun -n 2 -x KEY=... python q.py"),
+        ("docker run -eKEY=SECRET --env=KEY=SECRET image", "docker run -eKEY=... --env=KEY=... image"),
+        ("srun --export=ALL,KEY=SECRET python", "srun --export=ALL,KEY=... python"),
+        ("bash -c 'KEY=SECRET python q.py'", "bash -c 'KEY=... python q.py'"),
+        ("""sh -ec 'export KEY="A SECRET"; python q.py'""", "sh -ec 'export KEY=...; python q.py'"),
+        ("bash -c 'cd /srv&&KEY=SECRET python'", "bash -c 'cd /srv&&KEY=... python'"),
+        ("ssh host 'cd /srv;KEY=SECRET'", "ssh host 'cd /srv;KEY=...'"),
+        ("python --path 's3://me:SECRET@b/t?sig=SECRET' -n 3", "python --path s3://b/t -n 3"),
+        ("python '--path=https://h/t?sig=SECRET&x=SECRET'", "python --path=https://h/t"),
+        ("""bash -c 'python --path "s3://b/t?sig=SECRET" -n 3'""", """bash -c 'python --path "s3://b/t" -n 3'"""),
+        ("python --token SECRET --api-key=SECRET", "python --token ... --api-key=..."),
+    ],
+)
+def test_a_value_that_may_be_a_secret_gets_a_placeholder_and_a_note(cpr, recorded, shown):
+    assert program_of(cpr, *shlex.split(recorded)) == shlex.split(shown)
+    assert "secrets are left out" in cpr.notes
+    assert "SECRET" not in cpr.notes + cached_text("run0.parquet")
+
+
+def test_a_command_without_secrets_is_whole_and_gets_no_note(cpr):
+    command = ["python", "q.py", "--scale=10", "--path", "s3://bucket/t"]
+    assert program_of(cpr, *command) == command
+    assert cpr.notes == ""
 
 
 def test_start_end_ranges_in_the_unnamed_domain(cpr):
