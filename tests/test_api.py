@@ -20,6 +20,7 @@ def test_two_threads_a_nested_call_and_a_call_outside(cpr):
     )
     run.call("cudaMallocFromPoolAsync_ptsz_v11020", 2, 6, thread=2).kernel("k", None, 2, start=3)
     run.call("cuMemcpyDtoHAsync_v2", 21, 50).call("cudaMemcpyAsync_v3020", 21, 51).call("cudaStreamWaitEvent", 70, 71)
+    run.copy("again", 0, 8, start=4)  # with no transfer at all, the GPU would be unknown
     assert cpr.rows(f"operator kind {MEASURES}", "api", run, "--by", "operator,kind") == [
         ("Filter", "copy", 1, 30, 30, 30, 30),
         ("Join", "alloc", 2, 8, 6, 4, 4),
@@ -56,6 +57,16 @@ def test_loading_is_cut_out_of_a_launch(cpr, overhead):
     assert cpr.rows(MEASURES, "api", run, "--by", "function") == [(1, 100, 100, 100, 100)]
 
 
+def test_calls_of_no_length_that_share_a_timestamp_each_count(cpr):
+    run = Run().call("cudaGetDevice", 5, 5).call("cudaGetDevice", 5, 5).call("cudaMalloc", 5, 9)
+    run.call("cudaGetLastError", 9, 9).call("cudaGetLastError", 9, 9).call("cuCtxGetDevice", 7, 7)  # the last is nested
+    assert sorted(cpr.rows("function count host_time_ns", "api", run, "--by", "function")) == [
+        ("cudaGetDevice", 2, 0),
+        ("cudaGetLastError", 2, 0),
+        ("cudaMalloc", 1, 4),
+    ]
+
+
 @pytest.mark.parametrize("seed", range(6))
 def test_against_a_naive_reading(cpr, seed, tmp_path, monkeypatch):
     monkeypatch.setattr(product, "SLICE_ROWS", 1)
@@ -75,6 +86,9 @@ def test_against_a_naive_reading(cpr, seed, tmp_path, monkeypatch):
                 (process, thread, start, -span.stop, number, rng.choice(["cudaMalloc", "cudaMemcpy", "cudaFree"]))
             )
             run.call(calls[-1][-1], start, span.stop, **where)
+    for process, device in gpus.items():  # with no transfer at all, the GPU would be unknown
+        run.copy(None, 1, 8, start=0, device=device, process=process)
+        busy[device].add(0)
     export = run.range("Join", 50, 200).save(tmp_path / "r.sqlite")
     outer = [c for c in calls if not any(o[:2] == c[:2] and o[2:5] < c[2:5] and o[3] <= c[3] for o in calls)]
     for by in ("kind", "function", "process,operator", "kind,function"):

@@ -25,6 +25,26 @@ def test_records_that_stop_early_are_no_idle_gpu(cpr):
     assert "GPU is unknown" not in cpr("idle", stops_early(), "--query", 1).err
 
 
+def test_device_time_is_unknown_after_the_records_stop(cpr):
+    run = stops_early().range("Scan", 110, 120, thread=2)
+    assert cpr.rows("query operator device_time_ns device_pct", "summary", run) == [
+        (1, "Join", 90, 100),
+        (1, "Total", 90, 100),
+        (2, "Join", None, None),
+        (2, "Scan", None, None),
+        (2, "Total", None, None),
+    ]
+    assert cpr.by_operator("device_time_ns", run, "--total")["Join"] is None
+    assert cpr.json("io", run, "--query", 2)["sum_scan_device_ns"] is None
+
+
+def test_with_no_cuda_records_at_all_device_time_stays_0_with_a_note(cpr):
+    run = Run().range("Scan", 0, 9)
+    assert cpr.by_operator("device_time_ns", run) == {"Scan": 0}
+    assert "No CUDA activity" in cpr.notes
+    assert cpr.json("io", run)["sum_scan_device_ns"] == 0
+
+
 def test_the_window_in_which_they_stop_is_doubted_too(cpr):
     assert cpr.rows("busy_ns", "idle", stops_early().range("Sort", 96, 99, thread=2)) == [(None,), (None,)]
 

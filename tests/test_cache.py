@@ -1,6 +1,7 @@
 """The cache is used when it is fresh, and never trusted when it is not."""
 
 import errno
+import json
 import os
 from pathlib import Path
 
@@ -169,6 +170,33 @@ def test_clean_removes_only_the_cache(cpr, export):
     assert {Path(path).name: size for path, size in cpr.rows("path bytes", "clean")} == sizes
     assert (sorted(os.listdir()), os.listdir("r.parquet")) == (["r.parquet", "r.sqlite"], ["cpr-mine.parquet"])
     assert cpr.json("clean", ".") == []
+
+
+OWN_FILES = ["cpr-mine.parquet", "notes.txt"]
+
+
+@pytest.fixture
+def older_files(cpr, export):
+    """The files that another version of cpr would leave in a cache, under names of its own, among the user's."""
+    kernel_time(cpr, export)
+    manifests = {"cpr-manifest.json": ["kernels", "retired"], "cpr-sums-0a1b-manifest.json": ["sums-0a1b"]}
+    for name, tables in manifests.items():
+        manifest = {"version": "0.1.0", "tables": {table: [0] for table in tables}}
+        Path("r.parquet", name).write_text(json.dumps({"checksum": 0, "manifest": manifest}))
+    tables = ["cpr-retired.parquet", "cpr-retired.part1.parquet", "cpr-sums-0a1b.parquet"]
+    for name in [*tables, *OWN_FILES]:
+        Path("r.parquet", name).touch()
+    return {*tables, "cpr-sums-0a1b-manifest.json"}
+
+
+def test_clean_removes_an_older_versions_files_and_not_the_users(cpr, export, older_files):
+    cpr.text("clean", export)
+    assert sorted(os.listdir("r.parquet")) == OWN_FILES
+
+
+def test_so_does_a_rebuild(cpr, export, older_files):
+    assert kernel_time(cpr, export) == 5
+    assert set(os.listdir("r.parquet")) & {*older_files, *OWN_FILES} == set(OWN_FILES)
 
 
 def test_clean_after_the_report_is_gone(cpr, export):

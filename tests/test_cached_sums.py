@@ -1,6 +1,7 @@
 """An analysis runs once for all windows. Its sums are cached, and later questions filter them."""
 
 import os
+import re
 from pathlib import Path
 
 import pytest
@@ -48,16 +49,17 @@ def opened(monkeypatch):
     names = set()
     table = product.Report.table
 
-    def watched(report, kind):
+    def watched(report, kind, *more):
         names.add(kind.name)
-        return table(report, kind)
+        return table(report, kind, *more)
 
     monkeypatch.setattr(product.Report, "table", watched)
     return names
 
 
 def sums_files():
-    return sorted(Path("r.parquet").glob("cpr-sums-*"))
+    """The files of remembered analyses, whose names have a checksum of the variant."""
+    return sorted(path for path in Path("r.parquet").iterdir() if re.search(r"-[0-9a-f]{8}\b", path.name))
 
 
 @pytest.mark.parametrize("question", QUESTIONS)
@@ -82,9 +84,9 @@ def test_filters_on_names_use_the_same_sums(cpr, export, opened):
     assert "kernels" not in opened
 
 
-def test_each_order_and_length_of_the_list_of_gaps_is_found_once(cpr, export, opened):
+def test_each_order_of_the_list_of_gaps_is_found_once(cpr, export, opened):
     questions = [
-        ["--limit", 16],
+        ["--limit", 15],
         ["--limit", 2, "--sort", "start_ns"],
         ["--limit", 3, "--sort", "start_ns"],
         ["--limit", 3, "--sort", "duration_ns"],
@@ -100,6 +102,34 @@ def test_each_order_and_length_of_the_list_of_gaps_is_found_once(cpr, export, op
     opened.clear()
     assert answers() == uncached
     assert opened & EVENT_TABLES == set()
+
+
+def test_the_latest_longer_list_of_gaps_is_kept(cpr, export, opened):
+    expected = cpr.json("idle", "--gaps", export, "--limit", 16)
+    opened.clear()
+    assert cpr.json("idle", "--gaps", export, "--limit", 16) == expected
+    assert opened & EVENT_TABLES == set()
+
+
+@pytest.mark.parametrize(
+    "question",
+    [
+        "idle --gaps --limit 2{0}",
+        "idle --gaps --limit 2{0} --sort start_ns",
+        "timeline --query {0}",
+        "diagnose --query {0} --warmup {0}",
+        "summary --exclude Label{0}",
+        "api --window Query.{0}",
+        "kernels --pattern (?P<name{0}>k) --kernel *k,x{0}",
+        "copies --operator J*,x{0}",
+    ],
+)
+def test_the_cache_does_not_grow_with_the_values_asked_about(cpr, export, question):
+    def files_after(value):
+        cpr.text(*question.format(value).split(), export)
+        return sorted(os.listdir("r.parquet"))
+
+    assert files_after(1) == files_after(2)
 
 
 def test_a_second_statement_reuses_each_events_window_and_operator(cpr, export, monkeypatch):

@@ -120,7 +120,7 @@ def test_threads_that_only_sleep_are_left_out(cpr):
 
 def test_os_calls_have_no_module(cpr):
     run = Run().range("Scan", 0, 50).os_call("pread", 5, 15)
-    assert "choose from" in cpr.refuses("cpu", run, "--os", "--by", "module", status=2)
+    assert "has no module" in cpr.refuses("cpu", run, "--os", "--by", "module", status=2)
 
 
 def test_what_was_not_recorded_is_refused_with_the_flag_that_records_it(cpr):

@@ -1,13 +1,16 @@
 """The brackets: by hand, against a naive reading, and against schedules that are simulated again without a cause."""
 
 import itertools
+import json
 import random
 import re
+import runpy
 from collections import Counter, defaultdict
 from typing import NamedTuple
 
 import pytest
 from builder import Run, Suite
+from conftest import ROOT
 from shell import words_of
 from synthetic import Simulation
 
@@ -17,7 +20,9 @@ import cpr as product
 PLANTS = {
     ("alloc", "Join"): lambda run, end: run.range("Join", 20, end).call("cudaMalloc", 20, end),
     ("pinned", "Join"): lambda run, end: run.range("Join", 20, end).call("cudaHostAlloc", 20, end),
-    ("copy", "Filter"): lambda run, end: run.range("Filter", 20, end).call("cudaMemcpyAsync", 20, end),
+    ("copy", "Filter"): lambda run, end: (
+        run.range("Filter", 20, end).call("cudaMemcpyAsync", 20, end).copy("again", 1, 8, start=20)
+    ),
     ("launch", "Select"): lambda run, end: run.range("Select", 20, end).call("cudaLaunchKernel", 20, end),
     ("load", "Select"): lambda run, end: (
         run.range("Select", 20, end).call("cudaLaunchKernel", 20, end).loading(20, end)
@@ -58,6 +63,49 @@ def test_a_planted_cause_comes_first_and_its_command_runs(cpr, cause, operator):
     evidence_without_a_time = {"host": "1 MapFunction range", "untraced": "no operator, CUDA call or GPU work"}
     assert evidence_without_a_time.get(cause, "60 ns") in top["evidence"]
     assert cpr.text(*words_of(top["command"]))
+
+
+UNPLANTED = {  # the causes that are not in one thread of one window
+    "imbalance": lambda: (
+        Suite().iteration().range("Join", 0, 90).busy(0, 5).range("Join", 0, 10, process=2).busy(0, 5, process=2)
+    ),
+    "startup": lambda: Run().add("ANALYSIS_DETAILS", startTime=10**9, duration=300).range("Join", 100, 200),
+}
+
+
+@pytest.mark.parametrize("cause", product.CAUSES)
+def test_every_declared_cause_has_evidence_a_command_and_help(cpr, tmp_path, cause):
+    plants = {name: plant for (name, _), plant in PLANTS.items()}
+    run = planted(plants[cause]) if cause in plants else UNPLANTED[cause]()
+    report = run.save(tmp_path / "r.sqlite")
+    for by in ("cause", "cause,query,operator"):
+        row = next(row for row in cpr.json("diagnose", report, "--by", by) if row["cause"] == cause)
+        assert row["evidence"]
+        assert cpr.text(*words_of(row["command"]))
+    title = product.CAUSES[cause].title
+    assert title in cpr.text("diagnose", report, "--limit", 99)
+    assert title in cpr.text("diagnose", "--help")
+
+
+def test_a_new_cause_costs_one_row(tmp_path, capsys):
+    """Tables are derived from CAUSES on import, so the row goes into a copy of the source."""
+    opening = re.search(r"(?m)^CAUSES\b.* = \{.*\n", source := (ROOT / "cpr.py").read_text())[0]
+    row = '"nccl": Cause("Collectives", "an NCCL range", in_range=lambda _: pl.col("domain") == "NCCL"),\n'
+    (tmp_path / "edited.py").write_text(source.replace(opening, opening + row))
+    main = runpy.run_path("edited.py")["main"]
+
+    def answer(*words):
+        assert main(words) == 0
+        return capsys.readouterr().out
+
+    for name, took in (("base.sqlite", 30), ("new.sqlite", 60)):
+        planted(lambda run, end: run.range("AllReduce", 20, end, domain="NCCL"), took).save(tmp_path / name)
+    (found,) = [row for row in json.loads(answer("diagnose", "new.sqlite", "--format=json")) if row["cause"] == "nccl"]
+    assert (found["at_least_ns"], found["at_most_ns"]) == (60, 60)
+    assert "AllReduce" in found["evidence"]
+    assert answer(*words_of(found["command"]))
+    for command in ("diagnose new.sqlite", "compare base.sqlite new.sqlite", "html new.sqlite -o -", "diagnose --help"):
+        assert "Collectives" in answer(*command.split())
 
 
 def test_overlap_widens_the_bracket_and_a_busy_gpu_caps_it(cpr):

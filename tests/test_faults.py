@@ -4,6 +4,7 @@ import json
 import os
 import random
 import resource
+import shlex
 import signal
 import sqlite3
 import subprocess
@@ -196,3 +197,15 @@ def test_an_ascii_terminal(script, tmp_path, command):
         [*script, command, export], env=os.environ | {"PYTHONIOENCODING": "ascii"}, capture_output=True
     )
     assert done.returncode == 0 and b"Gr\\xf6\\xdfe" in done.stdout and b"###" in done.stdout
+
+
+def test_too_low_a_limit_on_address_space_gives_one_line_or_an_answer(script, fixture):
+    command = shlex.join([*script, "summary", str(fixture("demo.sqlite"))])
+    done = subprocess.run(
+        ["bash", "-c", f"ulimit -v 1000000; exec {command}"], capture_output=True, text=True, timeout=60
+    )
+    if done.returncode == 0:
+        assert "Join" in done.stdout
+    else:
+        assert (done.returncode, done.stdout, done.stderr.count("\n")) == (1, "", 1)
+        assert "ulimit -v" in done.stderr

@@ -327,3 +327,21 @@ def test_any_run_has_a_page(cpr, kind):
     assert len(markup.encode()) == written["bytes"]
     assert "What to fix first" in text_of(parsed(markup))
     assert ">None<" not in markup
+
+
+# ---- Many queries
+
+
+@pytest.mark.parametrize(("count", "left_out"), [(30, []), (32, [1, 2])])
+def test_only_the_30_slowest_queries_get_a_section(cpr, count, left_out):
+    run = Run()
+    queries = range(1, count + 1)
+    for query in queries:
+        run.window(query, 0, 100 * query, 100 * query + query)
+    page = page_of(cpr, run)
+    assert [query for query in queries if query_section(page, query) is None] == left_out
+    assert len(figures(section(page, "Queries"), 1)) == count
+    assert ("--query N" in text_of(page)) == bool(left_out)
+    targets = {element.get("id") for element in page.iter()}
+    links = [link.get("href") for link in page.iter("a")]
+    assert [link for link in links if link.removeprefix("#") not in targets] == []

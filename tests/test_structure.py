@@ -84,3 +84,9 @@ def test_the_script_and_the_package_declare_the_same():
 
 def test_the_fixtures_are_small():
     assert sum(path.stat().st_size for path in (ROOT / "fixtures").rglob("*") if path.is_file()) < 5_000_000
+
+
+def test_no_test_file_is_imported():
+    """What several of them share goes into a helper module."""
+    sources = {path.name: path.read_text() for path in (ROOT / "tests").glob("*.py")}
+    assert [name for name, source in sources.items() if re.search(r"(?m)^ *(from|import) test_", source)] == []

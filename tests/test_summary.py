@@ -188,6 +188,7 @@ def test_a_window_pattern_is_sought_in_other_domains(cpr):
 
 def test_a_null_end_closes_at_the_last_event_of_its_process(cpr):
     run = Run().range("Join", 10, None).kernel("k", 20, 50).range("Other", 0, 900, process=2)
+    run.sync(0, 1, process=2)  # with no CUDA records there, device times would be unknown
     assert cpr.rows(f"host_time_ns {DEVICE}", "summary", run)[0] == (62, 50)
     assert "1 range was never closed" in cpr.notes
 
