@@ -10,13 +10,18 @@ import statistics
 import pytest
 from builder import Run
 from results_files import MS, line, save
-from test_results import STEADY, results
+from simulated_runs import run_of
+from synthetic_results import save_results
 
 import cpr as product
 
+STEADY = [150, 99, 100, 101]
+
 
 def history(*levels, **about):
-    return results("r.jsonl", *({1: STEADY, 2: [level * time / 100 for time in STEADY]} for level in levels), **about)
+    return save_results(
+        "r.jsonl", *({1: STEADY, 2: [level * time / 100 for time in STEADY]} for level in levels), **about
+    )
 
 
 def test_a_step_is_found_and_a_bad_night_is_not(cpr):
@@ -42,19 +47,19 @@ def test_too_few_runs_point_to_compare(cpr):
 
 
 def test_another_scale_factor_is_another_history(cpr):
-    small = results("small", *[{1: [1, 1]}] * 3, scale_factor=1)
+    small = save_results("small", *[{1: [1, 1]}] * 3, scale_factor=1)
     assert cpr.json("trend", small, history(*[100] * 6)) == []
     assert "2 kinds of work" in cpr.notes
 
 
 def test_a_failed_run_is_no_sample(cpr):
-    runs = results("r", *[{1: STEADY}] * 6, *[{1: [None] * 4}] * 3)
+    runs = save_results("r", *[{1: STEADY}] * 6, *[{1: [None] * 4}] * 3)
     assert len(cpr.json("trend", runs, "--by", "run")) == 6 and "r:9" in cpr.notes
 
 
 def test_a_run_that_is_given_twice_counts_once(cpr, runner):
-    older = results("older", *[{1: STEADY}] * 2)
-    newer = results("newer", *[{1: STEADY}] * 3)
+    older = save_results("older", *[{1: STEADY}] * 2)
+    newer = save_results("newer", *[{1: STEADY}] * 3)
     assert cpr.rows("run", "trend", older, newer, "--by", "run") == [("older:1",), ("older:2",), ("newer:3",)]
     assert "Left out: newer:1, newer:2" in cpr.notes
     runs = map(runner, ("base.jsonl", "base.sqlite", "query-3-fails.jsonl"))
@@ -97,7 +102,7 @@ def test_the_drift_is_measured(cpr):
     runs = [
         {q: [level * rng.lognormvariate(0, 0.04) for _ in range(4)] for q, level in enumerate(run)} for run in levels
     ]
-    (drift,) = advised_drifts(cpr, results("r", *runs))
+    (drift,) = advised_drifts(cpr, save_results("r", *runs))
     assert 2.7 < drift < 3.6
 
 
@@ -236,12 +241,52 @@ def test_against_a_naive_search(seed):
     assert cost(product.find_steps(levels)) == pytest.approx(best)
 
 
+def long_history(seed, runs, steps):
+    """Levels with 2% noise and one bad night in 20. At each step they go up or back down by 0.25."""
+    rng = random.Random(seed)
+    heights = [0.25 * (sum(at >= step for step in steps) % 2) for at in range(runs)]
+    return [rng.gauss(height + (rng.random() < 0.05), 0.02) for height in heights]
+
+
+def exact_steps(levels):
+    """The steps of one search over the whole history."""
+    return product.cheapest_steps(levels, product.history_noise(levels), penalty=2 * math.log(len(levels)))
+
+
+@pytest.mark.parametrize("step", [3, 109, 110, 111, 119, 120, 121, 129, 130, 131, 149, 150, 151, 230, 240, 241, 297])
+def test_a_step_at_the_edge_of_a_block_is_found_once(step):
+    levels = [0.25 * (at >= step) for at in range(300)]
+    assert product.find_steps(levels) == [step]
+
+
+@pytest.mark.parametrize("seed", range(10))
+def test_a_long_history_in_blocks_has_the_steps_of_an_exact_search(seed):
+    planted = random.Random(seed).sample(range(10, 390, 20), seed)
+    levels = long_history(seed, 400, planted)
+    assert len(exact_steps(levels)) == len(planted)
+    assert product.find_steps(levels) == pytest.approx(exact_steps(levels), abs=1)  # a bad night fits either side
+
+
+def test_the_search_of_a_history_grows_with_its_length_and_no_faster(monkeypatch):
+    searched = []
+    stretch_costs = product.stretch_costs
+
+    def watched(levels, sigma):
+        searched.append(len(levels))
+        return stretch_costs(levels, sigma)
+
+    monkeypatch.setattr(product, "stretch_costs", watched)
+    product.find_steps(long_history(0, 1400, steps=[500, 900]))
+    assert max(searched) == 150
+    assert sum(searched) < 2 * 1400
+
+
 def steps_in(rng, step, drift):
     """Where steps are found in 30 runs of 3 warm iterations, with 2% noise and one bad night in 20.
 
     The real step is at run 17.
     """
-    summaries = []
+    runs = []
     for number in range(30):
         level = 100 * MS * rng.lognormvariate(0, drift)
         if number >= 17:
@@ -249,11 +294,8 @@ def steps_in(rng, step, drift):
         if rng.random() < 0.05:
             level *= rng.uniform(1.3, 3)
         warm = {1: [level * rng.lognormvariate(0, 0.02) for _ in range(3)]}
-        run = product.Run(
-            str(number), argument=None, iterations=warm, failed=set(), setup=product.Setup(), started=None
-        )
-        summaries.append(product.RunSummary(run, warm, host_times={}, spills={}))
-    return [int(found["run"]) for found in product.QueryHistory(1, summaries).steps(threshold=0.05)]
+        runs.append(run_of(warm, name=str(number)))
+    return [int(found["run"]) for found in product.QueryHistory("1", runs).steps(threshold=0.05)]
 
 
 def false_step_rate(drift, histories):
@@ -280,7 +322,7 @@ def print_rates():
     print("| Drift between runs | Histories with a false step | 10% steps found | 20% steps found |")
     print("|---:|---:|---:|---:|")
     for drift in (0.01, 0.03):
-        rates = [false_step_rate(drift, 2000), found_rate(1.1, drift, 5000), found_rate(1.2, drift, 5000)]
+        rates = [false_step_rate(drift, 4000), found_rate(1.1, drift, 10_000), found_rate(1.2, drift, 10_000)]
         cells = " | ".join(f"{rate:.1%}" for rate in rates)
         print(f"| {drift:.0%} | {cells} |")
 
