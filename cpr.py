@@ -1009,7 +1009,7 @@ class Finding(NamedTuple):
     command: str  # shows the evidence in more detail
     advice: str = ""
     paste: Sequence[str] = ()  # the Python, the variables or the command that go with the advice
-
+    is_untested: bool = False  # whether the advice is a setting
     twice_as_fast: str = ""  # a sentence on what that would gain
 
     @property
@@ -1021,7 +1021,12 @@ class Finding(NamedTuple):
 
     @property
     def bracket(self) -> str:
-        """A sentence on the least and the most that removing it would save."""
+        """A sentence on the least and the most that removing it would save.
+
+        The bounds know nothing of who waits for whom. Where the critical path contradicts them, they are not shown.
+        """
+        if self.critical is not None and not 0.9 * self.least <= self.critical <= 1.1 * self.most:
+            return ""
         if not self.least:
             return f"Removing it would save up to {time_text(self.most)}."
         return f"Removing it would save {' to '.join(unique(map(time_text, (self.least, self.most))))}."
@@ -1055,17 +1060,18 @@ class QuerySection(NamedTuple):
     summary: str  # stands beside its title
     blocks: Sequence[Block]
     notes: Sequence[Note] = ()
+    trouble: str = ""  # stands before the summary, in red
 
 
 class Overview(NamedTuple):
     """The top of a page: what matters most."""
 
-    change: Sequence[str]  # against a base, if there is one: the news, and then what explains it
-    changed_query: Query  # the one that changed most, if any did
-    limit: str  # whether the GPU limits the run
-    finding: Finding | None
-    queries: int  # how many the finding is summed over
     caveats: int  # how many notes follow
+    news: str = ""  # a failure, or the comparison with a base
+    explanation: Sequence[str] = ()  # of that news
+    query: Query = None  # the one that the news is most about
+    limit: str = ""  # whether the GPU limits the run
+    finding: Finding | None = None  # its gain is that of only the work which its advice is about
 
 
 Block = Table | Chart | Finding | Lead | Shell | Section | QuerySection | Overview | str
@@ -5431,6 +5437,11 @@ class Capture(CachedTables):
     def __init__(self, source: Path, storage: Storage, prepare: Callable[[Frames, Facts], Frames]) -> None:
         super().__init__(source, storage)
         self.prepare = prepare
+        mode = source.stat().st_mode
+        self.readers = (
+            bool(mode & 0o004),
+            bool(mode & 0o040),
+        )  # whether everyone may read it, and whether its group may
         if entry := self.cached_for_report():
             self.adopt(entry)
             return
@@ -6338,12 +6349,6 @@ def is_warm(is_sound: Truth, turn: Any, warmup: int) -> Truth:
     return is_sound & after_warmup
 
 
-def readers_of(capture: Capture) -> tuple[int, int]:
-    """Whether everyone may read a report, and whether its group may."""
-    mode = capture.source.stat().st_mode
-    return mode & 0o004, mode & 0o040
-
-
 def remembered(
     analysis: Callable[Concatenate[Trace, P], pl.DataFrame],
 ) -> Callable[Concatenate[Trace, P], pl.DataFrame]:
@@ -6361,7 +6366,7 @@ def remembered(
         depends_on = json.dumps([name, trace.rules, exports, question], default=lambda argument: argument.checksum)
         if depends_on not in trace.sums:
             make = partial(analysis, trace, *variant, **question)
-            most_private = min((report.capture for report in trace.reports), key=readers_of)
+            most_private = min((report.capture for report in trace.reports), key=lambda capture: capture.readers)
             trace.sums[depends_on] = most_private.derived_table(name, depends_on, make).collect()
         return trace.sums[depends_on]
 
@@ -7499,7 +7504,9 @@ def sleep_waits(sleeps: pl.DataFrame, finishes: pl.DataFrame) -> pl.DataFrame:
     """The waits in the OS for what another thread finished just before the sleeper woke."""
     woken = with_last_elsewhere(sleeps, "end", finishes)
     woken = woken.filter(pl.col("at") > pl.col("start"), pl.col("end") - pl.col("at") <= WAKE_UP_NS)
-    return woken.select("lane", "source_lane", "at", since="start", until="at", inferred=True, is_helped=True)
+    return woken.select(
+        "lane", "source_lane", "at", os_call="function", since="start", until="at", inferred=True, is_helped=True
+    )
 
 
 def blocks_of(events: ScopeEvents) -> pl.DataFrame:
@@ -7593,7 +7600,7 @@ def thread_waits(
     if len(sleeps) or not blocks["is_range"].all():
         finishes = finishes_of(events, sleeps)
         parts += [sleep_waits(sleeps, finishes), wake_ups(blocks, finishes)]
-    waits = pl.concat(parts, how="diagonal_relaxed")
+    waits = pl.concat([*parts, sleeps.select(os_call="function").clear()], how="diagonal_relaxed")
     # Of one call's waits that begin together, only the last lets the thread go on.
     until = pl.when(pl.col("call").is_null()).then("until").otherwise(pl.max("until").over("call", "since"))
     return waits.with_columns(pl.col("is_helped").fill_null(False), until=until)
@@ -7670,6 +7677,15 @@ class Graph:
         self.steps = self.steps_between(waits)
         self.segments = thread_segments(events, waits, self.lanes, self.width)
         self.jobs = jobs
+        self.sleeps = with_last(
+            waits.drop_nulls("os_call"),
+            "since",
+            events.stretches,
+            "start",
+            by="lane",
+            cause="cause",
+            operator="operator",
+        )
         self.add_helped_operators(events)
         self.add_migrations(events.migrations)
         self.calls = events.calls.select("call", "scope", "lane", "start", "end", "function", "cause", "operator")
@@ -9797,7 +9813,7 @@ def evidence(trace: Trace, by: Sequence[str]) -> pl.DataFrame:
 
 ALL_REPLAYED_UP_TO = 200_000  # events. With more, one iteration of each query stands for the others.
 BATCH_EVENTS = 1 << 20  # about as many as are read for one graph, unless one window has more
-PATH_STEPS = 2000  # to which a path is thinned for a page's chart
+PATH_STEPS = 1000  # to which a path is thinned for a page's chart
 
 
 def event_count(trace: Trace) -> int:
@@ -9941,37 +9957,39 @@ def with_migrations_apart(rows: pl.DataFrame, time: str) -> pl.DataFrame:
     return pl.concat([rows.with_columns(pl.col(time) - migrating), apart], how="vertical_relaxed")
 
 
+def held_calls(graph: Graph) -> pl.DataFrame:
+    """How long the CUDA calls and OS calls of each `name` only waited, and the cause that was `awaited`."""
+    waits = graph.waits.drop_nulls("call").filter(pl.col("until") > pl.col("since"))
+    waits = waits.sort("at").unique(["call", "since"], keep="last")
+    calls = graph.calls[waits["call"]].with_columns(
+        awaited=cause_name(pl.lit(graph.jobs["cause"].gather(waits["source_job"]))),
+        waited_ns=waits["until"] - waits["since"],
+    )
+    sleeps = attach(graph.sleeps, graph.lanes.select("lane", "scope"), ["lane"]).filter(has_cause("host"))
+    sleeps = sleeps.with_columns(function="os_call", awaited=None, waited_ns=pl.col("until") - pl.col("since"))
+    keys = ["scope", "cause", "operator", "awaited"]
+    rows = pl.concat(
+        [part.select(*keys, "waited_ns", name=pl.col("function").cast(pl.String)) for part in (calls, sleeps)],
+        how="vertical_relaxed",
+    )
+    sums = rows.filter(~has_cause(WAITING)).group_by(*keys, "name").sum()
+    return sums.with_columns(graph.scopes["window"].gather(sums["scope"])).drop("scope")
+
+
 def path_rows(coder: CauseCoder, graph: Graph) -> pl.DataFrame:
     """The rows of `path_sums` for one graph."""
     path = graph.critical_path()
     on_path = with_migrations_apart(path.with_columns(critical_ns=length()), "critical_ns")
     on_path = on_path.group_by("window", "cause", "operator", "name_row").agg(pl.sum("critical_ns"))
-    functor = spoken_kernels(coder.trace)["name"].gather(on_path["name_row"])
-
-    waits = graph.waits.drop_nulls("call").filter(pl.col("until") > pl.col("since"))
-    waits = waits.sort("at").unique(["call", "since"], keep="last")
-    calls = graph.calls[waits["call"]]
-    awaited = cause_name(pl.lit(graph.jobs["cause"].gather(waits["source_job"])))
-    waits = calls.select(
-        "cause",
-        "operator",
-        window=graph.scopes["window"].gather(calls["scope"]),
-        name=pl.col("function").cast(pl.String),
-        awaited=awaited,
-        waited_ns=waits["until"] - waits["since"],
-    )
-    waits = waits.filter(~has_cause(WAITING)).group_by("window", "cause", "operator", "name", "awaited").sum()
-    return pl.concat(
-        [on_path.with_columns(name=functor).drop("name_row"), waits, thinned(path, graph)], how="diagonal_relaxed"
-    )
+    on_path = on_path.with_columns(name=spoken_kernels(coder.trace)["name"].gather(on_path["name_row"]))
+    return pl.concat([on_path.drop("name_row"), held_calls(graph), thinned(path, graph)], how="diagonal_relaxed")
 
 
 def thinned(path: pl.DataFrame, graph: Graph) -> pl.DataFrame:
-    """A path as `window cause operator start end`. Each of PATH_STEPS steps of a window has one cause at most."""
+    """A path as `window cause operator start end`. In each of a window's PATH_STEPS, a cause's parts are joined."""
     step = pl.col("start") * PATH_STEPS // pl.lit(graph.scopes["duration_ns"]).gather("scope").clip(lower_bound=1)
-    longest = length().arg_max()
-    steps = path.group_by("window", step=step, maintain_order=True).agg(
-        pl.min("start"), pl.max("end"), pl.col("cause", "operator").get(longest)
+    steps = path.group_by("window", "cause", step=step, maintain_order=True).agg(
+        pl.min("start"), pl.col("operator").get(length().arg_max()), end=pl.min("start") + length().sum()
     )
     return steps.drop("step")
 
@@ -10002,6 +10020,14 @@ def critical_times(trace: Trace, windows: pl.DataFrame) -> pl.DataFrame:
         )
     rows = rows.join(replayed.select("window", "query", "weight"), on="window")
     return rows.select("query", "cause", "operator", "name", "awaited", pl.col(list(times)) * pl.col("weight"))
+
+
+def thinned_paths(trace: Trace, windows: pl.DataFrame) -> pl.DataFrame:
+    """For charts, the critical paths of the `median_windows` of some: `window cause operator start_ns duration_ns`."""
+    rows = path_sums(trace, windows=replayed_windows(trace, windows)["window"].to_list()).drop_nulls("start")
+    origin = pl.lit(working_stretch(trace).start) if trace.is_whole_capture else pl.col("start")
+    rows = rows.join(median_windows(windows).select("window", origin=origin), on="window")
+    return rows.select("window", "cause", "operator", start_ns=pl.col("origin") + pl.col("start"), duration_ns=length())
 
 
 PATH_KEYS = keys_of("start_ns duration_ns process thread cause operator name inferred")
@@ -10148,6 +10174,11 @@ def gpu_is_known(trace: Trace, windows: pl.DataFrame) -> bool:
     return trace.has_cuda and not trace.unknown_work and among(trace.gpu_unknown, windows).is_empty()
 
 
+def can_predict(trace: Trace, windows: pl.DataFrame) -> bool:
+    """Whether a replay can be trusted. One without any CUDA records can: it rests on the threads alone."""
+    return not trace.has_cuda or gpu_is_known(trace, windows)
+
+
 def savings(trace: Trace, windows: pl.DataFrame, by: Sequence[str]) -> pl.DataFrame:
     """For each row of `by`, its GAIN_MEASURES and `critical_ns` for one pass of some windows, the most critical first.
 
@@ -10199,7 +10230,7 @@ def leading_evidence(trace: Trace, windows: pl.DataFrame, by: Sequence[str]) -> 
     waits = grouped(times.drop_nulls("waited_ns"), [*by, "name", "awaited"], held_ns=pl.sum("waited_ns"))
     waits = grouped(ranked(waits, "held_ns"), [*by, "name"], held_ns=pl.sum("held_ns"), held_by=pl.first("awaited"))
     rows = attach(rows, on_path.with_columns(noun=pl.lit("kernel")), keys)
-    rows = attach(rows, waits.with_columns(noun=pl.lit("call")), keys)
+    rows = attach(rows, pl.concat(waits.with_columns(noun=pl.lit(noun)) for noun in ("call", "os call")), keys)
     rows = in_whole_units(rows.with_columns(pl.col("critical_ns", "held_ns").fill_null(0)))
     # A read-back's wait for kernels is already apart, and a copy call's wait for its own transfer is copying.
     is_held = (pl.col("waited_ns") == 0) & pl.col("held_by").ne_missing("copy")
@@ -11942,6 +11973,18 @@ def script_lines(trace: Trace) -> Iterator[str]:
 LABEL_THE_COLLECTS = 'put each in a range of its own: `with nvtx.annotate("load"): query.collect(...)`'
 
 
+# Of nsys's warnings, these say that events may be missing or wrong. Others are about what cpr does not read or notices.
+BEARS_ON_FIGURES = (
+    r"(?i)not all .*(CUDA|NVTX|OS runtime)|\b(lost|dropped|overflow\w*)\b|driver version .* not supported"
+)
+
+
+def nsys_notes(trace: Trace, _selection: Selection) -> Iterator[Note]:
+    for text in unique(warning.text for facts in trace.facts for warning in facts.warnings):
+        if re.search(BEARS_ON_FIGURES, text):
+            yield Note(f'nsys warned "{text.removesuffix(".")}"', "some events may be missing")
+
+
 def coverage_notes(trace: Trace, selection: Selection) -> Iterator[Note]:
     """Notes on windows that leave out most of the run, and on collects that may have been taken as one wrongly."""
     if share_between_windows(trace) > 0.5 and not trace.has_collects:
@@ -11965,12 +12008,14 @@ def byte_notes(trace: Trace, selection: Selection) -> Iterator[Note]:
     domain = trace.rules.kvikio_domain
     if not trace.domains[domain]:
         remedy = "Record that domain, or name it with --kvikio-domain"
-        yield Note(f"The NVTX domain '{domain}' has no ranges", "bytes are unknown", remedy)
+        yield Note(f"The NVTX domain '{domain}' has no ranges", "the bytes read from files are unknown", remedy)
         return
     if unsized := trace.table(READS).select(pl.col("bytes").null_count()).collect().item():
-        yield Note(f"{counted(unsized, 'kvikio request has', 'kvikio requests have')} no size", "bytes may be too low")
+        yield Note(
+            f"{counted(unsized, 'kvikio request has', 'kvikio requests have')} no size", "bytes read may be too low"
+        )
     if names := reports_without_bytes(trace):
-        yield Note(f"There are scans but no '{domain}' ranges in {listed(names, 3)}", "bytes are too low")
+        yield Note(f"There are scans but no '{domain}' ranges in {listed(names, 3)}", "bytes read are too low")
     is_cudf_polars = trace.rules.domain == OPERATOR_DOMAIN and OPERATOR_DOMAIN in trace.domains
     if is_cudf_polars and len(scanless := trace.keep(scanless_windows(trace), selection)):
         fact = f"{windows_text(trace, scanless)}: bytes were read with no Scan range, as in a native scan"
@@ -12051,7 +12096,17 @@ def summary_table(trace: Trace, selection: Selection) -> Table:
     return table._replace(shown=OPERATOR_KEYS, bar=["wall_pct"], digest=process_table(rows) if one_row_each else None)
 
 
+def total_wall_lines(table: Table) -> Iterator[str]:
+    """Why a Total's wall time is more than its rows add up to, if any is."""
+    groups = [key for key in table.keys if key != "operator"]
+    wall = pl.col(WALL_TIME.key)
+    excess = wall.filter(pl.col("operator") == TOTAL).sum() - wall.filter(pl.col("operator") != TOTAL).sum()
+    if WALL_TIME.key in table.shown and (grouped(table.rows, groups, excess=excess)["excess"] > 0).any():
+        yield "A Total's wall time runs from the first operator to the last, so it includes the gaps between them."
+
+
 def summary_footer(trace: Trace, selection: Selection, table: Table) -> Iterator[Block]:
+    yield from total_wall_lines(table)
     if sums_iterations(selection):
         yield from scope_footer(trace, selection, selection.by)
     if "process" in table.keys:
@@ -12765,7 +12820,7 @@ def filler_text(case: Case, events: Events) -> str:
     match events.noun:
         case "os call":
             what = f"in the OS call {events.name}"
-        case "call" if call_kind(events.name or "") == "sync":
+        case "call" if call_kind(events.name or "") == "sync" and case.cause != "startup":
             what = f"waiting in {events.name} with no recorded GPU work"
         case "call":
             what = f"in {events.name}"
@@ -12776,13 +12831,16 @@ def filler_text(case: Case, events: Events) -> str:
         case _:
             what = f"with the GIL held by {events.name}"
     text = f"{time_text(events.time_ns)} {what}"
+    if events.held_ns > NEGLIGIBLE * events.time_ns:
+        text += f", of which {time_text(events.held_ns)} only waits for another thread's work"
     return f"{text}, summed over {events.threads} threads" if events.threads > 1 else text
 
 
 def fillers(case: Case) -> list[Events]:
-    """The few things that fill a good part of a case's time, the longest first."""
-    large = [events for events in case.all_of(*HOST_NOUNS) if events.time_ns >= NEGLIGIBLE * case.active_ns]
-    return large[:3]
+    """The few things that fill a good part of a case's time, the longest first. A wait that is explained fills none."""
+    candidates = case.all_of(*HOST_NOUNS)
+    own_ns = case.active_ns - sum(events.held_ns for events in candidates)
+    return [events for events in candidates if events.time_ns - events.held_ns >= NEGLIGIBLE * max(own_ns, 1)][:3]
 
 
 def host_evidence(case: Case) -> list[str]:
@@ -12838,6 +12896,8 @@ def events_evidence(case: Case) -> list[str]:
     focus = kernel_focus(case)
     chosen = telling_events(focus)
     phrases = [events_text(focus, events) for events in chosen]
+    if not chosen and case.declared.evidence == Evidence.FILES:
+        return ["the operator waits while another thread works on a file"] if case.critical_ns else []
     if focus is not case:
         return [f"in {focus.row['operator']} the leader is {phrase}" for phrase in phrases]
     if len(chosen) == 1:
@@ -12906,6 +12966,7 @@ class Advice(NamedTuple):
     env: str | None = None  # every variable that the change needs
     code: str = ""  # the Python for a part of it that no variable can set
     command: str = ""
+    kernel: str | None = None  # the only one that it is about
 
     @property
     def sentences(self) -> str:
@@ -12943,7 +13004,7 @@ def paid_once(case: Case) -> Advice | None:
         return None  # the call was long because data moved
     if not case.run.trace.select(Selection())["warm"].any():
         return Advice(
-            "One call is nearly all of it. That is probably CUDA starting up, which is paid once. "
+            "One call is nearly all of it. That is probably paid once, as CUDA starts up or first uses something. "
             "To check, time a second run in the same process."
         )
     seen = "One call is nearly all of it, and no other iteration has one like it."
@@ -13198,7 +13259,7 @@ def fill_the_gpu(case: Case) -> Advice | None:
         small = smalls.get(kernel.name)
         is_large = (first and kernel.name == first.name) or kernel.time_ns >= NEGLIGIBLE * case.time_of("kernel")
         if small and is_large and small.time_ns > kernel.time_ns / 2 and not re.search(NCCL_KERNEL, kernel.name or ""):
-            return small_grid_advice(case, kernel, small)
+            return small_grid_advice(case, kernel, small)._replace(kernel=kernel.name)
     return None
 
 
@@ -13208,7 +13269,7 @@ def small_grid_advice(case: Case, kernel: Events, small: Events) -> Advice:
     seen = (
         f"{part} of the {time_text(kernel.time_ns)} of {kernel.name} is in launches too small to fill the GPU: {grid}."
     )
-    in_a_reader = re.search(r"(?i)scan|parquet|page", leading_operator(case, kernel) or "")
+    in_a_reader = re.search(r"(?i)scan|parquet|page|string_dict", leading_operator(case, kernel) or "")
     if in_a_reader and re.search(r"(?i)page|unsnap|inflate|decompress", kernel.name or ""):
         remedy = "A parquet kernel takes one block for each page, so write the files with more, smaller pages."
     elif in_a_reader and "Dictionary" in (kernel.name or ""):
@@ -13253,7 +13314,8 @@ def profile_the_kernel(case: Case) -> Advice | None:
         return None  # that is little more than any kernel takes
     flags = [*operator_flags(leading_operator(focus, kernel), case.run.trace), f"--kernel={kernel.name}"]
     text = f"Nsight Compute can say why the kernel {kernel.name} is slow. For the ncu line that profiles it, run:"
-    return Advice(text, command=case.run.display.suggest("ncu command", *flags, *case.window_flags("--warm")))
+    command = case.run.display.suggest("ncu command", *flags, *case.window_flags("--warm"))
+    return Advice(text, command=command, kernel=kernel.name)
 
 
 AT_THE_LIMIT = 70  # percent of the hardware's peak. A link that is saturated reads about 75.
@@ -13280,7 +13342,8 @@ def touch_fewer_bytes(case: Case) -> Advice | None:
         return None
     return Advice(
         f"{kernel.name} runs at {bandwidth:.0f}% of the memory's bandwidth, so tuning it gains little. "
-        "Touch fewer bytes: fewer rows or columns, narrower types, or steps fused into one pass."
+        "Touch fewer bytes: fewer rows or columns, narrower types, or steps fused into one pass.",
+        kernel=kernel.name,
     )
 
 
@@ -13344,7 +13407,8 @@ def first_launches_load(case: Case) -> Advice | None:
     ):
         return None
     return Advice(
-        f"{time_text(min(in_firsts, launching))} of it is in each kernel's first launch, which loads its code. "
+        f"Of these calls' time, {time_text(min(in_firsts, launching))} is in each kernel's first launch, which loads "
+        "its code. "
         "That is paid once in a process: warm up before timing."
     )
 
@@ -13518,6 +13582,8 @@ def command_for_evidence(case: Case) -> str | None:
         case Evidence.FILES:
             has_key = {"transport": len(case.run.trace.transfers), "file": case.leading("file")}
             keys = [key for key, is_known in has_key.items() if is_known]
+            if not case.events and case.run.trace.recorded(OS_CALLS):
+                return "cpu --os"
             return f"io --by {','.join(keys)}" if keys else None
         case Evidence.COPIES if [events.noun for events in telling_events(case)][:1] == ["copy"]:
             return "copies {by}direction,memory"
@@ -13599,6 +13665,7 @@ def finding_of(case: Case, whole: int) -> Finding:
         command=deeper_command(case),
         advice=advice.sentences,
         paste=tuple(filter(None, (advice.code, advice.env, advice.command))),
+        is_untested=bool(advice.setting),
     )
 
 
@@ -13610,7 +13677,8 @@ def findings_of(cases: Iterable[Case], whole: int) -> list[Finding]:
         finding = finding_of(case, whole)
         first = first_with_advice.setdefault((finding.advice, finding.paste), finding)
         if finding.advice and first is not finding:
-            finding = finding._replace(advice=f'The advice under "{first.title}" holds here too.', paste=())
+            reference = f'The advice under "{first.title}" holds here too.'
+            finding = finding._replace(advice=reference, paste=(), is_untested=False)
         findings.append(finding)
     return findings
 
@@ -13707,7 +13775,7 @@ def cases_that_matter(cases: Sequence[Case], whole: int) -> list[Case]:
 def next_steps(first: Case) -> Iterator[Block]:
     """How to see what speeding up the first finding would gain, and how near the hardware's limit it is."""
     trace = first.run.trace
-    if first.critical_ns:
+    if first.critical_ns and can_predict(trace, first.run.windows):
         flags = [f"--cause={first.cause}", *operator_flags(first.row.get("operator"), trace), *first.window_flags()]
         yield Shell(first.run.display.suggest("whatif", *flags), "For what speeding up the first finding would gain:")
     kernel = first.leading("kernel")
@@ -13820,10 +13888,14 @@ def in_order_of(cases: Sequence[Case], by: Sequence[str], sort: str) -> list[Cas
     return [cases[place] for place in places]
 
 
+def cases_to_show(diagnosis: Diagnosis, by: Sequence[str]) -> list[Case]:
+    return [case for case in diagnosis.selected_cases(by) if case.cause != "startup" and case.row["at_most_ns"]]
+
+
 def diagnosis_blocks(diagnosis: Diagnosis, by: Sequence[str]) -> Iterator[Block]:
     """What limits the run, the findings that matter, how to confirm one, and what makes a cold pass slower."""
     display = diagnosis.display
-    cases = [case for case in diagnosis.selected_cases(by) if case.cause != "startup" and case.row["at_most_ns"]]
+    cases = cases_to_show(diagnosis, by)
     if not cases:
         yield NOTHING_TO_DIAGNOSE
         return
@@ -13845,6 +13917,7 @@ FINDINGS_REST_ON = (
     on_gpu_work("waiting for the GPU cannot be told from host work, and no saving is certain"),
     stray_notes,
     coverage_notes,
+    nsys_notes,
 )
 
 
@@ -13861,7 +13934,7 @@ def diagnosis_notes(diagnosis: Diagnosis) -> Iterator[Note]:
     if len(among(windows, trace.windows.overlapping)):
         yield Note("While iterations overlap, the findings of each take in all that runs, whichever query it is for")
     if len(windows) and trace.has_cuda and not gpu_is_known(trace, windows):
-        yield Note("Without all of the GPU's work no saving is certain", "every lower bound is 0")
+        yield Note("Without all of the GPU's work no saving is certain", "lower bounds fall to 0")
     for kind, what in ((CPU_SAMPLES, "The CPU samples"), (OS_CALLS, "The OS calls")):
         if trace.recorded(kind):
             yield from unreadable_notes(trace, kind, what, "no finding uses them")
@@ -13956,6 +14029,13 @@ def work_title(selection: Selection) -> str:
     return what or "all work"
 
 
+def pass_name(trace: Trace, windows: pl.DataFrame) -> str:
+    """What to call the time that a prediction is about."""
+    if windows["query"].n_unique() > 1:
+        return "one pass"
+    return "an iteration" if trace.windows else "the work"
+
+
 def gain_sentence(row: Row, what: str, subject: str) -> str:
     """`With kernels twice as fast, one pass would take 300 ms instead of 400 ms: 25% less.`"""
     condition = f"With {what} {speed_text(row['speedup'])}, {subject} would"
@@ -13982,11 +14062,19 @@ def replay_notes(trace: Trace, windows: pl.DataFrame) -> Iterator[Note]:
     yield from unreadable_notes(trace, CALL_SUBJECTS, "The streams of the synchronises", "they are inferred")
 
 
+def replay_error_notes(rows: Iterable[Row]) -> Iterator[Note]:
+    """A note if any row of `gains` rests on a poor replay."""
+    error = max((row["replay_error_pct"] or 0 for row in rows), key=abs)
+    if abs(error) > REPLAY_ERROR_SHOWN:
+        fact = f"With nothing changed, the replay is {error:+.0f}% off the recording"
+        yield Note(fact, "the predictions may be as far off", urgent=True)
+
+
 def whatif_blocks(
     trace: Trace, windows: pl.DataFrame, selection: Selection, table: Table, rows: pl.DataFrame
 ) -> Iterator[Block]:
     """A sentence for each speed-up of the chosen work, or else a table. `rows` are those of `gains`."""
-    subject = "one pass" if windows["query"].n_unique() > 1 else "an iteration" if trace.windows else "the work"
+    subject = pass_name(trace, windows)
     if not table.keys[:-1]:
         for row in rows.head(len(table.rows)).to_dicts():
             yield Lead(gain_sentence(row, work_title(selection), subject))
@@ -14035,7 +14123,7 @@ def whatif_view(trace: Trace, selection: Selection, display: Display) -> Documen
     group = [key for key in by if key != "query"]
     order = [-pl.max("saved_ns").over(by), *group] if group else []
     rows = rows.sort([*(["query"] if "query" in by else []), *order, "change"], maintain_order=True)
-    is_lost = trace.has_cuda and not gpu_is_known(trace, windows)
+    is_lost = not can_predict(trace, windows)
     if is_lost:
         rows = rows.with_columns(pl.when(False).then(key).alias(key) for key in ("after_ns", "saved_ns", "saved_pct"))
     if lost := unique(
@@ -14044,10 +14132,7 @@ def whatif_view(trace: Trace, selection: Selection, display: Display) -> Documen
         notes.append(Note(f"Left out, for the reasons above: {queries_text(lost)}"))
     if rows["is_merged"].any():
         notes.append(Note("There are very many kernels", "runs of them on one stream are replayed as one"))
-    error = rows.sort(pl.col("replay_error_pct").abs()).row(-1, named=True)["replay_error_pct"]
-    if abs(error) > REPLAY_ERROR_SHOWN:
-        fact = f"With nothing changed, the replay is {error:+.0f}% off the recording"
-        notes.append(Note(fact, "these figures may be as far off", urgent=True))
+    notes += replay_error_notes(rows.select("replay_error_pct").to_dicts())
     table = arranged(Table(rows.select(*by, *GAIN_KEYS), keys, GAIN_COLUMNS, default_limit=40), display)
     if is_lost:
         return Document(table, [Lead("There is no prediction, as not all of the GPU's work was recorded.")], notes)
@@ -15055,7 +15140,7 @@ def late_change_notes(history: History) -> Iterator[Note]:
     for query, levels in history.queries.items():
         if late := levels.late_change(history.threshold):
             first = len(levels.runs) - late.runs
-            since = (levels.runs[first].name, levels.changed_at(first))
+            since = (levels.runs[first].title, levels.changed_at(first))
             changes[since].append(f"{queries_text([query])} ({as_percent(late.change):+.0f}%)")
     for (run, changed), queries in changes.items():
         fact = f"Since {run}, the time is far from its earlier level in {listed(queries)}"
@@ -15078,7 +15163,7 @@ def history_notes(history: History) -> Iterator[Note]:
         yield Note(fact, remedy="Use `cpr compare` instead")
     elif short:
         yield Note(f"Too few runs have a warm iteration of {queries_text(short)}", "no step can be seen there")
-    if failing_runs := [run.name for run in reversed(runs) if not run.failed.keys().isdisjoint(history.selected)]:
+    if failing_runs := [run.title for run in reversed(runs) if not run.failed.keys().isdisjoint(history.selected)]:
         failed = [query for query in history.selected if any(query in run.failed for run in runs)]
         yield Note(f"Iterations of {queries_text(failed)} failed in {listed(failing_runs, 3)}", "they are ignored")
     if len({run.setup.platform["gpu"] for run in runs if "gpu" in run.setup.platform}) > 1:
@@ -15089,9 +15174,9 @@ def history_notes(history: History) -> Iterator[Note]:
     yield from late_change_notes(history)
 
 
-def step_lines(step: Row) -> Iterator[str]:
+def step_lines(step: Row, run_title: str) -> Iterator[str]:
     times = from_to(step["before_ns"], step["after_ns"], "ns")
-    line = f"{step['verdict']} since {step['run']}: {step['change_pct']:+.1f}% ({times})"
+    line = f"{step['verdict']} since {run_title}: {step['change_pct']:+.1f}% ({times})"
     yield f"{line}, most in {step['top_operator']}" if step["top_operator"] else line
     if step["changed"]:
         yield f"changed there: {step['changed']}"
@@ -15101,8 +15186,9 @@ def history_table(history: History, steps: Sequence[Row], *, in_order_of_steps: 
     """A sparkline for each query, over those of its steps that are shown."""
     lines: dict[Query, list[str]] = defaultdict(list)
     descriptions = {query: text for run in history.runs for query, text in run.descriptions.items()}
+    run_titles = {run.name: run.title for run in history.runs}
     for step in steps:
-        lines[step["query"]] += step_lines(step)
+        lines[step["query"]] += step_lines(step, run_titles[step["run"]])
     rows = []
     for query in unique([*lines, *history.queries]) if in_order_of_steps else history.queries:
         levels = [run.level(query) if query in run.samples else None for run in history.runs]
@@ -15157,7 +15243,9 @@ def trend_view(runs: Iterable[Run], selection: Selection, display: Display) -> D
     notes += [note._replace(run=history.title) for history in histories for note in history_notes(history)]
     if "run" in selection.by:
         rows = frame_of((row for history in histories for row in history.levels()), ("query", "run", "median_ns"))
-        return listing(Table(rows, ("query", "run"), bar=["median_ns"]), display, notes)
+        titles = {run.name: run.title for run in runs}
+        shown = ["query", computed_cell("Run", lambda row: titles[row["run"]]), "median_ns"]
+        return listing(Table(rows, ("query", "run"), shown=shown, bar=["median_ns"]), display, notes)
     steps = frame_of((step for history in histories for step in history.steps), STEP_KEYS)
     table = arranged(Table(steps, ("query", "run")), display)
     return Document(table, trend_blocks(histories, table, display), notes)
@@ -15386,7 +15474,7 @@ def sweep_blocks(sweep: Sweep, title: str, rows: Mapping[Candidate, Row], displa
         yield Lead(f"Runs with {title}")
     base_values = shown_values(sweep, sweep.base)
     if base_values:
-        yield f"The base ({sweep.base.runs[0].name}) has {values_text(base_values)}."
+        yield f"The base, {sweep.base.runs[0].title}, has {values_text(base_values)}."
         yield ""
     table = ranking_table(sweep, rows)
     with suppress(UsageError):  # --sort names a key that varies only between kinds of work
@@ -15415,7 +15503,7 @@ def sweep_blocks(sweep: Sweep, title: str, rows: Mapping[Candidate, Row], displa
 def candidate_note(sweep: Sweep, candidate: Candidate) -> Note | None:
     """Why a set-up has no total, or why some of its runs do not count."""
     runs = listed((run.name for run in candidate.runs), 3)
-    failing_runs = listed((run.name for run in candidate.runs if run.failed), 3)
+    failing_runs = listed((run.title for run in candidate.runs if run.failed), 3)
     if candidate.failed:
         fact = f"{capitalised(queries_text(candidate.failed))} failed in {failing_runs}"
         return Note(fact, "that set-up has no total and cannot win")
@@ -15440,7 +15528,7 @@ def sweep_notes(sweep: Sweep) -> Iterator[Note]:
     if not all(run.logged for candidate in sweep.candidates for run in candidate.runs) and LABEL not in sweep.names:
         yield UNSEEN_OPTIONS
     if sweep.base is not sweep.asked_base:
-        yield Note("The base set-up has no total", f"changes are against that of {sweep.base.runs[0].name}")
+        yield Note("The base set-up has no total", f"changes are against that of {sweep.base.runs[0].title}")
 
 
 class SweepRuns(NamedTuple):
@@ -15612,6 +15700,19 @@ def window_tables(trace: Trace, selection: Selection) -> Iterator[tuple[str, Tab
         yield "Memory", holder_table(trace, selection, memory_use(trace, trace.select(selection)))
 
 
+PAGE_PROGRAM = "uv run cpr.py"  # its reader may have nothing installed, and another path to the file
+FINDINGS_WITH_GAINS = 3  # each costs a replay
+
+
+def advised_work(case: Case) -> dict[str, Change]:
+    """If a case's advice is about one kernel only: its name in words, and that kernel twice as fast."""
+    advice = advice_on(case)
+    if not advice or not advice.kernel:
+        return {}
+    rows = spoken_kernels(case.run.trace)["name"].eq_missing(advice.kernel).arg_true().to_list()
+    return {f"the kernel {advice.kernel}": Change(2, kernels=rows)}
+
+
 class Page:
     """The parts of a page. Each analysis runs once, and each query's section takes its own rows."""
 
@@ -15619,10 +15720,14 @@ class Page:
         self.trace = recording.trace
         self.results = recording.results
         self.selection = selection
-        self.display = display._replace(sort=None, limit=None, program="cpr")
+        self.display = display._replace(sort=None, limit=None, program=PAGE_PROGRAM)
         self.diagnosis = Diagnosis(self.trace, self.results, selection, self.display)
         self.cases = cases_that_matter(self.diagnosis.cases(["cause"]), working_ns(self.diagnosis))
         self.findings = findings_of(self.cases, working_ns(self.diagnosis))
+        self.first_step = next(iter(self.findings), None)
+        self.paths: dict[tuple[object, ...], pl.DataFrame] = {}
+        if self.findings:
+            self.paths = thinned_paths(self.trace, self.diagnosis.windows).partition_by("window", as_dict=True)
         self.comparison = None
         if base:
             new = run_of_trace(self.trace, selection, self.trace.name)
@@ -15637,6 +15742,26 @@ class Page:
             self.notes += comparison_notes(self.comparison, ())
         if self.results:
             self.add_plans(self.results)
+        if self.findings and can_predict(self.trace, self.diagnosis.windows):
+            self.add_gains()
+
+    def add_gains(self) -> None:
+        """Give the first findings their gain at twice the speed, and the `first_step` that of the work it is about."""
+        windows = self.diagnosis.windows
+        cases = [case for case in self.cases[:FINDINGS_WITH_GAINS] if case.critical_ns]
+        works = {work_title(Selection(cause=case.cause)): Change(2, causes=[case.cause]) for case in cases}
+        first_work = advised_work(self.cases[0])
+        works |= first_work
+        rows = gains(self.trace, windows, list(works.values()), []).to_dicts()
+        self.notes += replay_error_notes(rows)
+        subject = pass_name(self.trace, windows)
+        sentences = {title: gain_sentence(row, title, subject) for title, row in zip(works, rows, strict=True)}
+        for place, case in enumerate(self.cases):
+            gain = sentences.get(work_title(Selection(cause=case.cause)), "")
+            self.findings[place] = self.findings[place]._replace(twice_as_fast=gain)
+        self.first_step = self.findings[0]
+        for title in first_work:
+            self.first_step = self.first_step._replace(twice_as_fast=sentences[title])
 
     def add_plans(self, results: Results) -> None:
         if results.why_no_plans:
@@ -15656,25 +15781,44 @@ class Page:
             by_fact.setdefault((note.fact, "" if note.run == "NEW" else note.run), note)
         return list(by_fact.values())
 
+    def failed_queries(self) -> dict[Query, str]:
+        """For each query that failed, `failed`, with the class of its exception if that is known."""
+        exceptions = self.results.exceptions if self.results else {}
+        queries = self.queries.data.rows.filter(pl.col("failed") > 0)["query"]
+        return {query: f"failed ({exceptions[query]})" if exceptions.get(query) else "failed" for query in queries}
+
     def overview(self) -> Overview:
-        limit = ""
-        if self.findings:
-            limit = limit_text(self.diagnosis, of_what=f"the {time_text(working_ns(self.diagnosis))} of work")
+        """The news, and what to fix first. A change from the base stands alone, as the reader came for that."""
+        overview = Overview(len(self.distinct_notes()))
+        failed = self.failed_queries()
+        if failed:
+            first, *others = failed
+            news = f"{capitalised(queries_text(list(failed)))} {'failed' if others else failed[first]}."
+            overview = overview._replace(news=news, query=first)
+        if comparison := self.comparison:
+            overview = overview._replace(news=headline(comparison))
+            if not comparison.different_work:
+                row = comparison.largest_change()
+                overview = overview._replace(explanation=list(self.change_sentences(comparison, row)))
+                if failed:
+                    return overview
+                if row:
+                    return overview._replace(query=row["query"])
+        if not self.first_step:
+            return overview
+        limit = limit_text(self.diagnosis, of_what=f"the {time_text(working_ns(self.diagnosis))} of work")
         if is_mostly_startup(self.diagnosis):
             limit = f"Start-up and shut-down take most of the capture. {limit}"
-        first_finding = next(iter(self.findings), None)
-        overview = Overview((), None, limit, first_finding, len(self.diagnosis.queries), len(self.distinct_notes()))
-        if not (comparison := self.comparison):
-            return overview
-        if comparison.different_work:
-            return overview._replace(change=[headline(comparison)])
-        change = [headline(comparison)]
-        row = comparison.largest_change()
-        if row and row["top_operator"]:
-            change.append(f"In query {row['query']}, {row['top_operator']} changed most.")
+        return overview._replace(limit=limit, finding=self.first_step)
+
+    @staticmethod
+    def change_sentences(comparison: Comparison, row: Row | None) -> Iterator[str]:
+        """What explains the row of the query that changed most, and how the set-up changed."""
+        if row:
+            yield f"Query {row['query']}: {times_text(row)}."
+            yield from (f"{sentence(line)}." for line in explanation(comparison, row)[:3])
         if comparison.differences:
-            change.append(f"The set-up changed: {listed(comparison.differences, 3)}.")
-        return overview._replace(change=change, changed_query=row["query"] if row else None)
+            yield f"The set-up changed: {listed(comparison.differences, 3)}."
 
     def run_text(self) -> str:
         trace = self.trace
@@ -15692,6 +15836,9 @@ class Page:
             return
         yield from diagnosis_leads(self.diagnosis)
         yield from self.findings
+        if (count := len(cases_to_show(self.diagnosis, ["cause"]))) > len(self.findings):
+            command = self.display.suggest("diagnose", *self.selection.as_flags(), "--limit", count)
+            yield Shell(command, f"Showing {len(self.findings)} of {count} findings. For all:")
         yield from diagnosis_footer(self.diagnosis, self.cases, for_others=True)
 
     def query_findings(self, query: Query, windows: pl.DataFrame) -> list[Finding]:
@@ -15717,23 +15864,32 @@ class Page:
 
     def window_blocks(self, window: Row, among_how_many: int) -> Iterator[Block]:
         """The timeline and the tables of one iteration. A page's size must not follow the events."""
-        if among_how_many > 1:
-            which = f"iteration {window['iteration']} ({time_text(window['duration_ns'])})"
-            yield f"From here on, figures are of {which}, the nearest to the median."
+        iteration = f"iteration {window['iteration']}"
+        if not window["sound"]:
+            yield Lead(
+                f"The figures below are no result: they show {iteration} up to where it failed or was cut short."
+            )
+        elif among_how_many > 1:
+            duration = time_text(window["duration_ns"])
+            yield f"From here on, figures are of {iteration} ({duration}), the nearest to the median."
         bounds = Bounds(window["start"], window["end"])
         spans = window_spans(self.trace, bounds, with_memory=has_memory_lanes(self.trace))
+        if (window["window"],) in self.paths:
+            spans = with_path(spans, self.paths[window["window"],])
         if len(spans):
             yield Section("Timeline", [Chart(window_name(window["query"], window["iteration"]), *bounds, spans)])
         for title, table in window_tables(self.trace, only_window(self.trace, self.selection, window)):
             if len(table.rows):
-                yield Section(title, [table])
+                yield Section(title, [table, *total_wall_lines(table)])
 
     def query_section(self, windows: pl.DataFrame) -> QuerySection:
         samples = windows.filter("measured") if windows["measured"].any() else windows
-        middle = samples.sort("duration_ns").row(len(samples) // 2, named=True)
+        trusted = among(samples, self.diagnosis.windows)
+        middle = median_windows(trusted if len(trusted) else samples).row(0, named=True)
         query = middle["query"]
+        trouble = self.failed_queries().get(query, "" if middle["sound"] else "cut short")
         if not middle["sound"]:
-            summary = ["failed or cut short"]
+            summary = []
         elif len(samples) > 1:
             summary = [f"median {time_text(warm_median(samples['duration_ns'].to_list()))}"]
         else:
@@ -15750,7 +15906,9 @@ class Page:
         blocks += self.window_blocks(middle, len(samples))
         selection = only_window(self.trace, self.selection, middle)._replace(iteration=self.selection.iteration)
         notes = [*window_doubts(self.trace, selection), *missing_work_notes(self.trace, selection)]
-        return QuerySection(query, " · ".join(summary), blocks, notes if len(self.queries.data.rows) > 1 else ())
+        if len(self.queries.data.rows) == 1:
+            notes = []  # they are the page's own
+        return QuerySection(query, " · ".join(summary), blocks, notes, trouble)
 
     def detailed_queries(self) -> list[Query]:
         """The queries that get a section: those of the findings, those that failed or changed, and the slowest."""
@@ -15778,10 +15936,12 @@ class Page:
         windows = self.trace.select(self.selection)
         by_query = windows.filter(pl.col("query").is_in(self.detailed_queries()).fill_null(True)).partition_by("query")
         details: list[Block] = [self.query_section(query_windows) for query_windows in by_query]
-        if others := windows["query"].n_unique() - len(by_query):
-            command = self.display.suggest("html", "--query", "N")
-            details.append(Shell(command, f"{counted(others, 'query has', 'queries have')} only a row above. For one:"))
+        if others := unique(windows.filter(~pl.col("query").is_in(self.detailed_queries()))["query"]):
+            command = self.display.suggest("html", "--query", others[0], "-o", "one-query.html")
+            purpose = f"{counted(len(others), 'query has', 'queries have')} only a row above. For one of them:"
+            details.append(Shell(command, purpose))
         yield Section("In detail", details)
+        yield "The commands on this page run wherever uv is installed, in a folder that has cpr.py and the report."
 
 
 def page_view(recording: Recording, base: Run | None, selection: Selection, display: Display) -> Document:
@@ -16747,9 +16907,9 @@ class Paint(NamedTuple):
 SPLIT_PAINTS = {
     "kernel_ns": Paint("kernel on any GPU", "#4c9a2a", "green", "█", "#"),
     "copy_ns": Paint("copy", "#1a9aa0", "cyan", "▓", "c"),
-    "planning_ns": Paint("planning", "#9558b2", "magenta", "p", "p"),
+    "planning_ns": Paint("planning", "#a869c7", "magenta", "p", "p"),
     "metadata_ns": Paint("metadata", "#d0679d", "magenta", "m", "m"),
-    "scan_ns": Paint("scan", "#3273c4", "blue", "▒", "s"),
+    "scan_ns": Paint("scan", "#3d84dc", "blue", "▒", "s"),
     "operator_ns": Paint("operator", "#d98e04", "yellow", "░", "o"),
     "other_ns": Paint("other", "#8c959f", "dim", "·", "."),
 }
@@ -17107,7 +17267,8 @@ def finding_text(finding: Finding, screen: Screen) -> Iterator[str]:
         yield from screen.wrap(finding.title, style="bold") + screen.wrap(finding.share, 2, "bold")
     for text in filter(None, (finding.where, finding.evidence)):
         yield from screen.wrap(text, 2)
-    yield from screen.wrap(finding.bracket, 2, "dim")
+    if finding.bracket:
+        yield from screen.wrap(finding.bracket, 2, "dim")
     yield screen.paint(f"  {printable(finding.command)}", "dim")
     if finding.advice:
         yield from screen.wrap(finding.advice, 2)
@@ -17223,7 +17384,7 @@ def markdown_paragraphs(block: Block, document: Document) -> list[str]:
             return [] if is_path else markdown_paragraphs(document.data, document)
         case Finding():
             return [
-                f"**{markdown_text(block.title)}: {block.share} of the critical path**",
+                f"**{markdown_text(block.title)}: {block.share}{' on the critical path' if block.critical else ''}**",
                 markdown_text(f"{block.where} {block.evidence} {block.bracket}".strip()),
                 markdown_code(block.command),
                 markdown_sentence(block.advice),
@@ -17251,11 +17412,13 @@ def render_markdown(document: Document) -> str:
 MOST_LANES = 60
 SVG_STEPS = 9000  # over all lanes, which bounds the size of a picture
 LANE_PITCH = 34  # pixels from one lane to the next
+NAMED_SPANS = 100  # of each lane on a page, whose durations a reader can ask for
+CHART_POINTS = 20_000  # across a page's chart, which is more than its pixels at full zoom
 SCAN_PAINT = SPLIT_PAINTS["scan_ns"]._replace(name="scan or I/O")
 LANE_PAINTS = {
     LaneGroup.PATH: Paint("critical path", "#e5484d", "bright_red"),
     LaneGroup.OPERATOR: SPLIT_PAINTS["operator_ns"],
-    LaneGroup.CALL: Paint("library call", "#8a6d4b", "white"),
+    LaneGroup.CALL: Paint("library call", "#a3825a", "white"),
     LaneGroup.IO: SCAN_PAINT,
     LaneGroup.KERNEL: SPLIT_PAINTS["kernel_ns"]._replace(name="kernel"),
     LaneGroup.COPY: SPLIT_PAINTS["copy_ns"],
@@ -17285,7 +17448,6 @@ class Step(NamedTuple):
 
     shade: int = 0  # how many quarters of it are covered, rounded up; for memory, the level in quarters of the peak
     name: str = ""  # of what covers most of it; for memory, the level
-    duration: int = 0  # of the longest span of that name in it
 
 
 class Lanes:
@@ -17302,6 +17464,8 @@ class Lanes:
         order = pl.when(is_rank).then(pl.first("process")).otherwise(pl.min("start_ns"))
         size = pl.sum("duration_ns")
         lanes = grouped(spans, keys, size=size, order=order, device=pl.first("device"), peak=pl.max("bytes"))
+        is_a_sliver_of_the_path = (pl.col("group") == LaneGroup.PATH.value) & (pl.col("size") < self.duration / 200)
+        lanes = lanes.filter(~is_a_sliver_of_the_path)
         operators_last = pl.col("group") == LaneGroup.OPERATOR.value
         kept = lanes.sort(operators_last, -pl.col("size"), maintain_order=True).head(MOST_LANES)
         kept = kept.sort("device", "group", "order", "lane").with_row_index("place")
@@ -17312,6 +17476,8 @@ class Lanes:
 
         self.spans = spans.join(kept.select(*keys, "place", "peak"), on=keys).select(
             pl.col("name").fill_null("unknown"),
+            "place",
+            "group",
             "duration_ns",
             "bytes",
             "peak",
@@ -17347,19 +17513,33 @@ class Lanes:
         quarters = (4 * self.covered.within(bins) / (bins["end"] - bins["start"])).ceil().cast(pl.Int64).to_list()
         pairs = overlaps(bins, self.spans)
         leading = (
-            pairs.hstack(self.spans.drop("start", "end")[pairs["right"]])
+            pairs.hstack(self.spans.select("name", "bytes", "peak")[pairs["right"]])
             .group_by("left", "name")
-            .agg(pl.max("duration_ns", "bytes", "peak"), filled=length().sum())
+            .agg(pl.max("bytes", "peak"), filled=length().sum())
             .sort(-pl.col("filled"), "name")
             .unique("left", keep="first")
         )
         cells = [Step()] * len(bins)
-        for at, name, duration, level, peak in leading.select("left", "name", "duration_ns", "bytes", "peak").rows():
-            if peak is None:
-                cells[at] = Step(quarters[at], name, duration)
-            else:
-                cells[at] = Step(math.ceil(4 * level / peak), size_text(level))
+        for at, name, level, peak in leading.select("left", "name", "bytes", "peak").rows():
+            cells[at] = (
+                Step(quarters[at], name) if peak is None else Step(math.ceil(4 * level / peak), size_text(level))
+            )
         return [cells[at : at + steps] for at in range(0, len(cells), steps)]
+
+    def longest_spans(self) -> Row:
+        """What a page's script can name: the `names`, and for each of the `lanes` its longest spans, by start.
+
+        A span is its start and its end in the chart, its whole duration, and the place of its name. The lanes of
+        memory and of the critical path have none, as their spans are levels or are joined.
+        """
+        spans = self.spans.filter(~pl.col("group").is_in([LaneGroup.MEMORY.value, LaneGroup.PATH.value]))
+        spans = spans.filter(length().rank("ordinal", descending=True).over("place") <= NAMED_SPANS).sort("start")
+        names = {name: place for place, name in enumerate(spans["name"].unique(maintain_order=True))}
+        lanes: list[list[tuple[int, int, float, int]]] = [[] for _ in self.lanes]
+        in_chart = pl.col("start", "end") % (self.duration + 1) * CHART_POINTS // self.duration
+        for place, start, end, duration, name in spans.select("place", in_chart, "duration_ns", "name").rows():
+            lanes[place].append((start, end, duration, names[name]))
+        return {"points": CHART_POINTS, "names": list(map(printable, names)), "lanes": lanes}
 
     def remarks(self) -> list[str]:
         remarks = ["A stronger shade is busy for more of its time. Each lane's figure is its wall time, or its peak."]
@@ -17405,27 +17585,18 @@ def axis_ticks(duration: int) -> Iterator[tuple[str, str]]:
         yield f"{100 * tick / duration:.2f}%", re.sub(r"\.0+ |(\.\d)0 ", r"\1 ", time_text(tick)) if tick else "0"
 
 
-def short_number(number: int) -> str:
-    """A number to three digits, as JavaScript reads it: 5340000 is 534e4."""
-    exponent = max(len(str(number)) - 3, 0)
-    return f"{round(number / 10**exponent)}e{exponent}" if exponent else str(number)
-
-
 def svg_strip(lane: Lane, cells: Sequence[Step], top: int) -> str:
-    """A lane's strip: one path for each shade and name. `data-ns` has the duration behind each of its strokes."""
-    strokes: dict[tuple[int, str], list[str]] = defaultdict(list)
-    longest: dict[tuple[int, str], list[int]] = defaultdict(list)
+    """A lane's strip: one path for each shade and name. Even the faintest shade shows on a dark page."""
+    strokes: dict[Step, list[str]] = defaultdict(list)
     x = 0
-    for look, alike in itertools.groupby(cells, key=lambda step: (step.shade, step.name)):
-        times = [step.duration for step in alike]
-        strokes[look].append(f"M{x} 0h{len(times)}")
-        longest[look].append(max(times))
-        x += len(times)
+    for step, alike in itertools.groupby(cells):
+        width = len(list(alike))
+        strokes[step].append(f"M{x} 0h{width}")
+        x += width
     paths = []
     for (shade, name), parts in strokes.items():
         if shade:
-            durations_ns = " ".join(map(short_number, longest[shade, name]))
-            attributes = f'd="{"".join(parts)}" opacity="{0.2 + shade / 5:g}" data-ns="{durations_ns}"'
+            attributes = f'd="{"".join(parts)}" opacity="{0.52 + 0.12 * shade:g}"'
             paths.append(f"<path {attributes}><title>{markup_text(name)}</title></path>")
     track = f'<rect y="{top}" width="100%" height="14" fill="#888" opacity=".1"/>'
     box = f'y="{top}" height="14" viewBox="0 -1 {len(cells)} 2" preserveAspectRatio="none"'
@@ -17434,7 +17605,7 @@ def svg_strip(lane: Lane, cells: Sequence[Step], top: int) -> str:
 
 def svg_lanes(lanes: Lanes, top: int, longest_label: int | None = None) -> str:
     """The lanes, each under its label. Every horizontal place is a share of the width, so a page can stretch them."""
-    steps = min(SVG_STEPS // max(len(lanes.lanes), 1), 1920)
+    steps = min(SVG_STEPS // max(len(lanes.lanes), 1), 900)  # a step under a pixel wide would fade
     strips = []
     labels = []
     for place, (lane, cells) in enumerate(zip(lanes.lanes, lanes.in_steps(steps), strict=True)):
@@ -17544,7 +17715,8 @@ a { color: var(--accent); }
 section > p, .where, .key, summary span, output, .axis { color: var(--soft); }
 p.lead { color: var(--ink); font-weight: 600; }
 code, pre { font: .85rem ui-monospace, monospace; }
-code { display: inline-block; }
+code { display: inline-block; }  /* so a line breaks inside a word only if that is longer than the line */
+pre code { white-space: pre-wrap; }
 pre { margin: .4rem 0; white-space: pre-wrap; color: var(--soft); }
 pre.deeper::before { content: "For the figures: "; font-family: system-ui, sans-serif; }
 pre.paste {
@@ -17573,6 +17745,8 @@ tbody { border-top: 1px solid var(--line); }
 th, td { padding: .2rem .5rem; text-align: right; white-space: nowrap; }
 th { color: var(--soft); font-size: .85rem; }
 th button { all: unset; cursor: pointer; }
+th button::after { content: " \\25B4\\25BE"; }
+td.name a { display: inline-block; min-width: 1.5rem; }
 [aria-sort=ascending] button::after { content: " \\25B2"; }
 [aria-sort=descending] button::after { content: " \\25BC"; }
 .text { text-align: left; white-space: normal; overflow-wrap: normal; }
@@ -17583,6 +17757,7 @@ td.details { padding-left: 1.5rem; text-align: left; white-space: normal; font-s
 .slower, .failed { color: var(--bad); font-weight: 600; }
 .faster { color: var(--good); font-weight: 600; }
 .unclear { color: var(--warn); }
+.sorted .rest td:not(.name) { visibility: hidden; }  /* its sums are of the rows that were left out at first */
 .guide { white-space: pre; font: 1.3rem/1 ui-monospace, monospace; color: var(--soft); }
 td:has(.guide) { display: flex; }
 
@@ -17590,7 +17765,7 @@ td:has(.guide) { display: flex; }
 details { border-top: 1px solid var(--line); }
 details[open] { padding-bottom: 1.5rem; }
 summary { padding: .5rem; cursor: pointer; }
-summary span { margin-left: .6rem; }
+summary span, summary b { margin-left: .6rem; }
 :target { scroll-margin-top: 8rem; }
 article:target, details:has(:target) > summary {
   outline: 2px solid var(--accent); outline-offset: -2px; border-radius: 8px;
@@ -17600,7 +17775,9 @@ article:target, details:has(:target) > summary {
 figure { margin: 0; }
 figcaption { position: sticky; top: 0; z-index: 1; background: var(--paper); }
 .controls:not([hidden]) { display: flex; gap: .4rem; align-items: center; min-height: 2.4rem; }
-.controls button { flex: none; width: 2.2rem; height: 2rem; }
+.controls button { flex: none; min-width: 2.2rem; height: 2rem; }
+figure .zoomed { cursor: grab; user-select: none; }
+.chosen { fill: none; stroke: var(--ink); stroke-width: 2; pointer-events: none; }
 output { font-size: .85rem; line-height: 1.2; }
 .axis { position: relative; height: 1.2rem; overflow: hidden; border-bottom: 1px solid var(--line); font-size: 12px; }
 .axis span {
@@ -17616,11 +17793,12 @@ figure .scroll > svg { display: block; width: 100%; font-size: 12px; fill: curre
   tbody { padding: .3rem 0; }
   tr { display: flex; flex-wrap: wrap; gap: 0 .8rem; }
   th, td, td.details { padding: 0; }
-  thead:not(:has(button)), th.chart, td.blank { display: none; }
+  thead:not(:has(button)), th:not(:has(button)), td.blank, tbody[hidden] { display: none; }
   thead tr::before { content: "Sort by"; padding: .2rem 0; font-size: .85rem; }
   th button { display: block; padding: .2rem 0; text-decoration: underline; }
   .text, .long { min-width: 0; overflow-wrap: anywhere; }
   td.name { font-weight: 600; }
+  td.name a { min-width: 2.75rem; padding: .3rem 0; text-align: left; }
   td[data-title]::before { content: attr(data-title) " "; color: var(--soft); font-size: .8rem; font-weight: 400; }
   td.chart, td:has(.guide) { width: 100%; }
   td.chart { margin-top: .2rem; }
@@ -17628,23 +17806,25 @@ figure .scroll > svg { display: block; width: 100%; font-size: 12px; fill: curre
 }
 """
 PAGE_SCRIPT = r"""
-// Tables sort by any column. Rows of totals stay at the bottom.
+// Rows of totals stay at the bottom. A cut table hides the rows that lead only by other columns, and has none of the
+// smallest. So it sorts one way.
 function sortBy(header) {
   const table = header.closest("table");
-  const isText = header.classList.contains("text");
   const order = header.getAttribute("aria-sort");
-  const rising = order ? order === "descending" : isText;
+  const rising = !table.querySelector(".rest") && (order ? order === "descending" : header.matches(".text"));
   const cellOf = body => body.rows[0].cells[header.cellIndex];
-  const compare = (a, b) => isText
-    ? a.textContent.localeCompare(b.textContent, "en", {numeric: true})
-    : (a.dataset.value ?? -1e300) - (b.dataset.value ?? -1e300);
+  const compare = (a, b) => (a.dataset.value ?? -1e300) - (b.dataset.value ?? -1e300)
+    || a.textContent.localeCompare(b.textContent, "en", {numeric: true});
   const bodies = [...table.tBodies].filter(body => !body.matches(".total, .rest"));
+  const shown = bodies.filter(body => !body.hidden).length;
   bodies.sort((a, b) => compare(cellOf(a), cellOf(b)) * (rising ? 1 : -1));
+  bodies.forEach((body, place) => body.hidden = place >= shown);
   table.tHead.after(...bodies);
+  table.classList.add("sorted");
   for (const other of header.parentNode.cells) other.removeAttribute("aria-sort");
   header.setAttribute("aria-sort", rising ? "ascending" : "descending");
 }
-for (const header of document.querySelectorAll("table.sorts th[scope]")) {
+for (const header of document.querySelectorAll("th.sorts")) {
   const button = document.createElement("button");
   button.append(...header.childNodes);
   button.onclick = () => sortBy(header);
@@ -17676,33 +17856,78 @@ function drawAxis(figure) {
   figure.querySelector(".labels").setAttribute("transform", `translate(${view.scrollLeft})`);
 }
 
-// What is under the pointer, and how long the longest such span there lasts.
-function describe(event, chart) {
-  const path = event.target;
-  if (!path.matches("path")) return "";
-  const box = chart.getBoundingClientRect();
-  const step = (event.clientX - box.left) / box.width * path.ownerSVGElement.viewBox.baseVal.width;
-  const starts = [...path.getAttribute("d").matchAll(/M(\d+)/g)].map(match => +match[1]);
-  const ns = +path.dataset.ns.split(" ")[Math.max(starts.findLastIndex(start => start <= step), 0)];
-  return ns ? `${path.textContent}: ${timeText(ns, 3)} (the longest here)` : path.textContent;
-}
-
-for (const figure of document.querySelectorAll("figure")) {
+// A timeline zooms, can be dragged, and names the span that is under the pointer or was reached by the arrow keys.
+function enliven(figure) {
   const view = figure.querySelector(".scroll");
   const chart = view.firstElementChild;
+  const frame = chart.querySelector(".chosen");
+  const output = figure.querySelector("output");
+  const {points, names, lanes} = JSON.parse(figure.dataset.spans);
+  const pitch = chart.height.baseVal.value / lanes.length;
+  const hint = output.value;
   let scale = 1;
-  for (const button of figure.querySelectorAll("button")) button.onclick = () => {
+  let lane = 0;
+  let span;
+
+  function zoomTo(wanted) {
     const middle = (view.scrollLeft + view.clientWidth / 2) / view.scrollWidth;
-    scale = Math.min(Math.max(scale * button.value, 1), 16);
+    scale = Math.min(Math.max(wanted, 1), 16);
     chart.style.width = `${100 * scale}%`;
+    view.classList.toggle("zoomed", scale > 1);
     view.scrollLeft = middle * view.scrollWidth - view.clientWidth / 2;
     drawAxis(figure);
-  };
+  }
+
+  function choose(newLane, newSpan, otherwise) {
+    [lane, span] = [newLane, newSpan];
+    const [start, end, ns, name] = span ?? [0, 0];
+    frame.setAttribute("x", `${100 * start / points}%`);
+    frame.setAttribute("width", span ? `${100 * Math.max(end - start, 1) / points}%` : 0);
+    frame.setAttribute("y", 16 + lane * pitch);
+    const from = timeText(start / points * figure.dataset.ns, 3);
+    output.value = span ? `${names[name]}: ${timeText(ns, 3)}, from ${from}` : otherwise;
+  }
+
+  // Of the spans that are running under the pointer, this takes the one that began last.
+  function point(event) {
+    const box = chart.getBoundingClientRect();
+    const pointedLane = Math.min(Math.floor((event.clientY - box.top) / pitch), lanes.length - 1);
+    const time = (event.clientX - box.left) / box.width * points;
+    const running = lanes[pointedLane]?.findLast(([start, end]) => start <= time && time <= end + 1);
+    choose(Math.max(pointedLane, 0), running, event.target.matches("path") ? event.target.textContent : hint);
+  }
+
+  function walk(event) {
+    const sideways = {ArrowLeft: -1, ArrowRight: 1}[event.key];
+    const down = {ArrowUp: -1, ArrowDown: 1}[event.key];
+    const withSpans = [...lanes.keys()].filter(place => lanes[place].length);
+    if (!(sideways || down) || !withSpans.length) return;
+    event.preventDefault();
+    if (!span) {
+      choose(withSpans[0], lanes[withSpans[0]][0]);
+    } else if (sideways) {
+      choose(lane, lanes[lane][lanes[lane].indexOf(span) + sideways] ?? span);
+    } else {
+      const next = withSpans[withSpans.indexOf(lane) + down] ?? lane;
+      choose(next, lanes[next].find(([, end]) => end >= span[0]) ?? lanes[next].at(-1));
+    }
+    frame.scrollIntoView({block: "center", inline: "nearest"});
+  }
+
+  for (const button of figure.querySelectorAll("button")) button.onclick = () => zoomTo(scale * button.value);
   view.onscroll = () => drawAxis(figure);
-  view.onpointermove = view.onpointerdown = event => figure.querySelector("output").value = describe(event, chart);
+  view.onkeydown = walk;
+  view.onpointerdown = point;
+  let lastX = 0;
+  view.onpointermove = event => {
+    if (event.buttons && event.pointerType === "mouse") view.scrollLeft -= event.clientX - lastX;  // a finger scrolls
+    lastX = event.clientX;
+    point(event);
+  };
   new ResizeObserver(() => drawAxis(figure)).observe(view);
   figure.querySelector(".controls").hidden = false;
 }
+document.querySelectorAll("figure").forEach(enliven);
 
 // Older browsers do not open a section when a link leads into it.
 function reveal() {
@@ -17717,7 +17942,8 @@ reveal();
 PAGE_POLICY = "default-src 'none'; style-src 'unsafe-inline'; script-src 'unsafe-inline'; img-src data:"
 ZOOM_CONTROLS = (
     '<div class="controls" hidden><button value="2" aria-label="Zoom in">+</button>'
-    '<button value="0.5" aria-label="Zoom out">-</button><output>Point at a lane to see what ran.</output></div>'
+    '<button value="0.5" aria-label="Zoom out">-</button><button value="0" aria-label="Reset the zoom">Reset</button>'
+    "<output>Point at a span, or use the arrow keys.</output></div>"
 )
 PAGE_ROWS = 12  # of a long list
 
@@ -17726,13 +17952,24 @@ PAGE_ROWS = 12  # of a long list
 
 
 def html_prose(text: str) -> str:
-    """Text with a real arrow before each new figure, since a line can break inside `->`."""
-    return re.sub(r" -&gt; (?=\d)", " &#8594; ", markup_text(text))
+    """Text with real arrows, in which no line breaks between a figure and its unit."""
+    markup = markup_text(text).replace(" -&gt; ", " &#8594; ")
+    return re.sub(r"(?<=\d) (?=([num]?s|([KMGT]i)?B)\b)", "&#160;", markup)
 
 
 def html_sentence(text: str) -> str:
     """Prose in which flags, and what stands between backticks, are code."""
-    return re.sub(r"`([^`]+)`|(?<= )(--\w[\w=,-]*\w)", r"<code>\1\2</code>", html_prose(text))
+    markup = html_prose(text.replace("`cpr ", f"`{PAGE_PROGRAM} "))
+    return re.sub(r"`([^`]+)`|(?<= )(--\w[\w=,-]*\w)", lambda match: as_code(match[1] or match[2]), markup)
+
+
+def as_code(markup: str) -> str:
+    """Each word of a command as code of its own. A browser would else break a line after any hyphen."""
+    return re.sub(r"[^ ]+", r"<code>\g<0></code>", markup)
+
+
+def html_command(line: str, style: str = "") -> str:
+    return f'<pre class="{style}">{as_code(markup_text(line))}</pre>'
 
 
 def anchor_id(query: object, cause: str = "") -> str:
@@ -17760,26 +17997,53 @@ def html_key(paints: Iterable[Paint]) -> str:
     return f'<p class="key">{" ".join(entries)}</p>'
 
 
-def with_rest(table: Table) -> tuple[Table, int | None]:
-    """A long list cut to its first rows and one that sums the rest, and the place of that row. Totals stay."""
+def sort_value(row: Row, cell: Cell) -> float | None:
+    """The number by which a cell sorts on a page. For text such as a range, that is the one at its start."""
+    value = cell.value(row)
+    if cell.column.unit == "text" or value in (None, math.inf):
+        return None
+    if not isinstance(value, str):
+        return float(value)
+    number = re.match(r"[+-]?[0-9]+(\.[0-9]+)?", value)
+    return float(number.group()) if number else None
+
+
+class PageRows(NamedTuple):
+    """The rows of a table on a page, in their order."""
+
+    shown: list[Row]
+    hidden: Sequence[Row] = ()  # those of a cut list that would be shown if it were sorted by another column
+    rest: Sequence[Row] = ()  # a row that sums all that a cut list does not show
+    totals: Sequence[Row] = ()
+
+
+def page_rows(table: Table) -> PageRows:
+    """A table's rows. A long list is cut to its first ones, and what the table would fold away comes last."""
     *_, last_key = table.keys or [""]
     is_total_row = pl.col("operator") == TOTAL if table.has_totals else pl.lit(False)
-    rows = table.rows.filter(~is_total_row)
-    if not table.measures or rows.schema[last_key] != pl.String or len(rows) <= PAGE_ROWS + 1:
-        return table, None
+    listed_rows = table.rows.filter(~is_total_row)
+    totals = table.rows.filter(is_total_row).to_dicts()
+    rows = listed_rows.to_dicts()
+    if not table.measures or listed_rows.schema[last_key] != pl.String or len(rows) <= PAGE_ROWS + 1:
+        return PageRows(sorted(rows, key=table.fold.holds) if table.fold else rows, totals=totals)
+    leaders: set[int] = set()
+    for cell in table.cells():
+        values = [sort_value(row, cell) for row in rows]
+        known = [(value, -place) for place, value in enumerate(values) if value is not None]
+        leaders |= {-place for _, place in heapq.nlargest(PAGE_ROWS, known)}
     measures = [sum_of(measure.key) if measure.rule == "share" else measure for measure in table.measures]
-    names = {key: pl.lit("") for key in table.keys if rows.schema[key] == pl.String}
-    names[last_key] = pl.lit(f"({len(rows) - PAGE_ROWS:,} more)")
-    rest = added_up(rows.slice(PAGE_ROWS), [], measures).with_columns(**names)
-    shortened = pl.concat([rows.head(PAGE_ROWS), rest, table.rows.filter(is_total_row)], how="diagonal_relaxed")
-    return table._replace(rows=shortened), PAGE_ROWS
+    names = {key: "" for key in table.keys if listed_rows.schema[key] == pl.String}
+    names[last_key] = f"({len(rows) - PAGE_ROWS:,} more)"
+    sums = added_up(listed_rows.slice(PAGE_ROWS), [], measures).row(0, named=True)
+    hidden = [rows[place] for place in sorted(leaders) if place >= PAGE_ROWS]
+    return PageRows(rows[:PAGE_ROWS], hidden, [dict.fromkeys(listed_rows.columns) | sums | names], totals)
 
 
 def html_cell(table: Table, row: Row, cell: Cell, anchors: set[str], guide: str = "") -> str:
     """A cell. One that names its row has no title beside it on a phone."""
     column = cell.column
     value = cell.value(row)
-    content = guide + markup_text(cell_text(row, cell, table))
+    content = guide + html_prose(cell_text(row, cell, table))
     if column.key == "query" and value is not None:
         content = html_link(content, anchor_id(value), anchors)
     names_the_row = column.unit == "text" and (column.key in table.keys or bool(guide))
@@ -17790,12 +18054,13 @@ def html_cell(table: Table, row: Row, cell: Cell, anchors: set[str], guide: str 
         "blank": value == "",
         str(value): column.key == "verdict" and value in VERDICT_STYLES,
     }
+    if column.key == "failed":
+        classes["failed"] = bool(value)
     attributes = {"class": " ".join(name for name, holds in classes.items() if holds)}
     if not names_the_row:
         attributes["data-title"] = markup_text(full_title(column))
-    number = leading_number(value) if isinstance(value, str) else value
-    if column.unit != "text" and number not in (None, math.inf):
-        attributes["data-value"] = str(number)
+    if (number := sort_value(row, cell)) is not None:
+        attributes["data-value"] = f"{number:.15g}"
     written = "".join(f' {name}="{text}"' for name, text in attributes.items() if text)
     return f"<td{written}>{content}</td>"
 
@@ -17809,44 +18074,40 @@ def html_bar(table: Table, row: Row, longest: float) -> str:
     return f'<td class="chart"><div class="bar">{"".join(map(swatch, styles))}</div></td>'
 
 
-def html_rows(table: Table, rest_place: int | None, anchors: set[str]) -> Iterator[str]:
+def html_rows(table: Table, rows: PageRows, anchors: set[str]) -> Iterator[str]:
     """A `<tbody>` for each row, so that the row's details move with it when the table is sorted."""
     first_cell, *other_cells = table.cells()
-    rows = table.rows.to_dicts()
-    longest = max((sum(row[key] or 0 for key in table.bar) for row in rows if not is_total(table, row)), default=0)
-    for place, row in enumerate(rows):
-        guide = f'<span class="guide">{table.margin(row).first}</span>' if table.margin else ""
-        cells = [html_cell(table, row, first_cell, anchors, guide)]
-        cells += [html_cell(table, row, cell, anchors) for cell in other_cells]
-        if table.bar and not is_total(table, row):
-            cells.append(html_bar(table, row, longest))
-        lines = [f"<tr>{''.join(cells)}</tr>"]
-        if details := table.details(row) if table.details else ():
-            content = "<br>".join(map(html_prose, details))
-            lines.append(f'<tr><td class="details" colspan="{len(cells)}">{content}</td></tr>')
-        if is_total(table, row):
-            opening = '<tbody class="total">'
-        else:
-            opening = '<tbody class="rest">' if place == rest_place else "<tbody>"
-        yield f"{opening}{''.join(lines)}</tbody>"
+    longest = max(
+        (sum(row[key] or 0 for key in table.bar) for row in (*rows.shown, *rows.hidden, *rows.rest)), default=0
+    )
+    parts = {"": rows.shown, " hidden": rows.hidden, ' class="rest"': rows.rest, ' class="total"': rows.totals}
+    for attribute, part in parts.items():
+        for row in part:
+            guide = f'<span class="guide">{table.margin(row).first}</span>' if table.margin else ""
+            cells = [html_cell(table, row, first_cell, anchors, guide)]
+            cells += [html_cell(table, row, cell, anchors) for cell in other_cells]
+            if table.bar and not is_total(table, row):
+                cells.append(html_bar(table, row, longest))
+            lines = [f"<tr>{''.join(cells)}</tr>"]
+            if details := table.details(row) if table.details else ():
+                content = "<br>".join(map(html_prose, details))
+                lines.append(f'<tr><td class="details" colspan="{len(cells)}">{content}</td></tr>')
+            yield f"<tbody{attribute}>{''.join(lines)}</tbody>"
 
 
 def html_table(table: Table, anchors: set[str]) -> Iterator[str]:
-    """A table. The rows that it would fold away come last."""
-    table, rest_place = with_rest(table)
-    if table.fold:
-        is_folded = pl.Series(map(table.fold.holds, table.rows.to_dicts()), dtype=pl.Boolean)
-        table = table._replace(rows=table.rows.sort(is_folded, maintain_order=True))
+    rows = page_rows(table)
     titles = []
     for column in (cell.column for cell in table.cells()):
-        alignment = ' class="text"' if column.unit == "text" else ""
-        titles.append(f'<th scope="col"{alignment}>{markup_text(full_title(column))}</th>')
+        is_text = column.unit == "text"
+        # A tree has its own order, and a cut list lacks the rows that would lead by name.
+        can_be_sorted = len(rows.shown) > 1 and not table.margin and not (rows.rest and is_text)
+        classes = " ".join(name for name, holds in (("text", is_text), ("sorts", can_be_sorted)) if holds)
+        titles.append(f'<th scope="col" class="{classes}">{markup_text(full_title(column))}</th>')
     if table.bar:
         titles.append(f'<th class="text chart">{bar_title(table)}</th>')
-    can_be_sorted = len(table.rows) > 1 and not table.margin  # a tree cannot
-    opening = '<table class="sorts">' if can_be_sorted else "<table>"
-    yield f'<div class="scroll" tabindex="0">{opening}<thead><tr>{"".join(titles)}</tr></thead>'
-    yield from html_rows(table, rest_place, anchors)
+    yield f'<div class="scroll" tabindex="0"><table><thead><tr>{"".join(titles)}</tr></thead>'
+    yield from html_rows(table, rows, anchors)
     yield "</table></div>"
     if is_stacked(table):
         yield html_key(SPLIT_PAINTS[key] for key in table.bar)
@@ -17858,12 +18119,14 @@ def html_chart(chart: Chart) -> Iterator[str]:
     lanes = Lanes(chart)
     ticks = "".join(f'<span style="left:{x}">{label}</span>' for x, label in axis_ticks(lanes.duration))
     yield html_key(unique(lane.paint for lane in lanes.lanes))
-    yield f'<figure data-ns="{lanes.duration}"><figcaption>{ZOOM_CONTROLS}<div class="axis">{ticks}</div></figcaption>'
+    spans = html.escape(json.dumps(lanes.longest_spans(), separators=(",", ":")))
+    yield f'<figure data-ns="{lanes.duration}" data-spans="{spans}">'
+    yield f'<figcaption>{ZOOM_CONTROLS}<div class="axis">{ticks}</div></figcaption>'
     label = f"{markup_text(chart.title)}: {time_text(lanes.duration)}"
     height = LANE_PITCH * len(lanes.lanes)
     yield f'<div class="scroll" tabindex="0"><svg height="{height}" role="img" aria-label="{label}">'
     yield svg_lanes(lanes, top=0, longest_label=28)  # a longer one would run off a phone
-    yield "</svg></div></figure>"
+    yield '<rect class="chosen" height="14"/></svg></div></figure>'
     yield from (f"<p>{html_sentence(remark)}</p>" for remark in lanes.remarks())
 
 
@@ -17885,21 +18148,22 @@ def html_finding_title(finding: Finding, anchors: set[str]) -> str:
 def html_advice(finding: Finding) -> Iterator[str]:
     if finding.advice:
         yield f"<p>{html_sentence(finding.advice)}</p>"
+    if finding.is_untested:
+        yield '<p class="unclear">The effect of this setting is untested.</p>'
     for line in finding.paste:
-        yield f'<pre class="paste">{markup_text(line)}</pre>'
+        yield html_command(line, "paste")
 
 
 def html_gain(finding: Finding) -> Iterator[str]:
     """The bar of a finding's share, its key, and what making it faster would gain."""
+    phrases = [html_prose(finding.bracket)]
     if finding.critical is not None:
         yield f'<div class="bar">{swatch(width_style(finding.critical, finding.whole))}</div>'
         share = f"{finding.share} of the {time_text(finding.whole)} on the critical path."
-        bracket = html_prose(finding.bracket)
-        yield f'<p class="key"><span>{swatch()}{html_prose(share)}</span> <span>{bracket}</span></p>'
-    else:
-        yield f'<p class="key"><span>{html_prose(finding.bracket)}</span></p>'
+        phrases.insert(0, swatch() + html_prose(share))
+    yield f'<p class="key">{" ".join(f"<span>{phrase}</span>" for phrase in phrases if phrase)}</p>'
     if finding.twice_as_fast:
-        yield f'<p class="gain">{html_prose(finding.twice_as_fast)}</p>'
+        yield f'<p class="lead">{html_prose(finding.twice_as_fast)}</p>'
 
 
 class Place(NamedTuple):
@@ -17918,32 +18182,28 @@ def html_finding(finding: Finding, place: Place) -> Iterator[str]:
         yield f"<article><header>{html_finding_title(finding, place.anchors)}</header>"
     yield from html_gain(finding)
     if finding.where:
-        yield f'<p class="where">{markup_text(finding.where)}</p>'
-    yield f"<p>{markup_text(finding.evidence)}</p>"
+        yield f'<p class="where">{html_prose(finding.where)}</p>'
+    yield f"<p>{html_prose(finding.evidence)}</p>"
     yield from html_advice(finding)
-    yield f'<pre class="deeper">{markup_text(finding.command)}</pre></article>'
-
-
-def html_change(overview: Overview, place: Place) -> str:
-    """The news against the base in bold, what explains it, and a link to the query that changed most."""
-    news, *explanations = map(html_prose, overview.change)
-    query = overview.changed_query
-    if query is not None:
-        explanations.append(html_link(markup_text(f"See query {query}."), anchor_id(query), place.anchors))
-    return f"<p><strong>{news}</strong> {' '.join(explanations)}</p>"
+    yield html_command(finding.command, "deeper")
+    yield "</article>"
 
 
 def html_overview(overview: Overview, place: Place) -> Iterator[str]:
     yield '<div class="overview">'
-    if overview.change:
-        yield html_change(overview, place)
+    if overview.news:
+        link = ""
+        if anchor_id(overview.query) in place.anchors and overview.query is not None:
+            link = html_link(markup_text(f"See query {overview.query}."), anchor_id(overview.query), place.anchors)
+        yield f"<p><strong>{html_prose(overview.news)}</strong> {link}</p>"
+        yield from (f"<p>{html_prose(line)}</p>" for line in overview.explanation)
     if finding := overview.finding:
-        yield f"<p>{markup_text(overview.limit)}</p>"
-        title = html_finding_title(finding, place.anchors)
-        share = html_prose(f"It takes {finding.share} of the critical path. {finding.twice_as_fast}")
-        yield f'<p class="lead">Fix first: {title}. {share}</p>'
-        if not (finding.advice and overview.change):  # there is no room for everything on a phone's first screen
-            yield f"<p>{markup_text(finding.evidence)}</p>"
+        if not overview.news:  # there is no room for everything on a phone's first screen
+            yield f"<p>{html_prose(overview.limit)}</p>"
+        gain = finding.twice_as_fast or f"It takes {finding.share} of the critical path."
+        yield f'<p class="lead">Fix first: {html_finding_title(finding, place.anchors)}. {html_prose(gain)}</p>'
+        if not finding.advice:
+            yield f"<p>{html_prose(finding.evidence)}</p>"
         yield from html_advice(finding)
     if overview.caveats:
         yield f'<p class="unclear">{counted(overview.caveats, "caveat follows", "caveats follow")}.</p>'
@@ -17960,7 +18220,8 @@ def html_contents(section: Section | QuerySection, place: Place) -> Iterator[str
 def html_query_section(section: QuerySection, place: Place) -> Iterator[str]:
     yield "<details open>" if place.only_query else "<details>"
     heading = f"<h{place.level}>{markup_text(query_name(section.query))}</h{place.level}>"
-    yield f"<summary>{heading}<span>{markup_text(section.summary)}</span></summary>"
+    trouble = f'<b class="failed">{markup_text(section.trouble)}</b>' if section.trouble else ""
+    yield f"<summary>{heading}{trouble}<span>{html_prose(section.summary)}</span></summary>"
     yield f'<div id="{anchor_id(section.query)}">'
     yield from html_contents(section, place._replace(in_query=True))
     yield "</div></details>"
@@ -17984,7 +18245,7 @@ def block_html(block: Block, place: Place) -> Iterable[str]:
         case Lead():
             return [f'<p class="lead">{html_prose(block.text)}</p>']
         case Shell():
-            return [*block_html(block.purpose, place), f"<pre>{markup_text(block.line)}</pre>"]
+            return [*block_html(block.purpose, place), html_command(block.line)]
     return [f"<p>{html_sentence(block)}</p>"] if block else []
 
 
@@ -18592,6 +18853,7 @@ TERMS = {
     "ignored. An NVTX range of your own around a collect names its query",
     "warm": "after a query's first iteration (--warmup), and neither failed nor cut short",
     "one pass": "each query once: the mean of its warm iterations, summed over the queries",
+    "critical path": "the chain of work that an iteration waited for. Its parts add up to the iteration",
     "host time": "the time of an operator's ranges, summed over threads. A nested operator counts in its parent too",
     "wall time": "the time in which at least one of those ranges was open",
     "device time": "the time of the kernels launched while it was the innermost operator on their thread",
@@ -18619,6 +18881,11 @@ FORMAT_HELP = {
 DIAGNOSE_TOPICS: Topics = {
     "causes (for a thread, the first that applies wins)": {
         name: f"{cause.title}: {cause.doc}" for name, cause in CAUSES.items()
+    },
+    "figures": {
+        "critical path": "findings are ranked by their time on it. `cpr whatif --help` says how it is found",
+        "would save": "at least the time in which nothing else runs, and at most all the time in which it does. Tables "
+        "leave these bounds out where the critical path contradicts them",
     },
     "grouping": {
         "tables": "have one finding for each cause, unless you give --by",
@@ -18756,6 +19023,17 @@ class Command(NamedTuple):
     required: str = ""  # the flags that it cannot do without
     flag_help: Mapping[str, str] = {}  # for flags that do not mean here what FLAGS says
     topics: Topics = NO_TOPICS
+    contrast: str = ""  # how it differs from a command that is easily taken for it
+
+    def description(self) -> str:
+        return textwrap.fill(f"{self.question} {self.contrast}".strip(), 78)
+
+    def usage(self) -> str:
+        return f"cpr {self.name} {' '.join(argument.usage for argument in self.inputs.arguments)} [options]"
+
+    def flag(self, name: str) -> Row:
+        """How argparse should take one of its flags."""
+        return FLAGS[name] | {"help": self.flag_help.get(name, FLAGS[name]["help"])}
 
     def columns(self) -> list[Column]:
         known = COLUMNS | {column.key: column for column in self.custom}
@@ -18781,7 +19059,7 @@ PLACE_KEYS = keys_of("offset sass file line source")
 COMMANDS = [
     Command(
         "diagnose",
-        "What should I fix first, and what would it gain?",
+        "What should I fix first, and what should I try?",
         diagnose_view,
         ("cause", "query", "operator", *SAVING_KEYS, *ADVICE_KEYS, *CRITICAL_KEYS),
         SELECTION_FLAGS,
@@ -18804,6 +19082,7 @@ COMMANDS = [
             grouping_notes,
             on_gpu_work("the prediction rests on the threads alone"),
             coverage_notes,
+            nsys_notes,
         ),
         inputs=ONE_RUN._replace(open=partial(one_run, guess=True)),
         custom=GAIN_COLUMNS,
@@ -18823,6 +19102,8 @@ COMMANDS = [
         ["report.nsys-rep", "report.nsys-rep --by iteration --query 3"],
         by=WINDOW,
         rests_on=QUERIES_REST_ON,
+        contrast="It has a row for each query, whose parts add up to its time. For a row for each operator, use "
+        "`summary`.",
     ),
     Command(
         "summary",
@@ -18835,6 +19116,8 @@ COMMANDS = [
         rests_on=(on_gpu_work("device times are unknown and are shown as 0"), stray_notes, attribution_notes),
         inputs=ONE_RUN._replace(open=one_run_or_whole_script),
         topics=SUMMARY_TOPICS,
+        contrast="It has a row for each operator, summed over threads, so the rows can overlap. For how long each "
+        "query takes, use `queries`.",
     ),
     Command(
         "io",
@@ -18945,6 +19228,7 @@ COMMANDS = [
         flag_help={"--warm": "never show a cold time in place of a warm one"},
         inputs=TWO_RUNS,
         topics=COMPARE_TOPICS,
+        contrast="It judges each query, and says why it moved. To rank settings from many runs, use `sweep`.",
     ),
     Command(
         "trend",
@@ -18974,6 +19258,8 @@ COMMANDS = [
         open_ended=True,
         flag_help={"--base": "a run with the set-up to compare against, such as FILE:LINE (default: the earliest run)"},
         topics=SWEEP_TOPICS,
+        contrast="It groups any number of runs by their set-up, and ranks the totals. For what moved between two "
+        "runs, query by query, use `compare`.",
     ),
     Command(
         "plan",
@@ -19132,7 +19418,8 @@ MAIN_EXAMPLES = (
     "summary report.nsys-rep --query 3",
     "io --query 0 --iteration 1 --format json | jq .total_bytes",
     "compare base.nsys-rep new.nsys-rep --gate",
-    "diagnose --help",
+    "whatif report.nsys-rep --operator Join --faster 2",
+    "diagnose -h",
 )
 
 
@@ -19176,7 +19463,36 @@ def command_epilog(command: Command) -> str:
     return epilog((f"{command.name} {example}" for example in command.examples), {"keys": keys, **command.topics})
 
 
+def short_help(command: Command) -> str:
+    """One screen: a command's question, two examples, and the flags that it does not share with most others."""
+    shared = [name for name in command.all_flags() if name in SELECTION_FLAGS.split() and name not in command.required]
+    flags = {"--by KEYS": f"group by: {', '.join(command.by)}"} if command.by else {}
+    for name in command.all_flags():
+        if name not in shared:
+            how = command.flag(name)
+            flags[f"{name} {how.get('metavar', '')}".strip()] = how["help"].replace("%%", "%")
+    examples = (f"{command.name} {example}" for example in command.examples[:2])
+    others = ", ".join([*shared[:3], "--format"])
+    return "\n".join(
+        [
+            f"usage: {command.usage()}",
+            command.description(),
+            "",
+            epilog(examples, {"options": flags}),
+            textwrap.fill(f"For {others} and the rest: cpr {command.name} --help", 78, break_on_hyphens=False),
+        ]
+    )
+
+
+class ShowShortHelp(argparse.Action):
+    def __call__(self, parser: argparse.ArgumentParser, *_: object, **__: object) -> None:
+        write_line(sys.stdout, short_help(parser.get_default("command")))
+        parser.exit()
+
+
 def add_arguments(parser: argparse.ArgumentParser, command: Command) -> None:
+    parser.add_argument("-h", action=ShowShortHelp, nargs=0, help="show the help that fits on one screen")
+    parser.add_argument("--help", action="help", help="show this help")
     for argument in command.inputs.arguments:
         how: Row = {}
         if "..." in argument.usage:
@@ -19187,8 +19503,8 @@ def add_arguments(parser: argparse.ArgumentParser, command: Command) -> None:
     if command.by:
         parser.add_argument("--by", **option(f"group by: {', '.join(command.by)}", "KEYS", dimensions))
     for name in command.all_flags():
-        how = FLAGS[name] | {"help": command.flag_help.get(name, FLAGS[name]["help"])}
-        parser.add_argument(*SHORT_FLAGS.get(name, ()), name, **how, required=name in command.required.split())
+        is_required = name in command.required.split()
+        parser.add_argument(*SHORT_FLAGS.get(name, ()), name, **command.flag(name), required=is_required)
     formats = (*FORMATS, *command.formats)
     output = parser.add_argument_group("output")
     output.add_argument("--format", **option(", ".join(formats), "FORMAT", choice_word, choices=formats))
@@ -19209,9 +19525,10 @@ def main_description() -> str:
 
 def build_parser(words: Sequence[str]) -> Parser:
     """The parser. To keep start-up short, it has only the command that the words name, and help only if they ask."""
-    wants_help = any(word.startswith(("-h", "--h")) for word in words)
+    wants_help = any(word.startswith("--h") for word in words)
     parser = Parser(prog="cpr", usage="cpr COMMAND [REPORT ...] [options]", description=main_description())
     parser.add_argument("--version", action="version", version=f"cpr {__version__}")
+    parser.epilog = "For one command: cpr diagnose -h. For terms, formats and files: cpr --help"
     if wants_help:
         topics = {"terms": TERMS, "formats": FORMAT_HELP, "files": FILES, "exit status": EXIT_STATUSES}
         parser.epilog = epilog(MAIN_EXAMPLES, topics)
@@ -19221,12 +19538,12 @@ def build_parser(words: Sequence[str]) -> Parser:
     named = [command for command in COMMANDS if list(words[: len(command.name.split())]) == command.name.split()]
     for command in named or COMMANDS:
         group, _, name = command.name.rpartition(" ")
-        arguments = " ".join(argument.usage for argument in command.inputs.arguments)
         command_parser = levels[group].add_parser(
             name,
             help=command.question,
-            description=textwrap.fill(command.question, 78),
-            usage=f"cpr {command.name} {arguments} [options]",
+            description=command.description(),
+            usage=command.usage(),
+            add_help=False,
             epilog=command_epilog(command) if named and wants_help else None,
             argument_default=argparse.SUPPRESS,
         )
