@@ -15244,7 +15244,7 @@ def trend_view(runs: Iterable[Run], selection: Selection, display: Display) -> D
     if "run" in selection.by:
         rows = frame_of((row for history in histories for row in history.levels()), ("query", "run", "median_ns"))
         titles = {run.name: run.title for run in runs}
-        shown = ["query", computed_cell("Run", lambda row: titles[row["run"]]), "median_ns"]
+        shown: list[str | Cell] = ["query", computed_cell("Run", lambda row: titles[row["run"]]), "median_ns"]
         return listing(Table(rows, ("query", "run"), shown=shown, bar=["median_ns"]), display, notes)
     steps = frame_of((step for history in histories for step in history.steps), STEP_KEYS)
     table = arranged(Table(steps, ("query", "run")), display)
