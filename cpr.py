@@ -18081,7 +18081,7 @@ def html_rows(table: Table, rows: PageRows, anchors: set[str]) -> Iterator[str]:
         (sum(row[key] or 0 for key in table.bar) for row in (*rows.shown, *rows.hidden, *rows.rest)), default=0
     )
     parts = {"": rows.shown, " hidden": rows.hidden, ' class="rest"': rows.rest, ' class="total"': rows.totals}
-    for attribute, part in parts.items():
+    for marking, part in parts.items():
         for row in part:
             guide = f'<span class="guide">{table.margin(row).first}</span>' if table.margin else ""
             cells = [html_cell(table, row, first_cell, anchors, guide)]
@@ -18092,7 +18092,7 @@ def html_rows(table: Table, rows: PageRows, anchors: set[str]) -> Iterator[str]:
             if details := table.details(row) if table.details else ():
                 content = "<br>".join(map(html_prose, details))
                 lines.append(f'<tr><td class="details" colspan="{len(cells)}">{content}</td></tr>')
-            yield f"<tbody{attribute}>{''.join(lines)}</tbody>"
+            yield f"<tbody{marking}>{''.join(lines)}</tbody>"
 
 
 def html_table(table: Table, anchors: set[str]) -> Iterator[str]:
