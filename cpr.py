@@ -12567,6 +12567,13 @@ class Case(NamedTuple):
         """The windows that its figures are of."""
         return self.run.windows_of(self.row["query"]) if "query" in self.row else self.run.windows
 
+    def queries(self) -> list[Query]:
+        return [self.row["query"]] if "query" in self.row else self.run.queries
+
+    def figure(self, key: str) -> float:
+        """One of the `query_figures`, summed over its queries."""
+        return sum(self.run.query_figures[query][key] or 0 for query in self.queries())
+
     def window_flags(self, *warm_flags: str) -> list[str]:
         """The flags that choose its windows on another command. `warm_flags` leave out the warm-up there."""
         selection = self.run.selection
@@ -12678,7 +12685,25 @@ class Diagnosis:
         return next(case for case in self.cases(list(names)) if names.items() <= case.row.items())
 
     def windows_of(self, query: Query) -> pl.DataFrame:
-        return self.windows.filter(pl.col("query").eq_missing(query))
+        return self.windows_by_query[query,]
+
+    @cached_property
+    def windows_by_query(self) -> dict[tuple[object, ...], pl.DataFrame]:
+        return self.windows.partition_by("query", as_dict=True)
+
+    @cached_property
+    def query_figures(self) -> dict[Query, Row]:
+        """For each query, the mean `duration_ns` of its iterations, and the `count` and `time_ns` of their kernels."""
+        kernels = evidence(self.trace, ["cause"]).filter(cause="kernel", noun="kernel")
+        means = query_means(kernels, self.windows, [], [sum_of("count"), sum_of("time_ns")])
+        durations = grouped(self.windows, ["query"], duration_ns=pl.mean("duration_ns"))
+        return {row["query"]: row for row in attach(durations, means, ["query"]).to_dicts()}
+
+    @cached_property
+    def sync_counts(self) -> dict[Query, float]:
+        """For each query that has any, the mean number of synchronises in an iteration."""
+        calls = self.trace.windows.named(event_sums(self.trace, CUDA_CALLS.name, ["window", "kind"], [COUNT]))
+        return dict(query_means(calls.filter(kind="sync"), self.windows, [], [COUNT]).rows())
 
     @cached_property
     def pass_ns(self) -> int:
@@ -13364,10 +13389,8 @@ def move_fewer_bytes(case: Case) -> Advice | None:
 
 
 def kernels_share_the_gpu(case: Case) -> Advice | None:
-    whole = case.whole_cause()
-    kernels = evidence(case.run.trace, ["cause"]).filter(cause=case.cause, noun="kernel")
-    summed_ns = per_pass(kernels, case.windows(), [], [sum_of("time_ns")])["time_ns"].item()
-    at_once = summed_ns / max(len(case.run.trace.gpus), 1) / max(whole.row["busiest_gpu_ns"] or FOREVER, 1)
+    busiest_gpu_ns = kernel_time(case.run, case.row.get("query")) or FOREVER
+    at_once = case.figure("time_ns") / max(len(case.run.trace.gpus), 1) / busiest_gpu_ns
     if at_once < 1.5:
         return None
     return Advice(
@@ -13377,14 +13400,11 @@ def kernels_share_the_gpu(case: Case) -> Advice | None:
 
 
 def synchronise_less(case: Case) -> Advice | None:
-    trace = case.run.trace
-    windows = case.windows()
-    kernels = evidence(trace, ["cause"]).filter(noun="kernel")
-    count, time = per_pass(kernels, windows, [], [sum_of("count"), sum_of("time_ns")]).row(0)
+    count = case.figure("count")
+    time = case.figure("time_ns")
     if count < 1000 or time / count >= TINY_KERNEL_NS:
         return None
-    calls = trace.windows.named(event_sums(trace, CUDA_CALLS.name, ["window", "kind"], [COUNT]))
-    syncs = per_pass(calls.filter(kind="sync"), windows, [], [COUNT])["count"].item()
+    syncs = sum(case.run.sync_counts.get(query, 0) for query in case.queries())
     if syncs < count / 2:
         return None
     return Advice(
@@ -13394,22 +13414,20 @@ def synchronise_less(case: Case) -> Advice | None:
 
 
 def first_launches_load(case: Case) -> Advice | None:
-    trace = case.run.trace
     launching = case.time_of("call")
+    longest = max((call.max_ns for call in case.all_of("call")), default=0)
+    if not launching or longest < 2 * LONG_CALL_NS:
+        return None
+    trace = case.run.trace
     firsts = trace.windows.named(first_launches(trace))
     if "operator" in case.row:
         firsts = firsts.filter(pl.col("operator").eq_missing(case.row["operator"]))
     in_firsts = per_pass(firsts, case.windows(), [], [sum_of("time_ns")])["time_ns"].item()
-    if (
-        not launching
-        or in_firsts <= 0.8 * launching
-        or max(call.max_ns for call in case.all_of("call")) < 2 * LONG_CALL_NS
-    ):
+    if in_firsts <= 0.8 * launching:
         return None
     return Advice(
         f"Of these calls' time, {time_text(min(in_firsts, launching))} is in each kernel's first launch, which loads "
-        "its code. "
-        "That is paid once in a process: warm up before timing."
+        "its code. That is paid once in a process: warm up before timing."
     )
 
 
@@ -13543,9 +13561,9 @@ def advice_on(case: Case) -> Advice | None:
     return next(filter(None, advised), None)
 
 
-def case_time(case: Case) -> int:
+def case_time(case: Case) -> float:
     """The time that a case is a part of: that of its query, or of the whole pass."""
-    return pass_time(case.windows()) if case.row.get("query") else working_ns(case.run)
+    return case.figure("duration_ns") if case.row.get("query") else working_ns(case.run)
 
 
 def kernel_time(diagnosis: Diagnosis, query: Query = None) -> int:
