@@ -12101,7 +12101,8 @@ def total_wall_lines(table: Table) -> Iterator[str]:
     groups = [key for key in table.keys if key != "operator"]
     wall = pl.col(WALL_TIME.key)
     excess = wall.filter(pl.col("operator") == TOTAL).sum() - wall.filter(pl.col("operator") != TOTAL).sum()
-    if WALL_TIME.key in table.shown and (grouped(table.rows, groups, excess=excess)["excess"] > 0).any():
+    is_shown = any(cell.column.key == WALL_TIME.key for cell in table.cells())
+    if is_shown and (grouped(table.rows, groups, excess=excess)["excess"] > 0).any():
         yield "A Total's wall time runs from the first operator to the last, so it includes the gaps between them."
 
 
@@ -18078,7 +18079,7 @@ def html_cell(table: Table, row: Row, cell: Cell, anchors: set[str], guide: str 
     if not names_the_row:
         attributes["data-title"] = markup_text(full_title(column))
     if (number := sort_value(row, cell)) is not None:
-        attributes["data-value"] = f"{number:.15g}"
+        attributes["data-value"] = str(number).removesuffix(".0")
     written = "".join(f' {name}="{text}"' for name, text in attributes.items() if text)
     return f"<td{written}>{content}</td>"
 
@@ -18216,7 +18217,7 @@ def html_overview(overview: Overview, place: Place) -> Iterator[str]:
         yield f"<p><strong>{html_prose(overview.news)}</strong> {link}</p>"
         yield from (f"<p>{html_prose(line)}</p>" for line in overview.explanation)
     if finding := overview.finding:
-        if not overview.news:  # there is no room for everything on a phone's first screen
+        if not (overview.news or finding.paste):  # there is no room for everything on a phone's first screen
             yield f"<p>{html_prose(overview.limit)}</p>"
         gain = finding.twice_as_fast or f"It takes {finding.share} of the critical path."
         yield f'<p class="lead">Fix first: {html_finding_title(finding, place.anchors)}. {html_prose(gain)}</p>'

@@ -1,10 +1,11 @@
-"""Chromium and Firefox behind one small interface, so that each test of the page runs in both.
+"""Chromium and Firefox behind one small interface, so that each test of the page runs in both. WebKit has a part of it.
 
 A browser has one tab, which shows a local file. Its methods are:
 
     open(path, size, scripts=True, dark=False)    show a file in a viewport of some size
     evaluate(function, *arguments)                call a JavaScript function there, even with scripts off
-    move(x, y), click(x, y), press_enter()        real input, at a place in the viewport
+    move(x, y), click(x, y), drag(x, y, to_x)     real input, at a place in the viewport
+    press(key)                                    a key of KEY_CODES
     screenshot()                                  the viewport, as a PNG
     complaints()                                  the errors that pages have raised since the last call
 """
@@ -12,9 +13,11 @@ A browser has one tab, which shows a local file. Its methods are:
 import base64
 import json
 import os
+import signal
 import socket
 import subprocess
 import time
+import urllib.request
 from contextlib import contextmanager
 from typing import NamedTuple
 
@@ -64,8 +67,14 @@ class Chromium:
     def click(self, x, y):
         self.page.mouse.click(x, y)
 
-    def press_enter(self):
-        self.page.keyboard.press("Enter")
+    def drag(self, x, y, to_x):
+        self.move(x, y)
+        self.page.mouse.down()
+        self.move(to_x, y)
+        self.page.mouse.up()
+
+    def press(self, key):
+        self.page.keyboard.press(key)
 
     def screenshot(self):
         return self.page.screenshot()
@@ -132,7 +141,28 @@ TAKE_PAGE_ERRORS = """() => {
   const ofPages = errors.filter(error => error.sourceName.startsWith("file:"));
   return ofPages.filter(error => error.flags === error.errorFlag).map(error => error.errorMessage);
 }"""
-ENTER_KEY = "\ue007"  # WebDriver's code for it
+KEY_CODES = {"Enter": "\ue007", "ArrowLeft": "\ue012", "ArrowRight": "\ue014", "ArrowDown": "\ue015"}  # WebDriver's
+
+
+class WebDriverInput:
+    """The pointer and the keys of a browser that can `perform` WebDriver's actions."""
+
+    def act(self, device, *actions):
+        self.perform([{"type": device, "id": device, "actions": actions}])
+
+    def move(self, x, y):
+        self.act("pointer", {"type": "pointerMove", "x": round(x), "y": round(y)})
+
+    def click(self, x, y):
+        self.drag(x, y, x)
+
+    def drag(self, x, y, to_x):
+        self.move(x, y)
+        pull = {"type": "pointerMove", "x": round(to_x), "y": round(y)}
+        self.act("pointer", {"type": "pointerDown", "button": 0}, pull, {"type": "pointerUp", "button": 0})
+
+    def press(self, key):
+        self.act("key", {"type": "keyDown", "value": KEY_CODES[key]}, {"type": "keyUp", "value": KEY_CODES[key]})
 
 
 class Marionette:
@@ -163,7 +193,7 @@ class Marionette:
         return result
 
 
-class Firefox:
+class Firefox(WebDriverInput):
     def __init__(self, marionette):
         self.send = marionette.send
         self.send("WebDriver:NewSession")
@@ -184,18 +214,8 @@ class Firefox:
         finally:
             self.send("Marionette:SetContext", value="content")
 
-    def act(self, device, *actions):
-        self.send("WebDriver:PerformActions", actions=[{"type": device, "id": device, "actions": actions}])
-
-    def move(self, x, y):
-        self.act("pointer", {"type": "pointerMove", "x": round(x), "y": round(y)})
-
-    def click(self, x, y):
-        self.move(x, y)
-        self.act("pointer", {"type": "pointerDown", "button": 0}, {"type": "pointerUp", "button": 0})
-
-    def press_enter(self):
-        self.act("key", {"type": "keyDown", "value": ENTER_KEY}, {"type": "keyUp", "value": ENTER_KEY})
+    def perform(self, actions):
+        self.send("WebDriver:PerformActions", actions=actions)
 
     def screenshot(self):
         return base64.b64decode(self.send("WebDriver:TakeScreenshot", full=False)["value"])
@@ -231,4 +251,55 @@ def firefox(program, folder):
             yield Firefox(Marionette(stream))
     finally:
         process.kill()  # its profile is thrown away, so it has nothing to save
+        process.wait()
+
+
+# ---- WebKit, through WebKitGTK's WebDriver
+#
+# It is Safari's engine. Here it has one size, and runs none of a page's own scripts.
+
+
+class WebKit(WebDriverInput):
+    def __init__(self, port):
+        self.address = f"http://127.0.0.1:{port}/session"
+        options = {"args": ["--automation", "--enable-javascript-markup=false"]}
+        session = self.send("", capabilities={"alwaysMatch": {"webkitgtk:browserOptions": options}})
+        self.address += f"/{session['sessionId']}"
+
+    def send(self, command, **parameters):
+        without_proxy = urllib.request.build_opener(urllib.request.ProxyHandler({}))
+        with without_proxy.open(self.address + command, json.dumps(parameters).encode(), PATIENCE_S) as reply:
+            return json.load(reply)["value"]
+
+    def open(self, path):
+        self.send("/url", url=path.as_uri())
+
+    def evaluate(self, function, *arguments):
+        return self.send("/execute/sync", script=f"return ({function})(...arguments)", args=arguments)
+
+    def perform(self, actions):
+        self.send("/actions", actions=actions)
+
+
+def is_listening(port):
+    with socket.socket() as probe:
+        return probe.connect_ex(("127.0.0.1", port)) == 0
+
+
+@contextmanager
+def webkit(program, folder):
+    """A running WebKit on a virtual screen. Its home is `folder`."""
+    with socket.create_server(("127.0.0.1", 0)) as reserved:
+        _, port = reserved.getsockname()
+    command = ["xvfb-run", "--auto-servernum", program, f"--port={port}"]
+    environment = {"PATH": os.environ["PATH"], "HOME": str(folder), "TMPDIR": str(folder)}
+    with (folder / "output.txt").open("w") as output:
+        process = subprocess.Popen(command, env=environment, stdout=output, stderr=output, start_new_session=True)
+    try:
+        deadline = time.monotonic() + PATIENCE_S
+        while process.poll() is None and not is_listening(port) and time.monotonic() < deadline:
+            time.sleep(0.05)
+        yield WebKit(port)
+    finally:
+        os.killpg(process.pid, signal.SIGTERM)
         process.wait()

@@ -76,8 +76,9 @@ def figure_of(cell):
 
 
 def figures(parent, columns):
-    """The first few figures of each row of a table."""
-    return [tuple(map(figure_of, row[:columns])) for row in parent.findall(".//tbody/tr[1]")]
+    """The first few figures of each row that a table shows."""
+    bodies = [body for body in parent.iter("tbody") if "hidden" not in body.attrib]
+    return [tuple(map(figure_of, body[0][:columns])) for body in bodies]
 
 
 def cell_under(parent, title):

@@ -47,16 +47,32 @@ def memory():
 
 
 def capture():
-    """A second without iterations. It has 30 kernels of 1 to 30 ms, two sorts, and labels that are long or hostile."""
+    """A second without iterations.
+    It has 30 kernels of 1 to 30 ms, a tiny one that runs 4 times, three sorts, and labels that are long or hostile.
+    """
     run = Run().range(HOSTILE_LABEL, 0, 500 * MS).range(LONG_LABEL, 500 * MS, 1000 * MS)
     for number in range(1, 31):
         run.kernel(f"<blink>k{number}", launch=30 * number * MS, took=number * MS)
-    run.range("Sort", 100 * MS, 140 * MS, thread=3).range("Sort", 700 * MS, 780 * MS, thread=3)
+    for launch in range(4):
+        run.kernel("frequent", launch=(950 + launch) * MS, took=1000)
+    run.range("Sort", 100 * MS, 140 * MS, thread=3).range("Sort", 140 * MS, 150 * MS, thread=3)
+    run.range("Sort", 700 * MS, 780 * MS, thread=3)
     run.range("GET https://h/p?sig=SECRET", 3, 9, thread=2)
     return [run.save(Path("capture.sqlite"))]
 
 
-SAMPLES = [regression, ranks, plans, memory, capture]
+def slow_reads():
+    """Two queries. The first waits for remote reads, so the first advice is a setting."""
+    return [copy_of("demo.sqlite"), "--query", "0,1"]
+
+
+def failure():
+    """A real run in which query 3 fails, against one in which it ran."""
+    run = [copy_of("runner/query-3-fails.sqlite"), "--results", copy_of("runner/query-3-fails.jsonl")]
+    return [*run, "--base", copy_of("runner/base.sqlite")]
+
+
+SAMPLES = [regression, ranks, plans, memory, capture, slow_reads, failure]
 
 
 def written_page(sample, cpr, tmp_path_factory):

@@ -1,4 +1,4 @@
-"""How the HTML page looks and behaves, in Chromium and in Firefox."""
+"""How the HTML page looks and behaves, in Chromium and in Firefox, and without scripts in WebKit."""
 
 import shutil
 import time
@@ -9,7 +9,18 @@ import pytest
 from browsers import Size
 from conftest import require
 from page_reader import plain
-from sample_pages import HOSTILE_LABEL, SAMPLES, capture, memory, plans, ranks, regression, written_page
+from sample_pages import (
+    HOSTILE_LABEL,
+    SAMPLES,
+    capture,
+    failure,
+    memory,
+    plans,
+    ranks,
+    regression,
+    slow_reads,
+    written_page,
+)
 
 SMALL_PHONE = Size(320, 568)
 PHONE = Size(390, 664)
@@ -18,6 +29,7 @@ SIZES = {"small phone": SMALL_PHONE, "phone": PHONE, "desktop": DESKTOP}
 LAUNCHERS = {"chromium": browsers.chromium, "firefox-esr": browsers.firefox}  # by the program's name
 ZOOM_IN = "button[aria-label='Zoom in']"
 ZOOM_OUT = "button[aria-label='Zoom out']"
+RESET = "button[aria-label='Reset the zoom']"
 
 
 class Box(NamedTuple):
@@ -81,7 +93,7 @@ class Tab:
         """Use a link or a button from the keyboard."""
         self.ask(selector, "element => element.focus()")
         for _ in range(times):
-            self.browser.press_enter()
+            self.browser.press("Enter")
 
     def open_sections(self):
         self.each("details", "details => details.open = true")
@@ -131,13 +143,31 @@ def test_the_browser_has_the_size_asked_for_and_reports_errors(browser, tmp_path
 
 
 @pytest.mark.parametrize("size", SIZES.values(), ids=SIZES)
-def test_the_first_screen_has_the_change_the_query_and_what_to_try(visit, size):
+def test_against_a_base_the_first_screen_explains_the_change_and_nothing_else(visit, size):
     tab = visit(regression, size)
     assert tab.shows(".overview")
     assert "Query 2 is 18% slower" in tab.text(".overview")
-    assert "Fix first: Kernels" in tab.text(".overview .lead")
-    assert tab.text(".overview .lead a") == "query 2"
-    assert tab.text(".overview .paste").startswith("cpr ncu command new.sqlite")
+    assert "Join: 69.8 ms -> 95.1 ms" in tab.text(".overview")
+    assert tab.texts(".overview a") == ["See query 2."]
+    assert "Fix first" not in tab.text(".overview")
+
+
+@pytest.mark.parametrize("size", SIZES.values(), ids=SIZES)
+def test_a_setting_on_the_first_screen_is_called_untested_there(visit, size):
+    tab = visit(slow_reads, size)
+    assert tab.shows(".overview .paste")
+    assert tab.text(".overview .paste").startswith("CUDF_POLARS__")
+    assert "untested" in tab.text(".overview p:has(+ .paste)")
+
+
+def test_a_failed_query_is_red_and_has_a_link(visit):
+    tab = visit(failure, SMALL_PHONE)
+    tab.click(".overview a")
+    title = "details:has(#query-3) > summary"
+    assert eventually(lambda: tab.shows(title))
+    assert tab.text(f"{title} b") == "failed (MemoryError)"
+    red, green, blue = channels(tab.style(f"{title} b", "color"))
+    assert red > 2 * max(green, blue)
 
 
 # ---- Every sample on a small phone, with all its sections open
@@ -154,7 +184,7 @@ CUT_OR_OFF_SCREEN = """parent => {
     .filter(element => isOffScreen(element) || overflows(element))
     .map(element => `${element.tagName}: ${element.textContent.slice(0, 60)}`);
 }"""
-HIDDEN_CELLS = """parent => [...parent.querySelectorAll("td:not(:empty), .bar")]
+HIDDEN_CELLS = """parent => [...parent.querySelectorAll("tbody:not([hidden]) td:not(:empty), article .bar")]
   .filter(element => !element.getBoundingClientRect().width)
   .map(element => element.outerHTML)"""
 TINY_TEXT = """parent => [...parent.querySelectorAll("*")]
@@ -186,6 +216,34 @@ def test_on_a_small_phone_nothing_is_cut_and_every_colour_has_a_key(visit, sampl
     assert tab.ask("main", CUT_OR_OFF_SCREEN) == []
 
 
+BROKEN_WORDS = r"""parent => {
+  const broken = [];
+  const texts = document.createTreeWalker(parent, NodeFilter.SHOW_TEXT);
+  while (texts.nextNode()) {
+    for (const word of texts.currentNode.data.matchAll(/(?<!\S)--[\w=,-]{1,24}(?!\S)|\d\s(ms|us|s|MiB)\b/g)) {
+      const range = new Range();
+      range.setStart(texts.currentNode, word.index);
+      range.setEnd(texts.currentNode, word.index + word[0].length);
+      if (new Set([...range.getClientRects()].map(line => line.top)).size > 1) broken.push(word[0]);
+    }
+  }
+  return broken;
+}"""
+
+
+@pytest.mark.parametrize("sample", [regression, slow_reads, memory])
+def test_no_line_breaks_inside_a_flag_or_before_a_unit(visit, sample):
+    tab = visit(sample, SMALL_PHONE)
+    tab.open_sections()
+    assert tab.ask("main", BROKEN_WORDS) == []
+
+
+def test_on_a_phone_the_link_of_a_query_can_be_hit_with_a_finger(visit):
+    link = visit(regression, SMALL_PHONE).box("td a")
+    assert link.width >= 44
+    assert link.bottom - link.top >= 24
+
+
 def pixels(length):
     return float(length.removesuffix("px"))
 
@@ -200,10 +258,14 @@ def test_on_a_small_phone_the_cause_of_a_change_reads_like_other_text(visit):
 # ---- Light and dark
 
 
-def luminance(colour):
-    """WCAG's relative luminance of a CSS `rgb(...)`."""
-    channels = [int(part) / 255 for part in colour.removeprefix("rgb(").removesuffix(")").split(",")]
-    red, green, blue = (part / 12.92 if part <= 0.04045 else ((part + 0.055) / 1.055) ** 2.4 for part in channels)
+def channels(colour):
+    """The red, green and blue of a CSS `rgb(...)`, from 0 to 1."""
+    return [int(part) / 255 for part in colour.removeprefix("rgb(").removesuffix(")").split(",")]
+
+
+def luminance(parts):
+    """WCAG's relative luminance of some `channels`."""
+    red, green, blue = (part / 12.92 if part <= 0.04045 else ((part + 0.055) / 1.055) ** 2.4 for part in parts)
     return 0.2126 * red + 0.7152 * green + 0.0722 * blue
 
 
@@ -215,12 +277,22 @@ def contrast(colour, other):
 @pytest.mark.parametrize("dark", [False, True], ids=["light", "dark"])
 def test_text_stands_out_from_the_page_and_its_cards(visit, dark):
     tab = visit(regression, dark=dark)
-    paper = tab.style("body", "backgroundColor")
-    card = tab.style("article", "backgroundColor")
+    paper = channels(tab.style("body", "backgroundColor"))
+    card = channels(tab.style("article", "backgroundColor"))
     assert (luminance(paper) < 0.5) == dark
     for ink in set(tab.each("p, a, td, th, pre, summary span", "element => getComputedStyle(element).color")):
-        assert contrast(ink, paper) >= 4.5, ink
-        assert contrast(ink, card) >= 4.5, ink
+        assert contrast(channels(ink), paper) >= 4.5, ink
+        assert contrast(channels(ink), card) >= 4.5, ink
+
+
+def test_the_faintest_span_shows_on_a_dark_page(visit):
+    tab = visit(ranks, dark=True)
+    paper = channels(tab.style("body", "backgroundColor"))
+    looks = tab.each("figure path", "path => [getComputedStyle(path).stroke, +getComputedStyle(path).opacity]")
+    assert min(opacity for _, opacity in looks) < 1
+    for stroke, opacity in looks:
+        blend = [opacity * ink + (1 - opacity) * under for ink, under in zip(channels(stroke), paper, strict=True)]
+        assert contrast(blend, paper) >= 2.4, stroke
 
 
 # ---- Links
@@ -257,6 +329,20 @@ def test_without_scripts_a_section_opens_by_hand_and_has_no_dead_controls(visit)
     assert tab.ask("main", CUT_OR_OFF_SCREEN) == []
 
 
+def test_without_scripts_it_can_be_read_in_webkit(cpr, tmp_path_factory):
+    program = shutil.which("WebKitWebDriver")
+    require(program and shutil.which("xvfb-run"), "WebKitWebDriver and xvfb-run on PATH")
+    with browsers.webkit(program, tmp_path_factory.mktemp("webkit")) as webkit:
+        webkit.open(written_page(plans, cpr, tmp_path_factory))
+        tab = Tab(webkit, Size(*webkit.evaluate("() => [innerWidth, innerHeight]")))
+        assert tab.shows(".overview")
+        assert tab.texts("th button") == []
+        tab.click("td a[href='#query-3']")
+        assert eventually(lambda: "c_custkey = o_custkey" in tab.ask("#query-3", "element => element.innerText"))
+        assert len(tab.texts("#query-3 .axis span")) >= 2
+        assert not any(tab.each("button", "button => button.checkVisibility()"))
+
+
 # ---- Tables
 
 
@@ -273,15 +359,43 @@ def test_a_table_sorts_both_ways_and_details_follow_their_row(visit):
     assert tab.text(f"{changes} tr:has(+ tr td.details) a") == "2"
 
 
-def test_the_rest_of_a_list_and_a_total_stay_last_in_any_order(visit):
-    tab = visit(capture)
-    kernels = "table:has(.rest)"
-    for first_kernel in ("k30", "k19"):
-        tab.click(f"{kernels} th:nth-child(4) button")  # by device time, of which the rest has most
-        names = tab.texts(f"{kernels} td:nth-child(2)")
-        assert names[0].endswith(first_kernel)
-        assert names[-1] == "(18 more)"
+def test_a_range_sorts_by_its_lower_end(visit):
+    tab = visit(regression)
+    changes = "table:has(td.details)"
+    for is_falling in (True, False):
+        tab.click(f"{changes} th:nth-child(5) button")
+        lower_ends = [float(text.split()[0]) for text in tab.texts(f"{changes} td:nth-child(5)")]
+        assert lower_ends == sorted(lower_ends, reverse=is_falling)
 
+
+def test_a_header_shows_that_it_sorts(visit):
+    assert visit(regression).ask("th button", "button => getComputedStyle(button, '::after').content") != "none"
+
+
+@pytest.mark.parametrize("size", [SMALL_PHONE, DESKTOP], ids=["small phone", "desktop"])
+def test_a_cut_list_sorts_all_of_its_rows(visit, size):
+    tab = visit(capture, size)
+    kernels = "table:has(.rest)"
+
+    def shown_names():
+        cells = tab.each(f"{kernels} td:nth-child(2)", "cell => [cell.textContent, cell.checkVisibility()]")
+        return [name for name, is_shown in cells if is_shown]
+
+    by_device_time = shown_names()
+    assert "frequent" not in by_device_time
+    for _ in range(2):  # it lacks the smallest, so it never turns round
+        tab.click(f"{kernels} th:nth-child(3) button")  # by count
+        assert shown_names()[0] == "frequent"
+        assert len(shown_names()) == 13
+    assert shown_names()[-1] == "(19 more)"
+    assert tab.style(f"{kernels} .rest td:nth-child(3)", "visibility") == "hidden"  # that sum has `frequent` in it
+    assert tab.texts(f"{kernels} th.text button") == []
+    tab.click(f"{kernels} th:nth-child(4) button")
+    assert shown_names() == by_device_time
+
+
+def test_a_total_stays_last_in_any_order(visit):
+    tab = visit(capture)
     operators = "table:has(.total)"
     tab.click(f"{operators} th:nth-child(2) button")  # by count, of which the total has most
     names = tab.texts(f"{operators} td:first-child")
@@ -336,11 +450,41 @@ def test_the_axis_follows_the_lanes_when_they_scroll(visit):
     assert eventually(lambda: tab.text(TICKS) == "0")
 
 
+def test_a_zoomed_timeline_can_be_dragged_and_reset(visit):
+    tab = visit(capture)
+    whole = tab.box("figure .scroll > svg")
+    tab.press(ZOOM_IN, times=2)
+    tab.scroll_to("figure")
+    before = tab.box("figure .scroll > svg")
+    tab.browser.drag(600, before.top + 60, 400)
+    assert eventually(lambda: tab.box("figure .scroll > svg").left == pytest.approx(before.left - 200, abs=2))
+    tab.press(RESET)
+    assert tab.box("figure .scroll > svg").width == whole.width
+
+
 def test_pointing_at_a_span_gives_its_name_and_duration(visit):
+    """The second span follows a longer one without a gap."""
     tab = visit(capture)
     tab.scroll_to("figure")
     lanes = tab.box("figure .scroll")
     lane_middles = dict(tab.each("figure path", "path => [path.textContent, path.getScreenCTM().f]"))
-    for at_ms, expected in [(120, "Sort: 40 ms"), (740, "Sort: 80 ms")]:
+    for at_ms, expected in [(120, "40 ms, from 100 ms"), (143, "10 ms, from 140 ms"), (740, "80 ms, from 700 ms")]:
         tab.browser.move(lanes.left + lanes.width * at_ms / 1000, lane_middles["Sort"])
-        assert tab.text("output").startswith(expected)
+        assert tab.text("output") == f"Sort: {expected}"
+    tab.browser.move(lanes.left + lanes.width * 0.4, lane_middles["Sort"])
+    assert "Sort" not in tab.text("output")
+
+
+def test_the_arrow_keys_reach_each_span(visit):
+    tab = visit(capture)
+    tab.ask("figure .scroll", "view => view.focus()")
+    for _ in tab.texts("figure .labels text"):
+        if not tab.text("output").startswith("Sort"):
+            tab.browser.press("ArrowDown")
+    read = []
+    for key in ("ArrowRight", "ArrowRight", "ArrowRight", "ArrowLeft"):
+        tab.browser.press(key)
+        read.append(tab.text("output").partition(",")[0])
+    assert read == ["Sort: 10 ms", "Sort: 80 ms", "Sort: 80 ms", "Sort: 10 ms"]
+    assert tab.shows(".chosen")
+    assert tab.box(".chosen").width == pytest.approx(tab.box("figure .scroll").width / 100, abs=3)

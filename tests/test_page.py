@@ -2,6 +2,7 @@
 
 import os
 import re
+import shlex
 from pathlib import Path
 
 import pytest
@@ -13,6 +14,7 @@ from page_reader import (
     overview,
     page_of,
     parsed,
+    plain,
     query_section,
     section,
     style_value,
@@ -24,12 +26,15 @@ from sample_pages import (
     HOSTILE_LABEL,
     NEW_GPU,
     OLD_GPU,
+    SAMPLES,
     capture,
     copy_of,
+    failure,
     memory,
     plans,
     ranks,
     regression,
+    slow_reads,
     written_page,
 )
 from sample_runs import RUNS
@@ -107,20 +112,69 @@ def test_each_finding_names_its_query_and_gives_its_evidence(cpr, read):
         assert finding["evidence"].lower() in text_of(card).lower()
 
 
-def test_the_two_tones_of_a_finding_are_its_least_and_greatest_saving(cpr, read):
+def test_a_finding_has_its_share_of_the_path_and_the_gain_that_whatif_gives(cpr, read):
     new, *_ = regression()
-    finding, *_ = cpr.json("diagnose", new, "--by", "cause")
-    card, *_ = top_findings(read(regression))
-    strong, faint = card.find("div[@class='bar']")
-    strong_pct = float(style_value(strong, "width").rstrip("%"))
-    faint_pct = float(style_value(faint, "width").rstrip("%"))
-    assert strong_pct == pytest.approx(finding["at_least_pct"], abs=0.1)
-    assert strong_pct + faint_pct == pytest.approx(finding["at_most_pct"], abs=0.1)
+    for card, finding in zip(
+        top_findings(read(regression))[:3], cpr.json("diagnose", new, "--by", "cause"), strict=False
+    ):
+        (bar,) = card.find("div[@class='bar']")
+        assert float(style_value(bar, "width").rstrip("%")) == pytest.approx(finding["critical_pct"], abs=0.1)
+        prediction = cpr.text("whatif", new, "--cause", finding["cause"], "--faster", 2)
+        assert plain(prediction).startswith(text_of(card.find("p[@class='lead']")))
 
-    key = card.find("p[@class='key']")
-    assert f"saves at least {finding['at_least_ns'] / MS:.0f} ms ({strong_pct}%)" in text_of(key[0])
-    assert f"at most {finding['at_most_ns'] / MS:.0f} ms" in text_of(key[1])
-    assert [swatch.get("class") for swatch in key.iter("i")] == [strong.get("class"), faint.get("class")]
+
+def test_the_headline_promises_only_the_gain_of_the_kernel_that_it_advises_on(cpr):
+    run = Run()
+    for number in range(2):
+        start = 1000 * number * MS
+        run.window(1, number, start, start + 100 * MS).range("Join", start, start + 100 * MS)
+        run.kernel("probe", start, 60 * MS).kernel("gather", start + 1 * MS, 39 * MS, start=start + 60 * MS)
+        run.sync(start + 2 * MS, start + 100 * MS)
+    page = page_of(cpr, run)
+    assert "kernel probe twice as fast, an iteration would take 70.0 ms instead of 100 ms" in text_of(
+        overview(page).find("p[@class='lead']")
+    )
+    assert "--kernel=probe" in text_of(overview(page).find("pre"))
+    assert "With kernels twice as fast" in text_of(top_findings(page)[0])
+
+
+def test_it_says_how_many_findings_it_leaves_out(cpr, read):
+    page = read(regression)
+    new, *_ = regression()
+    count = len(cpr.json("diagnose", new, "--by", "cause"))
+    assert f"Showing {len(top_findings(page))} of {count} findings" in text_of(page)
+
+
+def test_a_warning_of_nsys_is_among_the_caveats_if_it_bears_on_the_figures(cpr):
+    run = iterations(90, 30, 30)
+    for text in ("Not all CUDA events might have been collected.", "No OpenGL events collected."):
+        run.add("DIAGNOSTIC_EVENT", severity=2, text=text)
+    caveats = text_of(section(page_of(cpr, run), "What cannot be trusted"))
+    assert "Not all CUDA events" in caveats
+    assert "OpenGL" not in caveats
+    assert "the bytes read from files are unknown" in caveats
+
+
+@pytest.mark.parametrize("sample", SAMPLES)
+def test_every_command_runs_as_pasted(cpr, sample):
+    page = page_of(cpr, *sample())
+    save("trial.jsonl", line({1: [90, 30, 31]}), line({1: [90, 30, 31]}, executor={"kvikio_nthreads": 64}))
+    commands = {"".join(block.itertext()) for block in page.iter("pre")}
+    commands = {command for command in commands if not command.startswith("CUDF_POLARS__")}
+    assert commands
+    for command in commands:
+        assert command.startswith("uv run cpr.py ")
+        cpr.text(*shlex.split(command)[3:])
+    assert "->" not in "".join(page.itertext())
+
+
+def test_a_failed_query_leads_and_its_time_is_no_result(cpr):
+    *run, _, _ = failure()
+    page = page_of(cpr, *run)
+    assert text_of(overview(page)).startswith("Query 3 failed (MemoryError). See query 3.")
+    assert text_of(query_section(page, 3).find("summary")) == "Query 3failed (MemoryError)"
+    assert "no result" in text_of(query_section(page, 3))
+    assert (3, 5, 5, "-", "-") in figures(section(page, "Queries"), 5)
 
 
 def test_the_finding_of_a_single_query_names_it(cpr):
@@ -161,7 +215,7 @@ def assert_findings_link_to_themselves(page):
     assert overview(page).find(f".//a[@href='{first_link}']") is not None
 
 
-@pytest.mark.parametrize("sample", [regression, ranks, plans, memory])
+@pytest.mark.parametrize("sample", [slow_reads, ranks, plans, memory])
 def test_the_link_of_a_finding_lands_on_that_finding(read, sample):
     assert_findings_link_to_themselves(read(sample))
 
@@ -198,11 +252,10 @@ def test_queries_with_odd_names_have_links_of_their_own(cpr):
 # ---- Against a base
 
 
-def test_the_lead_names_the_slower_query_and_its_operator(read):
-    lead = overview(read(regression)).find("p")
-    assert "Query 2 is 18% slower" in text_of(lead)
-    assert "Join" in text_of(lead)
-    assert lead.find("a").get("href") == "#query-2"
+def test_against_a_base_that_is_no_different_the_overview_says_what_to_fix(cpr):
+    base = iterations(90, 30, 30, 31).save(Path("base.sqlite"))
+    text = text_of(overview(page_of(cpr, iterations(90, 30, 31, 30), "--base", base)))
+    assert text.startswith("No query changed by more than 5%. Fix first: ")
 
 
 def test_only_the_section_of_the_slower_query_says_so(read):
@@ -246,7 +299,18 @@ def test_different_work_is_not_shown_as_a_speed_up(cpr):
 def test_a_long_list_is_cut_with_a_row_for_the_rest(read):
     rows = figures(section(read(capture), "Kernels"), 4)
     assert len(rows) == 13
-    assert rows[-1] == ("", "(18 more)", 18, sum(range(1, 19)) * MS)
+    assert rows[-1] == ("", "(19 more)", 22, sum(range(1, 19)) * MS + 4000)
+
+
+def test_a_total_says_why_its_wall_time_is_more_than_its_rows(cpr):
+    run = Run().window(1, 0, 0, 100).range("Scan", 0, 10).range("Join", 90, 100)
+    assert "includes the gaps" in text_of(section(page_of(cpr, run), "Operators"))
+    assert "includes the gaps" not in text_of(page_of(cpr, iterations(90, 30)))
+
+
+def test_the_timeline_has_the_critical_path_of_its_iteration(cpr):
+    labels = [text_of(label) for label in query_section(page_of(cpr, iterations(90, 20, 30, 40)), 1).iter("text")]
+    assert "path: host30.0 ms" in labels
 
 
 def test_a_spread_of_zero_is_a_figure(cpr):
@@ -341,7 +405,7 @@ def test_only_the_30_slowest_queries_get_a_section(cpr, count, left_out):
     page = page_of(cpr, run)
     assert [query for query in queries if query_section(page, query) is None] == left_out
     assert len(figures(section(page, "Queries"), 1)) == count
-    assert ("--query N" in text_of(page)) == bool(left_out)
+    assert ("--query 1 -o one-query.html" in text_of(page)) == bool(left_out)
     targets = {element.get("id") for element in page.iter()}
     links = [link.get("href") for link in page.iter("a")]
     assert [link for link in links if link.removeprefix("#") not in targets] == []
