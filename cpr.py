@@ -6711,7 +6711,9 @@ class Trace:
     def find_selected(self, selection: Selection) -> pl.DataFrame:
         every = self.windows.distinct
         failures = set(self.failures)
-        failed = [name in failures or name._replace(iteration=None) in failures for name in as_failures(every)]
+        failed = [False] * len(every)
+        if failures:
+            failed = [name in failures or name._replace(iteration=None) in failures for name in as_failures(every)]
         is_measured = (pl.col("warm") | (pl.col("sound") & ~pl.col("warm").any())).over("query")
         windows = (
             every.lazy()
@@ -6722,7 +6724,7 @@ class Trace:
         if selection.only_warm:
             windows = windows.filter(is_measured)
         for key, terms in selection.terms.items():
-            windows = windows.filter(pl.col(key).is_in(picked(terms, every[key].drop_nulls())))
+            windows = windows.filter(pl.col(key).is_in(picked(terms, every[key].drop_nulls().unique())))
         return windows.with_columns(measured=is_measured).collect()
 
     def keep(self, rows: Frame, selection: Selection) -> Frame:
@@ -10101,11 +10103,11 @@ def pace_of(coder: CauseCoder, graph: Graph, change: Change) -> Pace:
 
 
 @remembered
-def replays(trace: Trace, *, windows: list[int], changes: Sequence[Change]) -> pl.DataFrame:
+def replays(trace: Trace, _asker: str, *, windows: list[int], changes: Sequence[Change]) -> pl.DataFrame:
     """The rows of `Replay.run` for each `change`, by its place among them, with more on the same `window`.
 
     `base_ns` is its time in an unchanged replay, and `recorded_ns` in the recording, both without start-up. It
-    `is_merged` if runs of its jobs were.
+    `is_merged` if runs of its jobs were. The cache keeps the latest answer to each asker.
     """
 
     def replay_rows(coder: CauseCoder, graph: Graph) -> pl.DataFrame:
@@ -10130,13 +10132,15 @@ def replays(trace: Trace, *, windows: list[int], changes: Sequence[Change]) -> p
 GAIN_KEYS = keys_of("speedup before_ns after_ns saved_ns saved_pct replay_error_pct")
 
 
-def gains(trace: Trace, windows: pl.DataFrame, changes: Sequence[Change], by: Sequence[str]) -> pl.DataFrame:
+def gains(
+    trace: Trace, windows: pl.DataFrame, changes: Sequence[Change], by: Sequence[str], *, asker: str
+) -> pl.DataFrame:
     """For each `change` and each row of `by`, the GAIN_KEYS for one pass of some windows.
 
     It also has the cause that is `then_longest` on the critical path, its `then_share`, and `is_merged`.
     """
     replayed = replayed_windows(trace, windows)
-    rows = replays(trace, windows=replayed["window"].to_list(), changes=changes)
+    rows = replays(trace, asker, windows=replayed["window"].to_list(), changes=changes)
     rows = rows.join(replayed.select("window", "query", "weight"), on="window")
     keys = ["change", *by]
 
@@ -12838,7 +12842,8 @@ def samples_text(case: Case, functions: Sequence[Events]) -> str:
     first, *others = functions
     shares = [f"{first.number / samples:.0%} are in {first.name}"]
     shares += [f"{events.number / samples:.0%} in {events.name}" for events in others]
-    return f"of its {counted(max(round(samples), 1), 'CPU sample')}, {' and '.join(shares)}"
+    how_many = f"{samples:,.0f}" if samples >= 10 else "few"  # it is a mean, and a small one would not fit the shares
+    return f"of its {how_many} CPU samples, {' and '.join(shares)}"
 
 
 def filler_text(case: Case, events: Events) -> str:
@@ -13654,7 +13659,12 @@ def where_text(case: Case) -> str:
     if "query" not in case.row and len(case.run.queries) > 1 and case.weight_ns:
         query = case.run.query_text(case.row["top_query"])
         share = case.row["top_query_share"]
-        phrases.append(f"only in {query}" if share >= 0.995 else f"most in {query} ({share_text(share)})")
+        if share >= 0.995:
+            phrases.append(f"only in {query}")
+        elif share >= 1.5 / len(case.run.queries) or share >= NEGLIGIBLE:
+            phrases.append(f"most in {query} ({share_text(share)})")
+        else:
+            phrases.append(f"spread over {len(case.run.queries)} queries")
     return f"{capitalised('; '.join(phrases))}." if phrases else ""
 
 
@@ -14136,7 +14146,7 @@ def whatif_view(trace: Trace, selection: Selection, display: Display) -> Documen
         notes.append(Note("The selected iterations have none of that work"))
         return listing(Table(frame_of([], (*by, *GAIN_KEYS)), keys, GAIN_COLUMNS), display, notes)
 
-    rows = gains(trace, windows, changes, ["query"] if "query" in by else [])
+    rows = gains(trace, windows, changes, ["query"] if "query" in by else [], asker="whatif")
     work_of_change = frame_of((row for row in names for _ in selection.faster), [key for key in by if key != "query"])
     rows = rows.with_columns(column.gather(rows["change"]) for column in work_of_change)
     group = [key for key in by if key != "query"]
@@ -14146,7 +14156,7 @@ def whatif_view(trace: Trace, selection: Selection, display: Display) -> Documen
     if is_lost:
         rows = rows.with_columns(pl.when(False).then(key).alias(key) for key in ("after_ns", "saved_ns", "saved_pct"))
     if lost := unique(
-        query for query in measured_windows(trace, selection)["query"] if query not in set(windows["query"])
+        measured_windows(trace, selection).join(windows, on="query", how="anti", nulls_equal=True)["query"]
     ):
         notes.append(Note(f"Left out, for the reasons above: {queries_text(lost)}"))
     if rows["is_merged"].any():
@@ -15771,7 +15781,7 @@ class Page:
         works = {work_title(Selection(cause=case.cause)): Change(2, causes=[case.cause]) for case in cases}
         first_work = advised_work(self.cases[0])
         works |= first_work
-        rows = gains(self.trace, windows, list(works.values()), []).to_dicts()
+        rows = gains(self.trace, windows, list(works.values()), [], asker="html").to_dicts()
         self.notes += replay_error_notes(rows)
         subject = pass_name(self.trace, windows)
         sentences = {title: gain_sentence(row, title, subject) for title, row in zip(works, rows, strict=True)}

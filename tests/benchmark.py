@@ -31,6 +31,7 @@ QUESTIONS = (
     "summary --detail",
     "diagnose",
     "diagnose --by cause,query",
+    "whatif --operator Join --cause kernel --faster 2",
     "queries",
     "queries --by iteration",
     "kernels",
@@ -61,7 +62,7 @@ SHAPE_QUESTIONS = (
     "info",
 )
 
-BARE_IMPORTS = [sys.executable, "-c", "import polars, rich.table"]
+BARE_IMPORTS = [sys.executable, "-c", "import polars"]
 # The least that any reader must do: have SQLite visit, on one core, the columns that cpr needs of the two big tables.
 BARE_SCAN = """
 import sqlite3, sys
@@ -183,6 +184,8 @@ def first_read_cells(bench, kernels):
         drop_cache(export)
         shutil.move(summary_cache, cache_of(export))
     cells["Or the first `diagnose`"] = measure(cpr("diagnose", export))
+    cells["Then `whatif` for one operator"] = measure(cpr("whatif --operator Join --faster 2", export))
+    cells["Then `whatif` for every cause"] = measure(cpr("whatif", export))
     return cells
 
 
@@ -208,7 +211,7 @@ def page_cells(bench, kernels):
 
 def question_cells(bench, kernels):
     export = bench.suite(kernels)
-    commands = {"Floor: `import polars, rich.table`": BARE_IMPORTS, CACHED_SUMMARY: cpr("summary", export)}
+    commands = {"Floor: `import polars`": BARE_IMPORTS, CACHED_SUMMARY: cpr("summary", export)}
     commands |= {f"`{question}`": cpr(question, export) for question in QUESTIONS}
     commands["`sql`"] = cpr("sql", SQL, export)
     commands["`compare`"] = cpr("compare", export, export)
@@ -261,7 +264,7 @@ def against_cells(bench, kernels):
 
 
 def first_part(bench):
-    """The first read of the suite, and the first `api` and `diagnose`."""
+    """The first read of the suite, and the first `api`, `diagnose` and `whatif`."""
     bench.print_by_kernels("First time", first_read_cells)
 
 
@@ -300,6 +303,29 @@ def cpu_part(bench):
         commands = {"`cpu`": cpr("cpu", export), "`cpu --os`": cpr("cpu --os", export)}
         columns[f"{samples:,} samples"] = first_and_repeated_cells(bench, export, commands)
     print_table("CPU samples (times a cached `summary`)", columns)
+
+
+def metrics_part(bench):
+    """`summary` and `kernels --detail` on a suite with GPU metrics, and on the same without."""
+    exports = {"No metrics": bench.suite(large.METERED_KERNELS)}
+    for rows in map(bench.scaled, (5_000_000, 50_000_000)):
+        exports[f"{rows:,} rows"] = bench.input(large.write_metered_suite, rows)
+    columns = {
+        heading: first_and_repeated_cells(bench, export, {"`kernels --detail`": cpr("kernels --detail", export)})
+        for heading, export in exports.items()
+    }
+    print_table("GPU metrics (times a cached `summary`)", columns)
+
+
+def script_part(bench):
+    """A script with many collects, ten of each kind."""
+    columns = {}
+    for collects in map(bench.scaled, (500, 5000)):
+        export = bench.input(large.write_script, collects)
+        commands = {f"`{name}`": cpr(name, export) for name in ("queries", "diagnose", "whatif", "html")}
+        commands["`compare`"] = cpr("compare", export, export)
+        columns[f"{collects:,} collects"] = first_and_repeated_cells(bench, export, commands)
+    print_table("A script (times a cached `summary`)", columns)
 
 
 def memory_part(bench):
@@ -368,6 +394,8 @@ PARTS = {
     "peers": peers_part,
     "against": against_part,
     "cpu": cpu_part,
+    "metrics": metrics_part,
+    "script": script_part,
     "memory": memory_part,
     "plan": plan_part,
     "results": results_part,

@@ -2,10 +2,11 @@
 
 import random
 import sqlite3
+import string
 from contextlib import closing
 from datetime import timedelta
 
-from builder import API, CALL_CHAINS, KERNEL, KINDS, MEMCPY, NVTX, OS_CALLS, SAMPLES, Run
+from builder import API, CALL_CHAINS, KERNEL, KINDS, MEMCPY, METRICS, NVTX, OS_CALLS, SAMPLES, Run
 from synthetic import MIB, MS, OPERATORS, US
 from synthetic_results import FIRST_NIGHT, noisy_iterations, results_line, results_text, setup_fields
 
@@ -130,6 +131,46 @@ def write_sampled_suite(path, samples):
     steps = {"start": window_ns, "end": window_ns, "id": samples_per_window}
     for table in (SAMPLES, CALL_CHAINS, OS_CALLS):
         repeat_rows(path, run, table, WINDOWS, steps)
+
+
+# ---- GPU metrics
+
+METERED_KERNELS = 200_000
+GAUGES = ("DRAM Read Bandwidth", "DRAM Write Bandwidth", "SM Issue", "PCIe RX Throughput", "PCIe TX Throughput")
+METRIC_NAMES = (*GAUGES, *(f"Unused {number}" for number in range(9)))  # nsys samples about 14
+
+
+def write_metered_suite(path, rows):
+    """The export of `write_suite`, with about that many rows of GPU metrics."""
+    run = Run()
+    window_ns = add_first_window(run, METERED_KERNELS)
+    period_ns = max(window_ns * WINDOWS * len(METRIC_NAMES) // rows, 1)
+    for name in METRIC_NAMES:
+        run.metric(f"{name} [Throughput %]", range(0, window_ns, period_ns), 30)
+    save_suite(path, run, window_ns)
+    repeat_rows(path, run, METRICS, WINDOWS, {"timestamp": window_ns})
+
+
+# ---- A script with many collects
+
+COLLECTS_OF_A_KIND = 10
+
+
+def write_script(path, collects):
+    """An export with no iterations marked, in which each kind of collect scans a table of its own."""
+    run = Run()
+    rng = random.Random(0)
+    tables = ["".join(rng.choices(string.ascii_lowercase, k=8)) for _ in range(max(collects // COLLECTS_OF_A_KIND, 1))]
+    for number, table in enumerate(tables * COLLECTS_OF_A_KIND):
+        start = number * 3 * MS
+        run.range("ConvertIR", start, start + 50 * US).range("ExecuteIR", start + 60 * US, start + 2 * MS)
+        run.range(f"ParquetScanTask: data/{table}.parquet", start + 70 * US, start + 300 * US, thread=2)
+        run.range("Scan", start + 80 * US, start + 290 * US, thread=2)
+        run.range("GroupBy", start + 310 * US, start + 1900 * US, thread=2)
+        for launch in range(5):
+            run.kernel("reduce", start + (320 + 300 * launch) * US, rng.randrange(200 * US, 280 * US), thread=2)
+        run.sync(start + 1600 * US, start + 1890 * US, thread=2)
+    run.save(path)
 
 
 # ---- Many live allocations
