@@ -593,7 +593,7 @@ UNIT_TEXTS: dict[str, Callable[[Any], str]] = {
     "B/s": lambda rate: f"{size_text(rate)}/s",
     "B/ns": lambda rate: f"{size_text(rate * 1e9)}/s",
     "pct": "{:.1f}%".format,
-    "change": "{:+.1f}%".format,
+    "change": "{:+z.1f}%".format,
 }
 
 

@@ -42,15 +42,13 @@ RESULTS = {"nights": nights, "sweep": demo_sweep}
 
 
 def take_picture():
-    """Save the top of a page that compares the two demos, for the README. It needs Chromium."""
+    """Save the top of the demo's page, for the README. It needs Chromium."""
     with tempfile.TemporaryDirectory() as folder, sync_playwright() as playwright:
-        for name in ("demo.sqlite", "demo-slower.sqlite"):
-            shutil.copy(FIXTURES / name, folder)
-        command = [sys.executable, ROOT / "cpr.py", "html", "demo-slower.sqlite", "--base", "demo.sqlite"]
-        subprocess.run(command, cwd=folder, check=True)
+        shutil.copy(FIXTURES / "demo.sqlite", folder)
+        subprocess.run([sys.executable, ROOT / "cpr.py", "html", "demo.sqlite"], cwd=folder, check=True)
         browser = playwright.chromium.launch(executable_path=shutil.which("chromium"), args=CHROMIUM_FLAGS)
-        page = browser.new_page(viewport={"width": 1040, "height": 1340})
-        page.goto(Path(folder, "demo-slower.html").as_uri())
+        page = browser.new_page(viewport={"width": 1040, "height": 992})
+        page.goto(Path(folder, "demo.html").as_uri())
         page.screenshot(path=FIXTURES / "page.png")
 
 

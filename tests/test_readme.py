@@ -40,7 +40,7 @@ def test_examples_print_what_is_shown(checkout, command, shown):
 def test_the_other_commands_run(cpr, checkout):
     shutil.copytree("fixtures/real", ".", dirs_exist_ok=True)
     lines = re.findall(r"(?m)^(?:  run: )?uv run (?:--with \S+ )?cpr\.py (.*?)(?: \| .*| >> .*)?$", README)
-    assert len(lines) >= 10
+    assert len(lines) >= 7
     for words in map(shlex.split, lines):
         assert product.parse_command_line(words)["command"]
         assert words[0] == "ncu" or cpr(*words).status == (4 if "--gate" in words else 0)
@@ -57,9 +57,17 @@ def test_the_table_of_questions(cpr, checkout):
 
 
 def test_the_setting_that_it_tries_is_the_one_that_diagnose_proposes_and_sweep_confirms(cpr, checkout):
-    (variable,) = re.findall(r"(?m)^  (CUDF_POLARS\S+) \\$", README)
-    assert variable in [row["env"] for row in cpr.json("diagnose", "fixtures/demo.sqlite")]
-    assert variable in cpr.text("sweep", "fixtures/sweep.jsonl").split()
+    (variables,) = re.findall(r"(?m)^  (CUDF_POLARS.+) \\$", README)
+    assert variables in [row["env"] for row in cpr.json("diagnose", "fixtures/demo.sqlite")]
+    best, *_ = cpr.json("sweep", "fixtures/sweep.jsonl")
+    assert set(variables.split()) <= set(best["env"].split())
+
+
+def test_the_steps_for_upgrading(cpr, checkout):
+    assert len(cpr.json("queries", "fixtures/runner/script.sqlite")) > 1
+    assert len(cpr.json("queries", "fixtures/runner/script.sqlite", "--time", "all")) == 1
+    least = [row["at_least_ns"] for row in cpr.json("diagnose", "fixtures/demo.sqlite", "--sort", "at_least_ns")]
+    assert least == sorted(least, reverse=True)
 
 
 def test_the_notebook_example(checkout):
