@@ -11,7 +11,8 @@
 # SPDX-License-Identifier: Apache-2.0
 """Say which operator of a cudf-polars run took the time, why, and what changed.
 
-    uv run cpr.py diagnose report.nsys-rep         what to fix first, and what that would gain
+    uv run cpr.py diagnose report.nsys-rep         what to fix first
+    uv run cpr.py whatif report.nsys-rep           what speeding it up would gain
     uv run cpr.py summary report.nsys-rep          time per operator
     uv run cpr.py io --query 0 --iteration 1       scan throughput
     uv run cpr.py compare base.nsys-rep new.nsys-rep --gate
@@ -10147,17 +10148,22 @@ def gains(
     def per_pass_of(time: pl.Expr) -> pl.Expr:
         return (time * pl.col("weight")).sum()
 
-    kept_share = (pl.col("after_ns") / pl.col("base_ns")).fill_nan(1)
+    # Faster work can change who comes first, and so lose time. That is luck, which a real run would not repeat.
+    speedups = pl.Series([change.speedup for change in changes], dtype=pl.Float64)
+    replayed_share = (pl.col("after_ns") / pl.col("base_ns")).fill_nan(1)
+    is_faster = pl.lit(speedups).gather("change") >= 1
+    kept_share = pl.when(is_faster).then(replayed_share.clip(0, 1)).otherwise(replayed_share.clip(lower_bound=1))
+    rows = rows.with_columns(kept_share=kept_share)
     totals = grouped(
         rows.unique(["change", "window"]).sort("window"),
         keys,
         before_ns=rounded(per_pass_of(pl.col("recorded_ns"))),
-        saved_ns=rounded(per_pass_of(pl.col("recorded_ns") * (1 - kept_share))),
+        saved_ns=rounded(per_pass_of(pl.col("recorded_ns") * (1 - pl.col("kept_share")))),
         base_ns=per_pass_of(pl.col("base_ns")),
         is_merged=pl.col("is_merged").any(),
     )
     totals = totals.with_columns(
-        speedup=pl.Series([change.speedup for change in changes], dtype=pl.Float64).gather(totals["change"]),
+        speedup=speedups.gather(totals["change"]),
         after_ns=pl.col("before_ns") - pl.col("saved_ns"),
         saved_pct=percent(pl.col("saved_ns"), pl.col("before_ns")),
         replay_error_pct=percent(rounded(pl.col("base_ns")) - pl.col("before_ns"), pl.col("before_ns")),
@@ -14270,7 +14276,9 @@ def timeline_view(trace: Trace, selection: Selection, display: Display) -> Docum
 
     if selection.path:
         path = window_path(trace, window=window["window"])
-        shown = [key for key in PATH_KEYS if path[key].count() and (key != "process" or len(trace.processes) > 1)]
+        hidden = ["start_ns"] if len(trace.processes) > 1 else ["start_ns", "process"]
+        since_start = computed_cell("Start", lambda row: row["start_ns"] - bounds.start, "ns", "start_ns")
+        shown: list[str | Cell] = [since_start, *(key for key in PATH_KEYS if path[key].count() and key not in hidden)]
         table = arranged(Table(path, ("start_ns",), shown=shown, default_limit=40), display)
         notes += replay_notes(trace, windows.filter(window=window["window"]))
         return Document(table, itertools.chain(chart(spans), ["", table]), notes, about=about)
