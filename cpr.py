@@ -1397,6 +1397,11 @@ def is_operator() -> pl.Expr:
     return pl.col("role") == "operator"
 
 
+def is_function(pattern: str) -> pl.Expr:
+    """Whether a CUDA call's or an OS call's function matches a regular expression."""
+    return pl.col("function").cast(pl.String).str.contains(pattern)
+
+
 def has_label(domain: str, *labels: str) -> pl.Expr:
     return (pl.col("domain") == domain) & pl.col("label").is_in(labels)
 
@@ -5090,9 +5095,7 @@ def usual_export(report: Path, storage: Storage) -> Located:
     for place in near + far:
         state = export_state(place, report)
         if state == ExportState.FRESH:
-            return Located(
-                place, known_complete=not place.is_dir()
-            )  # a folder can lose a small table on its way, unnoticed
+            return Located(place, known_complete=not place.is_dir())  # a folder can lose a small table unnoticed
         if state != ExportState.ABSENT:
             unfit[place] = state
     for place, state in unfit.items():
@@ -5439,10 +5442,7 @@ class Capture(CachedTables):
         super().__init__(source, storage)
         self.prepare = prepare
         mode = source.stat().st_mode
-        self.readers = (
-            bool(mode & 0o004),
-            bool(mode & 0o040),
-        )  # whether everyone may read it, and whether its group may
+        self.readers = (bool(mode & 0o004), bool(mode & 0o040))  # whether everyone may read it, and its group
         if entry := self.cached_for_report():
             self.adopt(entry)
             return
@@ -7186,15 +7186,13 @@ def stream_jobs(events: ScopeEvents) -> tuple[pl.DataFrame, pl.DataFrame]:
     work = work.with_columns(issued=pl.col("launch").cum_max().over("queue"))
     calls = events.calls.filter(pl.col("stream").is_not_null() | pl.col("event").is_not_null())
     calls = attach(attach(calls, queues, keys), dense_ids(calls, "scope", "event"), ["scope", "event"])
-    is_record = pl.col("function").cast(pl.String).str.contains("EventRecord")
+    is_record = is_function("EventRecord")
     # Ids of events are reused, so a wait is for the latest record before it.
     records = calls.filter(is_record)
     calls = with_last(
         calls.filter(~is_record), "start", records, "start", by="id", record_queue="queue", record="start"
     )
-    markers = calls.filter(pl.col("function").cast(pl.String).str.contains("StreamWaitEvent")).drop_nulls(
-        ["queue", "record"]
-    )
+    markers = calls.filter(is_function("StreamWaitEvent")).drop_nulls(["queue", "record"])
     markers = markers.select(
         "scope", "lane", "queue", "record_queue", "record", "start", end="start", launch="start", issued="start"
     )
@@ -7355,9 +7353,7 @@ def stream_waits(calls: pl.DataFrame, named: pl.DataFrame, jobs: pl.DataFrame) -
     named = named.filter(kind="sync").with_columns(
         queue=pl.coalesce("record_queue", "queue"), issued_by=pl.coalesce("record", "start"), inferred=False
     )
-    unnamed = calls.filter(
-        pl.col("function").cast(pl.String).str.contains("StreamSynchronize"), pl.col("stream").is_null()
-    )
+    unnamed = calls.filter(is_function("StreamSynchronize"), pl.col("stream").is_null())
     unnamed = with_last(unnamed, "start", jobs, "launch", by="lane", queue="queue")
     syncs = pl.concat([named, unnamed.with_columns(issued_by="start", inferred=True)], how="diagonal_relaxed")
     syncs = with_last(syncs, "issued_by", jobs, "issued", by="queue", source_job="job")
@@ -7369,7 +7365,7 @@ def device_waits(calls: pl.DataFrame, jobs: pl.DataFrame) -> pl.DataFrame:
 
     Each waits for the streams that got work since the call before it, and for the job of all that ends last.
     """
-    barriers = calls.filter(pl.col("function").cast(pl.String).str.contains(DEVICE_WAIT))
+    barriers = calls.filter(is_function(DEVICE_WAIT))
     if not len(barriers):
         return waits_for_jobs(barriers.with_columns(source_job=pl.lit(None, pl.UInt32)), jobs, inferred=False)
     work = jobs.drop_nulls("unit").select("job", "scope", "queue", "issued", "end")
@@ -7411,9 +7407,8 @@ def inferred_call_waits(calls: pl.DataFrame, jobs: pl.DataFrame, known: pl.DataF
     long_calls = attach(long_calls, launches, ["call"]).with_columns(end=pl.coalesce("handed_over", "end"))
     explained = known.join(long_calls.select("call", "end"), on="call").filter(pl.col("until") <= pl.col("end"))
     long_calls = attach(long_calls, explained.group_by("call").agg(pl.max("until")), ["call"])
-    long_calls = long_calls.with_columns(began="start", start=pl.coalesce("until", "start")).filter(
-        length() >= LONG_CALL_NS
-    )
+    long_calls = long_calls.with_columns(began="start", start=pl.coalesce("until", "start"))
+    long_calls = long_calls.filter(length() >= LONG_CALL_NS)
     tail = pl.col("end") - pl.col("at")
     ended_just_before = (tail <= WAKE_UP_NS) & (tail <= 2 * NEGLIGIBLE * length())
 
@@ -7478,9 +7473,8 @@ def task_waits(events: ScopeEvents, blocks: pl.DataFrame) -> pl.DataFrame:
     # The scan waits from the last thing that it did itself before the task ended.
     ends = tasks.filter(pl.col("end") <= pl.col("deadline"), pl.col("deadline") < FOREVER)
     ends = ends.select(lane="asker", source_lane="lane", at="end", returned="returned")
-    doings = pl.concat(rows.select("lane", "start", "end") for rows in (events.calls, requests)).join(
-        ends, on="lane", how="semi"
-    )
+    doings = pl.concat(rows.select("lane", "start", "end") for rows in (events.calls, requests))
+    doings = doings.join(ends, on="lane", how="semi")
     ends = with_last(ends, "at", doings, "start", by="lane", busy_until="end")
     since = pl.max_horizontal("returned", "busy_until")
     endings = ends.select(
@@ -7491,14 +7485,14 @@ def task_waits(events: ScopeEvents, blocks: pl.DataFrame) -> pl.DataFrame:
 
 def sleeps_of(events: ScopeEvents) -> pl.DataFrame:
     """The OS calls in which a thread waits for another. One inside a CUDA call is that call's affair."""
-    sleeps = events.os_calls.filter(pl.col("function").cast(pl.String).str.contains(OS_WAIT), length() >= PROMPT_NS)
+    sleeps = events.os_calls.filter(is_function(OS_WAIT), length() >= PROMPT_NS)
     sleeps = with_last(sleeps, "start", events.calls, "start", by="lane", call_end="end")
     return sleeps.filter(pl.col("call_end").fill_null(0) <= pl.col("start")).drop("call_end")
 
 
 def finishes_of(events: ScopeEvents, sleeps: pl.DataFrame) -> pl.DataFrame:
     """The `scope`, `lane` and `end` of all that a thread can have finished when it wakes another."""
-    reads = events.os_calls.filter(pl.col("function").cast(pl.String).str.contains(FILE_READ))
+    reads = events.os_calls.filter(is_function(FILE_READ))
     spans = (events.ranges, events.calls, reads, sleeps.with_columns(end="start"))
     return pl.concat(rows.select("scope", "lane", "end") for rows in spans).filter(pl.col("end") > 0)
 
@@ -7520,7 +7514,7 @@ def blocks_of(events: ScopeEvents) -> pl.DataFrame:
     keys = ["scope", "lane", "start", "end"]
     ranges = events.ranges.select(*keys, "is_task", is_range=True).sort("lane", "start", -pl.col("end"))
     ranges = ranges.filter((pl.col("start") >= pl.col("end").cum_max().shift().over("lane")).fill_null(True))
-    reads = events.os_calls.filter(pl.col("function").cast(pl.String).str.contains(FILE_READ))
+    reads = events.os_calls.filter(is_function(FILE_READ))
     others = pl.concat([events.calls.select(keys), reads.select(keys)])
     others = with_last(others, "start", ranges, "start", by="lane", range_end="end")
     others = others.filter(pl.col("range_end").fill_null(-1) < pl.col("end")).select(
@@ -7559,9 +7553,8 @@ def wake_ups(blocks: pl.DataFrame, finishes: pl.DataFrame) -> pl.DataFrame:
     finished something near its end. A thread that has no ranges is else started by one that is in a range then.
     """
     pause = pl.col("start") - pl.col("previous_end")
-    begun = blocks.with_columns(is_helper=~pl.col("is_range").any().over("lane")).filter(
-        pause >= WAKE_UP_NS, is_range=False
-    )
+    begun = blocks.with_columns(is_helper=~pl.col("is_range").any().over("lane"))
+    begun = begun.filter(pause >= WAKE_UP_NS, is_range=False)
     begun = with_last_elsewhere(begun, "start", finishes)
     in_ranges = blocks.filter("is_range", is_task=False).sort("start")
     in_ranges = in_ranges.filter(pl.col("end") == pl.col("end").cum_max().over("scope"))
@@ -7620,7 +7613,7 @@ def thread_segments(events: ScopeEvents, waits: pl.DataFrame, lanes: pl.DataFram
         return np.asarray(rows["lane"].to_numpy().astype(np.int64) * width + rows[time].to_numpy())
 
     helpers = waits.filter("is_helped").select(lane="source_lane")
-    reads = events.os_calls.filter(pl.col("function").cast(pl.String).str.contains(FILE_READ))
+    reads = events.os_calls.filter(is_function(FILE_READ))
     reads = reads.join(helpers, on="lane", how="semi")
     reading = Pieces.union_of(places(reads, "start"), places(reads, "end"))
     idle = Pieces.union_of(places(waits, "since"), places(waits, "until"))
@@ -7712,12 +7705,9 @@ class Graph:
         )
         steps = grouped(starts, ["lane", "until"], since=pl.min("since")).rename({"until": "start"})
         # A wait that ends later can have begun earlier.
-        since = pl.max_horizontal(pl.col("since").cum_min(reverse=True), pl.col("start").shift(fill_value=0)).over(
-            "lane"
-        )
-        return attach(steps.with_columns(since=since), self.lanes.select("lane", "scope"), ["lane"]).with_row_index(
-            "step"
-        )
+        since = pl.max_horizontal(pl.col("since").cum_min(reverse=True), pl.col("start").shift(fill_value=0))
+        steps = steps.with_columns(since=since.over("lane")).with_row_index("step")
+        return attach(steps, self.lanes.select("lane", "scope"), ["lane"])
 
     def add_helped_operators(self, events: ScopeEvents) -> None:
         if not self.waits["is_helped"].any():
@@ -9393,7 +9383,7 @@ def startup_calls(trace: Trace) -> pl.DataFrame:
     long_calls = calls.filter(is_long).collect()
     if not len(long_calls):
         return long_calls.drop("function")
-    counts = calls.filter(is_long | ~pl.col("function").cast(pl.String).str.contains(ONLY_ASKS))
+    counts = calls.filter(is_long | ~is_function(ONLY_ASKS))
     firsts = counts.group_by("process").agg(pl.min("start")).collect()
     return long_calls.join(firsts, on=["process", "start"], how="semi").drop("function")
 
@@ -9876,9 +9866,8 @@ def scope_events(coder: CauseCoder, windows: pl.DataFrame) -> ScopeEvents:
         events = events.with_columns(*times, place=place, is_cut=(pl.col("end") > limit) & bool(trace.windows))
         return events.with_columns(pl.col("launch") - origin) if "launch" in events else events
 
-    is_request = (pl.col("domain") == trace.rules.kvikio_domain) & pl.col("label").str.contains(
-        r"Handle::p(read|write)\b"
-    )
+    is_of_kvikio = pl.col("domain") == trace.rules.kvikio_domain
+    is_request = is_of_kvikio & pl.col("label").str.contains(r"Handle::p(read|write)\b")
     on_thread = ["process", "thread", "start", "end"]
     ranges = coder.coded_ranges(bounds).filter(pl.col("cause") != CAUSE_CODES[NO_CAUSE])
     ranges = ranges.select(
@@ -9907,19 +9896,14 @@ def scope_events(coder: CauseCoder, windows: pl.DataFrame) -> ScopeEvents:
         return rows.drop("place").with_columns(scope=scope, process=scope)  # `thread_causes` keeps processes apart
 
     tables = {name: with_scopes(rows) for name, rows in tables.items()}
-    tables["stretches"] = thread_causes(tables["ranges"], with_scopes(pieces)).with_columns(
-        scope=pl.col("process").cast(pl.UInt32)
-    )
+    stretches = thread_causes(tables["ranges"], with_scopes(pieces))
+    tables["stretches"] = stretches.with_columns(scope=pl.col("process").cast(pl.UInt32))
     thread_key = ThreadAxis.thread_key()
-    lanes = (
-        pl.concat(rows.drop_nulls("thread").select(key=thread_key.unique()) for rows in tables.values())["key"]
-        .unique()
-        .sort()
-    )
+    thread_keys = pl.concat(rows.drop_nulls("thread").select(thread_key.unique()) for rows in tables.values())
+    lanes = thread_keys.to_series().unique().sort()
     for name, rows in tables.items():
-        lane = pl.when(pl.col("thread").is_not_null()).then(
-            pl.lit(lanes.search_sorted(rows.select(thread_key).to_series()))
-        )
+        numbers = lanes.search_sorted(rows.select(thread_key).to_series())
+        lane = pl.when(pl.col("thread").is_not_null()).then(numbers)
         tables[name] = rows.with_columns(lane=lane).drop("process", "thread")
     work = tables.pop("work")
     threads = pl.DataFrame({"thread": lanes % 2**ThreadAxis.THREAD_BITS})
@@ -10089,9 +10073,8 @@ def pace_of(coder: CauseCoder, graph: Graph, change: Change) -> Pace:
         def pace(cause: pl.Expr) -> pl.Expr:
             return pl.when(cause.is_in(codes), is_of_operator, is_of_kernel).then(1 / change.speedup).otherwise(1.0)
 
-        mixed_pace = (1 - pl.col("migrating")) * pace(pl.col("cause")) + pl.col("migrating") * pace(
-            cause_code("migration")
-        )
+        migrating = pl.col("migrating")
+        mixed_pace = (1 - migrating) * pace(pl.col("cause")) + migrating * pace(cause_code("migration"))
         return rows.select(pl.when(has_cause("startup")).then(0.0).otherwise(mixed_pace)).to_series().to_numpy()
 
     takes_any = change.kernels is None
@@ -13216,9 +13199,7 @@ def use_a_pool(case: Case) -> Advice | None:
     without_a_pool = r"cuda(Malloc|Free)|cuMem(Alloc|Free)"
     plain = [call for call in case.all_of("call") if re.fullmatch(without_a_pool, call.name or "")]
     calls = sum(call.number for call in plain)
-    own_ns = sum(
-        call.time_ns - call.held_ns for call in plain
-    )  # a pool would not shorten the work that they waited for
+    own_ns = sum(call.time_ns - call.held_ns for call in plain)  # a pool would not shorten what they waited for
     if calls < 10 or own_ns <= sum(call.time_ns - call.held_ns for call in case.all_of("call")) / 2:
         return None
     return Advice(
@@ -19618,9 +19599,8 @@ def with_lists_joined(words: Sequence[str]) -> list[str]:
     joined_words: list[str] = []
     for word in words:
         flag, value = ["", "", *joined_words][-2:]
-        continues_a_list = flag in ("--query", "--iteration", "--exclude", "--cause", "--faster") and value.endswith(
-            ","
-        )
+        takes_a_list = flag in ("--query", "--iteration", "--exclude", "--cause", "--faster")
+        continues_a_list = takes_a_list and value.endswith(",")
         if continues_a_list and not word.startswith("-") and not os.path.exists(word):
             joined_words[-1] += word
         elif flag in ("--query", "--iteration") and word.isdecimal() and not os.path.exists(word):
