@@ -14,6 +14,13 @@ DECOMPRESS = "CUPTI_ACTIVITY_KIND_MEM_DECOMPRESS"
 SAMPLES = "COMPOSITE_EVENTS"
 CALL_CHAINS = "SAMPLING_CALLCHAINS"
 OS_CALLS = "OSRT_API"
+SYNCHRONIZATION = "CUPTI_ACTIVITY_KIND_SYNCHRONIZATION"
+CUDA_EVENT = "CUPTI_ACTIVITY_KIND_CUDA_EVENT"
+METRICS = "GPU_METRICS"
+METRIC_NAMES = "TARGET_INFO_GPU_METRICS"
+
+MS = 1_000_000
+NO_ID = 2**32 - 1  # CUPTI's id of no stream or event
 
 ON_GPU = "start end deviceId contextId greenContextId streamId correlationId globalPid"
 # The columns of the big tables are all there, so that rows are as wide as real ones and `nsys stats` can read them.
@@ -72,6 +79,9 @@ class Run:
     counted per process, as nsys does.
     """
 
+    ns = 1  # in the unit of its times
+    launch_delay = 2
+
     def __init__(self, utc=None, inline=False):
         """`utc` is when the recording began. With `inline`, labels are stored in their rows and not in `StringIds`."""
         self.inline = inline
@@ -128,6 +138,10 @@ class Run:
         """Add a read of a local file."""
         return self.transfer("FileHandle::pread", start, size, **more)
 
+    def task(self, start, end, request=None, **where):
+        """Add a task of kvikio's pool. Its payload is the number of the request that it is a part of."""
+        return self.range("task", start, end, domain="libkvikio", uint64Value=request, **where)
+
     def spill(self, start, end, size=None, **where):
         """Add a spill. With a size, add the mark that the shuffler leaves too."""
         self.range("rapidsmpf::SpillManager::spill", start, end, domain="rapidsmpf", **where)
@@ -145,9 +159,32 @@ class Run:
         ids = {"globalTid": global_id(process, thread), "correlationId": self.correlations[process]}
         return self.add(API, start=start, end=end, eventClass=0, nameId=self.string(name), returnValue=0, **ids)
 
-    def sync(self, start, end, **where):
-        """Add a wait for a stream."""
-        return self.call("cudaStreamSynchronize_v3020", start, end, **where)
+    def call_about(self, table, name, start, end, *, stream=NO_ID, event=NO_ID, process=1, thread=1):
+        """Add a CUDA call, and the row of another table that says which stream and event it is about."""
+        self.call(name, start, end, process=process, thread=thread)
+        ids = {"correlationId": self.correlations[process], "globalPid": global_id(process)}
+        times = {"start": start, "end": end, "syncType": 0} if table == SYNCHRONIZATION else {}
+        return self.add(table, streamId=stream, eventId=event, **ids, **times)
+
+    def sync(self, start, end, *, stream=None, **where):
+        """Add a wait for a stream. Without `stream`, the report does not say which."""
+        if stream is None:
+            return self.call("cudaStreamSynchronize_v3020", start, end, **where)
+        return self.call_about(SYNCHRONIZATION, "cudaStreamSynchronize_v3020", start, end, stream=stream, **where)
+
+    def record_event(self, at, event, stream, **where):
+        """Add a call that puts an event after a stream's work so far."""
+        ids = {"stream": stream, "event": event}
+        return self.call_about(CUDA_EVENT, "cudaEventRecord_v3020", at, at + self.ns, **ids, **where)
+
+    def stream_waits(self, at, event, stream, **where):
+        """Add a call that makes a stream's later work wait for an event."""
+        ids = {"stream": stream, "event": event}
+        return self.call_about(SYNCHRONIZATION, "cudaStreamWaitEvent_v3020", at, at + self.ns, **ids, **where)
+
+    def event_sync(self, start, end, event, **where):
+        """Add a thread's wait for an event."""
+        return self.call_about(SYNCHRONIZATION, "cudaEventSynchronize_v3020", start, end, event=event, **where)
 
     def loading(self, start, end, *, name="Runtime Triggered Module Loading", kind=0, process=1, thread=1):
         """Add one of CUPTI's overheads, by default the loading of a module."""
@@ -176,9 +213,9 @@ class Run:
         if launch is None:
             self.correlations[process] += 1
         elif launch != "again":
-            self.call(api, launch, launch + 1, process=process, thread=thread)
+            self.call(api, launch, launch + self.ns, process=process, thread=thread)
         if start is None:
-            start = launch + 2
+            start = launch + self.launch_delay
         ids = {"correlationId": self.correlations[process], "globalPid": global_id(process), "contextId": 1}
         return self.add(table, start=start, end=start + took, deviceId=device, streamId=stream, **ids | columns)
 
@@ -220,6 +257,17 @@ class Run:
         columns = {"copyKind": kind, "srcKind": 7, "dstKind": 7, "migrationCause": cause, "correlationId": 0}
         return self.work(MEMCPY, api=None, launch=None, took=took, start=start, bytes=size, **columns, **where)
 
+    def metric(self, name, times, value, *, gpu=0):
+        """Add samples of one of a GPU's metrics, in percent of its peak. Each GPU numbers its metrics in its own way."""
+        source = 1 << 48 | 3 << 8 | gpu
+        numbers = {row["metricName"]: row["metricId"] for row in self.rows[METRIC_NAMES] if row["typeId"] == source}
+        if name not in numbers:
+            numbers[name] = len(numbers)
+            self.add(METRIC_NAMES, typeId=source, metricId=numbers[name], metricName=name)
+        for time in times:
+            self.add(METRICS, timestamp=time, typeId=source, metricId=numbers[name], value=value)
+        return self
+
     # ---- The rest of the host
 
     def sample(self, at, function, *, module="/usr/lib/libc.so.6", process=1, thread=1):
@@ -242,6 +290,16 @@ class Run:
     def printed(self, text):
         """Add the program's output."""
         return self.add("ProcessStreams", contentId=self.string(text))
+
+    def started_as(self, *command, **variables):
+        """Add the profiled command and its environment."""
+        program, *arguments = command
+        self.add("META_DATA_CAPTURE", name="PROCESS_0:COMMAND", value=program)
+        for number, argument in enumerate(arguments):
+            self.add("META_DATA_CAPTURE", name=f"PROCESS_0:ARGUMENT_{number}", value=argument)
+        for name, value in variables.items():
+            self.add("META_DATA_CAPTURE", name="PROCESS_0:ENVIRONMENT_VARIABLE", value=f'{name}="{value}"')
+        return self
 
     def gpu(self, number, name, process=1, uuid="", sms=None):
         """Add a physical GPU, which the process sees as its device 0."""
@@ -290,6 +348,20 @@ class Run:
             columns = {key: [row.get(key) for row in rows] for key in keys_of(rows)}
             pq.write_table(pa.table(columns), folder / f"{table}.parquet", row_group_size=16)
         return folder
+
+
+class InMs(Run):
+    """A run whose times are given in ms. Waits are inferred only at such a scale.
+
+    A launch still takes 1 ns, and its work starts at once.
+    """
+
+    ns = 1 / MS
+    launch_delay = 0
+
+    def add(self, table, **row):
+        in_ns = {key: round(row[key] * MS) for key in ("start", "end", "timestamp") if row.get(key) is not None}
+        return super().add(table, **row | in_ns)
 
 
 class Suite(Run):

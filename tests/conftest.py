@@ -86,6 +86,12 @@ def cpr(capsys, tmp_path):
 
 
 @pytest.fixture
+def saved(tmp_path):
+    """A function that saves a run, so that several commands share its cache."""
+    return lambda run, name="report": run.save(tmp_path / f"{name}.sqlite")
+
+
+@pytest.fixture
 def script():
     """The command that runs cpr.py as a program."""
     return [sys.executable, str(ROOT / "cpr.py")]

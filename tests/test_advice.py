@@ -73,17 +73,11 @@ def change(row):
     return (row["setting"], row["current"], row["proposed"])
 
 
-@pytest.fixture
-def saved(tmp_path):
-    """A function that saves a run, so that several commands share its cache."""
-    return lambda run: run.save(tmp_path / "report.sqlite")
-
-
 # ---- Paid once
 
 
-def test_one_long_call_is_cuda_starting_up_and_no_reason_for_a_pool(cpr):
-    run = Run().range("step", 0, 200 * MS).call("cudaMalloc", 0, 101 * MS).call("cudaStreamCreate", 101 * MS, 190 * MS)
+def test_one_long_call_is_paid_once_and_no_reason_for_a_pool(cpr):
+    run = Run().range("step", 0, 200 * MS).call("cudaMalloc", 0, 99 * MS).call("cudaStreamCreate", 99 * MS, 190 * MS)
     for at in range(20):
         run.call("cudaFree", 190 * MS + at, 190 * MS + at + 1)
     rows = {row["cause"]: row for row in cpr.json("diagnose", run)}
@@ -106,7 +100,7 @@ def test_a_call_is_paid_once_if_it_is_over_four_fifths_of_its_cause(cpr):
 def test_a_call_that_a_warm_iteration_repeats_is_not_paid_once(cpr, saved):
     run = Suite()
     for allocating in (90, 2, 2):
-        run.iteration().call("cudaMalloc", 0, allocating).call("cudaHostAlloc", 0, 90, thread=2)
+        run.iteration(took=200).call("cudaMalloc", 0, allocating).call("cudaHostAlloc", 100, 190)
     report = saved(run)
     assert says(finding(cpr, "alloc", report, "--iteration", 0), "warm up")
     assert finding(cpr, "pinned", report, "--iteration", 0)["advice"] is None
@@ -287,7 +281,7 @@ def test_the_demos_page_gives_each_variable_one_value(cpr, fixture):
 def test_the_transport_is_that_of_the_query_that_gains_most(cpr, top_path, other_path, transport):
     run = streaming()
     scans(run.iteration(1), 2, path=top_path, took=30)
-    scans(run.iteration(2), 2, path=other_path).busy(0, 95)  # the longer scans, but kernels hide them
+    scans(run.iteration(2), 2, path=other_path, took=45).busy(0, 100)  # the longer scans, but a kernel hides them
     row = finding(cpr, "scan", run, results=logged(run, executor=limits(2, 2)))
     assert row["top_query"] == 1
     assert says(row, f"limit of 2 {transport} reads")
@@ -552,11 +546,14 @@ def test_a_kernel_with_fewer_blocks_than_sms_cannot_fill_the_gpu(cpr):
 
 def test_any_other_kernel_gets_the_command_that_profiles_it(cpr):
     run = Suite().add("META_DATA_CAPTURE", name="PROCESS_0:COMMAND", value="python")
-    run.iteration("kernel").range("Sort", 0, 5).kernel("probe", 0, 10).kernel("scatter", 1, 20, start=12)
-    run.range("Join", 5, 9).kernel("probe", 5, 50, start=40, blocks=1)  # small, but the GPU's size is not recorded
-    run.iteration("graph").graph(0, 90)
-    run.iteration("engine").decompress(0, 90)
+    run.iteration("kernel", took=90 * MS).range("Sort", 0, 5).kernel("probe", 0, 10 * MS)
+    run.kernel("scatter", 1, 20 * MS, start=12 * MS)
+    run.range("Join", 5, 9).kernel("probe", 5, 50 * MS, start=32 * MS, blocks=1)  # the GPU's size is not recorded
+    run.iteration("graph", took=90 * MS).graph(0, 80 * MS)
+    run.iteration("engine", took=90 * MS).decompress(0, 80 * MS)
+    run.iteration("tiny", took=10_000).kernel("probe", 0, 9_000)  # little more than any kernel takes
     rows = by_query(cpr, "kernel", run)
+    assert rows["tiny"]["advice"] is None
     assert rows["graph"]["advice"] is None
     assert rows["engine"]["advice"] is None
 

@@ -193,7 +193,11 @@ def test_bytes_without_a_scan_have_no_rate(cpr):
 @pytest.mark.parametrize("command", ["queries", "idle", "kernels", "copies", "api", "io", "diagnose", "info"])
 def test_a_healthy_run_gets_no_note(cpr, command):
     with_client = Simulation(processes=2).suite(2, 3).range("collect_statistics", 1_000_100, 1_000_200, process=9)
-    assert [cpr(command, run).err for run in (with_client, host_bound())] == ["", ""]
+    assert cpr(command, host_bound()).err == ""
+    notes = cpr(command, with_client).err.splitlines()
+    if command == "diagnose":  # no recording of ranks that shuffle can avoid this one
+        assert "Waits between ranks are not recorded" in notes.pop()
+    assert notes == []
 
 
 @pytest.mark.parametrize("lost", [KERNEL, API, NVTX])

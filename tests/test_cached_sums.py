@@ -15,6 +15,7 @@ QUESTIONS = [
     "kernels",
     "kernels --detail",
     "copies",
+    "copies --detail",
     "api --by operator,function",
     "cpu",
     "cpu --os",
@@ -22,7 +23,6 @@ QUESTIONS = [
     "idle",
     "idle --by operator",
     "idle --gaps --limit 5",
-    "diagnose",
 ]
 
 
@@ -74,6 +74,37 @@ def test_a_repeated_or_refiltered_question_reads_no_events_and_has_the_same_answ
 
     opened.clear()
     assert [cpr.json(*words, *selection) for selection in selections] == uncached
+    assert opened & EVENT_TABLES == set()
+
+
+PATH_QUESTIONS = ["diagnose", "whatif", "whatif --operator Join --faster 3", "timeline --path"]
+
+
+@pytest.mark.parametrize("question", PATH_QUESTIONS)
+def test_a_repeated_question_about_the_path_reads_no_events(cpr, export, opened, question):
+    words = [*question.split(), export]
+    first = cpr.json(*words)
+    assert opened & EVENT_TABLES
+    opened.clear()
+    assert cpr.json(*words) == first
+    assert opened & EVENT_TABLES == set()
+
+
+@pytest.mark.parametrize("question", PATH_QUESTIONS)
+def test_a_cached_path_answers_for_no_other_selection(cpr, export, question):
+    words = [*question.split(), export]
+    selections = [["--query", 1], ["--query", 2], ["--query", 1, "--iteration", 0]]
+    uncached = [cpr.json(*words, *selection, "--no-parquet-cache") for selection in selections]
+    assert len(set(map(str, uncached))) == len(selections)
+    assert [cpr.json(*words, *selection) for selection in selections] == uncached
+
+
+def test_diagnosing_one_query_of_a_diagnosed_suite_reads_no_events(cpr, export, opened):
+    """Its paths are among those that were found already. Only other iterations need a new graph."""
+    cpr.json("diagnose", export)
+    opened.clear()
+    for selection in (["--query", 2], ["--warm"], []):
+        cpr.json("diagnose", export, *selection)
     assert opened & EVENT_TABLES == set()
 
 

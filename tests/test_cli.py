@@ -26,7 +26,7 @@ def test_help_fits_a_terminal_and_its_examples_parse(cpr, monkeypatch, name):
     for example in (line for line in lines if line.startswith("  cpr ")):
         command_line, *_redirection = re.split(r" [|>] ", example)
         _program, *words = shlex.split(command_line)
-        if "--help" in words:
+        if {"--help", "-h"} & set(words):
             assert cpr.text(*words).startswith("usage: cpr")
         else:
             assert product.parse_command_line(words)["command"]
@@ -87,7 +87,7 @@ def test_a_table_says_what_it_left_out_and_other_formats_leave_nothing(cpr):
         (["summary", "--window", "("], "not a regular expression"),
         (["summary", "--nope"], "does not take --nope"),
         (["idle", "--gaps", "--by", "operator"], "--gaps lists single gaps"),
-        (["schema"], "choose from diagnose, queries"),
+        (["schema"], "choose from diagnose, whatif, queries"),
         (["sumary"], "try `cpr summary`"),
         (["ncu", "."], "try `cpr ncu command .`"),
         (["summary", "--qeury", "1"], "try --query"),

@@ -27,6 +27,7 @@ def test_every_key(cpr):
         ("base_spilled_bytes", None),
         ("new_spilled_bytes", None),
         ("strategy_change", None),
+        ("description", None),
     ]
 
 

@@ -18,22 +18,23 @@ import cpr as product
 OUTPUT = "--format --sort --limit"
 CACHE = "--parquet-cache --no-parquet-cache --use-cache --no-use-cache"
 EXPORT = f"--no-export --force-export --export-type --ignore-memory-limit {CACHE}"
-LABELS = "--window --domain --kvikio-domain --exclude"
+LABELS = "--window --time --domain --kvikio-domain --exclude"
 RUNS = f"--query --warm --warmup {LABELS} {EXPORT}"
 RUN = f"--iteration --sqlite {RUNS}"
 LAUNCH = f"--launch --kernel --nvtx-range --grid --block --domain {CACHE}"
 FLAGS = {
     "diagnose": f"--by --results {RUN}",
+    "whatif": f"--by --cause --operator --kernel --faster {RUN}",
     "queries": f"--by {RUN}",
     "summary": f"--by --detail --total --mean --all-types {RUN}",
     "io": f"--by --mean {RUN}",
     "kernels": f"--by --operator --kernel --detail --full-names --pattern --mean {RUN}",
-    "copies": f"--by --mean {RUN}",
+    "copies": f"--by --detail --mean {RUN}",
     "api": f"--by --mean {RUN}",
     "cpu": f"--by --os --mean {RUN}",
     "memory": f"--by {RUN}",
     "idle": f"--by --gaps --mean {RUN}",
-    "timeline": RUN,
+    "timeline": f"--path {RUN}",
     "compare": f"--by --gate --threshold --drift --ignore-setup --full-names {RUNS}",
     "trend": f"--by --threshold {RUNS}",
     "sweep": f"--by --base --threshold --drift --ignore-setup {RUNS}",
@@ -57,6 +58,7 @@ FLAGS = {
 }
 DIMENSIONS = {  # what --by takes
     "diagnose host.sqlite": "cause query operator",
+    "whatif host.sqlite": "cause operator query",
     "io host.sqlite": "query iteration process file transport size",
     "kernels host.sqlite": "query iteration process device stream operator call kernel functor",
     "copies host.sqlite": "query iteration process device operator direction memory call source target reason",
@@ -67,15 +69,20 @@ DIMENSIONS = {  # what --by takes
 }
 KEYS = {  # those that golden.txt lacks
     "diagnose host.sqlite": "cause operator at_least_ns at_most_ns at_least_pct at_most_pct top_query evidence advice "
-    "command setting current proposed env",
-    "kernels host.sqlite --detail": "operator kernel count device_time_ns device_pct mean_ns max_ns blocks sm_fill_pct",
+    "command setting current proposed env critical_ns critical_pct",
+    "whatif host.sqlite": "cause speedup before_ns after_ns saved_ns saved_pct replay_error_pct",
+    "whatif host.sqlite --operator Join": "speedup before_ns after_ns saved_ns saved_pct replay_error_pct",
+    "timeline host.sqlite --path": "start_ns duration_ns process thread cause operator name inferred",
+    "kernels host.sqlite --detail": "operator kernel count device_time_ns device_pct mean_ns max_ns blocks sm_fill_pct "
+    "alone_pct dram_pct sm_issue_pct",
+    "copies host.sqlite --detail": "direction memory count bytes time_ns bytes_per_s pcie_pct",
     "cpu cpu.sqlite": "operator function samples samples_pct",
     "cpu cpu.sqlite --os": "operator function count host_time_ns max_ns",
     "compare demo.sqlite demo-slower.sqlite": "query base_ns new_ns change_pct low_pct high_pct base_n new_n verdict "
-    "top_operator base_spikes new_spikes base_spilled_bytes new_spilled_bytes strategy_change",
+    "top_operator base_spikes new_spikes base_spilled_bytes new_spilled_bytes strategy_change description",
     "compare runner/base.jsonl runner/version-26.02.jsonl --by setup": "name base new",
     "trend nights.jsonl": "query run before_ns after_ns change_pct verdict top_operator changed",
-    "sweep nights.jsonl": "polars runs total_ns change_pct low_pct high_pct verdict slower_queries spilled_bytes",
+    "sweep nights.jsonl": "polars runs total_ns change_pct low_pct high_pct verdict slower_queries spilled_bytes env",
     "sweep nights.jsonl --by query": "query polars median_ns change_pct verdict",
     "plan runner/traces.sqlite --results runner/traces.jsonl": "query node parent type detail decision count rows "
     "host_time_ns wall_time_ns device_time_ns wait_ns",
@@ -192,6 +199,9 @@ def test_the_keys_of_clean_and_of_the_envelope(cpr):
         ("timeline demo.sqlite --format svg", 0),
         ("timeline demo.sqlite --format perfetto", 0),
         ("schema ncu launches", 0),
+        ("whatif host.sqlite", 0),
+        ("whatif host.sqlite --operator Nope", 1),
+        ("whatif host.sqlite --faster 0", 2),
         ("html cpu.sqlite -o page.html", 0),
         ("compare demo.sqlite demo-slower.sqlite", 0),
         ("summary absent.sqlite", 1),

@@ -46,13 +46,17 @@ PLANTS = {
 
 
 def planted(plant, took=60, cold=0):
-    """Three iterations of a kernel of 20 ns, the cause, and a kernel of 10. At first the cause is longer by `cold`."""
+    """Three iterations of a kernel of 20 ns, the cause, and a kernel of 10. At first the cause is longer by `cold`.
+
+    One thread waits for each kernel, so all three are on the critical path.
+    """
     run = Suite()
     for cause_ns in (took + cold, took, took):
         end = 20 + cause_ns
         run.iteration(took=end + 10).range("Sort", 0, 1)
-        run.kernel("sort", 0, 20, start=0).kernel("sort", "again", 10, start=end)
+        run.kernel("sort", 0, 20, start=0).sync(1, 20)
         plant(run, end)
+        run.range("Sort", end, end + 1).kernel("sort", end, 10, start=end).sync(end + 1, end + 10)
     return run
 
 
@@ -60,6 +64,7 @@ def planted(plant, took=60, cold=0):
 def test_a_planted_cause_comes_first_and_its_command_runs(cpr, cause, operator):
     top = cpr.json("diagnose", planted(PLANTS[cause, operator]))[0]
     assert list(top.values())[:7] == [cause, operator, 60, 60, pytest.approx(200 / 3), pytest.approx(200 / 3), 1]
+    assert (top["critical_ns"], top["critical_pct"]) == (60, pytest.approx(200 / 3))
     evidence_without_a_time = {"host": "1 MapFunction range", "untraced": "no operator, CUDA call or GPU work"}
     assert evidence_without_a_time.get(cause, "60 ns") in top["evidence"]
     assert cpr.text(*words_of(top["command"]))
@@ -111,9 +116,9 @@ def test_a_new_cause_costs_one_row(tmp_path, capsys):
 def test_overlap_widens_the_bracket_and_a_busy_gpu_caps_it(cpr):
     run = Suite().iteration().busy(0, 95).range("Scan", 0, 97)
     assert cpr.rows("cause at_least_ns at_most_ns", "diagnose", run) == [
-        ("kernel", 0, 95),
         ("scan", 2, 5),
         ("untraced", 3, 3),
+        ("kernel", 0, 95),  # which nothing waited for
     ]
 
 
@@ -171,7 +176,8 @@ def test_processes_that_take_turns_are_no_ranks(cpr):
 def test_a_scan_and_the_pool_that_it_waits_for_are_one_finding_for_people(cpr, tmp_path):
     run = planted(lambda run, end: run.range("Scan", 20, end).range("task", 20, end, domain="libkvikio", thread=2))
     export = run.save(tmp_path / "r.sqlite")
-    assert cpr.rows("operator at_least_ns", "diagnose", export)[:2] == [("Scan", 0), (None, 0)]
+    rows = cpr.rows("cause operator at_least_ns at_most_ns", "diagnose", export)
+    assert [bracket for cause, *bracket in rows if cause == "scan"] == [["Scan", 0, 60], [None, 0, 60]]
     assert re.findall(r"Reading data +(.*)", cpr.text("diagnose", export)) == ["60 ns (67%)"]
 
 
@@ -196,11 +202,21 @@ def test_figures_are_warm_means_summed_over_queries(cpr, tmp_path):
 
 def test_the_table_ends_with_what_makes_a_cold_iteration_slower(cpr):
     text = cpr.text("diagnose", planted(PLANTS["load", "Select"], cold=500))
-    first_line, *_, last_line = text.splitlines()
+    first_line, *_, cold_line, command = text.splitlines()
     assert "One iteration of query 1 takes 90 ns" in first_line
-    assert "500 ns longer" in last_line
-    assert "Loading GPU code (+500 ns)" in last_line
-    assert "do not add their savings" in text
+    assert "500 ns longer" in cold_line
+    assert "Loading GPU code (+500 ns)" in cold_line
+    assert cpr.rows("cause critical_ns", *words_of(command))[0] == ("load", 560)
+    assert "assumes that all other work keeps its order and length" in text
+
+
+def test_the_bracket_is_left_out_of_a_table_where_the_path_contradicts_it(cpr, tmp_path):
+    run = Suite().iteration(1).range("Scan", 0, 60).busy(60, 61)
+    run.iteration(2).range("Scan", 0, 100).busy(0, 95)  # nothing waits for the kernel that caps the scan's bracket
+    export = run.save(tmp_path / "r.sqlite")
+    assert "Removing it would save" in cpr.text("diagnose", export, "--query", 1, "--limit", 1).split("Showing")[0]
+    assert "Removing it would save" not in cpr.text("diagnose", export, "--query", 2, "--limit", 1)
+    assert cpr.rows("cause critical_ns at_most_ns", "diagnose", export, "--query", 2)[0] == ("scan", 100, 5)
 
 
 def test_without_cuda_no_saving_is_certain(cpr):
@@ -335,8 +351,12 @@ def test_against_a_naive_reading(cpr, seed, tmp_path, monkeypatch):
         expected = set()
         for query, window in enumerate(windows):
             expected |= {(query, *row) for row in naive_brackets(activity, window, len(keys.split()))}
-        found = cpr.rows(f"query {keys} at_least_ns at_most_ns", "diagnose", export, "--by", f"query {keys}")
-        assert {row for row in found if "imbalance" not in row} == expected
+        rows = cpr.rows(f"query {keys} at_least_ns at_most_ns critical_ns", "diagnose", export, "--by", f"query {keys}")
+        found = {tuple(bracket): critical for *bracket, critical in rows if "imbalance" not in bracket}
+        assert expected - found.keys() == set()
+        # A gap on the path has a row even if other threads are busy throughout. It is then its own upper bound.
+        for bracket in found.keys() - expected:
+            assert (bracket[1], *bracket[-2:]) == ("untraced", 0, found[bracket])
 
 
 # ---- Against schedules that are simulated again without a cause

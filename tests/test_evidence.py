@@ -24,7 +24,7 @@ def deeper(cpr, keys, row):
 
 def paragraph(text, title):
     """The one finding of a table that has a title."""
-    without_header = re.sub(r"Cause +Removing it would save\n", "", text)
+    without_header = re.sub(r"Cause +On the critical path\n", "", text)
     (found,) = [block for block in without_header.split("\n\n") if block.startswith(title)]
     return found
 
@@ -139,8 +139,8 @@ def test_time_around_iterations_is_no_start_up(cpr):
 def test_the_table_has_one_finding_for_a_cause_with_its_operators_and_query(cpr, tmp_path):
     run = Suite()
     run.iteration(1, took=30).range("Sort", 0, 1).kernel("sort", 0, 30, start=0)
-    run.iteration(2, took=100).range("Join", 0, 1).kernel("probe", 0, 50, start=0)
-    run.range("Filter", 50, 51).kernel("copy_if", 50, 20, start=50).range("Scan", 70, 100)
+    run.iteration(2, took=100).range("Join", 0, 1).kernel("probe", 0, 50, start=0).sync(1, 50)
+    run.range("Filter", 50, 51).kernel("copy_if", 50, 20, start=50).sync(51, 70).range("Scan", 70, 100)
     export = run.save(tmp_path / "r.sqlite")
 
     text = cpr.text("diagnose", export)
@@ -150,7 +150,7 @@ def test_the_table_has_one_finding_for_a_cause_with_its_operators_and_query(cpr,
     assert "most in query 2 (70%)" in kernels
     assert "1 launch of probe: 50 ns" in kernels
     assert "In Scan; only in query 2" in paragraph(text, "Reading data")
-    assert "Launching" not in text  # it could save under 5%
+    assert "Launching" not in text  # it has under 5% of the path
     assert "Showing 2 of 3" in text
 
     assert "Launching kernels" in cpr.text("diagnose", export, "--limit", 3)
@@ -311,17 +311,17 @@ def test_the_parts_of_a_cold_pass_never_exceed_it(cpr, tmp_path):
         run.iteration(query, took=100 * MS).busy(0, 100 * MS)
     export = run.save(tmp_path / "r.sqlite")
 
-    def last_line(query):
-        return cpr.text("diagnose", export, "--query", query).splitlines()[-1]
+    def cold_line(query):
+        return "".join(re.findall(r"The cold first pass .*", cpr.text("diagnose", export, "--query", query)))
 
-    apart = last_line("apart")
+    apart = cold_line("apart")
     assert "54.0 ms longer" in apart
     assert "Loading GPU code (+40.0 ms) and Allocating GPU memory (+14.0 ms)" in apart
-    overlapping = last_line("overlapping")
+    overlapping = cold_line("overlapping")
     assert "54.0 ms longer" in overlapping
     assert "Loading GPU code" in overlapping
     assert "61" not in overlapping
-    assert "cold" not in last_line("steady")
+    assert cold_line("steady") == ""
 
 
 def test_the_command_under_a_scan_has_rows_though_kvikio_was_not_recorded(cpr, runner):

@@ -135,8 +135,9 @@ def test_a_gate_that_judged_nothing_does_not_pass(cpr, tmp_path):
 
 
 def test_markdown_leads_with_the_verdict_and_names_the_runs(cpr, tmp_path):
-    base = suite(STEADY).save(tmp_path / "a.sqlite")
-    verdict, rest = cpr.text("compare", base, suite(STEADY), "--gate", "--format", "md").split("\n", 1)
+    back_to_back = [9000] * 4
+    base = suite(back_to_back).save(tmp_path / "a.sqlite")
+    verdict, rest = cpr.text("compare", base, suite(back_to_back), "--gate", "--format", "md").split("\n", 1)
     assert "The gate passed, with 0 unclear" in verdict
     assert "a.sqlite" in rest
 

@@ -12,6 +12,8 @@ PLACE = ("query", "iteration", "device", "memory")
 # The keys that a command's rows have besides the word. They have no other, so each of these and the word is one row.
 OTHER_KEYS = {
     "diagnose": ["cause"],
+    "whatif": ["speedup"],
+    "whatif --by query": ["cause", "speedup"],
     "queries": ["query"],
     "compare": ["query"],
     "trend": ["query", "run"],
@@ -129,6 +131,9 @@ def test_operator_leaves_no_other_operator(cpr, inputs, command):
 
 @pytest.mark.parametrize("name", [name for name, command in COMMANDS.items() if "operator" in command.by])
 def test_an_operator_that_matches_nothing_is_noted(cpr, inputs, name):
+    if name == "whatif":  # which would have nothing to speed up
+        assert "no operator 'Nope'; choose from Join, Sort" in cpr.refuses(name, *inputs(name), "--operator", "Nope")
+        return
     cpr.text(name, *inputs(name), "--operator", "Nope")
     assert "--operator 'Nope' matches nothing" in cpr.notes
 

@@ -20,6 +20,8 @@ def test_the_chart_of_the_slowest_warm_window(cpr, run):
     strips = {line.split("│")[0].strip(): line.split("│")[1] for line in lines if "│" in line}
     assert lines[0] == "Query 0 - Iteration 1: 6.00 us"
     assert strips == {
+        "path: scan": "█" * 30 + " " * 30,
+        "path: host": " " * 30 + "█" * 30,
         "Scan": "█" * 30 + " " * 30,
         "<Join> & é": " " * 20 + "█" * 40,
         "I/O": " " + "█" * 9 + " " * 50,
@@ -36,7 +38,7 @@ def test_svg_is_to_scale_with_tooltips_and_round_ticks(cpr, run):
         for path in picture.findall(".//{*}path")
         if path.get("opacity") == "1"
     }
-    assert (strokes["Scan"], strokes["<Join> & é"]) == ("M0 0h960", "M640 0h1280")  # of 1,920 steps
+    assert (strokes["Scan"], strokes["<Join> & é"]) == ("M0 0h450", "M300 0h600")  # of 900 steps
     ticks = {text.text: text.get("x") for text in picture.findall("{*}text") if text.get("x").endswith("%")}
     assert ticks == {"0": "0.00%", "2 us": "33.33%", "4 us": "66.67%"}
 
@@ -45,7 +47,8 @@ def test_each_rank_and_the_memory_get_a_lane(cpr):
     run = Run().window(0, 0, 0, 600).range("Scan", 0, 100).range("Scan", 0, 300, process=2)
     run.allocate(0, 1, 1024).allocate(300, 2, 3072).free(400, 2)
     lines = [line.split("│") for line in cpr.text("timeline", run).splitlines() if "│" in line]
-    assert [(name.strip(), strip, figure.strip()) for name, strip, figure in lines[1:]] == [
+    assert [(name.strip(), strip, figure.strip()) for name, strip, figure in lines[-4:]] == [
+        ("Scan", "█" * 30 + " " * 30, "300 ns"),
         ("process 1", "█" * 10 + " " * 50, "100 ns"),
         ("process 2", "█" * 30 + " " * 30, "300 ns"),
         ("GPU 0 memory", "░" * 30 + "█" * 10 + "░" * 20, "4.00 KiB"),
