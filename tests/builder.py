@@ -358,10 +358,11 @@ class InMs(Run):
 
     ns = 1 / MS
     launch_delay = 0
+    origin = 0  # from which times count
 
     def add(self, table, **row):
-        in_ns = {key: round(row[key] * MS) for key in ("start", "end", "timestamp") if row.get(key) is not None}
-        return super().add(table, **row | in_ns)
+        times = {key: self.origin + row[key] for key in ("start", "end", "timestamp") if row.get(key) is not None}
+        return super().add(table, **row | {key: round(time * MS) for key, time in times.items()})
 
 
 class Suite(Run):

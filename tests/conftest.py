@@ -138,7 +138,21 @@ def nsys():
 
 
 @pytest.fixture(scope="session")
-def recording(nsys, tmp_path_factory):
+def profile(nsys):
+    """A function that records a Python program of this folder into a report, with only the variables given."""
+
+    def recorded(report, program, *arguments, **variables):
+        command = [nsys, "profile", "-t", "nvtx", "-s", "none", "--cpuctxsw=none", "-o", report]
+        command += [sys.executable, ROOT / "tests" / program, *map(str, arguments)]
+        environment = {"HOME": str(report.parent), **variables}
+        subprocess.run(command, env=environment, cwd=report.parent, check=True, capture_output=True)
+        return report
+
+    return recorded
+
+
+@pytest.fixture(scope="session")
+def recording(profile, tmp_path_factory):
     """A function that records workload.py with some scans in each iteration, and returns the report's path.
 
     Each number of scans is recorded once and shared between tests. A secret is planted in the recorded environment.
@@ -148,10 +162,7 @@ def recording(nsys, tmp_path_factory):
     def shared_report(scans):
         report = folder / f"{scans}.nsys-rep"
         if not report.exists():
-            profile = [nsys, "profile", "-t", "nvtx", "-s", "none", "--cpuctxsw=none", "-o", report]
-            workload = [sys.executable, ROOT / "tests" / "workload.py", str(scans)]
-            environment = {"HOME": str(folder), "API_KEY": "planted-secret-4711"}
-            subprocess.run([*profile, *workload], env=environment, cwd=folder, check=True, capture_output=True)
+            profile(report, "workload.py", scans, API_KEY="planted-secret-4711")
         return report
 
     return shared_report

@@ -1,0 +1,112 @@
+"""Predictions against programs that are really run again with some work faster. Errors are in points of the run's time.
+
+As a script, this prints the errors on simulated queries: `python tests/test_whatif_accuracy.py [SEEDS]`.
+"""
+
+import statistics
+import sys
+import tempfile
+from pathlib import Path
+from typing import NamedTuple
+
+import pytest
+from builder import MS, InMs
+from toy_engine import CAUSES, SMS, Engine, random_plan, record
+
+import cpr as product
+
+
+class Trial(NamedTuple):
+    """One simulated query with one cause twice as fast. Each figure is a share of its time, in percent."""
+
+    cause: str
+    saved: float
+    predicted: float
+    on_path: float
+    replay_error: float
+
+    @property
+    def error(self):
+        return abs(self.predicted - self.saved)
+
+    @property
+    def error_of_the_path(self):
+        """That of the simpler guess, which is half of the cause's share of the critical path."""
+        return abs(self.on_path / 2 - self.saved)
+
+
+def trials(seeds, folder):
+    run = InMs().gpu(0, "Toy", sms=SMS)
+    plans = {seed: random_plan(seed) for seed in range(seeds)}
+    times = {seed: record(run, seed, plan) for seed, plan in plans.items()}
+    report = run.save(folder / "toy.sqlite")
+    findings = product.frame("diagnose", report, by="query,cause", iteration=0)
+    on_path = {(query, cause): time for query, cause, time in findings.select("query", "cause", "critical_ns").rows()}
+    rows = product.frame("whatif", report, by="query,cause", cause=CAUSES, faster=2, iteration=0)
+    assert len(rows) == seeds * len(CAUSES)
+    for seed, cause, predicted, error in rows.select("query", "cause", "saved_pct", "replay_error_pct").rows():
+        saved = 100 * (1 - Engine(plans[seed], faster=cause).run() / times[seed])
+        yield Trial(cause, saved, predicted, 100 * on_path[seed, cause] / MS / times[seed], error)
+
+
+def ninetieth(errors):
+    return statistics.quantiles(errors, n=10)[-1]
+
+
+def test_simulated_queries_that_are_run_again(tmp_path):
+    found = list(trials(60, tmp_path))
+    errors = [trial.error for trial in found]
+    assert statistics.mean(errors) <= 1
+    assert ninetieth(errors) <= 3
+    assert statistics.mean(errors) < statistics.mean(trial.error_of_the_path for trial in found) / 1.5
+    assert ninetieth([abs(trial.replay_error) for trial in found]) < 0.1
+    for cause in CAUSES:  # so that predicting no gain would not do
+        assert max(trial.saved for trial in found if trial.cause == cause) > 10
+
+
+@pytest.mark.parametrize(("operator", "faster"), [("Scan", "whatif-scan.sqlite"), ("Join", "whatif-join.sqlite")])
+def test_the_real_runners_thread_pool_recorded_again(cpr, runner, operator, faster):
+    real = dict(cpr.rows("query median_ns", "queries", runner(faster)))
+    flags = ["--operator", operator, "--faster", 4, "--by", "query"]
+    rows = cpr.rows("query before_ns after_ns replay_error_pct", "whatif", runner("whatif-base.sqlite"), *flags)
+    assert [query for query, *_ in rows] == [3, 5, 9]
+    for query, before, after, replay_error in rows:
+        assert real[query] < 0.85 * before
+        assert abs(after - real[query]) <= 0.03 * before
+        assert abs(replay_error) < 1
+
+
+def test_a_real_thread_pool_recorded_twice(cpr, profile, tmp_path):
+    """A busy machine only makes sleeps longer, so each side is its quickest iteration.
+
+    The truth is 28% less. The scans' share of the path would say 45% less.
+    """
+    base, faster = (profile(tmp_path / f"{speedup}.nsys-rep", "workload_pool.py", speedup) for speedup in (1, 4))
+    before, iteration = min(cpr.rows("duration_ns iteration", "queries", base, "--by", "iteration", "--warm"))
+    ((real,),) = cpr.rows("min_ns", "queries", faster)
+    ((predicted,),) = cpr.rows(
+        "after_ns", "whatif", base, "--operator", "Scan", "--faster", 4, "--iteration", iteration
+    )
+    assert abs(predicted - real) <= 0.08 * before
+    assert real < 0.85 * before
+
+
+def main(seeds=300):
+    with tempfile.TemporaryDirectory() as folder:
+        found = list(trials(int(seeds), Path(folder)))
+    print("| Twice as fast | Real gain, mean | Error: mean | 90th percentile | Worst | Half the path's share: mean |")
+    print("|---|---:|---:|---:|---:|---:|")
+    for cause in (*CAUSES, "all"):
+        chosen = [trial for trial in found if cause in (trial.cause, "all")]
+        errors = [trial.error for trial in chosen]
+        figures = [statistics.mean(trial.saved for trial in chosen), statistics.mean(errors), ninetieth(errors)]
+        figures += [max(errors), statistics.mean(trial.error_of_the_path for trial in chosen)]
+        print(f"| {cause} | {' | '.join(f'{figure:.2f}' for figure in figures)} |")
+    unchanged = [abs(trial.replay_error) for trial in found if trial.cause == "kernel"]
+    print(
+        f"Unchanged, {sum(error > 3 for error in unchanged)} replays are over 3% off, the worst by {max(unchanged):.1f}%."
+    )
+
+
+if __name__ == "__main__":
+    main(*sys.argv[1:])
