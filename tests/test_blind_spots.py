@@ -6,7 +6,7 @@ import shutil
 import subprocess
 
 import pytest
-from builder import API, KERNEL, NVTX, Run
+from builder import API, KERNEL, NVTX, Run, global_id
 from synthetic import Simulation, host_bound
 
 
@@ -263,3 +263,20 @@ def test_a_computed_column_has_no_unit(cpr, select, shown):
 @pytest.mark.parametrize("end", [10**8, 10**12])
 def test_a_date_out_of_range_is_no_traceback(cpr, end):
     assert cpr("sql", "select cast(end_ns as date) from windows", Run().window(0, 0, 0, end)).status in (0, 1)
+
+
+@pytest.mark.parametrize("command", ["diagnose", "whatif"])
+def test_the_warnings_of_nsys_that_bear_on_the_figures_are_passed_on_once(cpr, command):
+    run = Run().window(1, 0, 0, 100).window(1, 1, 100, 200).range("Join", 100, 200).kernel("k", 110, 80)
+    for process, severity, text in [
+        (1, 2, "Not all CUDA events might have been collected."),
+        (2, 2, "Not all CUDA events might have been collected."),
+        (1, 3, "Buffer overflow: 12 events were dropped."),
+        (1, 2, "CPU IP/backtrace sampling not supported, disabling."),
+        (1, 1, "Number of lost events: 0."),  # only information
+    ]:
+        run.add("DIAGNOSTIC_EVENT", severity=severity, text=text, globalPid=global_id(process))
+    assert cpr(command, run).err.splitlines() == [
+        'note: nsys warned "Not all CUDA events might have been collected", so some events may be missing.',
+        'note: nsys warned "Buffer overflow: 12 events were dropped", so some events may be missing.',
+    ]

@@ -247,3 +247,23 @@ def test_percentages_are_the_plain_quotient(cpr):
     for length in range(1, 40):
         run.range(f"Op{length:02}", 0, 11 * length)
     assert list(cpr.by_operator("host_pct", run).values()) == [11 * n / 8580 * 100.0 for n in range(1, 40)]
+
+
+def test_the_table_says_why_a_totals_wall_time_is_more_than_its_rows(cpr):
+    why = "A Total's wall time runs from the first operator to the last, so it includes the gaps between them."
+
+    def run(join_start):
+        return Run().window(1, 0, 0, 100).range("Scan", 0, 40).range("Join", join_start, 100)
+
+    assert cpr.text("summary", run(60)).splitlines()[-1] == why
+    assert why not in cpr.text("summary", run(40))
+    assert why not in cpr.text("summary", run(60), "--detail")  # which shows no wall time
+    assert why not in cpr.text("summary", run(60), "--format", "csv")
+
+
+def test_it_is_said_once_and_no_overlap_in_another_iteration_cancels_it(cpr):
+    run = Run().window(1, 0, 0, 100).range("Scan", 0, 100).range("Join", 0, 100, thread=2)
+    for iteration in (1, 2):
+        at = 100 * iteration
+        run.window(1, iteration, at, at + 100).range("Scan", at, at + 40).range("Join", at + 50, at + 100)
+    assert cpr.text("summary", run).count("A Total's wall time") == 1

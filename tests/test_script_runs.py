@@ -1,0 +1,210 @@
+"""Several recordings of a script: `compare`, its gate, `trend` and `sweep` match queries by what they do."""
+
+import shutil
+
+import pytest
+from builder import MS, InMs
+from sample_scripts import ORDERS, PARTS, Script, etl
+from shell import pasted_variables, words_of
+
+THREADS = "CUDF_POLARS__EXECUTOR__KVIKIO_NTHREADS"
+
+
+@pytest.fixture
+def folder(tmp_path):
+    """A function that saves some recordings into a new folder."""
+
+    def with_recordings(name, *scripts):
+        (tmp_path / name).mkdir()
+        for number, script in enumerate(scripts):
+            script.save(tmp_path / name / f"{number}.sqlite")
+        return name
+
+    return with_recordings
+
+
+def verdicts(cpr, *words):
+    return cpr.rows("query description verdict", "compare", *words)
+
+
+# ---- compare and the gate
+
+
+def test_a_new_collect_at_the_top_shifts_nothing(cpr):
+    assert verdicts(cpr, etl(), etl(parts=57, extra=True)) == [
+        (1, "orders: GroupBy", "~"),
+        (2, "parts: Sort", "slower"),
+        (3, "lookup: Distinct", "missing"),
+    ]
+
+
+def test_the_first_runs_numbers_hold_when_explaining_a_change(cpr):
+    rows = cpr.rows("query operator change_ns", "compare", etl(), etl(parts=57, extra=True), "--by", "operator")
+    assert rows[0] == (2, "Sort", 17 * MS)
+
+
+def test_the_gate(cpr, saved):
+    base = saved(etl())
+    assert cpr("compare", base, etl(), "--gate").status == 0
+    slower = cpr("compare", base, etl(parts=57), "--gate")
+    assert slower.status == 3
+    assert "Query 2 [parts: Sort] is 42% slower (40.0 ms -> 57.0 ms)" in slower.out
+    lacking = cpr("compare", etl(extra=True), base, "--gate")
+    assert lacking.status == 4
+    assert "NEW lacks query 1" in lacking.out
+
+
+def test_the_real_cudf_polars_with_one_slower_sort(cpr, runner):
+    reports = runner("script.sqlite"), runner("script-slower.sqlite")
+    rows = cpr.rows("query verdict", "compare", *reports)
+    assert rows == [(1, "~"), (2, "~"), (3, "slower")]
+    assert cpr.rows("top_operator change_pct", "compare", *reports, "--query", 3) == [
+        ("Sort", pytest.approx(48, abs=1))
+    ]
+    assert cpr("compare", *reports, "--gate").status == 3
+
+
+def look_alikes(second, *, labelled=False):
+    """Three queries with the same table and operator. The second takes `second` ms."""
+    script = Script()
+    for _ in range(4):
+        for label, took in (("a", 30), ("b", second), ("c", 30)):
+            with script.annotate(label, thread=1 if labelled else 9):
+                script.collect(ORDERS, took=took)
+    return script
+
+
+def test_the_gate_does_not_pass_queries_that_it_cannot_tell_apart(cpr):
+    pooled = cpr("compare", look_alikes(30), look_alikes(43), "--gate")
+    assert pooled.status in (3, 4)
+    assert 'with nvtx.annotate("load")' in pooled.out + pooled.err
+    named = cpr("compare", look_alikes(30, labelled=True), look_alikes(43, labelled=True), "--gate")
+    assert named.status == 3
+    assert "query b got slower" in named.out
+
+
+def test_a_second_collect_may_be_another_query_and_no_warm_iteration(cpr):
+    """So a slower first one could hide in the warm-up."""
+
+    def three_alike(first):
+        return Script().collect(ORDERS, took=first).collect(ORDERS).collect(ORDERS).collect(ORDERS)
+
+    assert cpr("compare", three_alike(30), three_alike(35), "--gate").status == 0
+    hidden = cpr("compare", three_alike(30), three_alike(90), "--gate")
+    assert hidden.status == 4
+    assert "nvtx.annotate" in hidden.out
+
+
+def test_a_script_that_runs_each_query_once_is_judged_from_a_folder_of_recordings(cpr, folder):
+    once = cpr("compare", etl(rounds=1), etl(rounds=1, parts=57), "--gate")
+    assert once.status == 4
+    assert "record the script 3 times into a folder for each side" in once.out
+
+    base = folder("base", *(etl(rounds=1, parts=parts) for parts in (40, 40.4, 39.6)))
+    same = folder("same", *(etl(rounds=1, parts=parts) for parts in (40.2, 40, 39.9)))
+    slower = folder("slower", *(etl(rounds=1, parts=parts) for parts in (57, 57.4, 56.6)))
+    assert cpr.rows("query base_n new_n verdict", "compare", base, slower) == [(1, 3, 3, "~"), (2, 3, 3, "slower")]
+    assert [cpr("compare", base, new, "--gate").status for new in (same, slower)] == [0, 3]
+
+
+def test_each_recording_in_a_folder_has_its_own_warm_up(cpr, folder):
+    both = folder("both", *(Script().collect(PARTS, took=500).collect(PARTS, took=took) for took in (20, 30)))
+    assert cpr.rows("iterations min_ns max_ns", "queries", both) == [(4, 20 * MS, 30 * MS)]
+
+
+def test_time_all_compares_whole_scripts(cpr):
+    rows = cpr.rows("query base_ns new_ns", "compare", etl(rounds=1), etl(rounds=1, parts=57), "--time", "all")
+    assert rows == [(None, 64 * MS, 81 * MS)]  # from the first operator to the last
+
+
+def test_start_up_does_not_hide_a_change_in_a_capture_with_no_iterations(cpr):
+    def capture(starting, working):
+        run = InMs().add("ANALYSIS_DETAILS", startTime=10**9, duration=5000 * MS)
+        return run.call("cudaFree", 10, 10 + starting).kernel("k", 4000, working)
+
+    rows = cpr.rows("base_ns new_ns", "compare", capture(3000, 124), capture(3500, 40))
+    assert rows == [(124 * MS, 40 * MS)]
+    assert "Start-up and shut-down are left out" in cpr.notes
+
+
+def test_iterations_that_cover_little_of_a_run_are_said_before_the_verdict(cpr):
+    def training(step, pause):
+        run = InMs()
+        for iteration in range(4):
+            run.window(1, iteration, iteration * (step + pause), iteration * (step + pause) + step)
+        return run
+
+    first_line, *_ = cpr.text("compare", training(10, 120), training(18, 4), "--format", "markdown").splitlines()
+    assert "360 ms (90%) of BASE, and 12.0 ms (14%) of NEW" in first_line
+
+
+# ---- Set-ups, from the recorded variables
+
+
+def test_only_settings_are_read_from_the_environment(cpr):
+    def variables(value):
+        tuning = {THREADS: value, "RAPIDSMPF_NEW_KNOB": f"{value}GiB", "OMP_NUM_THREADS": value}
+        return tuning | {"PORT": value, "KVIKIO_TOKEN": f"secret{value}", "AWS_SECRET_ACCESS_KEY": f"secret{value}"}
+
+    rows = cpr.rows("name base new", "compare", etl(**variables(4)), etl(**variables(16)), "--by", "setup")
+    assert set(rows) == {
+        ("kvikio_nthreads", 4, 16),
+        ("RAPIDSMPF_NEW_KNOB", "4GiB", "16GiB"),
+        ("OMP_NUM_THREADS", 4, 16),
+    }
+    assert "options that were set in code or by flags cannot be seen" in cpr.notes
+
+
+def test_sweep_ranks_reports_by_their_variables(cpr, saved):
+    scripts = [etl(), etl(parts=25, **{THREADS: 16}), etl(parts=40.4), etl(parts=25.2, **{THREADS: 16})]
+    reports = [saved(script, number) for number, script in enumerate(scripts)]
+    assert cpr.rows("kvikio_nthreads runs total_ns verdict env", "sweep", *reports) == [
+        (16, 2, pytest.approx(45.1 * MS, rel=1e-4), "faster", f"{THREADS}=16"),
+        ("default", 2, pytest.approx(60.2 * MS, rel=1e-4), "~", None),
+    ]
+    assert pasted_variables(cpr.text("sweep", *reports)) == {THREADS: "16"}
+    assert "options that were set in code or by flags cannot be seen" in cpr.notes
+
+
+# ---- LABEL=RUN
+
+
+def test_labels_tell_an_edit_from_the_script_before_it(cpr, saved):
+    for name, parts in {"a1": 40, "a2": 40.4, "b1": 25, "b2": 25.2}.items():
+        saved(etl(parts=parts, rounds=1), name)
+    assert "label them: `before=a.nsys-rep after=b.nsys-rep`" in cpr.text("sweep", "a1.sqlite", "b1.sqlite")
+
+    one_by_one = ["before=a1.sqlite", "before=a2.sqlite", "after=b1.sqlite", "after=b2.sqlite"]
+    for inputs in (one_by_one, ["before=a*.sqlite", "after=b*.sqlite"]):
+        assert cpr.rows("label runs verdict", "sweep", *inputs) == [("after", 2, "faster"), ("before", 2, "~")]
+    rows = cpr.rows("label verdict", "sweep", *one_by_one, "--base", "after")
+    assert rows == [("after", "~"), ("before", "slower")]
+    assert "A query that runs once counts with that one time" in cpr.text("sweep", *one_by_one)
+    assert "has two labels" in cpr.refuses("sweep", "x=a1.sqlite", "y=a1.sqlite", status=2)
+
+    shutil.copyfile("b1.sqlite", "n=8.sqlite")  # a file's own name is no label
+    assert "label" not in cpr.json("sweep", "a1.sqlite", "n=8.sqlite")[0]
+
+
+def test_sweep_follows_a_query_whose_operators_an_edit_changed(cpr, saved):
+    before = etl()
+    edited = Script()
+    for _ in range(4):
+        edited.collect(PARTS, "TopK", 10).collect(ORDERS, "GroupBy", 20)
+    inputs = [f"before={saved(before, 'a')}", f"after={saved(edited, 'b')}"]
+    rows = cpr.rows("query label median_ns", "sweep", *inputs, "--by", "query")
+    assert {(query, time) for query, label, time in rows if label == "after"} == {(1, 20 * MS), (2, 10 * MS)}
+    assert "Query 2 is taken to be both `parts: Sort` and `parts: TopK`" in cpr.notes
+    (command,) = [line for line in cpr.text("sweep", *inputs).splitlines() if line.startswith("  cpr compare")]
+    assert cpr.rows("query verdict", *words_of(command)) == [(1, "~"), (2, "faster")]
+
+
+# ---- trend
+
+
+def test_trend_follows_a_query_through_an_edit_that_renumbers_it(cpr, saved):
+    nights = [etl(rounds=2) for _ in range(3)] + [etl(rounds=2, parts=50, extra=True) for _ in range(3)]
+    reports = [saved(script, f"night{number}") for number, script in enumerate(nights)]
+    rows = cpr.rows("query run before_ns after_ns verdict top_operator", "trend", *reports)
+    assert rows == [(2, "night3.sqlite", 40 * MS, 50 * MS, "slower", "Sort")]
+    assert "parts: Sort" in cpr.text("trend", *reports)
