@@ -258,7 +258,7 @@ class Run:
         return self.work(MEMCPY, api=None, launch=None, took=took, start=start, bytes=size, **columns, **where)
 
     def metric(self, name, times, value, *, gpu=0):
-        """Add samples of one of a GPU's metrics, in percent of its peak. Each GPU numbers its metrics in its own way."""
+        """Add samples of one of a GPU's metrics, in percent of its peak. Each GPU has its own ids."""
         source = 1 << 48 | 3 << 8 | gpu
         numbers = {row["metricName"]: row["metricId"] for row in self.rows[METRIC_NAMES] if row["typeId"] == source}
         if name not in numbers:

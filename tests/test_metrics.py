@@ -8,7 +8,6 @@ from predictions import one_iteration
 
 import cpr as product
 
-
 READ = "DRAM Read Throughput"
 WRITE = "DRAM Write Throughput"
 ISSUE = "SM Issue"

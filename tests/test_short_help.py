@@ -8,10 +8,11 @@ import pytest
 import cpr as product
 
 NAMES = [command.name for command in product.COMMANDS]
-# What most commands have, and so only --help lists
-SHARED = """-h --help --format --sort --limit --query --iteration --warm --warmup --results --window --time --domain
---kvikio-domain --exclude --sqlite --no-export --force-export --export-type --ignore-memory-limit --parquet-cache
---no-parquet-cache --use-cache --no-use-cache""".split()
+SHARED = (  # what most commands have, and so only --help lists
+    "--help --format --sort --limit --query --iteration --warm --warmup --results --window --time --domain "
+    "--kvikio-domain --exclude --sqlite --no-export --force-export --export-type --ignore-memory-limit "
+    "--parquet-cache --no-parquet-cache --use-cache --no-use-cache"
+)
 
 
 def flags_in(text):
@@ -31,7 +32,7 @@ def test_it_fits_one_screen_and_has_the_commands_own_flags(cpr, name):
     assert max(map(len, lines)) <= 80
     assert f"cpr {name} --help" in " ".join(text.split())
     required = {"--results"} if name == "plan" else set()
-    assert flags_in(text) == flags_in(cpr.text(*name.split(), "--help")) - set(SHARED) | required
+    assert flags_in(text) == flags_in(cpr.text(*name.split(), "--help")) - set(SHARED.split()) | required
     assert not re.search(r"--[\w-]*(cache|export)", text)
 
 

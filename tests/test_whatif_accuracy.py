@@ -103,9 +103,8 @@ def main(seeds=300):
         figures += [max(errors), statistics.mean(trial.error_of_the_path for trial in chosen)]
         print(f"| {cause} | {' | '.join(f'{figure:.2f}' for figure in figures)} |")
     unchanged = [abs(trial.replay_error) for trial in found if trial.cause == "kernel"]
-    print(
-        f"Unchanged, {sum(error > 3 for error in unchanged)} replays are over 3% off, the worst by {max(unchanged):.1f}%."
-    )
+    poor = sum(error > 3 for error in unchanged)
+    print(f"With nothing changed, {poor} of {seeds} replays are over 3% off, the worst by {max(unchanged):.1f}%.")
 
 
 if __name__ == "__main__":
