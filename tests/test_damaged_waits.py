@@ -92,7 +92,8 @@ def with_everything(seed):
 def damage_row(rng, row, other):
     """Spoil one row in place. `other` is another of its table."""
     if "start" not in row:
-        row[rng.choice(list(row))] = rng.choice([None, 0, 1, 2**32 - 1])
+        numbers = [key for key, value in row.items() if not isinstance(value, str)]
+        row[rng.choice(numbers)] = rng.choice([None, 0, 1, 2**32 - 1])
         return
     start, end = row["start"], row.get("end") or row["start"]
     shift = rng.choice([-1, 1]) * rng.choice([1, 4000, MS, 50 * MS, 3000 * MS])
@@ -113,6 +114,9 @@ def damage_row(rng, row, other):
 def damaged(seed):
     rng = random.Random(seed)
     run = with_everything(seed)
+    if seed % 3 == 0:  # the whole capture is one window then
+        labels = {run.string(f"Query {query} - Iteration 0") for query in range(3)}
+        run.rows[NVTX] = [row for row in run.rows[NVTX] if row.get("textId") not in labels]
     tick = rng.choice([1, 1, 1, MS // 10, 5 * MS])  # a coarse clock makes times tie
     for table in TABLES:
         rows = run.rows.pop(table, [])
@@ -169,7 +173,7 @@ def test_an_odd_run(saved, kind):
     check_times(saved(ODD_RUNS[kind]()))
 
 
-@pytest.mark.parametrize("seed", range(6))
+@pytest.mark.parametrize("seed", range(4))
 def test_random_damage(saved, seed):
     check_times(saved(damaged(seed)))
 

@@ -88,7 +88,7 @@ def test_each_report_has_its_own_clock_and_gpus(cpr):
         run = Run(utc=utc).gpu(0, "A100", uuid=name).kernel(name, 0, 20, start=100)
         return sampled(run, 100, 120, read) if read else run
 
-    rows = by_kernel(cpr, rank("a", 5000, 30), rank("b", 5010, 70), rank("unsampled", 5000, None))
+    rows = by_kernel(cpr, rank("a", 5000, 30), rank("b", 5015, 70), rank("unsampled", 5000, None))
     assert rows == {"a": (100, 30, 0), "b": (100, 70, 0), "unsampled": (100, None, None)}
 
 

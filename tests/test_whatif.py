@@ -209,14 +209,14 @@ def test_a_failed_iteration_is_not_replayed(cpr):
 
 
 def test_runs_of_very_many_kernels_are_merged_and_still_exact(cpr, saved):
-    """25,000 kernels of 4 us are launched 1 us apart. Then a Sort takes 20 ms."""
+    """25,000 kernels of 4 us are launched 1 us apart, but with a pause from 5 ms to 19. Then a Sort takes 20 ms."""
     run = one_iteration(120).range("Join", 0, 100).range("Sort", 100, 120)
     for number in range(25_000):
-        run.kernel("odd" if number % 2 else "even", number / 1000, 0.004, start=number * 0.004)
-    report = saved(run.sync(25, 100, stream=7))
-    rows = cpr.rows("after_ns replay_error_pct", "whatif", report, "--cause", "kernel", "--faster", "2,10")
-    # At 10 times the launches cannot keep up, and the Join ends with them at 25 ms.
-    assert rows == [pytest.approx((70 * MS, 0), abs=0.01, rel=1e-4), pytest.approx((45 * MS, 0), abs=0.01, rel=1e-4)]
+        launch = number / 1000 + (14 if number >= 5000 else 0)
+        run.kernel("odd" if number % 2 else "even", launch, 0.004, start=number * 0.004)
+    report = saved(run.sync(39, 100, stream=7))
+    assert after(cpr, report, "--cause", "kernel", faster=0.5) == 220
     assert "runs of them on one stream are replayed as one" in cpr.notes
-    assert after(cpr, report, "--kernel", "odd") == 95
-    assert after(cpr, report, "--operator", "Join", "--cause", "host", faster=0.125) == pytest.approx(220, abs=0.5)
+    assert after(cpr, report, "--cause", "kernel") == 19 + 40 + 20  # the GPU runs dry in the pause
+    assert after(cpr, report, "--kernel", "odd") == 19 + 60 + 20
+    assert after(cpr, report, "--cause", "kernel", faster=10) == 39 + 20  # the launches cannot keep up
