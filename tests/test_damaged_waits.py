@@ -31,6 +31,14 @@ def test_without_cuda_the_threads_are_replayed_with_a_note(cpr):
     assert "the prediction rests on the threads alone" in cpr.notes
 
 
+def test_a_kernel_whose_launch_was_lost_does_not_hide_the_operator_before_it(cpr):
+    """The path may not know what the kernel waited for. But it must not say that nothing was recorded then."""
+    run = one_iteration(100).range("Scan", 0, 60).kernel("k", None, 40, start=60)
+    first = cpr.json("diagnose", run)[0]
+    assert first["critical_ns"] == 60 * MS
+    assert "no operator, CUDA call or GPU work was recorded" not in first["evidence"]
+
+
 def test_without_nvtx_the_calls_and_kernels_are_replayed(cpr):
     assert after(cpr, InMs().kernel("k", 0, 50).sync(1, 50).kernel("k", 60, 40), "--cause", "kernel") == 55
 

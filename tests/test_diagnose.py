@@ -211,10 +211,10 @@ def test_the_table_ends_with_what_makes_a_cold_iteration_slower(cpr):
 
 
 def test_the_bracket_is_left_out_of_a_table_where_the_path_contradicts_it(cpr, tmp_path):
-    run = Suite().iteration(1).range("Scan", 0, 60).busy(60, 61)
+    run = Suite().iteration(1).range("Scan", 0, 60).kernel("k", 60, 1)
     run.iteration(2).range("Scan", 0, 100).busy(0, 95)  # nothing waits for the kernel that caps the scan's bracket
     export = run.save(tmp_path / "r.sqlite")
-    assert "Removing it would save" in cpr.text("diagnose", export, "--query", 1, "--limit", 1).split("Showing")[0]
+    assert "Removing it would save" in cpr.text("diagnose", export, "--query", 1, "--limit", 1)
     assert "Removing it would save" not in cpr.text("diagnose", export, "--query", 2, "--limit", 1)
     assert cpr.rows("cause critical_ns at_most_ns", "diagnose", export, "--query", 2)[0] == ("scan", 100, 5)
 

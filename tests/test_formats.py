@@ -74,6 +74,8 @@ def refusal(variant, kind):
         return "no NVTX"
     if kind == "ordinary":
         return None
+    if (name, kind) == ("whatif", "empty"):
+        return "no selected iteration finished"
     if name == "memory":
         return "--cuda-memory-usage=true"
     return {"cpu": "--sample", "cpu --os": "osrt"}.get(variant)
