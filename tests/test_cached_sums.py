@@ -77,7 +77,7 @@ def test_a_repeated_or_refiltered_question_reads_no_events_and_has_the_same_answ
     assert opened & EVENT_TABLES == set()
 
 
-PATH_QUESTIONS = ["diagnose", "whatif --faster 3", "timeline --path"]  # at 2, savings of half a ns round either way
+PATH_QUESTIONS = ["diagnose", "whatif --faster 100", "timeline --path"]
 
 
 @pytest.mark.parametrize("question", PATH_QUESTIONS)
