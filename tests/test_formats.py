@@ -34,6 +34,7 @@ VARIANTS = [
     "kernels --by functor,kernel --full-names",
     "kernels --detail --mean",
     "copies",
+    "copies --detail",
     "copies --by call,source,target,reason",
     "idle",
     "idle --gaps",
@@ -45,8 +46,12 @@ VARIANTS = [
     "memory",
     "memory --by operator",
     "timeline",
+    "timeline --path",
     "diagnose",
     "diagnose --by query,cause",
+    "whatif",
+    "whatif --by query,operator",
+    "whatif --cause kernel,scan",
     "compare",
     "compare --by operator",
     "compare --by kernel",
@@ -69,6 +74,8 @@ def refusal(variant, kind):
         return "no NVTX"
     if kind == "ordinary":
         return None
+    if (name, kind) == ("whatif", "empty"):
+        return "no selected iteration finished"
     if name == "memory":
         return "--cuda-memory-usage=true"
     return {"cpu": "--sample", "cpu --os": "osrt"}.get(variant)
