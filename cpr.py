@@ -1026,7 +1026,7 @@ class Finding(NamedTuple):
 
         The bounds know nothing of who waits for whom. Where the critical path contradicts them, they are not shown.
         """
-        if self.critical is not None and not 0.9 * self.least <= self.critical <= 1.1 * self.most:
+        if self.critical is not None and not 0.999 * self.least <= self.critical <= 1.001 * self.most:
             return ""
         if not self.least:
             return f"Removing it would save up to {time_text(self.most)}."
@@ -1539,7 +1539,7 @@ CAUSES = {  # where several hold for a thread, it has the first
         "time in which no thread or GPU has any other cause",
         evidence=Evidence.FILLERS,
         command="idle --gaps",
-        if_unexplained="no operator, CUDA call or GPU work was recorded in this time",
+        if_unexplained="no operator, CUDA call or GPU work that the run waited for was recorded in this time",
         has_operators=False,
     ),
     "imbalance": Cause(
@@ -7218,8 +7218,11 @@ def with_marker_times(jobs: pl.DataFrame) -> pl.DataFrame:
             ends[job] = max(ends[job], ends[job - 1])
         if awaited is not None:
             ends[job] = max(ends[job], ends[awaited])
-    times = pl.Series(ends, dtype=pl.Int64)
-    return jobs.with_columns(end=times, start=pl.when(pl.col("record").is_null()).then("start").otherwise(times))
+    is_work = pl.col("record").is_null()
+    time = pl.lit(pl.Series(ends, dtype=pl.Int64))
+    next_start = pl.when(is_work).then("start").backward_fill().over("queue")
+    time = pl.when((time - next_start).is_between(0, CLOCK_SKEW_NS)).then(next_start).otherwise(time)
+    return jobs.with_columns(pl.when(is_work).then(key).otherwise(time).alias(key) for key in ("start", "end"))
 
 
 def with_launch_calls(jobs: pl.DataFrame, calls: pl.DataFrame) -> pl.DataFrame:
@@ -7475,7 +7478,7 @@ def task_waits(events: ScopeEvents, blocks: pl.DataFrame) -> pl.DataFrame:
     ends = ends.select(lane="asker", source_lane="lane", at="end", returned="returned")
     doings = pl.concat(rows.select("lane", "start", "end") for rows in (events.calls, requests))
     doings = doings.join(ends, on="lane", how="semi")
-    ends = with_last(ends, "at", doings, "start", by="lane", busy_until="end")
+    ends = with_last(ends.with_columns(before=pl.col("at") - 1), "before", doings, "start", by="lane", busy_until="end")
     since = pl.max_horizontal("returned", "busy_until")
     endings = ends.select(
         "lane", "source_lane", "at", since=since, until=pl.max_horizontal(since, "at"), is_helped=True
@@ -7512,7 +7515,7 @@ def blocks_of(events: ScopeEvents) -> pl.DataFrame:
     Each also has the `previous_end` on its thread, which is 0 for the first.
     """
     keys = ["scope", "lane", "start", "end"]
-    ranges = events.ranges.select(*keys, "is_task", is_range=True).sort("lane", "start", -pl.col("end"))
+    ranges = events.ranges.select(*keys, "is_task", "operator", is_range=True).sort("lane", "start", -pl.col("end"))
     ranges = ranges.filter((pl.col("start") >= pl.col("end").cum_max().shift().over("lane")).fill_null(True))
     reads = events.os_calls.filter(is_function(FILE_READ))
     others = pl.concat([events.calls.select(keys), reads.select(keys)])
@@ -7520,15 +7523,15 @@ def blocks_of(events: ScopeEvents) -> pl.DataFrame:
     others = others.filter(pl.col("range_end").fill_null(-1) < pl.col("end")).select(
         *keys, is_task=False, is_range=False
     )
-    blocks = pl.concat([ranges, others]).sort("lane", "start", -pl.col("end"))
+    blocks = pl.concat([ranges, others], how="diagonal").sort("lane", "start", -pl.col("end"))
     previous_end = pl.col("end").cum_max().shift(fill_value=0).over("lane")
     return blocks.with_columns(previous_end=previous_end).filter(pl.col("start") >= pl.col("previous_end"))
 
 
 def hand_offs(blocks: pl.DataFrame, unawaited: pl.DataFrame) -> pl.DataFrame:
-    """The waits of outermost ranges for whatever finished last before they began.
+    """The waits of outermost ranges for whatever finished last before they began, and for their `other_inputs`.
 
-    That is another thread's range, or one of the `unawaited` jobs if no range ended just before.
+    The former is another thread's range, or one of the `unawaited` jobs if no range ended just before.
     """
     ranges = blocks.filter("is_range", is_task=False)
     begun = with_last_elsewhere(ranges, "start", ranges)
@@ -7537,13 +7540,33 @@ def hand_offs(blocks: pl.DataFrame, unawaited: pl.DataFrame) -> pl.DataFrame:
     for_the_gpu = (pl.col("job_end") > last_on_host) & (pl.col("start") - last_on_host > WAKE_UP_NS)
     for_the_gpu = for_the_gpu.fill_null(False)
     waits = begun.select(
+        "scope",
         "lane",
+        "start",
+        "operator",
         source_job=pl.when(for_the_gpu).then("source_job"),
         source_lane=pl.when(~for_the_gpu).then("source_lane"),
         at=pl.when(for_the_gpu).then("job_end").otherwise("at"),
         since="previous_end",
     )
-    return waits.drop_nulls("at").with_columns(until=pl.max_horizontal("since", "at"), inferred=True)
+    waits = waits.with_columns(until=pl.max_horizontal("since", "at"))
+    waits = pl.concat([waits.drop_nulls("at"), other_inputs(ranges, waits)], how="diagonal_relaxed")
+    return waits.drop("scope", "start", "operator").with_columns(inferred=True)
+
+
+def other_inputs(ranges: pl.DataFrame, waits: pl.DataFrame) -> pl.DataFrame:
+    """The waits for an operator whose last result nothing took up at once, as with the quicker input of a join.
+
+    The next operator to begin is taken to have needed it. `waits` has the row of `hand_offs` for each range. The same
+    guess for every range of an operator made predictions for a real thread pool worse.
+    """
+    lasts = ranges.filter(pl.col("end") == pl.max("end").over("scope", "operator"))
+    unused = lasts.join(waits, left_on=["lane", "end"], right_on=["source_lane", "at"], how="anti")
+    unused = unused.select("scope", source_lane="lane", at="end", backwards=-pl.col("end"))
+    firsts = waits.filter(pl.col("start") == pl.min("start").over("scope", "operator"))
+    firsts = firsts.with_columns(backwards=-pl.col("start"))
+    taken = with_last(unused, "backwards", firsts, "backwards", by="scope", lane="lane", since="since", until="until")
+    return taken.filter(pl.col("lane") != pl.col("source_lane"), pl.col("at") <= pl.col("until")).drop("backwards")
 
 
 def wake_ups(blocks: pl.DataFrame, finishes: pl.DataFrame) -> pl.DataFrame:
@@ -7687,7 +7710,7 @@ class Graph:
         self.calls = events.calls.select("call", "scope", "lane", "start", "end", "function", "cause", "operator")
         self.first_job = len(self.steps)
         self.first_end = self.first_job + len(jobs)
-        edges = pl.concat([*self.step_edges(), self.job_edges(), *self.end_edges()], how="diagonal_relaxed")
+        edges = pl.concat([*self.step_edges(), self.job_edges(blocks), *self.end_edges()], how="diagonal_relaxed")
         self.edges = self.without_cycles(edges.with_columns(pl.col("is_turn", "inferred").fill_null(False)))
 
     def within_lives(self, waits: pl.DataFrame) -> pl.DataFrame:
@@ -7749,8 +7772,13 @@ class Graph:
         lag = (pl.col("until") - pl.col("at")).clip(upper_bound=0)  # where the two clocks disagree
         yield self.waits.select(self.sources_of(self.waits, finished=True), "at", "inferred", target=targets, lag=lag)
 
-    def job_edges(self) -> pl.DataFrame:
+    def job_edges(self, blocks: pl.DataFrame) -> pl.DataFrame:
+        """A job whose launch was lost, and that waited for no other, follows what a thread last finished."""
         waits = job_waits(self.jobs)
+        unexplained = self.jobs.filter(pl.col("call").is_null()).join(waits, on="job", how="anti")
+        guessed = with_last(unexplained, "start", blocks, "end", by="scope", source_lane="lane", at="end")
+        guessed = guessed.select("job", "source_lane", "at", lag=pl.col("start") - pl.col("at"), inferred=True)
+        waits = pl.concat([waits, guessed.drop_nulls("at")], how="diagonal_relaxed")
         source = self.sources_of(waits, finished=False)
         return waits.select(source, "at", "lag", "inferred", "is_turn", target=pl.col("job") + self.first_job)
 
@@ -9823,7 +9851,7 @@ def median_windows(windows: pl.DataFrame) -> pl.DataFrame:
 def replayed_windows(trace: Trace, windows: pl.DataFrame) -> pl.DataFrame:
     """Those of some windows that are replayed, each with the `weight` that scales them to their query's mean time."""
     mean_times = grouped(windows, ["query"], mean_ns=pl.mean("duration_ns"))
-    if event_count(trace) * len(windows) / len(trace.windows.distinct) > ALL_REPLAYED_UP_TO:
+    if event_count(trace) > ALL_REPLAYED_UP_TO:
         windows = median_windows(windows)
     weight = pl.col("mean_ns") / pl.sum("duration_ns").over("query")
     return attach(windows, mean_times, ["query"]).with_columns(weight=weight).sort("window")
@@ -9982,7 +10010,7 @@ def thinned(path: pl.DataFrame, graph: Graph) -> pl.DataFrame:
 
 
 @remembered
-def path_sums(trace: Trace, *, windows: list[int]) -> pl.DataFrame:
+def path_sums(trace: Trace, _asker: str, *, windows: list[int]) -> pl.DataFrame:
     """Three sorts of row on the critical paths of some windows, each by `window`, `cause` and `operator`.
 
     With `critical_ns`: the time on the path, and for a kernel its functor's `name`.
@@ -9992,6 +10020,14 @@ def path_sums(trace: Trace, *, windows: list[int]) -> pl.DataFrame:
     return on_graphs(trace, windows, path_rows)
 
 
+def paths_of(trace: Trace, windows: pl.DataFrame) -> pl.DataFrame:
+    """The `path_sums` of some windows. Those of the whole suite are found together, and serve any of its queries."""
+    usual = replayed_windows(trace, trusted_windows(trace, Selection()))
+    if len(among(windows, usual)) == len(windows):
+        return among(path_sums(trace, "suite", windows=usual["window"].to_list()), windows)
+    return path_sums(trace, "others", windows=windows["window"].to_list())
+
+
 def critical_times(trace: Trace, windows: pl.DataFrame) -> pl.DataFrame:
     """The first two sorts of `path_sums`, with their `query`, as parts of one pass of some windows."""
     replayed = replayed_windows(trace, windows)
@@ -9999,7 +10035,7 @@ def critical_times(trace: Trace, windows: pl.DataFrame) -> pl.DataFrame:
     if not len(replayed):
         names = dict.fromkeys(("cause", "operator", "name", "awaited"), pl.String)
         return pl.DataFrame(schema={"query": windows["query"].dtype, **names, **times})
-    rows = path_sums(trace, windows=replayed["window"].to_list()).filter(pl.col("start").is_null())
+    rows = paths_of(trace, replayed).filter(pl.col("start").is_null())
     if trace.is_whole_capture:
         outside = trace.bounds.duration - working_stretch(trace).duration
         rows = pl.concat(
@@ -10011,7 +10047,7 @@ def critical_times(trace: Trace, windows: pl.DataFrame) -> pl.DataFrame:
 
 def thinned_paths(trace: Trace, windows: pl.DataFrame) -> pl.DataFrame:
     """For charts, the critical paths of the `median_windows` of some: `window cause operator start_ns duration_ns`."""
-    rows = path_sums(trace, windows=replayed_windows(trace, windows)["window"].to_list()).drop_nulls("start")
+    rows = paths_of(trace, replayed_windows(trace, windows)).drop_nulls("start")
     origin = pl.lit(working_stretch(trace).start) if trace.is_whole_capture else pl.col("start")
     rows = rows.join(median_windows(windows).select("window", origin=origin), on="window")
     return rows.select("window", "cause", "operator", start_ns=pl.col("origin") + pl.col("start"), duration_ns=length())
@@ -14092,7 +14128,9 @@ def whatif_blocks(
     """A sentence for each speed-up of the chosen work, or else a table. `rows` are those of `gains`."""
     subject = pass_name(trace, windows)
     if not table.keys[:-1]:
-        for row in rows.head(len(table.rows)).to_dicts():
+        for row in (
+            table.rows.select("speedup").join(rows.unique("speedup"), on="speedup", maintain_order="left").to_dicts()
+        ):
             yield Lead(gain_sentence(row, work_title(selection), subject))
             if longest := then_longest_text(row):
                 yield f"Longest on the critical path then: {longest}."
@@ -14120,7 +14158,9 @@ def whatif_view(trace: Trace, selection: Selection, display: Display) -> Documen
     work = chosen_work(trace, selection)
     windows = trusted_windows(trace, selection)
     if not len(windows):
-        raise CprError("no selected iteration finished on the GPU and was recorded whole; choose others")
+        raise CprError(
+            "no selected iteration ran to its end on the GPU and was recorded whole; `cpr info` says what was"
+        )
     by = list(selection.by)
     if work == Change(1) and set(by) <= {"query"}:
         by.append("cause")
@@ -18733,6 +18773,7 @@ def sweep_runs(request: Request) -> SweepRuns:
     if labels := labelled_inputs(request.names):
         request.options["reports"] = list(labels)
         base_name = next((text for text, label in labels.items() if label == base_name), base_name)
+        base_name = base_name or next(iter(labels))
     base = last_run(request, base_name) if base_name else None
     return SweepRuns(many_runs(request, labels), base)
 
@@ -18928,7 +18969,8 @@ WHATIF_TOPICS: Topics = {
         "the graph": "each thread's work is in order. A kernel or copy waits for its launch, its stream, the events of "
         "that stream and its turn on the GPU. A synchronise waits for its stream, event or GPU",
         "inferred": "an operator waits for whatever ended last before it began. So does a long call such as cudaFree, "
-        "and a wait in the OS. A scan waits for kvikio's tasks",
+        "and a wait in the OS. An operator's first range also waits for any operator that had ended with no successor. "
+        "A scan waits for kvikio's tasks",
         "the GPU": "a kernel needs the share of the SMs that its blocks fill, and all slow down where together they "
         "need more than the GPU. If none overlapped in the recording, they queue",
         "the replay": "plays that graph with the chosen work faster. Gaps keep their length. In a large run, each "
@@ -19069,7 +19111,8 @@ def ncu_verb(
     name: str, question: str, view: Callable[..., Document], keys: Sequence[str], example: str, **more: Any
 ) -> Command:
     flags = f"{more.pop('flags', '')} {LAUNCH_FLAGS}"
-    return Command(f"ncu {name}", question, view, keys, flags, [example], inputs=ONE_PROFILE)._replace(**more)
+    examples = [example, f"{example} --format csv"]
+    return Command(f"ncu {name}", question, view, keys, flags, examples, inputs=ONE_PROFILE)._replace(**more)
 
 
 RULE_PATTERN = r"'JitRunner_(?P<rule>\w+)::kernel_(?P<phase>\w+)'"
@@ -19274,7 +19317,10 @@ COMMANDS = [
         ),
         custom=[Column(LABEL, "Label", "text", "what was written before `=` in the run's argument")],
         open_ended=True,
-        flag_help={"--base": "a run with the set-up to compare against, such as FILE:LINE (default: the earliest run)"},
+        flag_help={
+            "--base": "a run with the set-up to compare against, such as FILE:LINE (default: the first label, or else "
+            "the earliest run)"
+        },
         topics=SWEEP_TOPICS,
         contrast="It groups any number of runs by their set-up, and ranks the totals. For what moved between two "
         "runs, query by query, use `compare`.",
@@ -19285,7 +19331,7 @@ COMMANDS = [
         plan_view,
         PLAN_KEYS,
         SELECTION_FLAGS,
-        ["report.nsys-rep --results pdsh_results.jsonl --query 5"],
+        ["report.nsys-rep --results pdsh_results.jsonl", "report.nsys-rep --results pdsh_results.jsonl --query 5"],
         inputs=ONE_RUN._replace(open=partial(one_recording, guess=False)),
         rests_on=[on_gpu_work("device times are unknown")],
         custom=PLAN_COLUMNS,
@@ -19310,7 +19356,10 @@ COMMANDS = [
         sql_view,
         (),
         SELECTION_FLAGS,
-        ['"select kernel, count(*) from kernels group by kernel" report.nsys-rep'],
+        [
+            '"select kernel, count(*) from kernels group by kernel"',
+            '"select * from copies order by bytes desc limit 5" report.nsys-rep',
+        ],
         inputs=ONE_RUN._replace(
             open=partial(one_run, guess=True),
             arguments=[Argument("QUERY", "a SELECT over the tables below", "statement"), ANY_REPORTS],
@@ -19335,7 +19384,7 @@ COMMANDS = [
         clean_view,
         ("path", "bytes"),
         "",
-        ["report.nsys-rep"],
+        ["report.nsys-rep", "workers/"],
         inputs=ONE_RUN._replace(open=cleaned, flags=""),
     ),
     Command(

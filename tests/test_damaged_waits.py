@@ -32,11 +32,8 @@ def test_without_cuda_the_threads_are_replayed_with_a_note(cpr):
 
 
 def test_a_kernel_whose_launch_was_lost_does_not_hide_the_operator_before_it(cpr):
-    """The path may not know what the kernel waited for. But it must not say that nothing was recorded then."""
     run = one_iteration(100).range("Scan", 0, 60).kernel("k", None, 40, start=60)
-    first = cpr.json("diagnose", run)[0]
-    assert first["critical_ns"] == 60 * MS
-    assert "no operator, CUDA call or GPU work was recorded" not in first["evidence"]
+    assert cpr.rows("cause critical_ns", "diagnose", run) == [("scan", 60 * MS), ("kernel", 40 * MS)]
 
 
 def test_without_nvtx_the_calls_and_kernels_are_replayed(cpr):

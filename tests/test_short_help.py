@@ -46,8 +46,8 @@ def test_its_examples_parse(cpr, name):
         assert product.parse_command_line(words)["command"].name == name
 
 
-def test_it_has_two_examples_except_for_a_verb_of_ncu(cpr):
-    counts = {name: len(set(examples_in(cpr.text(name, "-h")))) for name in NAMES if " " not in name}
+def test_it_has_two_examples(cpr):
+    counts = {name: len(set(examples_in(cpr.text(*name.split(), "-h")))) for name in NAMES}
     assert {name: count for name, count in counts.items() if count != 2} == {}
 
 

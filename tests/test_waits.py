@@ -277,6 +277,11 @@ def test_an_outermost_range_waits_for_what_finished_last_and_for_its_own_thread(
     assert after(cpr, report, "--operator", "HybridScan", faster=10) == 100
 
 
+def test_a_join_on_a_third_thread_waits_for_its_quicker_input_too(cpr):
+    run = one_iteration(240).range("Scan", 0, 200, thread=2).range("Sort", 0, 120, thread=3)
+    assert after(cpr, run.range("Join", 200, 240, thread=4), "--operator", "Scan", faster=4) == 160
+
+
 def test_an_outermost_range_can_wait_for_a_kernel_that_no_call_waited_for(cpr, saved):
     """As when a scheduler polls an event."""
     report = saved(one_iteration(100).range("Scan", 0, 10).kernel("decode", 5, 55).range("Join", 60.1, 100))
