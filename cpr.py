@@ -10168,9 +10168,9 @@ def gains(
         return (time * pl.col("weight")).sum()
 
     # Faster work can change who comes first, and so lose time. That is luck, which a real run would not repeat.
-    speedups = pl.Series([change.speedup for change in changes], dtype=pl.Float64)
+    factors = pl.Series([change.speedup for change in changes], dtype=pl.Float64)
     replayed_share = (pl.col("after_ns") / pl.col("base_ns")).fill_nan(1)
-    is_faster = pl.lit(speedups).gather("change") >= 1
+    is_faster = pl.lit(factors).gather("change") >= 1
     kept_share = pl.when(is_faster).then(replayed_share.clip(0, 1)).otherwise(replayed_share.clip(lower_bound=1))
     rows = rows.with_columns(kept_share=kept_share)
     totals = grouped(
@@ -10182,7 +10182,7 @@ def gains(
         is_merged=pl.col("is_merged").any(),
     )
     totals = totals.with_columns(
-        speedup=speedups.gather(totals["change"]),
+        speedup=factors.gather(totals["change"]),
         after_ns=pl.col("before_ns") - pl.col("saved_ns"),
         saved_pct=percent(pl.col("saved_ns"), pl.col("before_ns")),
         replay_error_pct=percent(rounded(pl.col("base_ns")) - pl.col("before_ns"), pl.col("before_ns")),
@@ -14158,9 +14158,7 @@ def whatif_view(trace: Trace, selection: Selection, display: Display) -> Documen
     work = chosen_work(trace, selection)
     windows = trusted_windows(trace, selection)
     if not len(windows):
-        raise CprError(
-            "no selected iteration ran to its end on the GPU and was recorded whole; `cpr info` says what was"
-        )
+        raise CprError("no selected iteration finished on the GPU and was recorded whole; see `cpr info`")
     by = list(selection.by)
     if work == Change(1) and set(by) <= {"query"}:
         by.append("cause")
@@ -19111,7 +19109,8 @@ def ncu_verb(
     name: str, question: str, view: Callable[..., Document], keys: Sequence[str], example: str, **more: Any
 ) -> Command:
     flags = f"{more.pop('flags', '')} {LAUNCH_FLAGS}"
-    examples = [example, f"{example} --format csv"]
+    reports, _, _ = example.partition(" --")
+    examples = [example, f"{reports} --format csv"]
     return Command(f"ncu {name}", question, view, keys, flags, examples, inputs=ONE_PROFILE)._replace(**more)
 
 

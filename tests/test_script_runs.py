@@ -179,6 +179,7 @@ def test_labels_tell_an_edit_from_the_script_before_it(cpr, saved):
         assert cpr.rows("label runs verdict", "sweep", *inputs) == [("after", 2, "faster"), ("before", 2, "~")]
     rows = cpr.rows("label verdict", "sweep", *one_by_one, "--base", "after")
     assert rows == [("after", "~"), ("before", "slower")]
+    assert cpr.rows("label verdict", "sweep", *reversed(one_by_one)) == rows  # the first label is the base
     assert "A query that runs once counts with that one time" in cpr.text("sweep", *one_by_one)
     assert "has two labels" in cpr.refuses("sweep", "x=a1.sqlite", "y=a1.sqlite", status=2)
 
