@@ -55,6 +55,7 @@ if __name__ == "__main__":  # until `interrupt` takes over, Ctrl-C ends the prog
 
 import argparse
 import bisect
+import builtins
 import contextvars
 import copy
 import enum
@@ -2030,7 +2031,7 @@ def last_above(values: Array, last: Array, floor: Array) -> Array:
             found[unsettled] = earlier_pair + (level[earlier_pair + 1] > floor[unsettled])
         return found
 
-    highest_so_far = np.append(np.maximum.accumulate(values), np.iinfo(np.int64).min)
+    highest_so_far = np.append(np.maximum.accumulate(values), [np.iinfo(np.int64).min])
     answerable = np.flatnonzero(highest_so_far[last] > floor)
     found = np.full(len(last), -1)
     for piece in np.array_split(answerable, len(answerable) // 2**15 + 1):  # pieces that stay in the CPU's cache
@@ -2051,7 +2052,7 @@ class ThreadAxis:
 
     def __init__(self, ranges: pl.DataFrame) -> None:
         threads = ranges.select(self.thread_key().unique().sort()).to_series().to_numpy()
-        self.lanes = np.append(-1, threads)  # the first lane is for events of any other thread
+        self.lanes = np.append([-1], threads)  # the first lane is for events of any other thread
         self.origin = int(ranges["start"].to_numpy().min(initial=0)) - 1
         self.width = int(ranges["end"].to_numpy().max(initial=0)) - self.origin + 1
         if self.width * len(self.lanes) >= FOREVER:
@@ -2088,7 +2089,7 @@ class ThreadAxis:
         rows = np.flatnonzero(candidates)
         last_started = np.searchsorted(self.start[rows], points, side="right") - 1
         found = last_above(self.end[rows], last_started, points)
-        return np.asarray(np.append(rows, -1)[found])
+        return np.asarray(np.append(rows, [-1])[found])
 
     def outermost(self, candidates: Array, points: Array, inside: Array) -> Array:
         """For each point, the row of the outermost range that is open there, or -1. `candidates` masks the rows.
@@ -2096,14 +2097,14 @@ class ThreadAxis:
         `inside` has a row for each point, or -1. Ranges that began before that row's, or enclose it, are left out.
         """
         rows = np.flatnonzero(candidates)
-        differs_from_previous = np.append(True, (self.start[1:] != self.start[:-1]) | (self.end[1:] != self.end[:-1]))
+        differs_from_previous = np.append([True], (self.start[1:] != self.start[:-1]) | (self.end[1:] != self.end[:-1]))
         places = np.arange(len(differs_from_previous))
-        first_with_same_times = np.append(np.maximum.accumulate(differs_from_previous * places), 0)
+        first_with_same_times = np.append(np.maximum.accumulate(differs_from_previous * places), [0])
         # Going through the rows backwards turns "the first from here on" into "the last up to here".
         backwards = rows[::-1]
         last_allowed = len(rows) - 1 - np.searchsorted(rows, first_with_same_times[inside])
-        found = np.append(backwards, -1)[last_above(self.end[backwards], last_allowed, points)]
-        has_started = np.append(self.start, 0)[found] <= points
+        found = np.append(backwards, [-1])[last_above(self.end[backwards], last_allowed, points)]
+        has_started = np.append(self.start, [0])[found] <= points
         return np.where(has_started, found, -1)
 
     def holds(self, events: pl.DataFrame, time: str) -> Array:
@@ -2120,7 +2121,7 @@ def outermost_rows(spans: pl.DataFrame) -> Array:
         rows = np.lexsort((-axis.end, axis.end > axis.start, axis.start))
     latest_end_so_far = np.maximum.accumulate(axis.end[rows[:-1]])
     sticks_out = (axis.end[rows[1:]] > latest_end_so_far) | (axis.start[rows[1:]] >= latest_end_so_far)
-    rows = rows[np.append(True, sticks_out)[: len(rows)]]
+    rows = rows[np.append([True], sticks_out)[: len(rows)]]
     del axis, latest_end_so_far  # there are millions of rows, and the sort below needs the memory
     return np.asarray(rows[np.argsort(spans["start"].to_numpy()[rows], kind="stable")])
 
@@ -2166,14 +2167,14 @@ class Pieces(NamedTuple):
     def before(self, times: Array) -> Array:
         """How much is covered before each time."""
         finished = np.searchsorted(self.ends, times, side="right")
-        in_finished = np.append(0, np.cumsum(self.ends - self.starts))[finished]
-        in_current = np.maximum(times - np.append(self.starts, FOREVER)[finished], 0)
+        in_finished = np.append([0], np.cumsum(self.ends - self.starts))[finished]
+        in_current = np.maximum(times - np.append(self.starts, [FOREVER])[finished], 0)
         return np.asarray(in_finished + in_current)
 
     def holding(self, times: Array) -> Array:
         """For each time, the number of the piece that holds it, or -1."""
         last_started = np.searchsorted(self.starts, times, side="right") - 1
-        return np.where(times < np.append(self.ends, -FOREVER)[last_started], last_started, -1)
+        return np.where(times < np.append(self.ends, [-FOREVER])[last_started], last_started, -1)
 
 
 def active_times(spans: pl.DataFrame, windows: pl.DataFrame, group: pl.Expr) -> pl.DataFrame:
@@ -3918,6 +3919,7 @@ class Facts(NamedTuple):
     failures: list[Failure]
     settings: dict[str, Value] | None  # those among its variables; None if it has no recorded environment
     is_runner: bool | None  # whether the program was the benchmark runner; None if nothing says what it was
+    exception: str | None  # the class in the last traceback that a script printed
 
     @classmethod
     def from_json(cls, stored: Row) -> Facts:
@@ -3949,6 +3951,27 @@ def read_failures(export: Export) -> list[Failure]:
             elif line["outcome"] != "finished in":
                 failures.append(Failure(query, latest[query]))
     return unique(failures)
+
+
+TRACEBACK = "Traceback (most recent call last):"
+
+
+def exception_class(traceback: str) -> str | None:
+    """The class of a traceback's last exception. Nothing else may be taken from it."""
+    *_, last = traceback.split(TRACEBACK)
+    first_unindented = next((line for line in last.splitlines() if line[:1].strip()), "")
+    match = re.match(r"(?:\w+\.)*(?P<name>[A-Z][A-Za-z]{2,60})(?::|$)", first_unindented)
+    return match["name"] if match else None
+
+
+def read_exception(export: Export) -> str | None:
+    """The class of the exception that a script printed. Its output may hold secrets, so only known names are kept."""
+    if read_failures(export):  # the runner says itself which iterations failed
+        return None
+    outputs = export.strings(export.string_ids(TRACEBACK)).values()
+    if (printed := next(filter(None, map(exception_class, outputs)), None)) is None:
+        return None
+    return printed if hasattr(builtins, printed) or hasattr(pl.exceptions, printed) else "Exception"
 
 
 def read_settings(export: Export) -> dict[str, Value] | None:
@@ -4074,6 +4097,7 @@ def read_facts(export: Export, tables: Frames, domains: Iterable[str], last_call
         failures=read_failures(export),
         settings=read_settings(export),
         is_runner=is_of_runner(export),
+        exception=read_exception(export),
     )
 
 
@@ -4497,14 +4521,6 @@ class LoggedLine(NamedTuple):
     def from_json(cls, stored: Sequence[Any]) -> LoggedLine:
         line = cls(*stored)
         return line._replace(setup=Setup(*line.setup), records=list(itertools.starmap(Record, line.records)))
-
-
-def exception_class(traceback: str) -> str | None:
-    """The class of a traceback's last exception. Nothing else may be taken from it."""
-    *_, last = traceback.split("Traceback (most recent call last):")
-    first_unindented = next((line for line in last.splitlines() if line[:1].strip()), "")
-    match = re.match(r"(?:\w+\.)*(?P<name>[A-Z][A-Za-z]{2,60})(?::|$)", first_unindented)
-    return match["name"] if match else None
 
 
 def spilled_bytes_in(statistics_by_name: Row | None) -> int | None:
@@ -5146,6 +5162,7 @@ def locate_export(source: Path, storage: Storage) -> Located:
 PLACEHOLDER = "..."  # stands for a value that may be a secret
 SHELL_WORD = r"""(?s)(?:"(?:\\.|[^"\\])*"|'[^']*'|\$\([^)]*\)|\\.|[^\s;])+"""
 SECRET_FLAG = r"--?[\w-]*(?i:secret|token|passw|credential|key)[\w-]*"
+SECRET_INSIDE = r"""(?i)(secret|token|passw|credential|authorization|key)[\w-]*["']?\s*:|\bbearer\s"""  # JSON, headers
 VARIABLE_NAME = (
     r"""(?:^-[a-z]|^|(?<=[=,\s'"(&;|`{]))[A-Za-z_][\w.]*"""  # also as in -eNAME=value and --export=ALL,NAME=value
 )
@@ -5159,8 +5176,13 @@ def without_secrets(words: Sequence[str]) -> list[str]:
             inner_words = without_secrets(re.findall(SHELL_WORD, word))
             separators = re.split(SHELL_WORD, word)
             safe_words.append("".join(map("".join, itertools.zip_longest(separators, inner_words, fillvalue=""))))
-        elif re.fullmatch(SECRET_FLAG, previous) and not word.startswith("--"):
+        elif (re.fullmatch(SECRET_FLAG, previous) and not word.startswith("--")) or (
+            previous == "-p" and not re.match(r"\d+$|[-./~]|\w+://", word)
+        ):
             safe_words.append(PLACEHOLDER)
+        elif re.search(SECRET_INSIDE, word):
+            flag = re.match(r"--?[\w-]+=", word)
+            safe_words.append(f"{flag.group() if flag else ''}{PLACEHOLDER}")
         else:
             with_value = rf"(?s)(^{SECRET_FLAG}|{VARIABLE_NAME})=.*"
             safe_words.append(re.sub(with_value, rf"\1={PLACEHOLDER}", without_credentials(word)))
@@ -6026,7 +6048,7 @@ PART_OF_A_TABLE = r"(?i)(?:part|data|chunk|file|shard|batch|split|[-_. ])*#(?:[-
 
 def table_of(paths: pl.Expr) -> pl.Expr:
     """The table that a path is a part of: the path with # for its digits and hashes, and without partition values."""
-    hashes = r"[0-9a-f]{8}(?:-[0-9a-f]{4}){3}-[0-9a-f]{12}|[0-9a-f]{16,}"
+    hashes = r"[0-9a-f]{8}(?:-[0-9a-f]{4}){3}-[0-9a-f]{12}|[0-9a-f]{16,}|\b[0-9a-f]{8,}\b"
     return paths.str.replace_all(r"=[^/,]*/", "=/").str.replace_all(rf"{hashes}|[0-9]+", "#")
 
 
@@ -6107,7 +6129,7 @@ def work_descriptions(works: Iterable[Work]) -> dict[Work, str]:
     for work in distinct:
         tables = sorted(table if namesakes[names[table]] > 1 else names[table] for table in work.tables)
         operators = [name for name in work.operators if not (tables and name == "Scan")] or work.operators
-        parts = (work.context, ", ".join(tables), ", ".join(operators) or "no operator")
+        parts = (work.context, ", ".join(tables), ", ".join(operators) or "no operator of its own")
         descriptions[work] = ": ".join(filter(None, parts))
     return descriptions
 
@@ -6918,11 +6940,31 @@ def looks_like_many_runs(trace: Trace) -> bool:
     return len(reports) > 1 and max(processes) >= PID_STRIDE  # with no clock to tell, they have even the same pids
 
 
+def script_exception(trace: Trace) -> dict[Query, str]:
+    """The class of the exception that a script printed, if any, under the query that it ran last."""
+    for report in trace.reports:
+        is_script = trace.has_collects or report.facts.is_runner is False
+        begun = trace.windows.distinct.filter(pl.col("start") <= report.bounds.end).sort("start")
+        if report.facts.exception and is_script and not trace.failures and len(begun):
+            return {begun["query"][-1]: report.facts.exception}
+    return {}
+
+
+def collects_on_cpu(trace: Trace) -> int:
+    """How many of a script's collects were translated, and never executed on the GPU."""
+    if not trace.has_collects:
+        return 0
+    phases = Counter(trace.landmarks.filter(has_label(OPERATOR_DOMAIN, *DEFAULT_EXCLUDE))["label"])
+    return max(phases[PLANNING_LABEL] - phases[EXECUTION_LABEL], 0)
+
+
 def report_notes(trace: Trace) -> Iterator[Note]:
     if trace.has_collects and (recordings := trace.windows.distinct["recording"].n_unique()) > 1:
         yield Note(f"These are {recordings} runs of the script", "their collects are pooled as iterations")
     else:
         yield from alignment_notes(trace.reports)
+    for exception in script_exception(trace).values():
+        yield Note(f"The script printed a traceback ({exception})", "its last iteration may have been cut short")
     if looks_like_many_runs(trace):
         fact = f"These {len(trace.reports)} reports look like separate runs, but are added up as one"
         command = "cpr compare BASE NEW" if len(trace.reports) < 2 * SHORTEST_STRETCH else "cpr trend FOLDER/*"
@@ -6952,11 +6994,9 @@ def label_notes(trace: Trace) -> Iterator[Note]:
         ranges = counted(len(left_open), "range was", "ranges were")
         fact = f"{ranges} never closed ({listed(unique(left_open['label']), 3)})"
         yield Note(f"{fact}. Such a range is taken to end at the next iteration, or else at the last event")
-    if trace.has_collects:
-        phases = Counter(trace.landmarks.filter(has_label(OPERATOR_DOMAIN, *DEFAULT_EXCLUDE))["label"])
-        if (on_cpu := phases[PLANNING_LABEL] - phases[EXECUTION_LABEL]) > 0:
-            fact = f"{counted(on_cpu, 'collect')} fell back to the CPU (ConvertIR ran without ExecuteIR)"
-            yield Note(fact, "no figure has that time", "`pl.GPUEngine(raise_on_fail=True)` says why")
+    if on_cpu := collects_on_cpu(trace):
+        fact = f"{counted(on_cpu, 'collect')} fell back to the CPU (ConvertIR ran without ExecuteIR)"
+        yield Note(fact, "that time counts as the script's own", "`pl.GPUEngine(raise_on_fail=True)` says why")
     if rules.exclude:
         labels = trace.domain_ranges.filter(pl.col("role") != "window")["label"].unique().to_list()
         for name in rules.exclude:
@@ -7509,6 +7549,24 @@ def sleep_waits(sleeps: pl.DataFrame, finishes: pl.DataFrame) -> pl.DataFrame:
     )
 
 
+def silent_waits(events: ScopeEvents) -> pl.DataFrame:
+    """Where no OS calls were recorded, the waits inside a range for a thread without ranges that copies its data.
+
+    Such a wait is a long pause before a CUDA call, which ends just after one of that thread's copy calls.
+    """
+    copying = events.calls.filter(kind="copy").join(events.ranges, on="lane", how="anti")
+    callers = events.calls.join(copying, on="scope", how="semi").join(events.os_calls, on="scope", how="anti")
+    callers = callers.sort("lane", "start").with_columns(idle_from=pl.col("end").cum_max().shift().over("lane"))
+    callers = with_last(callers, "start", events.ranges, "start", by="lane", opened="start", closed="end")
+    pauses = callers.filter(pl.col("closed") > pl.col("start")).with_columns(
+        since=pl.max_horizontal("idle_from", "opened")
+    )
+    pauses = pauses.filter(pl.col("start") - pl.col("since") >= 10 * WAKE_UP_NS)
+    woken = with_last(pauses, "start", copying, "end", by="scope", source_lane="lane", at="end")
+    woken = woken.filter(pl.col("start") - pl.col("at") <= WAKE_UP_NS)
+    return woken.select("lane", "source_lane", "at", "since", until="at", inferred=True, is_helped=True)
+
+
 def blocks_of(events: ScopeEvents) -> pl.DataFrame:
     """Each thread's outermost ranges, and its calls and reads outside those: `scope lane start end is_range is_task`.
 
@@ -7618,7 +7676,7 @@ def thread_waits(
     sleeps = sleeps_of(events)
     if len(sleeps) or not blocks["is_range"].all():
         finishes = finishes_of(events, sleeps)
-        parts += [sleep_waits(sleeps, finishes), wake_ups(blocks, finishes)]
+        parts += [sleep_waits(sleeps, finishes), silent_waits(events), wake_ups(blocks, finishes)]
     waits = pl.concat([*parts, sleeps.select(os_call="function").clear()], how="diagonal_relaxed")
     # Of one call's waits that begin together, only the last lets the thread go on.
     until = pl.when(pl.col("call").is_null()).then("until").otherwise(pl.max("until").over("call", "since"))
@@ -7840,7 +7898,7 @@ class Graph:
         The rows add up to the window. One is `inferred` if only the timing shows that the next waited for it.
         """
         edge_rows, latest = self.last_arrivals
-        sources = np.append(self.edges["source"].to_numpy(), -1)[edge_rows].tolist()
+        sources = np.append(self.edges["source"].to_numpy(), [-1])[edge_rows].tolist()
         last_scopes = self.last_scopes(latest[self.first_end :])
         waiters = []
         scopes: list[int] = []
@@ -7870,10 +7928,14 @@ class Graph:
 
 
 def with_gaps(traced: pl.DataFrame, scopes: pl.DataFrame) -> pl.DataFrame:
-    """The parts of a path in order, with a row of `untraced` time wherever none of them runs."""
+    """The parts of a path in order, with a row of `untraced` time wherever none of them runs.
+
+    Such a row `delays_a_job` if GPU work follows it.
+    """
     stops = scopes.select("scope", start="duration_ns", end="duration_ns")
     rows = pl.concat([traced, stops], how="diagonal_relaxed").sort("scope", "start")
-    gaps = rows.select("scope", start=pl.col("end").shift(fill_value=0).over("scope"), end="start")
+    previous_end = pl.col("end").shift(fill_value=0).over("scope")
+    gaps = rows.select("scope", start=previous_end, end="start", delays_a_job=pl.col("job").is_not_null())
     gaps = gaps.with_columns(cause=cause_code("untraced"), operator=0, migrating=0.0, inferred=False)
     return pl.concat([rows, gaps], how="diagonal_relaxed").filter(length() > 0).sort("scope", "start")
 
@@ -8043,7 +8105,7 @@ class Replay:
         """For places on the threads' axis, how many segments are over there, and how much of the next one is."""
         segments = self.graph.segments
         finished = np.searchsorted(segments["end"].to_numpy(), places, side="right")
-        return finished, np.maximum(places - np.append(segments["start"].to_numpy(), FOREVER)[finished], 0)
+        return finished, np.maximum(places - np.append(segments["start"].to_numpy(), [FOREVER])[finished], 0)
 
     def mergeable_jobs(self) -> Array:
         """For each node, whether it is a job that only continues the one before it, in a window that has very many.
@@ -8068,8 +8130,8 @@ class Replay:
     def schedule(self, pace: Pace) -> Schedule:
         graph = self.graph
         paces = self.of_nodes(pl.Series(pace.jobs), 1.0)
-        work_before = np.append(0, np.cumsum(lengths_of(graph.segments) * pace.segments))
-        segment_paces = np.append(pace.segments, 0)
+        work_before = np.append([0], np.cumsum(lengths_of(graph.segments) * pace.segments))
+        segment_paces = np.append(pace.segments, [0])
 
         def work_up_to(finished: Array, into_next: Array) -> Array:
             return np.asarray(work_before[finished] + into_next * segment_paces[finished])
@@ -8127,12 +8189,13 @@ class Replay:
             "scope", cause=graph.jobs["cause"].gather(on_gpus["node"] - graph.first_job), path_ns="path_ns"
         )
         path = pl.concat([on_threads, on_gpus.drop_nulls("cause")], how="vertical_relaxed")
-        path = (
-            path.with_columns(graph.scopes["window"].gather(path["scope"]))
-            .group_by("window", "cause")
-            .agg(pl.sum("path_ns"))
+        path = path.select("cause", "path_ns", window=graph.scopes["window"].gather(path["scope"]))
+        gaps = attach(times, grouped(path, ["window"], traced_ns=pl.sum("path_ns")), ["window"])
+        gaps = gaps.select(
+            cause=cause_code("untraced"), path_ns=pl.col("after_ns") - pl.col("traced_ns").fill_null(0), window="window"
         )
-        return attach(times, path, ["window"])
+        sums = pl.concat([path, gaps], how="vertical_relaxed").group_by("window", "cause").sum()
+        return attach(times, sums, ["window"])
 
 
 def merged(schedule: Schedule, continues: Array) -> Schedule:
@@ -8142,7 +8205,7 @@ def merged(schedule: Schedule, continues: Array) -> Schedule:
     has the GPU to itself. Runs that compete share their unit, since their kernels would take turns.
     """
     is_first = ~continues
-    is_last = ~np.append(continues[1:], False)
+    is_last = ~np.append(continues[1:], [False])
     firsts = np.flatnonzero(is_first)
     runs = np.cumsum(is_first) - 1
     lasts = np.flatnonzero(is_last)
@@ -9324,7 +9387,7 @@ def copy_cause() -> pl.Expr:
 def innermost_operators(ranges: pl.DataFrame, axis: ThreadAxis, points: Array) -> Array:
     """The number of the innermost operator at each point, or 0. The ranges come first on the axis, in their order."""
     numbers = ranges["operator"].to_numpy()
-    return np.asarray(np.append(numbers, 0)[axis.innermost(numbers > 0, points)], np.int32)
+    return np.asarray(np.append(numbers, [0])[axis.innermost(numbers > 0, points)], np.int32)
 
 
 def thread_causes(ranges: pl.DataFrame, calls: pl.DataFrame) -> pl.DataFrame:
@@ -9716,7 +9779,7 @@ def sum_slice(windows: pl.DataFrame, has_ranks: bool, part: TimeSlice) -> SliceS
     traced = pl.concat([on_threads, part.events["kernels"], part.events["copies"]], how="diagonal")
     traced = traced.with_columns(pl.col("start", "end").clip(*bounds)).filter(length() > 0)
     covered = Pieces.union_of(traced["start"].to_numpy(), traced["end"].to_numpy())
-    gaps = {"start": np.append(bounds.start, covered.ends), "end": np.append(covered.starts, bounds.end)}
+    gaps = {"start": np.append([bounds.start], covered.ends), "end": np.append(covered.starts, [bounds.end])}
     untraced = pl.DataFrame(gaps)
     stretches = pl.concat([traced, untraced.with_columns(cause=cause_code("untraced"), operator=0)], how="diagonal")
     activity = {
@@ -9835,6 +9898,9 @@ def evidence(trace: Trace, by: Sequence[str]) -> pl.DataFrame:
 ALL_REPLAYED_UP_TO = 200_000  # events. With more, one iteration of each query stands for the others.
 BATCH_EVENTS = 1 << 20  # about as many as are read for one graph, unless one window has more
 PATH_STEPS = 1000  # to which a path is thinned for a page's chart
+
+
+GPU_DELAY = "(delay)"  # the name on a path of the time from when GPU work could start until it does
 
 
 def event_count(trace: Trace) -> int:
@@ -9995,9 +10061,12 @@ def path_rows(coder: CauseCoder, graph: Graph) -> pl.DataFrame:
     """The rows of `path_sums` for one graph."""
     path = graph.critical_path()
     on_path = with_migrations_apart(path.with_columns(critical_ns=length()), "critical_ns")
-    on_path = on_path.group_by("window", "cause", "operator", "name_row").agg(pl.sum("critical_ns"))
-    on_path = on_path.with_columns(name=spoken_kernels(coder.trace)["name"].gather(on_path["name_row"]))
-    return pl.concat([on_path.drop("name_row"), held_calls(graph), thinned(path, graph)], how="diagonal_relaxed")
+    on_path = on_path.group_by("window", "cause", "operator", "name_row", "delays_a_job").agg(pl.sum("critical_ns"))
+    kernel = spoken_kernels(coder.trace)["name"].gather(on_path["name_row"])
+    on_path = on_path.with_columns(name=pl.when("delays_a_job").then(pl.lit(GPU_DELAY)).otherwise(kernel))
+    return pl.concat(
+        [on_path.drop("name_row", "delays_a_job"), held_calls(graph), thinned(path, graph)], how="diagonal_relaxed"
+    )
 
 
 def thinned(path: pl.DataFrame, graph: Graph) -> pl.DataFrame:
@@ -10127,7 +10196,8 @@ def replays(trace: Trace, _asker: str, *, windows: list[int], changes: Sequence[
     """The rows of `Replay.run` for each `change`, by its place among them, with more on the same `window`.
 
     `base_ns` is its time in an unchanged replay, and `recorded_ns` in the recording, both without start-up. It
-    `is_merged` if runs of its jobs were. The cache keeps the latest answer to each asker.
+    `is_merged` if runs of its jobs were, and `has_work` if the change is about any. The cache keeps the latest answer
+    to each asker.
     """
 
     def replay_rows(coder: CauseCoder, graph: Graph) -> pl.DataFrame:
@@ -10138,7 +10208,8 @@ def replays(trace: Trace, _asker: str, *, windows: list[int], changes: Sequence[
         for place, change in enumerate(changes):
             check_stop()
             pace = pace_of(coder, graph, change)
-            parts.append((unchanged if pace.equals(unchanged_pace) else replay.run(pace)).with_columns(change=place))
+            has_work = not pace.equals(unchanged_pace)
+            parts.append((replay.run(pace) if has_work else unchanged).with_columns(change=place, has_work=has_work))
         recorded = graph.scopes.unique("window").select("window", recorded_ns="duration_ns")
         if graph.segments.select(has_cause("startup").any()).item():
             working = graph.critical_path().filter(~has_cause("startup"))
@@ -10157,7 +10228,7 @@ def gains(
 ) -> pl.DataFrame:
     """For each `change` and each row of `by`, the GAIN_KEYS for one pass of some windows.
 
-    It also has the cause that is `then_longest` on the critical path, its `then_share`, and `is_merged`.
+    It also has the cause that is `then_longest` on the critical path, its `then_share`, `is_merged` and `has_work`.
     """
     replayed = replayed_windows(trace, windows)
     rows = replays(trace, asker, windows=replayed["window"].to_list(), changes=changes)
@@ -10180,6 +10251,7 @@ def gains(
         saved_ns=rounded(per_pass_of(pl.col("recorded_ns") * (1 - pl.col("kept_share")))),
         base_ns=per_pass_of(pl.col("base_ns")),
         is_merged=pl.col("is_merged").any(),
+        has_work=pl.col("has_work").any(),
     )
     totals = totals.with_columns(
         speedup=factors.gather(totals["change"]),
@@ -10662,6 +10734,9 @@ class Run(NamedTuple):
     host_times: Mapping[Query, Mapping[str, int]] = {}  # of each operator in a sample, once the trace is dropped
     descriptions: Mapping[Query, str] = {}  # of a script's queries
     run_once: frozenset[Query] = frozenset()  # those whose samples are first iterations, as a script has no others
+    exception: Mapping[Query, str] = {}  # as in `script_exception`
+    collects: Mapping[Query, float] = {}  # how often one recording of a script ran each query
+    collects_on_cpu: float = 0  # in one recording
 
     @property
     def title(self) -> str:
@@ -10676,6 +10751,20 @@ class Run(NamedTuple):
 
     def level(self, query: Query) -> float:
         return log_median(self.times(query))
+
+    def failed_if_raised(self, base: Run) -> Run:
+        """The run, where a script's exception is a failure. One that the base prints too may be caught and harmless."""
+        if set(self.exception.values()) <= set(base.exception.values()):
+            return self
+        return self._replace(failed={**self.failed, **self.exception})
+
+    def collect_changes(self, base: Run) -> dict[Query, str]:
+        """For each query that a script ran more or less often than in the base: `query 2: 4 -> 8 times`."""
+        return {
+            query: f"query {query}: {base.collects[query]:g} -> {count:g} times"
+            for query, count in self.collects.items()
+            if base.collects.get(query, count) != count
+        }
 
     def joined_with(self, later: Run) -> Run:
         """This run and one of other queries, as one run."""
@@ -10767,7 +10856,12 @@ def run_of_trace(trace: Trace, selection: Selection, name: str, argument: str | 
     run = Run(name, argument, identity, started, ended, setup_of(trace), iterations, samples, failed, trace=trace)
     descriptions = dict(windows.drop_nulls("description").select("query", "description").rows())
     run_once = frozenset(samples.keys() - set(windows.filter("warm")["query"]))
-    return run._replace(descriptions=descriptions, run_once=run_once)
+    run = run._replace(descriptions=descriptions, run_once=run_once, exception=script_exception(trace))
+    if not trace.has_collects:
+        return run
+    recordings = windows["recording"].n_unique()
+    collects = {query: round(len(records) / recordings, 1) for query, records in iterations.items()}
+    return run._replace(collects=collects, collects_on_cpu=collects_on_cpu(trace) / recordings)
 
 
 def run_of_line(file: ResultsFile, line: LoggedLine, selection: Selection, file_name: str) -> Run:
@@ -10838,6 +10932,8 @@ class QueryNumbers:
         for description in own:
             if description not in self.numbers:
                 self.numbers[description] = next(free_numbers)
+        if moved := [f"{query} is {self.numbers[text]}" for text, query in own.items() if self.numbers[text] != query]:
+            self.tell(Note(f"Queries have the first run's numbers. Of {trace.name}'s own, {listed(moved, 3)} here"))
         trace.windows = trace.windows.renamed({query: self.numbers[description] for description, query in own.items()})
 
     def match_by(self, descriptions: Sequence[str], part: Callable[[str], str]) -> None:
@@ -11256,7 +11352,7 @@ class Sweep:
         self.selection = selection
         by_values: dict[tuple[tuple[str, Value | None], ...], list[Run]] = defaultdict(list)
         for run, values in zip(runs, setups, strict=True):
-            by_values[tuple(values.items())].append(run)
+            by_values[tuple(values.items())].append(run.failed_if_raised(base))
         in_order = []
         for items, its_runs in by_values.items():
             in_order.append(Candidate(dict(items), its_runs))
@@ -12018,6 +12114,10 @@ def coverage_notes(trace: Trace, selection: Selection) -> Iterator[Note]:
     """Notes on windows that leave out most of the run, and on collects that may have been taken as one wrongly."""
     if share_between_windows(trace) > 0.5 and not trace.has_collects:
         yield Note(f"{between_text(trace)} of the run lies between its iterations", "that is in no figure")
+    counts = trace.select(selection._replace(warm=False)).group_by("query").len()["len"].to_list()
+    if trace.has_collects and len(counts) > 1 and max(counts) > 2 * min(counts):
+        fact = f"The script runs its queries from {min(counts)} to {max(counts):,} times, but one pass has each once"
+        yield Note(fact, remedy="For the shares of the whole script, add `--time all`")
     unnamed = trace.select(selection).filter("warm", is_named=False)
     durations = grouped(unnamed, ["query"], times=pl.col("duration_ns"))
     if mixed_up := [query for query, times in durations.rows() if has_a_pattern(times)]:
@@ -12896,13 +12996,18 @@ def fillers(case: Case) -> list[Events]:
     """The few things that fill a good part of a case's time, the longest first. A wait that is explained fills none."""
     candidates = case.all_of(*HOST_NOUNS)
     own_ns = case.active_ns - sum(events.held_ns for events in candidates)
-    return [events for events in candidates if events.time_ns - events.held_ns >= NEGLIGIBLE * max(own_ns, 1)][:3]
+    least_ns = NEGLIGIBLE * max(own_ns, case.critical_ns, 1)
+    return [events for events in candidates if events.time_ns - events.held_ns >= least_ns][:3]
 
 
 def host_evidence(case: Case) -> list[str]:
     phrases = [filler_text(case, events) for events in fillers(case) if events.noun != "sample"]
     if sampled := [events for events in fillers(case) if events.noun == "sample"]:
         phrases.insert(0, samples_text(case, sampled))
+    if case.critical_ns > 1.25 * case.row["at_least_ns"] and not case.declared.has_operators:
+        delays = critical_times(case.run.trace, case.windows()).filter(cause=case.cause, name=GPU_DELAY)
+        if (delay_ns := int(delays["critical_ns"].sum())) > case.critical_ns / 2:
+            return [f"{time_text(delay_ns)} of it is the delay before GPU work that was ready to start"]
     if phrases:
         return phrases
     ranges = case.leading("range")
@@ -13876,7 +13981,8 @@ def script_steps(diagnosis: Diagnosis, advice: Advice | None) -> Iterator[Block]
     is_an_edit = not advice or bool(advice.code)
 
     def recordings(name: str, variables: Sequence[str]) -> str:
-        profile = f"nsys profile --trace=cuda,nvtx --force-overwrite true -o cpr-{name}-$n"
+        traced = "cuda,nvtx,osrt" if diagnosis.trace.recorded(OS_CALLS) else "cuda,nvtx"
+        profile = f"nsys profile --trace={traced} --force-overwrite true -o cpr-{name}-$n"
         return f"for n in 1 2; do {' '.join([*variables, profile, command])}; done"
 
     question = "To see whether an edit helps"
@@ -13983,8 +14089,6 @@ def diagnosis_notes(diagnosis: Diagnosis) -> Iterator[Note]:
         yield Note(f"Left out of the findings, for the reasons above: {windows_text(trace, unused)}")
     if diagnosis.results is None and diagnosis.is_streaming and setup_of(trace).set_in:
         yield UNSEEN_OPTIONS
-    if len(among(windows, trace.windows.overlapping)):
-        yield Note("While iterations overlap, the findings of each take in all that runs, whichever query it is for")
     if len(windows) and trace.has_cuda and not gpu_is_known(trace, windows):
         yield Note("Without all of the GPU's work no saving is certain", "lower bounds fall to 0")
     for kind, what in ((CPU_SAMPLES, "The CPU samples"), (OS_CALLS, "The OS calls")):
@@ -14024,7 +14128,10 @@ GAIN_COLUMNS = (
     Column("after_ns", "After", "ns", "its time with the chosen work faster"),
 )
 REPLAY_ERROR_SHOWN = 3  # percent
-WHATIF_ASSUMPTIONS = "This assumes that nothing else changes. Hand-offs between threads are inferred from their timing."
+WHATIF_ASSUMPTIONS = (
+    "This assumes that nothing else changes, and that work stays on its thread. Hand-offs between threads are inferred."
+)
+NO_SUCH_WORK = Note("The selected iterations have none of that work", urgent=True)
 
 
 def speed_text(speedup: float) -> str:
@@ -14047,6 +14154,8 @@ def chosen_work(trace: Trace, selection: Selection) -> Change:
             raise CprError(f"{trace.name} has no operator '{selection.operator}'; choose from {listed(operators, 30)}")
         change = change._replace(operators=chosen)
     if selection.kernel is not None:
+        if change.causes is not None and not {"kernel", "spill"} & set(change.causes):
+            raise UsageError(f"no kernel has the cause {selection.cause}; leave out --cause or --kernel")
         if not (rows := kernel_names(trace, selection)["name_row"].to_list()):
             raise CprError(f"{trace.name} has no kernel '{selection.kernel}'; `cpr kernels` lists them")
         change = change._replace(kernels=rows)
@@ -14107,6 +14216,8 @@ def replay_notes(trace: Trace, windows: pl.DataFrame) -> Iterator[Note]:
     """What bears on figures that come from the graph of some windows."""
     if len(replayed_windows(trace, windows)) < len(windows):
         yield Note("The run is large", "the critical path is that of each query's median iteration, scaled to its mean")
+    if len(among(windows, trace.windows.overlapping)):
+        yield Note("While iterations overlap, the figures of each take in all that runs, whichever query it is for")
     if trace.domains[SHUFFLE_DOMAIN] and len(trace.processes) > 1 and trace.rank_operators["process"].n_unique() > 1:
         yield Note(
             "Waits between ranks are not recorded", "the critical path leaves them out, though these ranks may shuffle"
@@ -14135,7 +14246,8 @@ def whatif_blocks(
             if longest := then_longest_text(row):
                 yield f"Longest on the critical path then: {longest}."
     else:
-        best = ranked(rows.filter(speedup=rows["speedup"].first()), "saved_ns").row(0, named=True)
+        at_first_speed = rows.filter(speedup=rows["speedup"].first())
+        best = at_first_speed.sort(-pl.col("saved_ns").abs(), maintain_order=True).row(0, named=True)
         chosen = selection._replace(**{key: best[key] for key in ("cause", "operator") if best.get(key)})
         if "query" in best:
             subject = queries_text([best["query"]])
@@ -14168,14 +14280,14 @@ def whatif_view(trace: Trace, selection: Selection, display: Display) -> Documen
     keys = (*by, "speedup")
     notes = [*cold_notes(trace, selection, windows), *replay_notes(trace, windows)]
     if not changes:
-        notes.append(Note("The selected iterations have none of that work"))
+        notes.append(NO_SUCH_WORK)
         return listing(Table(frame_of([], (*by, *GAIN_KEYS)), keys, GAIN_COLUMNS), display, notes)
 
     rows = gains(trace, windows, changes, ["query"] if "query" in by else [], asker="whatif")
     work_of_change = frame_of((row for row in names for _ in selection.faster), [key for key in by if key != "query"])
     rows = rows.with_columns(column.gather(rows["change"]) for column in work_of_change)
     group = [key for key in by if key != "query"]
-    order = [-pl.max("saved_ns").over(by), *group] if group else []
+    order = [-pl.col("saved_ns").abs().max().over(by), *group] if group else []
     rows = rows.sort([*(["query"] if "query" in by else []), *order, "change"], maintain_order=True)
     is_lost = not can_predict(trace, windows)
     if is_lost:
@@ -14184,6 +14296,8 @@ def whatif_view(trace: Trace, selection: Selection, display: Display) -> Documen
         measured_windows(trace, selection).join(windows, on="query", how="anti", nulls_equal=True)["query"]
     ):
         notes.append(Note(f"Left out, for the reasons above: {queries_text(lost)}"))
+    if not rows["has_work"].any() and set(selection.faster) != {1}:
+        notes.append(NO_SUCH_WORK)
     if rows["is_merged"].any():
         notes.append(Note("There are very many kernels", "runs of them on one stream are replayed as one"))
     notes += replay_error_notes(rows.select("replay_error_pct").to_dicts())
@@ -14276,7 +14390,7 @@ def timeline_spans(trace: Trace, *, bounds: Bounds, with_memory: bool) -> pl.Dat
 def timeline_view(trace: Trace, selection: Selection, display: Display) -> Document:
     windows = trace.select(selection)
     window = windows.sort("measured", "duration_ns", descending=True, maintain_order=True).row(0, named=True)
-    title = window_name(window["query"], window["iteration"])
+    title = "The stretch" if trace.windows.stretch else window_name(window["query"], window["iteration"])
     about = only_window(trace, selection, window)
     notes = []
     if len(windows) > 1:
@@ -14292,6 +14406,8 @@ def timeline_view(trace: Trace, selection: Selection, display: Display) -> Docum
             yield f"The critical path is not drawn: {obstacle}."
         else:
             yield Chart(title, *bounds, with_path(shown_spans, window_path(trace, window=window["window"])))
+        if bounds.start >= 1000:
+            yield f"Times count from its start. For --time, that is {bounds.start / 1e9:.6f}s."
 
     if selection.path:
         path = window_path(trace, window=window["window"])
@@ -14501,7 +14617,7 @@ class Comparison:
 
     def __init__(self, runs: TwoRuns, selection: Selection) -> None:
         base = runs.base
-        new = runs.new
+        new = runs.new.failed_if_raised(base)
         self.runs = runs
         self.with_cold = not selection.warm
         self.descriptions = {**new.descriptions, **base.descriptions}
@@ -14684,6 +14800,22 @@ def did_the_same_work(comparison: Comparison) -> Iterator[str]:
                 yield f"NEW has no run with {title}, so run that, or name the runs as FILE:LINE"
 
 
+def ran_the_same_collects(comparison: Comparison) -> Iterator[str]:
+    """More rounds of a script's loop are the same work. Fewer can be a crash, and another mix is other work."""
+    base = comparison.base.run
+    new = comparison.new.run
+    if new.collects_on_cpu > base.collects_on_cpu:
+        yield "more collects fell back to the CPU in NEW, so find out why with `raise_on_fail=True`"
+    changes = {query: text for query, text in new.collect_changes(base).items() if query in comparison.judgements}
+    factors = {new.collects[query] / base.collects[query] for query in changes}
+    repeated = [query for query, count in base.collects.items() if count > 1 and query in new.collects]
+    has_more_rounds = (
+        len(factors) == 1 and min(factors) > 1 and changes.keys() >= comparison.judgements.keys() & repeated
+    )
+    if changes and not has_more_rounds and not comparison.selection.ignore_setup:
+        yield f"the script collected other numbers of times ({listed(changes.values(), 3)}); --ignore-setup allows that"
+
+
 def is_the_latest_run(comparison: Comparison) -> Iterator[str]:
     new = comparison.new.run
     judged = [other.new.run for other in comparison.other_work]
@@ -14698,7 +14830,9 @@ def has_every_verdict(comparison: Comparison) -> Iterator[str]:
     unknown = comparison.queries_judged("unknown")
     if mended := mended_queries(comparison):
         yield f"{queries_text(mended)} failed in BASE, so take a BASE in which it ran"
-    if unknown == [None]:
+    if unknown == [None] and any(trace.rules.time for trace in comparison.traces):
+        yield "--time leaves one iteration on each side, so leave it out"
+    elif unknown == [None]:
         yield "there are no iterations, so mark some, or choose them with --window"
     elif few := [query for query in unknown if query not in mended]:
         remedy = "record the script 3 times into a folder for each side" if comparison.descriptions else "record more"
@@ -14792,6 +14926,7 @@ def can_tell_collects_apart(comparison: Comparison) -> Iterator[str]:
 GATE_CONDITIONS = (
     is_another_recording,
     did_the_same_work,
+    ran_the_same_collects,
     is_the_latest_run,
     has_every_verdict,
     can_tell_collects_apart,
@@ -14843,7 +14978,9 @@ def gate_on(comparison: Comparison) -> tuple[int, str]:
         return GATE_SLOWER, f"The gate failed: {'; '.join(phrases(failure_phrases, slow_downs))}."
     if doubts := phrases(failure_phrases, *GATE_CONDITIONS):
         return GATE_UNKNOWN, f"The gate cannot tell: {'; '.join(doubts)}."
-    return 0, f"The gate passed, with {len(comparison.queries_judged('unclear'))} unclear."
+    if unclear := comparison.queries_judged("unclear"):
+        return 0, f"The gate passed, with {counted(len(unclear), 'query', 'queries')} unclear."
+    return 0, "The gate passed."
 
 
 # ---- compare: in words
@@ -14889,6 +15026,9 @@ def iteration_notes(comparison: Comparison) -> Iterator[Note]:
             yield Note(f"Query {query} is unclear: its change is within the noise", remedy=remedy)
 
 
+PER_COLLECT = "its whole time changed in a way that these times of single collects do not show"
+
+
 def comparison_notes(comparison: Comparison, by: Sequence[str]) -> Iterator[Note]:
     base = comparison.base.run
     new = comparison.new.run
@@ -14904,7 +15044,10 @@ def comparison_notes(comparison: Comparison, by: Sequence[str]) -> Iterator[Note
         yield Note("BASE and NEW are the same recording")
     for side in comparison.sides:
         yield from side_notes(comparison, side)
-    if any(share_between_windows(trace) > 0.5 for trace in comparison.traces):
+    if changes := new.collect_changes(base):
+        yield Note(f"The script collected other numbers of times ({listed(changes.values(), 3)})", PER_COLLECT)
+    shares = [share_between_windows(trace) for trace in comparison.traces]
+    if shares and (max(shares) > 0.5 or max(shares) - min(shares) > 2 * comparison.selection.threshold):
         times = [f"{between_text(side.run.trace)} of {side.title}" for side in comparison.sides if side.run.trace]
         fact = f"Time between the iterations is not compared: {', and '.join(times)}"
         yield Note(f"{fact}. Work may only have moved there", urgent=not comparison.descriptions)
@@ -15583,6 +15726,10 @@ def sweep_notes(sweep: Sweep) -> Iterator[Note]:
         yield Note(f"{fact}. The totals cover only the queries that all ran, so check the best set-up on the rest")
     if not all(run.logged for candidate in sweep.candidates for run in candidate.runs) and LABEL not in sweep.names:
         yield UNSEEN_OPTIONS
+    for candidate in sweep.timed:
+        if changes := candidate.runs[0].collect_changes(sweep.base.runs[0]):
+            fact = f"{candidate.runs[0].name} collected other numbers of times ({listed(changes.values(), 3)})"
+            yield Note(fact, PER_COLLECT)
     if sweep.base is not sweep.asked_base:
         yield Note("The base set-up has no total", f"changes are against that of {sweep.base.runs[0].title}")
 
@@ -19026,6 +19173,8 @@ COMPARE_TOPICS: Topics = {
     "the gate exits 3 on a slow-down, and 4 unless all this is shown": {
         "the runs": "NEW is another recording than BASE, did the same work, and is the latest in its file. If both "
         "files have several kinds of work, each is judged",
+        "a script": "printed no new traceback, had no more collects fall back to the CPU, and ran each query as often "
+        "as before, or all in more rounds",
         "verdicts": "no query of BASE is failed, unknown or missing, and NEW was not cut short",
         "estimates": "no query's is over three times --threshold, however unsure, and the suite's is not over it",
         "noise": "no query's warm iterations differ twofold, spikes aside, and NEW has not clearly more spikes",
@@ -19271,6 +19420,7 @@ COMMANDS = [
         f"--path {SELECTION_FLAGS}",
         ["report.nsys-rep --query 3 --iteration 1 --path", "report.nsys-rep --format svg > timeline.svg"],
         rests_on=(window_notes, domain_notes, on_gpu_work("there are no GPU lanes")),
+        inputs=ONE_RUN._replace(open=lambda request: one_run(request, guess="path" in request.options)),
         formats={"svg": {}, "perfetto": {}},
     ),
     Command(
@@ -19317,8 +19467,9 @@ COMMANDS = [
         custom=[Column(LABEL, "Label", "text", "what was written before `=` in the run's argument")],
         open_ended=True,
         flag_help={
+            "--drift": "how much identical runs differ at least (default: 1%%, or 3%% if no set-up was repeated)",
             "--base": "a run with the set-up to compare against, such as FILE:LINE (default: the first label, or else "
-            "the earliest run)"
+            "the earliest run)",
         },
         topics=SWEEP_TOPICS,
         contrast="It groups any number of runs by their set-up, and ranks the totals. For what moved between two "
@@ -19763,6 +19914,9 @@ def idle_flag_notes(options: Row) -> Iterator[Note]:
         for key in ("threshold", "drift", "ignore_setup"):
             if key in options:
                 yield Note(f"--{key.replace('_', '-')} does nothing here", remedy="Add --base")
+    for key in ("sort", "limit"):
+        if key in options and "--output" in flags:
+            yield Note(f"--{key} does nothing to the page")
     if "warmup" in options and "--mean" in flags and not {"warm", "mean"} & options.keys():
         yield Note("--warmup does nothing here", remedy="Add --warm or --mean")
 

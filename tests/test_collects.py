@@ -156,6 +156,19 @@ def test_a_table_is_the_same_whatever_its_date_part_or_partition(cpr):
     assert queries(cpr, script) == [(1, "sales: Sort", 2), (2, "stock: Sort", 2), (3, "clicks: Sort", 2)]
 
 
+def test_a_short_hash_in_a_files_name_makes_no_other_query(cpr):
+    script = Script().collect("/in/orders/3fa9c2de.parquet").collect("/in/orders/b07e11ac.parquet")
+    assert queries(cpr, script) == [(1, "orders: Sort", 2)]
+
+
+def test_one_pass_is_said_to_mislead_where_queries_run_unequally_often(cpr):
+    script = etl(rounds=2)
+    assert "whole script" not in "".join(cpr("diagnose", script)[1:])
+    for _ in range(5):
+        script.collect(ORDERS, "GroupBy")
+    assert "from 2 to 7 times" in "".join(cpr("diagnose", script)[1:])
+
+
 def test_tables_of_one_name_in_different_folders_are_told_apart(cpr):
     script = Script().collect("/raw/orders.parquet").collect("/clean/orders.parquet")
     assert queries(cpr, script) == [(1, "/raw/orders.parquet: Sort", 1), (2, "/clean/orders.parquet: Sort", 1)]

@@ -138,7 +138,7 @@ def test_markdown_leads_with_the_verdict_and_names_the_runs(cpr, tmp_path):
     back_to_back = [9000] * 4
     base = suite(back_to_back).save(tmp_path / "a.sqlite")
     verdict, rest = cpr.text("compare", base, suite(back_to_back), "--gate", "--format", "md").split("\n", 1)
-    assert "The gate passed, with 0 unclear" in verdict
+    assert "The gate passed." in verdict
     assert "a.sqlite" in rest
 
 
@@ -157,7 +157,7 @@ def test_threads_that_make_a_read_faster_are_not_a_slow_down(cpr):
 
 def test_a_gate_that_passes_counts_the_unclear_queries(cpr):
     runs = save("r.jsonl", line({1: [200, 95, 105]}), line({1: [200, 105, 115]}))
-    assert "passed, with 1 unclear" in cpr.text("compare", runs, "--gate")
+    assert "passed, with 1 query unclear" in cpr.text("compare", runs, "--gate")
 
 
 def test_a_slower_query_outranks_one_that_failed(cpr):

@@ -136,7 +136,7 @@ def test_an_unsure_estimate_of_over_three_thresholds(cpr, factor, expected):
 
 
 def test_an_unsure_speed_up_passes(cpr):
-    check(gate_of(cpr, {1: [90, 110]}, {1: [72, 88]}), 0, "1 unclear")
+    check(gate_of(cpr, {1: [90, 110]}, {1: [72, 88]}), 0, "1 query unclear")
 
 
 def test_two_iterations_that_became_two_and_six_times_as_long(cpr):
@@ -220,7 +220,7 @@ def nights(*times):
 def test_the_drift_of_six_earlier_runs_widens_the_margin(cpr):
     # Neighbours differ by ln 1.03, so the drift is 3.1%. The margin is t(0.95, 4) = 2.132 times sqrt 2 times that.
     runs = nights(103, 100, 103, 100, 103, 100, 107)
-    check(gate(cpr, runs), 0, "1 unclear")
+    check(gate(cpr, runs), 0, "1 query unclear")
     assert cpr.rows("low_pct", "compare", runs) == [(pytest.approx(-2.54, abs=0.01),)]
     assert "In the 6 earlier runs, identical ones differ by about 3.1%" in cpr.text("compare", runs)
     check(gate(cpr, runs, "--drift", "1%"), 3, "query 1 got slower")

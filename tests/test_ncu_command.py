@@ -70,6 +70,9 @@ def program_of(cpr, *command):
         ("python --path 's3://me:SECRET@b/t?sig=SECRET' -n 3", "python --path s3://b/t -n 3"),
         ("python '--path=https://h/t?sig=SECRET&x=SECRET'", "python --path=https://h/t"),
         ("""bash -c 'python --path "s3://b/t?sig=SECRET" -n 3'""", """bash -c 'python --path "s3://b/t" -n 3'"""),
+        ("python -p SECRET -p 8 -p /data -p s3://b/t", "python -p ... -p 8 -p /data -p s3://b/t"),
+        ("""python --conf '{"secret_key": "SECRET"}' -n 3""", "python --conf ... -n 3"),
+        ("python '--header=Authorization: Bearer SECRET'", "python --header=..."),
         ("python --token SECRET --api-key=SECRET", "python --token ... --api-key=..."),
     ],
 )

@@ -6,6 +6,7 @@ import pytest
 from builder import MS, InMs
 from sample_scripts import ORDERS, PARTS, Script, etl
 from shell import pasted_variables, words_of
+from stored import cached_text
 
 THREADS = "CUDF_POLARS__EXECUTOR__KVIKIO_NTHREADS"
 
@@ -52,6 +53,47 @@ def test_the_gate(cpr, saved):
     lacking = cpr("compare", etl(extra=True), base, "--gate")
     assert lacking.status == 4
     assert "NEW lacks query 1" in lacking.out
+
+
+def raising(exception):
+    return etl().printed(f'Traceback (most recent call last):\n  File "etl.py", line 9\n{exception}: SECRET\n')
+
+
+@pytest.mark.parametrize(
+    ("raised", "shown"),
+    [("MemoryError", "MemoryError"), ("polars.exceptions.ComputeError", "ComputeError"), ("SECRETError", "Exception")],
+)
+def test_a_script_that_raises_has_failed_in_its_last_query(cpr, saved, raised, shown):
+    new = saved(raising(raised))
+    outcome = cpr("compare", etl(), new, "--gate")
+    assert outcome.status == 4
+    assert f"Query 2 failed in NEW ({shown})" in outcome.out
+    assert "SECRET" not in outcome.out + outcome.err + cached_text(new.with_suffix(".parquet"))
+    assert cpr.rows("verdict", "sweep", f"a={saved(etl(), 'base')}", f"b={new}") == [("~",), ("failed",)]
+
+
+def test_a_traceback_that_both_runs_print_is_no_failure(cpr):
+    assert cpr("compare", raising("KeyError"), raising("KeyError"), "--gate").status == 0
+
+
+def test_the_gate_does_not_pass_a_collect_that_now_falls_back_to_the_cpu(cpr):
+    outcome = cpr("compare", etl(), etl().range("ConvertIR", 0, 1), "--gate")
+    assert outcome.status == 4
+    assert "more collects fell back to the CPU" in outcome.out
+
+
+@pytest.mark.parametrize(
+    ("new", "flags", "status"),
+    [
+        (lambda: etl(rounds=6), [], 0),
+        (lambda: etl(rounds=3), [], 4),
+        (lambda: etl().collect(PARTS, "Sort", 40), [], 4),
+        (lambda: etl().collect(PARTS, "Sort", 40), ["--ignore-setup"], 0),
+    ],
+    ids=["more rounds", "fewer rounds", "another mix", "another mix that is meant"],
+)
+def test_the_gate_needs_the_same_collects_or_more_rounds_of_them(cpr, new, flags, status):
+    assert cpr("compare", etl(), new(), "--gate", *flags).status == status
 
 
 def test_the_real_cudf_polars_with_one_slower_sort(cpr, runner):

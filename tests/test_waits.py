@@ -27,6 +27,16 @@ def test_a_threads_work_follows_its_earlier_work_and_gaps_keep_their_length(cpr,
     assert after(cpr, report, "--cause", "untraced") == 90
 
 
+def test_with_no_os_calls_a_pause_that_ends_with_another_threads_copy_is_a_wait_for_it(cpr, saved):
+    def scan(copy_ends):
+        run = one_iteration(100).range("Scan", 0, 100).call("cuMemcpyHtoDAsync_v2", 1, copy_ends, thread=2)
+        run.copy(0, 0.5, 1, thread=2, stream=8)
+        return saved(run.call("cudaMallocAsync", 0, 1).kernel("decode", 60.01, 39.99).sync(61, 100))
+
+    assert after(cpr, scan(60), "--cause", "copy") == pytest.approx(70, abs=1)
+    assert after(cpr, scan(40), "--cause", "copy") == 100
+
+
 # ---- A kernel or a copy
 
 

@@ -64,13 +64,23 @@ def test_every_key(cpr, report):
         ("--operator Join,Sort --cause host", 5),
         ("--kernel build,radix", 40),
         ("--kernel * --operator Sort", 20),
-        ("--kernel build --cause host", 0),
+        ("--kernel build --operator Sort", 0),
         ("--cause kernel --query 2", 20),
         ("--cause kernel --iteration 0", 110),
     ],
 )
 def test_flags_choose_the_work(cpr, report, flags, saved):
     assert savings(cpr, "speedup", report, *flags.split(), "--faster", 2) == [(2, saved)]
+
+
+def test_work_that_the_iterations_lack_is_said(cpr, report):
+    assert "have none of that work" in "".join(cpr("whatif", report, "--cause", "spill", "--faster", 2)[1:])
+    assert "have none of that work" not in "".join(cpr("whatif", report, "--cause", "alloc", "--faster", 2)[1:])
+
+
+def test_a_slow_down_ranks_the_greatest_loss_first(cpr, report):
+    rows = savings(cpr, "operator", report, "--by", "operator", "--faster", 0.5)
+    assert rows == [("Join", -80), ("Sort", -50), ("Scan", -20)]
 
 
 def test_speeds_are_taken_as_people_type_them(cpr, report):
@@ -134,7 +144,8 @@ def test_one_question_gets_a_sentence_what_limits_the_run_then_and_what_is_assum
         "Longest on the critical path then: Reading data (54%).",
         "With kernels in Join half as fast, an iteration would take 170 ms instead of 100 ms: 70% more.",
         "Longest on the critical path then: Kernels (82%).",
-        "This assumes that nothing else changes. Hand-offs between threads are inferred from their timing.",
+        "This assumes that nothing else changes, and that work stays on its thread. Hand-offs between threads are "
+        "inferred.",
     ]
 
 
@@ -180,6 +191,7 @@ def test_a_poor_replay_is_said_before_the_answer_and_savings_are_against_it(cpr,
         ("--cause startup", 2, "--cause does not know 'startup'"),
         ("--operator Jion", 1, "has no operator 'Jion'; choose from Join, Scan, Sort"),
         ("--kernel nope", 1, "has no kernel 'nope'; `cpr kernels` lists them"),
+        ("--kernel build --cause host", 2, "no kernel has the cause host"),
         ("--faster 0", 2, "nothing runs 0 times as fast"),
         ("--faster=-2", 2, "write it like 2, 2x or 0.5"),
         ("--faster nan", 2, "write it like 2, 2x or 0.5"),
