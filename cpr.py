@@ -7827,8 +7827,14 @@ class Graph:
     def step_edges(self) -> Iterator[pl.DataFrame]:
         yield self.steps.filter(pl.col("start") > 0).select(target="step", source=pl.col("step") - 1, at="since", lag=0)
         targets = last_before(self.steps, "start", self.waits, "until", by="lane")
-        lag = (pl.col("until") - pl.col("at")).clip(upper_bound=0)  # where the two clocks disagree
-        yield self.waits.select(self.sources_of(self.waits, finished=True), "at", "inferred", target=targets, lag=lag)
+        waits = self.waits.with_columns(self.sources_of(self.waits, finished=True), target=targets)
+        step_ends = self.steps.select(source="step", source_end=pl.col("since").shift(-1).over("lane"))
+        waits = waits.join(
+            step_ends.cast({"source": waits["source"].dtype}), on="source", how="left", maintain_order="left"
+        )
+        skew = (pl.col("until") - pl.col("at")).clip(upper_bound=0)  # where the two clocks disagree
+        unseen = (pl.col("at") - pl.col("source_end")).clip(lower_bound=0).fill_null(0)  # the source waited by then
+        yield waits.select("source", "at", "inferred", "target", lag=skew + unseen)
 
     def job_edges(self, blocks: pl.DataFrame) -> pl.DataFrame:
         """A job whose launch was lost, and that waited for no other, follows what a thread last finished."""

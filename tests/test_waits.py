@@ -37,6 +37,12 @@ def test_with_no_os_calls_a_pause_that_ends_with_another_threads_copy_is_a_wait_
     assert after(cpr, scan(40), "--cause", "copy") == 100
 
 
+def test_the_time_until_an_awaited_thread_is_first_seen_keeps_its_length(cpr, saved):
+    run = one_iteration(100).range("Scan", 0, 100).call("cuMemcpyHtoDAsync_v2", 30, 60, thread=2)
+    run.copy(0, 0.5, 1, stream=8).call("cudaMallocAsync", 0, 1).kernel("decode", 60.01, 39.99).sync(61, 100)
+    assert after(cpr, saved(run), "--cause", "copy") == pytest.approx(85, abs=1)
+
+
 # ---- A kernel or a copy
 
 
