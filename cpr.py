@@ -7612,6 +7612,22 @@ def hand_offs(blocks: pl.DataFrame, unawaited: pl.DataFrame) -> pl.DataFrame:
     return waits.drop("scope", "start", "operator").with_columns(inferred=True)
 
 
+def polled_waits(events: ScopeEvents, blocks: pl.DataFrame, unawaited: pl.DataFrame) -> pl.DataFrame:
+    """In a scope with no synchronising call, the waits of operators that must have polled for their GPU work.
+
+    Such an operator does nothing that is recorded after its last call, and ends just after a job that it launched.
+    """
+    ranges = blocks.filter("is_range").join(events.calls.filter(kind="sync"), on="scope", how="anti")
+    finished = unawaited.filter(is_cut=False)
+    ranges = with_last(ranges, "end", finished, "end", by="lane", source_job="job", at="end", launch="launch")
+    ranges = with_last(ranges, "end", events.calls, "start", by="lane", since="end")
+    ranges = with_last(ranges, "end", events.ranges, "start", by="lane", last_opened="start")
+    is_silent = (pl.col("last_opened") <= pl.col("since")) & (pl.col("since") < pl.col("at"))
+    ends_just_after = pl.col("end") - pl.col("at") <= NEGLIGIBLE / 2 * (pl.col("end") - pl.col("since"))
+    polling = ranges.filter(pl.col("launch") >= pl.col("start"), is_silent, ends_just_after)
+    return polling.select("lane", "source_job", "at", "since", until="at", inferred=True)
+
+
 def other_inputs(ranges: pl.DataFrame, waits: pl.DataFrame) -> pl.DataFrame:
     """The waits for an operator whose last result nothing took up at once, as with the quicker input of a join.
 
@@ -7672,7 +7688,12 @@ def thread_waits(
     unawaited = drained.join(
         in_calls.filter(pl.col("until") > pl.col("since")), left_on="job", right_on="source_job", how="anti"
     )
-    parts = [in_calls, hand_offs(blocks, unawaited), task_waits(events, blocks)]
+    parts = [
+        in_calls,
+        hand_offs(blocks, unawaited),
+        polled_waits(events, blocks, unawaited),
+        task_waits(events, blocks),
+    ]
     sleeps = sleeps_of(events)
     if len(sleeps) or not blocks["is_range"].all():
         finishes = finishes_of(events, sleeps)

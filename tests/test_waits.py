@@ -63,6 +63,17 @@ def test_a_kernel_waits_for_a_copy_on_its_stream_and_not_for_one_on_another(cpr,
     assert after(cpr, report, "--cause", "kernel", faster=10) == 92  # the other stream ends the window now
 
 
+def test_where_nothing_synchronises_an_operator_that_ends_with_its_kernel_has_polled_for_it(cpr, saved):
+    def join(kernel_takes):
+        return one_iteration(100).range("Join", 0, 100).kernel("probe", 10, kernel_takes)
+
+    assert chain(cpr, join(88)) == [("Join", 10), ("probe", 88), ("Join", 2)]
+    assert after(cpr, saved(join(88)), "--cause", "kernel") == 56
+    assert chain(cpr, join(80)) == [("Join", 100)]
+    assert "probe" not in dict(chain(cpr, join(88).sync(1, 2)))
+    assert "probe" not in dict(chain(cpr, join(88).range("Filter", 40, 50)))
+
+
 def test_a_stream_waits_for_an_event_even_where_that_did_not_hold_it_up(cpr, saved):
     run = one_iteration(100, SMS).kernel("early", 0, 40, stream=8, blocks=10).record_event(1, event=5, stream=8)
     run.kernel("late", 2, 58, blocks=10).stream_waits(3, event=5, stream=7).kernel("both", 4, 40, start=60, blocks=10)
