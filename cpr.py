@@ -428,7 +428,8 @@ COLUMN_ROWS = [
     ("at_most_ns", "At most", "ns", "most that it would save: all its time, capped by the kernels that still must run"),
     ("at_least_pct", "Least %", "pct", "at_least_ns as a share of one pass of the selected queries"),
     ("at_most_pct", "Most %", "pct", "at_most_ns as such a share; these can add up to more than 100"),
-    ("top_query", "Top query", "id", "the query that would gain most"),
+    ("top_query", "Top query", "id", "the query that would gain most, by the middle of the bracket"),
+    ("critical_query", "Critical query", "id", "the query with most of its critical time, which the text is about"),
     ("evidence", "Evidence", "text", "what the report shows, with its figures for one pass"),
     ("advice", "Advice", "text", "what to try; null where the evidence points to nothing"),
     ("command", "Command", "text", "shell command that looks deeper"),
@@ -516,7 +517,7 @@ COLUMN_ROWS = [
     ("new_launch", "New launch", "id", "number of the launch in NEW"),
 ]
 COLUMNS = {key: Column(key, title, unit, doc) for key, title, unit, doc in COLUMN_ROWS}
-QUERY_COLUMNS = ("query", "top_query")
+QUERY_COLUMNS = ("query", "top_query", "critical_query")
 
 
 def keys_of(text: str) -> tuple[str, ...]:
@@ -6856,11 +6857,11 @@ class Trace:
 
     @remembered
     def working_after(self, *, last_records: Mapping[int, int]) -> pl.DataFrame:
-        """Each `window` and `process` with operators after its last CUDA record, if it has any in a later window."""
+        """Each `window` and `process` with operators after its last CUDA record, if it starts any in a later window."""
         last_record = pl.col("process").replace_strict(last_records, return_dtype=pl.Int64)
         window_start = pl.lit(self.windows.distinct["start"]).gather(pl.col("window"))
         operators = self.rank_operators.drop_nulls("window").with_columns(
-            in_later_window=window_start > last_record,
+            in_later_window=(window_start > last_record) & (pl.col("start") >= window_start),
             starts_later=pl.col("start") > last_record,
         )
         goes_on = pl.col("in_later_window").any().over("process")
@@ -10310,7 +10311,7 @@ def can_predict(trace: Trace, windows: pl.DataFrame) -> bool:
 def savings(trace: Trace, windows: pl.DataFrame, by: Sequence[str]) -> pl.DataFrame:
     """For each row of `by`, its GAIN_MEASURES and `critical_ns` for one pass of some windows, the most critical first.
 
-    It also has each time as a share, the `top_query`, and that query's `top_query_share` of the critical time.
+    It also has each time as a share, the `top_query`, and the `critical_query` with its `critical_query_share`.
     """
     rows = gain_bounds(trace, by)
     if not gpu_is_known(trace, windows):  # lost work may have run at any time, so nothing is known to have run alone
@@ -10333,16 +10334,21 @@ def savings(trace: Trace, windows: pl.DataFrame, by: Sequence[str]) -> pl.DataFr
         critical_ns=pl.when(~is_imbalance).then(pl.col("critical_ns").fill_null(0)),
     )
     rank = pl.coalesce("critical_ns", pl.col("at_most_ns") / 2)
-    order = [rank, pl.col("at_least_ns") + pl.col("at_most_ns")]
-    best_first = means.sort(order, descending=True, maintain_order=True)
-    top_share = (rank.first() / rank.sum()).fill_nan(None)
-    top_queries = grouped(best_first, by, top_query=pl.first("query"), top_query_share=top_share)
+    bracket = pl.col("at_least_ns") + pl.col("at_most_ns")
+    order = [rank, bracket]
+    leading_queries = grouped(
+        means,
+        by,
+        top_query=pl.col("query").get(bracket.arg_max()),
+        critical_query=pl.col("query").sort_by(order, descending=True, maintain_order=True).first(),
+        critical_query_share=(rank.max() / rank.sum()).fill_nan(None),
+    )
     totals = in_whole_units(added_up(means, by, (*GAIN_MEASURES, sum_of("critical_ns"))))
     shares = {
         f"{name}_pct": percent(pl.col(f"{name}_ns"), pl.lit(pass_time(windows)))
         for name in ("at_least", "at_most", "critical")
     }
-    return attach(totals.with_columns(**shares), top_queries, by).sort(order, descending=True, maintain_order=True)
+    return attach(totals.with_columns(**shares), leading_queries, by).sort(order, descending=True, maintain_order=True)
 
 
 def leading_evidence(trace: Trace, windows: pl.DataFrame, by: Sequence[str]) -> pl.DataFrame:
@@ -12714,8 +12720,10 @@ class Case(NamedTuple):
         scans = self.all_of("scan")
         if len(scans) < 2 or "query" in self.row:
             return self.leading("scan")
-        in_top_query = self.in_top_query().leading("scan")
-        return next((events for events in scans if in_top_query and events.name == in_top_query.name), scans[0])
+        in_critical_query = self.in_critical_query().leading("scan")
+        return next(
+            (events for events in scans if in_critical_query and events.name == in_critical_query.name), scans[0]
+        )
 
     def time_of(self, noun: str, name_pattern: str = "") -> int:
         return sum(events.time_ns for events in self.all_of(noun) if re.search(name_pattern, events.name or ""))
@@ -12745,10 +12753,10 @@ class Case(NamedTuple):
         """The case of its cause in all operators together."""
         return self.run.case_of({key: self.row[key] for key in ("cause", "query") if key in self.row})
 
-    def in_top_query(self) -> Case:
+    def in_critical_query(self) -> Case:
         """The same case, in only the query that would gain most."""
         names = {key: self.row[key] for key in ("cause", "operator") if key in self.row}
-        return self.run.case_of(names | {"query": self.row["top_query"]})
+        return self.run.case_of(names | {"query": self.row["critical_query"]})
 
     def is_writing(self) -> bool:
         """Whether a case of `scan` is more writes than reads. One with neither is judged by all operators together."""
@@ -13054,7 +13062,9 @@ def gil_evidence(case: Case) -> list[str]:
 
 def imbalance_evidence(case: Case) -> list[str]:
     phrases = [f"the slowest rank works {time_text(case.row['at_most_ns'])} longer than the average rank"]
-    for query, process, lag in slowest_processes(case.run.trace, case.run.windows_of(case.row["top_query"])).rows():
+    for query, process, lag in slowest_processes(
+        case.run.trace, case.run.windows_of(case.row["critical_query"])
+    ).rows():
         where = "" if query is None else f"in query {query}, "
         phrases.append(f"{where}process {process} is in operators {lag:.1f} times as long as the others")
     return phrases
@@ -13232,7 +13242,7 @@ def more_reads_at_once(case: Case) -> Advice | None:
     if case.is_writing() or not case.run.is_streaming:
         return None
     limits = case.run.read_limits
-    query = case.row["top_query"]
+    query = case.row["critical_query"]
     reached = limits.shares_reached(among(limits.use, case.run.windows_of(query)))
     scan_time = f"query {query}'s scan time" if reached and len(case.run.queries) > 1 else "the scan time"
     reached = reached or limits.shares_reached(among(limits.use, case.windows()))
@@ -13600,7 +13610,7 @@ def larger_partitions(case: Case) -> Advice | None:
     proposed = 2 * setup.number(name)
     if proposed * setup.number(POOL_THREADS) > (setup.gpu_memory or LARGEST_GPU):  # each thread holds a partition
         return None
-    query = case.row["top_query"]
+    query = case.row["critical_query"]
     sizes = among(operator_sizes(case.run.trace), case.run.windows_of(query))
     count, short = sizes.select(pl.mean("count"), pl.mean("short")).fill_null(0).row(0)
     if count < 200 or short <= count / 2:
@@ -13740,7 +13750,7 @@ SAVING_KEYS = keys_of("at_least_ns at_most_ns at_least_pct at_most_pct top_query
 ADVICE_KEYS = keys_of("evidence advice command setting current proposed env")
 
 
-CRITICAL_KEYS = keys_of("critical_ns critical_pct")
+CRITICAL_KEYS = keys_of("critical_ns critical_pct critical_query")
 MATTERS = 0.05  # the share of a run that a cause must have on the critical path for a table to show it
 GPU_BOUND = 0.7  # the share of a run in which kernels must run for the GPU to be called its limit
 ASSUMPTIONS = (
@@ -13812,8 +13822,8 @@ def where_text(case: Case) -> str:
     if "operator" not in case.row and (operators := operators_text(case)):
         phrases.append(operators)
     if "query" not in case.row and len(case.run.queries) > 1 and case.weight_ns:
-        query = case.run.query_text(case.row["top_query"])
-        share = case.row["top_query_share"]
+        query = case.run.query_text(case.row["critical_query"])
+        share = case.row["critical_query_share"]
         if share >= 0.995:
             phrases.append(f"only in {query}")
         elif share >= 1.5 / len(case.run.queries) or share >= NEGLIGIBLE:
@@ -13843,7 +13853,7 @@ def finding_of(case: Case, whole: int) -> Finding:
         least=case.row["at_least_ns"],
         most=case.row["at_most_ns"],
         whole=whole,
-        query=case.row["top_query"],
+        query=case.row["critical_query"],
         where=where_text(case),
         evidence=f"{sentence(evidence_text(case))}.",
         command=deeper_command(case),

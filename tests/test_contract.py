@@ -69,7 +69,7 @@ DIMENSIONS = {  # what --by takes
 }
 KEYS = {  # those that golden.txt lacks
     "diagnose host.sqlite": "cause operator at_least_ns at_most_ns at_least_pct at_most_pct top_query evidence advice "
-    "command setting current proposed env critical_ns critical_pct",
+    "command setting current proposed env critical_ns critical_pct critical_query",
     "whatif host.sqlite": "cause speedup before_ns after_ns saved_ns saved_pct replay_error_pct",
     "whatif host.sqlite --operator Join": "speedup before_ns after_ns saved_ns saved_pct replay_error_pct",
     "timeline host.sqlite --path": "start_ns duration_ns process thread cause operator name inferred",

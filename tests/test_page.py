@@ -108,7 +108,7 @@ def test_each_finding_names_its_query_and_gives_its_evidence(cpr, read):
     diagnosis = cpr.json("diagnose", new, "--by", "cause")
     assert len(cards) >= 2
     for card, finding in zip(cards, diagnosis, strict=False):
-        assert text_of(card.find("header/a")) == f"query {finding['top_query']}"
+        assert text_of(card.find("header/a")) == f"query {finding['critical_query']}"
         assert finding["evidence"].lower() in text_of(card).lower()
 
 

@@ -56,6 +56,13 @@ def test_the_shares_add_up_and_the_chain_is_unbroken(cpr, saved, kind):
     assert sum(duration for _, duration in steps) == max(durations.values())
 
 
+def test_the_top_query_goes_by_the_bracket_and_the_text_by_the_path(cpr):
+    run = InMs().window(1, 0, 0, 100).range("Sort", 0, 100).kernel("hidden", 1, 80).sync(90, 91)
+    run.window(2, 0, 100, 200).range("Sort", 100, 200).kernel("awaited", 101, 30).sync(102, 131)
+    assert ("kernel", 1, 2) in cpr.rows("cause top_query critical_query", "diagnose", run, "--by", "cause")
+    assert "only in query 2" in cpr.text("diagnose", run)
+
+
 def test_start_up_is_on_the_path(cpr, saved):
     report = saved(with_start_up())
     shares = dict(cpr.rows("cause critical_ns", "diagnose", report, "--by", "cause"))
