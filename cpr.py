@@ -12865,6 +12865,13 @@ class Diagnosis:
         return {row["query"]: row for row in attach(durations, means, ["query"]).to_dicts()}
 
     @cached_property
+    def gpu_delays(self) -> dict[tuple[str, Query], float]:
+        """For each cause and query, the critical time in which GPU work was ready to start, and had not."""
+        delays = critical_times(self.trace, self.windows).filter(name=GPU_DELAY)
+        delays = grouped(delays, ["cause", "query"], delay_ns=pl.sum("critical_ns"))
+        return {(cause, query): delay_ns for cause, query, delay_ns in delays.rows()}
+
+    @cached_property
     def sync_counts(self) -> dict[Query, float]:
         """For each query that has any, the mean number of synchronises in an iteration."""
         calls = self.trace.windows.named(event_sums(self.trace, CUDA_CALLS.name, ["window", "kind"], [COUNT]))
@@ -13039,10 +13046,9 @@ def host_evidence(case: Case) -> list[str]:
     phrases = [filler_text(case, events) for events in fillers(case) if events.noun != "sample"]
     if sampled := [events for events in fillers(case) if events.noun == "sample"]:
         phrases.insert(0, samples_text(case, sampled))
-    if case.critical_ns > 1.25 * case.row["at_least_ns"] and not case.declared.has_operators:
-        delays = critical_times(case.run.trace, case.windows()).filter(cause=case.cause, name=GPU_DELAY)
-        if (delay_ns := int(delays["critical_ns"].sum())) > case.critical_ns / 2:
-            return [f"{time_text(delay_ns)} of it is the delay before GPU work that was ready to start"]
+    delay_ns = sum(case.run.gpu_delays.get((case.cause, query), 0) for query in case.queries())
+    if delay_ns > case.critical_ns / 2:
+        return [f"{time_text(delay_ns)} of it is the delay before GPU work that was ready to start"]
     if phrases:
         return phrases
     ranges = case.leading("range")

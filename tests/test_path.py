@@ -169,3 +169,8 @@ def test_perfetto_has_the_path(cpr, report):
     events = json.loads(cpr.text("timeline", report, "--format", "perfetto"))["traceEvents"]
     spans = {(event["name"], event["ts"], event["dur"]) for event in events if event["ph"] == "X"}
     assert {("scan in Scan", 0, 30_000), ("untraced", 30_000, 10_000), ("kernel in Join", 50_000, 50_000)} <= spans
+
+
+def test_the_delay_before_a_kernel_that_was_ready_is_named(cpr):
+    run = one_iteration(100).range("Join", 0, 100).kernel("late", 1, 10, start=90).sync(2, 100)
+    assert "89.0 ms of it is the delay before GPU work" in dict(cpr.rows("cause evidence", "diagnose", run))["untraced"]
