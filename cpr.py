@@ -3967,8 +3967,6 @@ def exception_class(traceback: str) -> str | None:
 
 def read_exception(export: Export) -> str | None:
     """The class of the exception that a script printed. Its output may hold secrets, so only known names are kept."""
-    if read_failures(export):  # the runner says itself which iterations failed
-        return None
     outputs = export.strings(export.string_ids(TRACEBACK)).values()
     if (printed := next(filter(None, map(exception_class, outputs)), None)) is None:
         return None
@@ -4071,6 +4069,7 @@ def read_facts(export: Export, tables: Frames, domains: Iterable[str], last_call
     is_whole = export.metadata and not export.partial and not export.path.is_dir()
     commands = {pid: without_credentials(str(name)) for pid, name in export.small("PROCESSES", "pid", "name") if name}
     unlaunched = length().filter(pl.col("thread").is_null())
+    failures = read_failures(export)
     return Facts(
         exporter=export.metadata.get("EXPORT_PRODUCT_VERSION"),
         session=f"{export.clock.start} {utc_ns}" if export.clock and utc_ns is not None else None,
@@ -4095,10 +4094,10 @@ def read_facts(export: Export, tables: Frames, domains: Iterable[str], last_call
         gpus=read_gpus(export, distinct_values(tables, "device")),
         warnings=read_warnings(export),
         cuda=read_cuda_use(export, tables, last_calls),
-        failures=read_failures(export),
+        failures=failures,
         settings=read_settings(export),
         is_runner=is_of_runner(export),
-        exception=read_exception(export),
+        exception=None if failures else read_exception(export),  # the runner says itself which iterations failed
     )
 
 
@@ -5169,6 +5168,12 @@ VARIABLE_NAME = (
 )
 
 
+def is_secret_value(flag: str, word: str) -> bool:
+    if flag == "-p":  # a password, unless it is a number, a path or a URL
+        return not re.match(r"\d+$|[-./~]|\w+://", word)
+    return bool(re.fullmatch(SECRET_FLAG, flag)) and not word.startswith("--")
+
+
 def without_secrets(words: Sequence[str]) -> list[str]:
     """A command with a PLACEHOLDER for the value of each `NAME=value` and each flag such as --token, and clean URLs."""
     safe_words = []
@@ -5177,9 +5182,7 @@ def without_secrets(words: Sequence[str]) -> list[str]:
             inner_words = without_secrets(re.findall(SHELL_WORD, word))
             separators = re.split(SHELL_WORD, word)
             safe_words.append("".join(map("".join, itertools.zip_longest(separators, inner_words, fillvalue=""))))
-        elif (re.fullmatch(SECRET_FLAG, previous) and not word.startswith("--")) or (
-            previous == "-p" and not re.match(r"\d+$|[-./~]|\w+://", word)
-        ):
+        elif is_secret_value(previous, word):
             safe_words.append(PLACEHOLDER)
         elif re.search(SECRET_INSIDE, word):
             flag = re.match(r"--?[\w-]+=", word)
@@ -6944,9 +6947,11 @@ def looks_like_many_runs(trace: Trace) -> bool:
 def script_exception(trace: Trace) -> dict[Query, str]:
     """The class of the exception that a script printed, if any, under the query that it ran last."""
     for report in trace.reports:
+        if not report.facts.exception:
+            continue
         is_script = trace.has_collects or report.facts.is_runner is False
         begun = trace.windows.distinct.filter(pl.col("start") <= report.bounds.end).sort("start")
-        if report.facts.exception and is_script and not trace.failures and len(begun):
+        if is_script and not trace.failures and len(begun):
             return {begun["query"][-1]: report.facts.exception}
     return {}
 
@@ -12147,8 +12152,8 @@ def coverage_notes(trace: Trace, selection: Selection) -> Iterator[Note]:
     """Notes on windows that leave out most of the run, and on collects that may have been taken as one wrongly."""
     if share_between_windows(trace) > 0.5 and not trace.has_collects:
         yield Note(f"{between_text(trace)} of the run lies between its iterations", "that is in no figure")
-    counts = trace.select(selection._replace(warm=False)).group_by("query").len()["len"].to_list()
-    if trace.has_collects and len(counts) > 1 and max(counts) > 2 * min(counts):
+    counts = Counter(trace.select(selection._replace(warm=False))["query"]).values() if trace.has_collects else ()
+    if counts and max(counts) > 2 * min(counts):
         fact = f"The script runs its queries from {min(counts)} to {max(counts):,} times, but one pass has each once"
         yield Note(fact, remedy="For the shares of the whole script, add `--time all`")
     unnamed = trace.select(selection).filter("warm", is_named=False)
@@ -14450,7 +14455,7 @@ def timeline_view(trace: Trace, selection: Selection, display: Display) -> Docum
         else:
             yield Chart(title, *bounds, with_path(shown_spans, window_path(trace, window=window["window"])))
         if bounds.start >= 1000:
-            yield f"Times count from its start. For --time, that is {bounds.start / 1e9:.6f}s."
+            yield f"Times count from the chart's start, which is {bounds.start / 1e9:.6f}s for --time."
 
     if selection.path:
         path = window_path(trace, window=window["window"])
@@ -14856,7 +14861,8 @@ def ran_the_same_collects(comparison: Comparison) -> Iterator[str]:
         len(factors) == 1 and min(factors) > 1 and changes.keys() >= comparison.judgements.keys() & repeated
     )
     if changes and not has_more_rounds and not comparison.selection.ignore_setup:
-        yield f"the script collected other numbers of times ({listed(changes.values(), 3)}); --ignore-setup allows that"
+        counts = listed(changes.values(), 3)
+        yield f"the script collected other numbers of times ({counts}), which --ignore-setup allows"
 
 
 def is_the_latest_run(comparison: Comparison) -> Iterator[str]:
@@ -19158,7 +19164,8 @@ WHATIF_TOPICS: Topics = {
         "that stream and its turn on the GPU. A synchronise waits for its stream, event or GPU",
         "inferred": "an operator waits for whatever ended last before it began. So does a long call such as cudaFree, "
         "and a wait in the OS. An operator's first range also waits for any operator that had ended with no successor. "
-        "A scan waits for kvikio's tasks",
+        "A scan waits for kvikio's tasks, and with no OS calls recorded, a pause for the copy of another thread that "
+        "ends it. Where nothing synchronises, an operator that ends just after its kernel has waited for it",
         "the GPU": "a kernel needs the share of the SMs that its blocks fill, and all slow down where together they "
         "need more than the GPU. If none overlapped in the recording, they queue",
         "the replay": "plays that graph with the chosen work faster. Gaps keep their length. In a large run, each "
