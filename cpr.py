@@ -676,44 +676,59 @@ def shell_word(word: str) -> str:
 
 
 URL_SCHEME = r"[A-Za-z][A-Za-z0-9+.-]{0,30}://"
-CONTAINER_SCHEME = r"(?i)(?:abfs|wasb)s?://"  # in these, what stands before the @ is a container and no user
+HOST = r"(?:[\w.-]+|\[[\w:]+\])"
+NO_LOGIN = (  # URLs in which no @ ends a login
+    rf"(?i)[^:]+://{HOST}/",
+    rf"(?i)(?!s3|gs)[^:]+://{HOST}:\d{{1,5}}/",  # a bucket has no port, so there the digits begin a password
+    r"(?i)(?:abfs|wasb)s?://[\w$-]+@",  # that is a container, and no user
+)
+PLACEHOLDER = "..."  # stands for a value that may be a secret
+SECRET_NAME = (
+    r"(?i:pass(?:word|wd|phrase)|pwd|secret|token|credentials?|signature|authorization|jwt|"
+    r"(?:api|access|account|secret|private)[_-]?key|(?<![a-z])(?:pass|sig|auth))"
+)
+SECRET_VALUE = r"""(?:"[^"]*"|'[^']*'|\{(?:[^}]|\}\})*\}|[^\s;&]+)"""
 
 
 def without_login(address: str) -> str:
     """What follows a URL's scheme, less its user and password.
 
-    A password can hold /, ? and @. Where that leaves doubt, more is removed: a wrong path is better than a leak.
+    A password can hold /, ?, # and @. Where that leaves doubt, more is removed: a wrong path is better than a leak.
     """
-    first_part, _, _ = address.partition("/")
-    if ":" not in first_part and "@" not in first_part:
-        return address
     before_query, *_ = re.split(r"\?[\w%.-]+=", address, maxsplit=1)
-    if "@" in before_query:
-        up_to_path = re.match(r"[^@]*@[^/]*/[^?]*", before_query)  # a ? after a host and its / begins the query
-        last_at = (up_to_path.group() if up_to_path else before_query).rindex("@")
-        return address[last_at + 1 :]
-    is_host_and_port = re.match(r"(?:[\w.-]+|\[[\w:]+\])(?::\d+)?(?:[/?]|$)", address)
-    return address if is_host_and_port else address.partition("@")[2] or address
+    if "@" not in before_query:
+        return address if re.match(rf"{HOST}(?::\d+)?(?:[/?]|$)", address) else address.partition("@")[2] or address
+    before_folders, *_ = re.split(r"(?<=@)[^@/]*/(?:[^@/]*/)*[\w-]+=", before_query)  # one can be owner=a@b
+    up_to_path = re.match(r"[^@]*@[^/]*/[^?]*", before_folders)  # a ? after a host and its / begins the query
+    return address[(up_to_path.group() if up_to_path else before_folders).rindex("@") + 1 :]
 
 
 def clean_url(text: str) -> str:
-    """Text that ends in a URL, less that URL's login and query string. A URL in its path loses its login too."""
+    """Text that ends in a URL, less its login, query string and fragment. A URL in its path loses its login too."""
     scheme = re.search(URL_SCHEME, text)
     if not scheme:
         return text
     address = text[scheme.end() :]
-    names_a_container = re.fullmatch(CONTAINER_SCHEME, scheme.group()) and re.match(r"[\w$-]+@", address)
-    if not names_a_container:
+    if not any(re.match(pattern, scheme.group() + address) for pattern in NO_LOGIN):
         address = without_login(address)
-    without_query, _, _ = clean_url(address).partition("?")
+    without_query, *_ = re.split(r"[?#]", clean_url(address))
     return text[: scheme.end()] + without_query
 
 
-def without_credentials(text: str) -> str:
-    """Text less the users, passwords and query strings of its URLs, which can grant access.
+def without_secret_values(text: str) -> str:
+    """Text with a PLACEHOLDER for the value of `password=`, `token=` and their kin. A folder's value ends at its /."""
+    in_a_folder = rf"(/[\w.-]*{SECRET_NAME}=)[^/\s;&]+(?=/)"
+    elsewhere = rf"({SECRET_NAME}\s*=\s*)(?!{re.escape(PLACEHOLDER)}/){SECRET_VALUE}"
+    return re.sub(elsewhere, rf"\1{PLACEHOLDER}", re.sub(in_a_folder, rf"\1{PLACEHOLDER}", text))
 
-    These can hold spaces and commas. So a URL lasts until the next one, or until the `[1/2]` that ends a label.
+
+def without_credentials(text: str) -> str:
+    """Text less what can grant access: the logins, query strings and fragments of its URLs, and its secret values.
+
+    Those of a URL can hold spaces and commas. So it lasts until the next one, or until the `[1/2]` that ends a label.
     """
+    if "=" in text and re.search(SECRET_NAME, text):
+        text = without_secret_values(text)
     if "://" not in text:
         return text
     cleaned_parts = []
@@ -5158,39 +5173,62 @@ def locate_export(source: Path, storage: Storage) -> Located:
 
 
 # ---- The command that was profiled
+# Any word of it can be a secret, so only those that are known to be harmless are kept.
 
-PLACEHOLDER = "..."  # stands for a value that may be a secret
 SHELL_WORD = r"""(?s)(?:"(?:\\.|[^"\\])*"|'[^']*'|\$\([^)]*\)|\\.|[^\s;])+"""
-SECRET_FLAG = r"--?[\w-]*(?i:secret|token|passw|credential|key)[\w-]*"
-SECRET_INSIDE = r"""(?i)(secret|token|passw|credential|authorization|key)[\w-]*["']?\s*:|\bbearer\s"""  # JSON, headers
-VARIABLE_NAME = (
-    r"""(?:^-[a-z]|^|(?<=[=,\s'"(&;|`{]))[A-Za-z_][\w.]*"""  # also as in -eNAME=value and --export=ALL,NAME=value
+FILE_SUFFIXES = r"py|ipynb|sh|sql|parquet|pq|orc|csv|tsv|jsonl?|ndjson|ya?ml|toml|ini|cfg|txt|log|out|bin|dat|exe|gz"
+HARMLESS_WORDS = {
+    "program": r"i?python[\d.]*|pytest|uv|conda|run|env|export|cd|(?:ba|z)?sh|rrun|mpirun|mpiexec|srun|torchrun",
+    "shell syntax": r"--|&&|\|\|?|[12]?>>?|2>&1",
+    "flag": r"--[a-z][a-z0-9_-]*|-[A-Za-z]|-(?:np|[lei]c|um)",
+    "numbers": r"-?\d+(?:[-.,]\d+)*(?:%|[KMGT]i?B)?",
+    "path": r"(?:/|\.\.?/|~/)[\w./*=-]*|\.\.?|~",
+    "file": rf"(?:[\w*=.-]+/)*[\w*.-]*\.(?:{FILE_SUFFIXES})",
+}
+NAMED_VALUE = r"(?s)(?P<name>--[a-z][a-z0-9_-]*=|[A-Z][A-Z0-9_]*=(?=[^=])|-[A-Za-z])(?P<value>.+)"
+SCRIPT_NAME = r"[\w/-]+(?: [\w/-]+)?\.py"  # other words with a space can be whole command lines
+MODULE_NAME = r"[A-Za-z_]\w*(?:\.\w+)*"
+RUNNER_FLAGS = (  # those of the benchmark runner that take a plain word
+    "--frontend --executor --io-mode --query-mode --fallback-mode --suffix --path --root --validate-against "
+    "--results-directory --validate-directory --sql-directory --output --rapidsmpf-log --periodic-spill-check "
+    "--memory-reserve-timeout"
 )
 
 
-def is_secret_value(flag: str, word: str) -> bool:
-    if flag == "-p":  # a password, unless it is a number, a path or a URL
-        return not re.match(r"\d+$|[-./~]|\w+://", word)
-    return bool(re.fullmatch(SECRET_FLAG, flag)) and not word.startswith("--")
+def harmless_value(name: str, value: str, *, of_runner: bool) -> str:
+    """A word that follows the `name` of a flag or a variable, or else a PLACEHOLDER."""
+    if re.search(rf"(?:{SECRET_NAME}|(?i:key|pin))=?$", name) and not value.startswith("--"):
+        return PLACEHOLDER  # whatever it looks like
+    if re.match(URL_SCHEME, value):
+        return without_credentials(value)
+    patterns = list(HARMLESS_WORDS.values())
+    if name == "-m":
+        patterns.append(MODULE_NAME)
+    if not name:
+        patterns.append(SCRIPT_NAME)
+    if of_runner:
+        patterns.append(r"[\w./-]+" if name.removesuffix("=") in RUNNER_FLAGS.split() else "all")
+    if any(re.fullmatch(pattern, value) for pattern in patterns):
+        return without_credentials(value)
+    if not (named := re.fullmatch(NAMED_VALUE, value)):
+        return PLACEHOLDER
+    if named["name"] == "-p":  # as in -pPASSWORD
+        return f"-p{PLACEHOLDER}"
+    return named["name"] + harmless_value(named["name"], named["value"], of_runner=of_runner)
 
 
-def without_secrets(words: Sequence[str]) -> list[str]:
-    """A command with a PLACEHOLDER for the value of each `NAME=value` and each flag such as --token, and clean URLs."""
-    safe_words = []
+def harmless_words(words: Sequence[str], *, of_runner: bool) -> list[str]:
+    """The words of a command line, with a PLACEHOLDER for each that is not known to be harmless."""
+    kept = []
     for previous, word in itertools.pairwise(["", *words]):
-        if re.fullmatch(r"-[a-z]*c|-S", previous):  # as in `bash -c`, the word is a command line of its own
-            inner_words = without_secrets(re.findall(SHELL_WORD, word))
+        if re.fullmatch(r"-[lei]?c", previous):  # as in `bash -c`, the word is a command line of its own
+            inner_words = harmless_words(re.findall(SHELL_WORD, word), of_runner=of_runner)
             separators = re.split(SHELL_WORD, word)
-            safe_words.append("".join(map("".join, itertools.zip_longest(separators, inner_words, fillvalue=""))))
-        elif is_secret_value(previous, word):
-            safe_words.append(PLACEHOLDER)
-        elif re.search(SECRET_INSIDE, word):
-            flag = re.match(r"--?[\w-]+=", word)
-            safe_words.append(f"{flag.group() if flag else ''}{PLACEHOLDER}")
+            kept.append("".join(map("".join, itertools.zip_longest(separators, inner_words, fillvalue=""))))
         else:
-            with_value = rf"(?s)(^{SECRET_FLAG}|{VARIABLE_NAME})=.*"
-            safe_words.append(re.sub(with_value, rf"\1={PLACEHOLDER}", without_credentials(word)))
-    return safe_words
+            flag = previous if re.fullmatch(HARMLESS_WORDS["flag"], previous) else ""
+            kept.append(harmless_value(flag, word, of_runner=of_runner))
+    return kept
 
 
 class ProfiledCommand(NamedTuple):
@@ -5200,7 +5238,7 @@ class ProfiledCommand(NamedTuple):
 
 
 SECRETS_LEFT_OUT = Note(
-    "Values in the recorded command that may be secrets are left out",
+    "Words of the recorded command that may be secrets are left out",
     remedy=f"Put them back in place of each `{PLACEHOLDER}`, and in any URL",
 )
 
@@ -5212,9 +5250,14 @@ def profiled_command(source: Path, storage: Storage) -> ProfiledCommand:
     program = recorded.pop("PROCESS_0:COMMAND", None)
     folder = recorded.pop("PROCESS_0:WORKING_DIR", None)
     in_order = sorted(recorded, key=lambda name: int(name.removeprefix("PROCESS_0:ARGUMENT_")))
-    words = [program, *(recorded[name] for name in in_order)] if program else []
-    safe_words = without_secrets(words)
-    return ProfiledCommand(safe_words, folder, lacks_secrets=safe_words != words)
+    if not program:
+        return ProfiledCommand([], folder)
+    arguments = [recorded[name] for name in in_order]
+    of_runner = bool(is_of_runner(export))
+    words = [program, *harmless_words(arguments, of_runner=of_runner)]
+    if not re.fullmatch(r"[\w ./+~-]+", program):  # nsys can be given a whole command line as the program
+        words[0] = harmless_value("", program, of_runner=of_runner)
+    return ProfiledCommand(words, folder, lacks_secrets=words != [program, *arguments])
 
 
 # ---- The cache

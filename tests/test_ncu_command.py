@@ -43,7 +43,7 @@ def test_the_command(cpr, tmp_path):
 
 
 def test_whatever_the_report_says_is_quoted(cpr):
-    label, arguments = "a'; $(exit 9) [x]/@", [*map(str, range(11)), "`exit 9`", "a b\n\x1b'\\é", ""]
+    label, arguments = "a'; $(exit 9) [x]/@", [*map(str, range(11)), "&&", "s3://b/`exit 9` \n\x1b'\\é"]
     line = cpr.text("ncu", "command", profiled(joins(label), "prog", *arguments), "--operator", label)
     words = as_the_shell_reads_it(line)
     assert "\x1b" not in line and words[words.index("--") + 1 :] == ["prog", *arguments]
@@ -59,20 +59,26 @@ def program_of(cpr, *command):
 @pytest.mark.parametrize(
     ("recorded", "shown"),
     [
-        ("/usr/bin/env -i T=SECRET prog a=SECRET", "/usr/bin/env -i T=... prog a=..."),
+        ("/usr/bin/env -i T=SECRET ./prog a=SECRET", "/usr/bin/env -i T=... ./prog ..."),
         ("rrun -n 2 -x KEY=SECRET python q.py", "rrun -n 2 -x KEY=... python q.py"),
-        ("docker run -eKEY=SECRET --env=KEY=SECRET image", "docker run -eKEY=... --env=KEY=... image"),
-        ("srun --export=ALL,KEY=SECRET python", "srun --export=ALL,KEY=... python"),
+        ("docker run -eKEY=SECRET --env=KEY=SECRET image", "docker run -eKEY=... --env=KEY=... ..."),
+        ("srun --export=ALL,KEY=SECRET python", "srun --export=... python"),
         ("bash -c 'KEY=SECRET python q.py'", "bash -c 'KEY=... python q.py'"),
         ("""sh -ec 'export KEY="A SECRET"; python q.py'""", "sh -ec 'export KEY=...; python q.py'"),
-        ("bash -c 'cd /srv&&KEY=SECRET python'", "bash -c 'cd /srv&&KEY=... python'"),
-        ("ssh host 'cd /srv;KEY=SECRET'", "ssh host 'cd /srv;KEY=...'"),
+        ("bash -c 'cd /srv && KEY=SECRET python'", "bash -c 'cd /srv && KEY=... python'"),
+        ("ssh host 'cd /srv;KEY=SECRET'", "ssh ... ..."),
         ("python --path 's3://me:SECRET@b/t?sig=SECRET' -n 3", "python --path s3://b/t -n 3"),
         ("python '--path=https://h/t?sig=SECRET&x=SECRET'", "python --path=https://h/t"),
-        ("""bash -c 'python --path "s3://b/t?sig=SECRET" -n 3'""", """bash -c 'python --path "s3://b/t" -n 3'"""),
+        ("""bash -c 'python --path "s3://b/t?sig=SECRET" -n 3'""", "bash -c 'python --path ... -n 3'"),
         ("python -p SECRET -p 8 -p /data -p s3://b/t", "python -p ... -p 8 -p /data -p s3://b/t"),
         ("""python --conf '{"secret_key": "SECRET"}' -n 3""", "python --conf ... -n 3"),
         ("python '--header=Authorization: Bearer SECRET'", "python --header=..."),
+        ("python etl.py --pwd SECRET --jwt SECRET.SECRET.SECRET", "python etl.py --pwd ... --jwt ..."),
+        ("python etl.py --dsn me:SECRET@db -pSECRET SECRET", "python etl.py --dsn ... -p... ..."),
+        ("python etl.py --anything=SECRET SECRET== SECRET=", "python etl.py --anything=... ... ..."),
+        ("python etl.py --password 1234 --secret /SECRET -p1234", "python etl.py --password ... --secret ... -p..."),
+        ("bash -xc '/bin/python etl.py SECRET in.csv'", "bash -x... ..."),
+        ("python etl.py --io-mode SECRET", "python etl.py --io-mode ..."),
         ("python --token SECRET --api-key=SECRET", "python --token ... --api-key=..."),
     ],
 )
@@ -82,9 +88,16 @@ def test_a_value_that_may_be_a_secret_gets_a_placeholder_and_a_note(cpr, recorde
     assert "SECRET" not in cpr.notes + cached_text("run0.parquet")
 
 
-def test_a_command_without_secrets_is_whole_and_gets_no_note(cpr):
-    command = ["python", "q.py", "--scale=10", "--path", "s3://bucket/t"]
-    assert program_of(cpr, *command) == command
+@pytest.mark.parametrize(
+    "command",
+    [
+        "python q.py --scale=10 --path s3://bucket/t --day 2026-01-31 ~/in ./out data/a.parquet",
+        "rrun -n 2 -x OMP_NUM_THREADS=4 python3.12 'my etl.py'",
+        "python -m cudf_polars.streaming.benchmarks.pdsh all --frontend spmd --path tables --suffix .parquet",
+    ],
+)
+def test_a_command_of_harmless_words_is_whole_and_gets_no_note(cpr, command):
+    assert program_of(cpr, *shlex.split(command)) == shlex.split(command)
     assert cpr.notes == ""
 
 

@@ -41,7 +41,7 @@ def judging(text):
 
 
 def test_the_steps_for_a_setting_record_the_script_twice_each_way_and_judge_it(cpr, tmp_path):
-    command = ["python", "my etl.py", "--day", "$(date); x"]
+    command = ["python", "my etl.py", "--day", "s3://b/$(date)"]
     text = cpr.text("diagnose", reading(4, *command, **{IO_TASKS: 4}))
     assert "Try max_concurrent_io_tasks = 8 (now: 4)" in text
     assert "trial.jsonl" not in text

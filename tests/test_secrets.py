@@ -46,6 +46,16 @@ def has_secret(text):
         ("abfs://me:SECRET@account.invalid/a", "abfs://account.invalid/a"),
         ("s3://bucket/user=a@b/c", "s3://bucket/user=a@b/c"),
         ("/data/why?.parquet", "/data/why?.parquet"),
+        ("get https://host/a#access_token=SECRET", "get https://host/a"),
+        ("https://me:SE#CRET@host/a#SECRET", "https://host/a"),
+        ("https://me:SECRET@host/lake/owner=ann@example.com/p", "https://host/lake/owner=ann@example.com/p"),
+        ("http://minio:9000/lake/owner=ann@example.com/p", "http://minio:9000/lake/owner=ann@example.com/p"),
+        ("http://[::1]:9000/ann@example.com/p", "http://[::1]:9000/ann@example.com/p"),
+        ("jdbc:sqlserver://db;user=sa;password=SECRET", "jdbc:sqlserver://db;user=sa;password=..."),
+        ("Server=db;Pwd={SE;CRET};Uid=sa", "Server=db;Pwd=...;Uid=sa"),
+        ("connect accessToken='SE CRET' AccountKey=SE/CRET== now", "connect accessToken=... AccountKey=... now"),
+        ("Scan: /lake/token=SECRET/p.parquet", "Scan: /lake/token=.../p.parquet"),
+        ("/lake/o_orderkey=3/key=4/tokens=5/bypass=6/p", "/lake/o_orderkey=3/key=4/tokens=5/bypass=6/p"),
     ],
 )
 def test_what_a_url_loses(text, clean):
