@@ -80,11 +80,11 @@ import warnings
 import zlib
 from collections import Counter, defaultdict, deque
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from contextlib import ExitStack, closing, contextmanager, nullcontext, suppress
+from contextlib import AbstractContextManager, ExitStack, closing, contextmanager, nullcontext, suppress
 from datetime import UTC, datetime
 from functools import cache, cached_property, partial, wraps
 from pathlib import Path
-from typing import IO, TYPE_CHECKING, Any, Concatenate, NamedTuple, NoReturn, ParamSpec, TypeVar
+from typing import IO, TYPE_CHECKING, Any, Concatenate, NamedTuple, NoReturn, ParamSpec, Self, TypeVar
 
 __version__ = "0.3.0"
 __all__ = ["CprError", "Tables", "frame", "load", "main"]
@@ -188,11 +188,10 @@ EXECUTION_LABEL = "ExecuteIR"
 DEFAULT_EXCLUDE = (PLANNING_LABEL, EXECUTION_LABEL)
 STATISTICS_LABEL = "collect_statistics"
 FOOTER_SAMPLING_LABEL = "ParquetMetadata"
-ROW_GROUP_SAMPLING_LABEL = "_sample_rg_sizes"
 METADATA_LABELS = (
     STATISTICS_LABEL,
     FOOTER_SAMPLING_LABEL,
-    ROW_GROUP_SAMPLING_LABEL,
+    "_sample_rg_sizes",
     "_parquet_physical_types",
     "Scan._get_parquet_row_count_from_metadata",
     "prefetch_parquet_file_metadata_for_ir",
@@ -206,6 +205,13 @@ TRANSFER_LABEL = r"\b(?P<handle>File|Remote|Mmap)Handle::(?P<pooled>p?)(?P<verb>
 TRANSPORTS = {"File": "local", "Mmap": "mmap", "Remote": "remote"}
 REMOTE_PATH = r"^(?:s3|gs|gcs|az|abfss?|wasbs?|https?|hf|webhdfs)://"
 TASK_LABEL = "task"
+REQUEST_LABEL = r"Handle::p(read|write)\b"  # which kvikio splits into tasks
+WRITE_LABEL = r"Handle::p?write\b"
+OPEN_NAME = "RemoteHandle::open"
+SINK_LABEL = "Sink"
+PACK_LABEL = r"_and_pack\b"
+UNPACK_LABEL = r"unpack_and_concat\b"
+RUNNER_MODULE = "cudf_polars.streaming.benchmarks.pdsh"
 CALLBACK_WORDS = ("kvikio::", "callback")
 SPILL_LABEL = r"::spill(?:\(|$)"
 HEADROOM_LABEL = r"::spill_to_make_headroom(?:\(|$)"  # a spill, or else a poll that found nothing to do
@@ -352,12 +358,7 @@ COLUMN_ROWS = [
     ("min_ns", "Min", "ns", "duration of the shortest warm iteration"),
     ("max_ns", "Max", "ns", "duration of the longest one"),
     ("mean_ns", "Mean", "ns", "mean duration"),
-    (
-        "top_operator",
-        "Top operator",
-        "text",
-        "operator with the most host time; or that holds most memory, or moved most",
-    ),
+    ("top_operator", "Top operator", "text", "operator with the most host time or memory, or that moved most"),
     ("kernel_ns", "Kernel", "ns", "wall time in which a kernel ran on any GPU"),
     ("copy_ns", "Copy", "ns", "of the rest, time in which a copy or memset ran"),
     ("planning_ns", "Plan", "ns", "of the rest, time spent planning the query (ConvertIR)"),
@@ -429,9 +430,9 @@ COLUMN_ROWS = [
     ("at_least_pct", "Least %", "pct", "at_least_ns as a share of one pass of the selected queries"),
     ("at_most_pct", "Most %", "pct", "at_most_ns as such a share; these can add up to more than 100"),
     ("top_query", "Top query", "id", "the query that would gain most, by the middle of the bracket"),
-    ("critical_query", "Critical query", "id", "the query with most of its critical time, which the text is about"),
-    ("evidence", "Evidence", "text", "what the report shows, with its figures for one pass"),
-    ("advice", "Advice", "text", "what to try; null where the evidence points to nothing"),
+    ("critical_query", "Critical query", "id", "the query with most of its critical time"),
+    ("evidence", "Evidence", "text", "what the report shows; `command` has the same figures"),
+    ("advice", "Advice", "text", "what to try, on a cause's first row; null where no rule holds"),
     ("command", "Command", "text", "shell command that looks deeper"),
     ("setting", "Setting", "text", "the cudf-polars or rapidsmpf setting to change, if any"),
     ("current", "Now", "text", "its value in this run; null if neither --results nor the report shows it"),
@@ -439,8 +440,11 @@ COLUMN_ROWS = [
     ("env", "Variable", "text", "the NAME=value words to put before your command"),
     ("critical_ns", "On the path", "ns", "its time on the critical path: the chain of work that the run waited for"),
     ("critical_pct", "Path %", "pct", "critical_ns as a share of one pass; these add up to 100"),
+    ("action", "Action", "text", "code of the rule that holds, on a cause's first row; null if it can have no gain"),
+    ("gain_ns", "Gain", "ns", "what the replay says that the action would save, on a cause's first row"),
+    ("gain_pct", "Gain %", "pct", "gain_ns as a share of one pass without start-up"),
     ("inferred", "Inferred", "bool", "whether only the timing shows that what follows waited for this"),
-    ("speedup", "Faster", "number", "how many times as fast the chosen work is taken to run"),
+    ("speedup", "Faster", "number", "how many times as fast the chosen work is taken to run; null with --set"),
     ("saved_ns", "Saved", "ns", "how much shorter one pass would be; negative if it would be longer"),
     ("saved_pct", "Saved %", "pct", "saved_ns as a share of before_ns"),
     ("replay_error_pct", "Replay error", "change", "how far a replay with nothing changed is from the recording"),
@@ -481,7 +485,7 @@ COLUMN_ROWS = [
     ("after_ns", "After", "ns", "median of the runs after it"),
     ("changed", "Changed", "text", "what differs in the set-up at the step; null if nothing recorded does"),
     ("runs", "Runs", "count", "runs of this set-up"),
-    ("total_ns", "Total", "ns", "sum of the queries' warm medians, as a geometric mean over the runs"),
+    ("total_ns", "Total", "ns", "a script's time, or the sum of the warm medians; a geometric mean over the runs"),
     ("slower_queries", "Slows", "text", "queries that are clearly slower than with the base set-up"),
     # Lists of facts and files
     ("section", "Section", "text", "topic"),
@@ -629,7 +633,7 @@ def queries_text(queries: Iterable[Query]) -> str:
     """`query 3` or `queries 3, 5`."""
     names = list(queries)
     if names == [None]:
-        return "the whole capture"
+        return "the whole run"
     return f"query {listed(names)}" if len(names) == 1 else f"queries {listed(names)}"
 
 
@@ -650,6 +654,16 @@ def from_to(before: object, after: object, unit: str) -> str:
 
 def capitalised(text: str) -> str:
     return text[:1].upper() + text[1:]
+
+
+def uncapitalised(text: str) -> str:
+    """A title as a part of a sentence. One that begins with an acronym stays as it is."""
+    return text if text[:2].isupper() else text[:1].lower() + text[1:]
+
+
+def joined_by_and(parts: Sequence[str]) -> str:
+    """`a, b and c`."""
+    return " and ".join(filter(None, [", ".join(parts[:-1]), *parts[-1:]]))
 
 
 def nearest_choice(word: str, choices: Iterable[object]) -> str:
@@ -815,13 +829,14 @@ class Selection(NamedTuple):
     drift: float | None = None
     cause: str | None = None
     faster: tuple[float, ...] = (2, 10)
+    set: Sequence[tuple[str, int]] = ()  # each setting's name, with each of its values
     path: bool = False
     gate: bool = False
     ignore_setup: bool = False
 
     @property
     def only_warm(self) -> bool:
-        """Whether to leave out the warm-up: with `--warm`, and with `--mean` unless `--iteration` chooses."""
+        """Whether a benchmark's warm-up is left out: with `--warm`, and with `--mean` unless `--iteration` chooses."""
         return self.warm or (self.mean and not self.iteration)
 
     @property
@@ -895,11 +910,8 @@ def picked(terms: Sequence[str], names: Iterable[T]) -> list[T]:
     if not terms:
         return list(texts)
     loose_terms = [term.lower() for term in set(terms) - set(texts.values())]
-    return [
-        name
-        for name, text in texts.items()
-        if text in terms or any(term_means(term, text.lower()) for term in loose_terms)
-    ]
+    meant = {text for text in texts.values() for term in loose_terms if term_means(term, text.lower())}
+    return [name for name, text in texts.items() if text in terms or text in meant]
 
 
 def matching(names: Iterable[str | None], globs: str) -> list[str]:
@@ -917,6 +929,7 @@ def matching(names: Iterable[str | None], globs: str) -> list[str]:
 class Note(NamedTuple):
     """A caveat on a result. One fact can have several effects, and a page gives each fact only once."""
 
+    code: str  # stays the same when the words change
     fact: str  # what was seen
     effect: str = ""  # what that means for this result
     remedy: str = ""  # what the user can do about it
@@ -952,13 +965,6 @@ class Margin(NamedTuple):
     rest: str = ""  # before its other lines, if that differs
 
 
-class Fold(NamedTuple):
-    """Rows that a format may fold away, and what to call them."""
-
-    title: str
-    holds: Callable[[Row], bool]
-
-
 class Table(NamedTuple):
     """Rows, and how people should see them."""
 
@@ -968,7 +974,7 @@ class Table(NamedTuple):
     custom: Sequence[Column] = ()  # columns that are not in COLUMNS, or that mean something else here
     matched: int | None = None  # how many rows there were before a limit
     default_limit: int | None = None  # rows that a terminal shows when the user set no limit
-    all_rows: Callable[[], pl.DataFrame] | None = None  # given if `rows` stops at that limit, as the rest are costly
+    all_rows: Callable[[], Table] | None = None  # given if `rows` is not complete, as the rest are costly
     # What only people see
     shown: Sequence[str | Cell] = ()  # the columns; all of them if empty
     heading: Callable[[Row], str] | None = None  # a line above each run of rows for which it is the same
@@ -980,7 +986,7 @@ class Table(NamedTuple):
     measures: Sequence[Any] = ()  # the `Measure`s by which a page sums the rows that it leaves out
     digest: Table | None = None  # a shorter table, which a terminal shows in place of this one
     brief: bool = False  # whether Markdown too has only the `shown` columns, and not every key
-    fold: Fold | None = None
+    is_unchanged: Callable[[Row], bool] = lambda _: False  # whether a format may fold a row away
 
     def column(self, key: str) -> Column:
         custom = (column for column in self.custom if column.key == key)
@@ -996,11 +1002,7 @@ class Table(NamedTuple):
 
     def whole(self) -> Table:
         """The table with every row that was asked for."""
-        return self._replace(rows=self.all_rows(), all_rows=None) if self.all_rows else self
-
-    def shortened(self) -> Table:
-        """The table cut to its default limit."""
-        return self if self.default_limit is None else self._replace(rows=self.rows.head(self.default_limit))
+        return self.all_rows() if self.all_rows else self
 
 
 class Chart(NamedTuple):
@@ -1013,41 +1015,15 @@ class Chart(NamedTuple):
 
 
 class Finding(NamedTuple):
-    """Something that takes time, its share of the critical path, and what to try."""
+    """An action of the screen, which has a `rank`, or else a cause in detail."""
 
     cause: str
     title: str
-    critical: int | None  # None for what is on no path
-    least: int
-    most: int
-    whole: int  # the time of which those three are parts
-    query: Query  # the one that would gain most
-    where: str  # a sentence that names its leading operators and query, or nothing
-    evidence: str
-    command: str  # shows the evidence in more detail
-    advice: str = ""
-    paste: Sequence[str] = ()  # the Python, the variables or the command that go with the advice
-    is_untested: bool = False  # whether the advice is a setting
-    twice_as_fast: str = ""  # a sentence on what that would gain
-
-    @property
-    def share(self) -> str:
-        """`138 ms (34%)`: its time on the critical path."""
-        if self.critical is None:
-            return f"up to {time_text(self.most)}"
-        return f"{time_text(self.critical)} ({share_text(self.critical / max(self.whole, 1))})"
-
-    @property
-    def bracket(self) -> str:
-        """A sentence on the least and the most that removing it would save.
-
-        The bounds know nothing of who waits for whom. Where the critical path contradicts them, they are not shown.
-        """
-        if self.critical is not None and not 0.999 * self.least <= self.critical <= 1.001 * self.most:
-            return ""
-        if not self.least:
-            return f"Removing it would save up to {time_text(self.most)}."
-        return f"Removing it would save {' to '.join(unique(map(time_text, (self.least, self.most))))}."
+    query: Query  # the one that has most of it
+    lines: Sequence[str | Shell]  # its evidence, and what to paste
+    rank: int = 0
+    gain: str = ""
+    code: str = ""  # of its rule
 
 
 class Lead(NamedTuple):
@@ -1085,11 +1061,10 @@ class Overview(NamedTuple):
     """The top of a page: what matters most."""
 
     caveats: int  # how many notes follow
+    blocks: Sequence[Block] = ()  # what explains the news, or else the screen of `diagnose`
     news: str = ""  # a failure, or the comparison with a base
-    explanation: Sequence[str] = ()  # of that news
     query: Query = None  # the one that the news is most about
-    limit: str = ""  # whether the GPU limits the run
-    finding: Finding | None = None  # its gain is that of only the work which its advice is about
+    is_bad: bool = False
 
 
 Block = Table | Chart | Finding | Lead | Shell | Section | QuerySection | Overview | str
@@ -1104,6 +1079,7 @@ class Document(NamedTuple):
     status: int = 0
     single: bool = False  # whether JSON is one object, not a list
     about: Selection | None = None  # what it shows, if that is only a part of what was selected
+    gate: Sequence[str] | None = None  # the codes of the reasons for a gate's status
 
 
 # ==== Model ===========================================================================================================
@@ -1126,6 +1102,7 @@ CALL_CHAINS = "SAMPLING_CALLCHAINS"
 OS_RUNTIME = "OSRT_API"
 SYNCHRONIZATION = "CUPTI_ACTIVITY_KIND_SYNCHRONIZATION"
 CUDA_EVENT = "CUPTI_ACTIVITY_KIND_CUDA_EVENT"
+CUDA_STREAMS = "TARGET_INFO_CUDA_STREAM"
 GPU_METRICS = "GPU_METRICS"
 GPU_WORK_TABLES = (KERNEL, GRAPH, DECOMPRESS, MEMCPY, MEMSET)
 
@@ -1193,12 +1170,16 @@ INSTANT = (*ON_THREAD, Field("time", "time", "when it happened"))
 SPAN = (*ON_THREAD, Field("start", "time", "when it began"), Field("end", "time", "when it ended"))
 OPERATOR_ROW = Field("operator_row", "ranges row", "innermost operator open at its anchor")
 OWNED = (OPERATOR_ROW, Field("call_row", "ranges row", "outermost range of another domain, inside that operator"))
+OWNED_SPAN = (*SPAN, *OWNED)
 ON_GPU = (
+    *OWNED_SPAN,
     Field("launch", "time", "when its CUDA call began, or else its own start"),
     Field("device", "device", "physical GPU"),
 )
 CORRELATION = Field("correlation", "id", "what ties GPU work to its CUDA call, within a process")
+ON_STREAM = (*ON_GPU, CORRELATION, Field("stream", "id", "CUDA stream"))
 LABELLED = (
+    *SPAN,
     Field("row", "ranges row", "its place in `ranges`"),
     Field("domain", "text", "NVTX domain"),
     Field("label", "text", "trimmed NVTX label"),
@@ -1219,7 +1200,6 @@ IS_WRAPPER = Field("is_wrapper", "bool", "whether it is a scan's wrapper")
 WINDOWS = declare(
     "windows",
     "The few ranges that shape a run: its windows, ConvertIR and ExecuteIR, and whatever was left open.",
-    *SPAN,
     *LABELLED,
     UNCLOSED,
     Field("query", "text", "for a window, the query that it names"),
@@ -1229,7 +1209,6 @@ WINDOWS = declare(
 RANGES = declare(
     "ranges",
     "Every NVTX range but kvikio's callbacks, sorted by process, thread, start and falling end.",
-    *SPAN,
     *LABELLED,
     UNCLOSED,
     FILE_ROW,
@@ -1248,11 +1227,7 @@ RANGES = declare(
 KERNELS = declare(
     "kernels",
     "Kernels, graphs that were traced whole, and the decompression engine's work, sorted by start.",
-    *SPAN,
-    *ON_GPU,
-    *OWNED,
-    CORRELATION,
-    Field("stream", "id", "CUDA stream"),
+    *ON_STREAM,
     Field("name_row", "names row", "its place in `names`"),
     Field("blocks", "id", "thread blocks in its grid; 0 if it has no grid"),
     sources=(KERNEL, GRAPH, DECOMPRESS),
@@ -1264,11 +1239,7 @@ KERNELS = declare(
 COPIES = declare(
     "copies",
     "Copies and memsets, sorted by start.",
-    *SPAN,
-    *ON_GPU,
-    *OWNED,
-    CORRELATION,
-    Field("stream", "id", "CUDA stream"),
+    *ON_STREAM,
     Field("bytes", "int", "size"),
     Field("count", "int", "copies in it: more than one for a batch"),
     Field("direction", "text", "HtoD and so on, or memset"),
@@ -1298,8 +1269,7 @@ CUDA_CALLS = declare(
     "api",
     "CUDA calls that are not inside another on their thread, by start. Work that a nested call launched has its "
     "`launch` inside the outer one.",
-    *SPAN,
-    *OWNED,
+    *OWNED_SPAN,
     CORRELATION,
     Field("function", "word", "its name, less any version suffix"),
     Field("kind", "word", "a key of CALL_KINDS, or other"),
@@ -1324,12 +1294,19 @@ CALL_SUBJECTS = declare(
     row_bytes=40,
     on_demand=True,
 )
+STREAMS = declare(
+    "streams",
+    "The legacy stream of each process, and the streams that block on it.",
+    Field("pid", "int", "of the process, as it was recorded"),
+    Field("stream", "id", "CUDA stream"),
+    Field("is_legacy", "bool", "whether it is the legacy stream"),
+    sources=(CUDA_STREAMS,),
+    on_demand=True,
+)
 ALLOCATIONS = declare(
     "allocations",
     "Allocations, each lasting until it is freed, or with no end. A free that matches none is a row with no bytes.",
-    *SPAN,
     *ON_GPU,
-    *OWNED,
     Field("memory", "word", "device, pinned or managed"),
     Field("address", "int", "its address"),
     Field("bytes", "int", "its size"),
@@ -1354,8 +1331,7 @@ CPU_SAMPLES = declare(
 OS_CALLS = declare(
     "os_calls",
     "The outermost OS calls of the threads that have a range or a CUDA call, sorted by start.",
-    *SPAN,
-    *OWNED,
+    *OWNED_SPAN,
     Field("function", "word", "its name"),
     sources=(OS_RUNTIME,),
     row_bytes=130,
@@ -1365,8 +1341,7 @@ OS_CALLS = declare(
 PROFILER_WORK = declare(
     "profiler_work",
     "Time that the profiler itself took from the threads that have a range or a CUDA call.",
-    *SPAN,
-    *OWNED,
+    *OWNED_SPAN,
     sources=(OVERHEAD, PROFILER_OVERHEAD),
     anchor="start",
     on_demand=True,
@@ -1392,7 +1367,6 @@ SPILLS = declare(
 DOMAIN_RANGES = declare(
     "domain_ranges",
     "The operator domain's ranges, sorted by start, with the work that each owns. So most views need no kernel.",
-    *SPAN,
     *LABELLED,
     FILE_ROW,
     IS_WRAPPER,
@@ -1414,13 +1388,12 @@ def is_operator() -> pl.Expr:
     return pl.col("role") == "operator"
 
 
-def is_function(pattern: str) -> pl.Expr:
-    """Whether a CUDA call's or an OS call's function matches a regular expression."""
-    return pl.col("function").cast(pl.String).str.contains(pattern)
-
-
 def has_label(domain: str, *labels: str) -> pl.Expr:
     return (pl.col("domain") == domain) & pl.col("label").is_in(labels)
+
+
+def has_shuffle_label(pattern: str) -> pl.Expr:
+    return (pl.col("domain") == SHUFFLE_DOMAIN) & pl.col("label").str.contains(pattern)
 
 
 def is_scan(rules: Rules) -> pl.Expr:
@@ -1436,26 +1409,10 @@ def only_copies(copies_and_memsets: Frame) -> Frame:
     return copies_and_memsets.filter(pl.col("direction").ne_missing("memset"))
 
 
-# ---- The split of a window's time
-
-
-# Each instant of a window goes to the first of these that holds.
-SPLIT = keys_of("kernel_ns copy_ns planning_ns metadata_ns scan_ns operator_ns other_ns")
-
-
 # ---- Causes
 
-
-class Evidence(enum.Enum):
-    """Which events explain a cause."""
-
-    LEADING = enum.auto()  # its leading call, kernel, transfer or range
-    SPILLS = enum.auto()  # its ranges, and the leading work inside them
-    COPIES = enum.auto()  # its transfers and its calls
-    FILES = enum.auto()  # its scans and their slowest file, or its writes
-    FILLERS = enum.auto()  # the CPU samples, OS calls and waits during it, as it has no events of its own
-    GIL = enum.auto()  # its waits, and who holds the GIL meanwhile
-    RANKS = enum.auto()  # the slowest rank
+# In `queries`, each instant of a window goes to the first of these that holds.
+SPLIT = keys_of("kernel_ns copy_ns planning_ns metadata_ns scan_ns operator_ns other_ns")
 
 
 class Cause(NamedTuple):
@@ -1465,16 +1422,21 @@ class Cause(NamedTuple):
     doc: str
     call_kind: str | None = None  # a thread has this cause while it is in a CUDA call of this kind
     in_range: Callable[[Rules], pl.Expr] | None = None  # or while it is in a range for which this holds
-    evidence: Evidence = Evidence.LEADING
-    command: str = "timeline"  # shows that in more detail. `{by}` is `--by`, with the operator if a finding has one.
-    domain: str | None = None  # that the command needs
-    if_unexplained: str = ""  # what to say if no event explains it
-    has_operators: bool = True  # whether it is worth saying that a part of it is outside every operator
+    tables: Sequence[str] = ()  # the SOURCES of its evidence that no path names
+    has_fillers: bool = False  # whether its evidence is what else the host did meanwhile, such as CPU samples
+    can_be_faster: bool = True  # whether `whatif` takes it
+    has_gain: bool = True  # whether an action on it can be predicted
+    is_one_kernel: bool = False  # whether that action is about one kernel only
     slows_kernels: bool = False  # whether removing it could shorten the time in which kernels run
 
 
-def call_cause_of(title: str, doc: str, kind: str, told_by: Evidence = Evidence.LEADING) -> Cause:
-    return Cause(title, doc, kind, evidence=told_by, command="api {by}kind,function")
+def one_of(*labels: str) -> Callable[[Rules], pl.Expr]:
+    return lambda rules: has_label(rules.domain, *labels)
+
+
+def is_write(rules: Rules) -> pl.Expr:
+    is_kvikios = (pl.col("domain") == rules.kvikio_domain) & pl.col("label").str.contains(WRITE_LABEL)
+    return has_label(rules.domain, SINK_LABEL) | is_kvikios
 
 
 CAUSES = {  # where several hold for a thread, it has the first
@@ -1482,92 +1444,52 @@ CAUSES = {  # where several hold for a thread, it has the first
         "Start-up and shut-down",
         "a process's first CUDA call, if that takes over 100 ms. In a report with no iterations, also the time before "
         "the first operator or GPU work, and after the last",
-        evidence=Evidence.FILLERS,
-        command="idle --gaps",
-        if_unexplained="nothing in the report says what fills it",
-        has_operators=False,
+        has_fillers=True,
+        can_be_faster=False,
+        has_gain=False,
     ),
-    "spill": Cause(
-        "Spilling",
-        "a rapidsmpf spill, and the GPU work launched in it",
-        in_range=lambda _: pl.col("is_spill"),
-        evidence=Evidence.SPILLS,
-        command="queries",
-    ),
-    "alloc": call_cause_of("Allocating GPU memory", "a CUDA call that allocates or frees GPU memory", "alloc"),
-    "pinned": call_cause_of("Pinning host memory", "a CUDA call that pins or unpins host memory", "pinned"),
-    "copy": call_cause_of("Copying", "a copy or memset, as a CUDA call or on the GPU", "copy", Evidence.COPIES),
-    "launch": call_cause_of("Launching kernels", "a CUDA call that launches a kernel", "launch"),
-    "load": call_cause_of("Loading GPU code", "module loading or the JIT compiler", "load"),
-    "cuda": call_cause_of("Other CUDA calls", "any other CUDA call, except those that wait for the GPU", "other"),
+    "spill": Cause("Spilling", "a rapidsmpf spill, and the GPU work in it", in_range=lambda _: pl.col("is_spill")),
+    "alloc": Cause("Allocating GPU memory", "a CUDA call that allocates or frees GPU memory", "alloc"),
+    "pinned": Cause("Pinning host memory", "a CUDA call that pins or unpins host memory", "pinned"),
+    "copy": Cause("Copying", "a copy or memset, as a CUDA call or on the GPU", "copy"),
+    "launch": Cause("Launching kernels", "a CUDA call that launches a kernel", "launch"),
+    "load": Cause("Loading GPU code", "module loading or the JIT compiler", "load"),
+    "cuda": Cause("Other CUDA calls", "any other CUDA call, except those that wait for the GPU", "other"),
     "gil": Cause(
-        "Waiting for the GIL",
+        "GIL hand-overs",
         "a wait for Python's GIL",
         in_range=lambda _: has_label(GIL_DOMAIN, GIL_WAIT_LABEL),
-        evidence=Evidence.GIL,
-        command="summary --total",
-        domain=GIL_DOMAIN,
+        has_fillers=True,
     ),
-    "metadata": Cause(
-        "Reading metadata",
-        "an operator that reads file metadata",
-        in_range=lambda rules: has_label(rules.domain, *METADATA_LABELS),
-        command="summary --total",
-    ),
+    "metadata": Cause("Reading metadata", "an operator that reads file metadata", in_range=one_of(*METADATA_LABELS)),
+    "write": Cause("Writing data", "a sink, or kvikio's work for a write", in_range=is_write, tables=["write"]),
     "scan": Cause(
         "Reading data",
-        "a scan, or any read or write of kvikio's",
+        "a scan, a split's wait before it starts, or any other work of kvikio's",
         in_range=lambda rules: is_scan(rules) | (pl.col("domain") == rules.kvikio_domain),
-        evidence=Evidence.FILES,
-        command="summary --total",
+        tables=["file", "read"],
     ),
-    "planning": Cause(
-        "Planning",
-        "translating the query's plan (ConvertIR)",
-        in_range=lambda rules: has_label(rules.domain, PLANNING_LABEL),
-        command="summary --total --all-types",
-        has_operators=False,
-    ),
+    "planning": Cause("Planning", "translating the query's plan (ConvertIR)", in_range=one_of(PLANNING_LABEL)),
     "host": Cause(
         "Host code",
         "any other operator, outside its CUDA calls",
         in_range=lambda _: is_operator() & (pl.col("label") != EXECUTION_LABEL),
-        evidence=Evidence.FILLERS,
-        command="summary --total --detail",
-        if_unexplained="this is time in operators, outside their CUDA calls",
+        has_fillers=True,
     ),
     "shuffle": Cause(
         "Shuffling",
         "any other rapidsmpf range",
         in_range=lambda _: (pl.col("domain") == SHUFFLE_DOMAIN) & ~pl.col("is_poll"),
-        command="summary --total",
-        domain=SHUFFLE_DOMAIN,
     ),
     # No thread has the causes from here on.
-    "kernel": Cause("Kernels", "a kernel on a GPU", command="kernels {by}functor --detail", slows_kernels=True),
-    "migration": Cause(
-        "Migrating managed memory",
-        "a migration of unified memory",
-        command="copies {by}direction,reason",
-        slows_kernels=True,
-    ),
-    "untraced": Cause(
-        "Untraced time",
-        "time in which no thread or GPU has any other cause",
-        evidence=Evidence.FILLERS,
-        command="idle --gaps",
-        if_unexplained="no operator, CUDA call or GPU work that the run waited for was recorded in this time",
-        has_operators=False,
-    ),
-    "imbalance": Cause(
-        "Uneven ranks",
-        "how much longer the slowest rank works than the average rank",
-        evidence=Evidence.RANKS,
-        command="summary --by process --total",
-        has_operators=False,
-    ),
+    "kernel": Cause("Kernels", "a kernel on a GPU", is_one_kernel=True, slows_kernels=True),
+    "migration": Cause("Migrating memory", "a migration of unified memory", tables=["migration"], slows_kernels=True),
+    "script": Cause("The script's own code", "time between collects with no other cause", has_fillers=True),
+    "untraced": Cause("Untraced time", "any other time with no cause", has_fillers=True, has_gain=False),
+    "imbalance": Cause("Uneven ranks", "the slowest rank's work beyond the mean", can_be_faster=False, has_gain=False),
 }
 CALL_CAUSES = tuple(name for name, cause in CAUSES.items() if cause.call_kind)
+GAP_CAUSES = ("script", "untraced")
 
 
 WAITING = "waiting"  # a thread that waits has no cause, whatever range it is in
@@ -1613,9 +1535,8 @@ ENGINE_PREFIX = "CUDF_POLARS__"
 EXECUTOR_PREFIX = "CUDF_POLARS__EXECUTOR__"
 PARQUET_PREFIX = "CUDF_POLARS__PARQUET_OPTIONS__"
 RAPIDSMPF_PREFIX = "RAPIDSMPF_"
-POOL_THREADS = (
-    "num_py_executors"  # operators and reads share these. Only the runner and `from_options` obey its variable.
-)
+POOL_THREADS = "num_py_executors"  # operators and reads share these
+KVIKIO_THREADS = "kvikio_nthreads"
 IO_TASKS = "max_concurrent_io_tasks"  # one variable sets both of its parts
 IO_LIMITS = {"local": f"{IO_TASKS}.local", "remote": f"{IO_TASKS}.remote"}
 SWITCHES = ("dynamic_planning", "join_filter_pushdown")  # in a results file, each is null if off, and else has parts
@@ -1625,7 +1546,7 @@ SETTINGS = {
         Setting(IO_TASKS, EXECUTOR_PREFIX),
         Setting(IO_LIMITS["local"], EXECUTOR_PREFIX, 2),
         Setting(IO_LIMITS["remote"], EXECUTOR_PREFIX, 8),
-        Setting("kvikio_nthreads", EXECUTOR_PREFIX, 4, fallback="KVIKIO_NTHREADS"),
+        Setting(KVIKIO_THREADS, EXECUTOR_PREFIX, 4, fallback="KVIKIO_NTHREADS"),
         Setting("kvikio_remote_io_backend", EXECUTOR_PREFIX, 1, words=("EASY_THREADPOOL", "MULTI_POLL")),
         Setting("kvikio_request_ceiling", EXECUTOR_PREFIX, 256),
         Setting("kvikio_reactor_count", EXECUTOR_PREFIX, 24),
@@ -1671,6 +1592,24 @@ SETTINGS = {
         Setting("allow_overbooking_by_default", RAPIDSMPF_PREFIX, True),
         Setting("statistics", RAPIDSMPF_PREFIX, False),
     )
+}
+SET_NAMES = (IO_TASKS, *IO_LIMITS.values(), POOL_THREADS, KVIKIO_THREADS)  # the settings that the replay knows
+REPLAYED_SETTINGS = f"{IO_TASKS}, {POOL_THREADS} or {KVIKIO_THREADS}"
+# For each setting that is advised, what others measured on a real GPU. Most are single runs at scale 1,000 from S3,
+# in python/bytecache/DESIGN.md and notes/io2-design.md of Matt711/cudf. The footers are from NVIDIA/cudf #23558.
+REAL_EFFECTS = {
+    IO_TASKS: "with remote scans of 1 GB, 16 at once were 36% slower than 8. Nothing is known for small ones",
+    POOL_THREADS: "16 for 8 changed nothing, with the limit on scans left alone",
+    KVIKIO_THREADS: "16 threads halved a suite on cold local files; on Lustre, users report that more are slower",
+    "kvikio_request_ceiling": "doubled, with kvikio_reactor_count, it saved 19% on large remote scans",
+    "kvikio_reactor_count": "doubled, with kvikio_request_ceiling, it saved 19% on large remote scans",
+    "prefetch_file_metadata": "it saved 28% on S3, and cost 16% on local disks",
+    "pinned_memory": "it saved 12% of a run that spilled",
+    "spill_device_limit": "90% for 80% cost 9%. Nothing is known of lower values",
+    "target_partition_size": "twice or half the default cost about 10%",
+    "max_footer_samples": "nothing is known",
+    "pinned_initial_pool_size": "nothing is known",
+    "broadcast_limit": "nothing is known",
 }
 # Any other variable that may be read from a recorded environment must match both of these. The rest holds secrets.
 TUNING_VARIABLE = r"(?:CUDF_POLARS__|RAPIDSMPF_|KVIKIO_|LIBCUDF_|UCX_)[A-Z0-9_]+|[A-Z0-9_]+_THREADS"
@@ -1757,7 +1696,6 @@ class Measure(NamedTuple):
     count    the number of events. It adds.
     sum      of a column. It adds, and is unknown if any part is.
     known    likewise, but it leaves out the unknown parts, and is unknown only if all are.
-    distinct the number of different values in a column. Of several groups, only the highest is known.
     max      of a column.
     longest  a column's value in the longest event. It needs LONGEST beside it.
     union    the length of the union of the intervals between two columns. It does not add.
@@ -1812,6 +1750,7 @@ GRID_MEASURES = (
     sum_of("with_grid_ns"),  # the time of the launches for which that share is known
     Measure("sm_fill_pct", "percent", ("filled_ns", "with_grid_ns")),
     sum_of("alone_ns"),
+    sum_of("sampled_ns"),  # of that, the time of the launches that have a sample of the memory's bandwidth
     Measure("alone_pct", "percent", ("alone_ns", "device_time_ns")),
     *sampled_measures("dram"),
     *sampled_measures("sm_issue"),
@@ -1852,19 +1791,6 @@ GAP_MEASURES = (
     Measure("mean_ns", "mean", ("idle_ns", "gap_count")),
 )
 NODE_MEASURES = (COUNT, HOST_TIME, WALL_TIME, sum_of("device_time_ns"))
-GAIN_MEASURES = (sum_of("at_least_ns"), sum_of("at_most_ns"), sum_of("active_ns"), sum_of("busiest_gpu_ns"))
-EVIDENCE_MEASURES = (  # `Events` says what each is
-    sum_of("count"),
-    total_time("time_ns"),
-    LONGEST,
-    sum_of("bytes"),
-    sum_of("waited_ns"),
-    sum_of("startup_ns"),
-    sum_of("exposed_ns"),
-    Measure("blocks", "longest", ("blocks",)),
-    Measure("sms", "longest", ("sms",)),
-)
-THREADS = Measure("threads", "distinct", ("thread_key",))
 
 
 # ==== Intervals =======================================================================================================
@@ -1882,11 +1808,28 @@ def unknown_rows(count: int) -> pl.Series:
     return pl.repeat(None, count, dtype=pl.UInt32, eager=True)
 
 
+def row_numbers(rows: Array) -> pl.Series:
+    """Row numbers for `gather`, with null for -1."""
+    return pl.Series(rows.astype(np.int32, copy=False)).cast(pl.UInt32, strict=False)
+
+
 def union_length(start: str = "start", end: str = "end") -> pl.Expr:
     """The length of the union of a group's intervals. The frame must be sorted by start."""
     latest_end_so_far = pl.col(end).cum_max().shift()
     newly_covered = pl.col(end) - pl.max_horizontal(start, latest_end_so_far)
     return newly_covered.clip(lower_bound=0).sum()
+
+
+def overlap_groups(start: str = "start", end: str = "end") -> pl.Expr:
+    """A number that intervals share if they overlap, directly or through others. The frame must be sorted by start."""
+    return (pl.col(start) >= pl.col(end).cum_max().shift()).fill_null(False).cum_sum()
+
+
+def each_between(rows: pl.DataFrame, first: pl.Series, past: pl.Series, name: str) -> pl.LazyFrame:
+    """Each row once for every number from its `first` up to its `past`, with that number under a name."""
+    has_any = first < past
+    numbers = pl.int_ranges(first.filter(has_any), past.filter(has_any), dtype=pl.UInt32, eager=True).alias(name)
+    return rows.filter(has_any).with_columns(numbers).lazy().explode(name, empty_as_null=False)
 
 
 def starting_within(outer: pl.DataFrame, inner: pl.DataFrame, *, strictly: bool) -> pl.DataFrame:
@@ -1895,14 +1838,7 @@ def starting_within(outer: pl.DataFrame, inner: pl.DataFrame, *, strictly: bool)
     starts = inner["start"] if order is None else inner["start"].gather(order)
     first = starts.search_sorted(outer["start"], side="right" if strictly else "left")
     past = starts.search_sorted(outer["end"], side="left")
-    pairs = (
-        pl.LazyFrame({"first": first, "past": past})
-        .with_row_index("outer")
-        .filter(pl.col("first") < pl.col("past"))
-        .select("outer", inner=pl.int_ranges("first", "past", dtype=pl.UInt32))
-        .explode("inner", empty_as_null=False)
-        .collect()
-    )
+    pairs = each_between(outer.with_row_index("outer").select("outer"), first, past, "inner").collect()
     return pairs if order is None else pairs.with_columns(order.gather(pairs["inner"]).alias("inner"))
 
 
@@ -1975,14 +1911,7 @@ class Coverage:
         """
         first = self.gaps["end"].search_sorted(spans["start"], side="right")
         past = self.gaps["start"].search_sorted(spans["end"], side="left")
-        pairs = (
-            spans.with_columns(first=first, past=past)
-            .filter(pl.col("first") < pl.col("past"), length() > 0)
-            .with_columns(gap=pl.int_ranges("first", "past", dtype=pl.UInt32))
-            .drop("first", "past")
-            .lazy()
-            .explode("gap", empty_as_null=False)
-        )
+        pairs = each_between(spans, first, past * (spans["start"] < spans["end"]), "gap")
         of_gap = {column.name: pl.lit(column).gather(pl.col("gap")) for column in self.gaps}
         gap_start = of_gap.pop("start")
         gap_end = of_gap.pop("end")
@@ -2017,13 +1946,6 @@ def split_by_priority(windows: pl.DataFrame, layers: Sequence[pl.DataFrame]) -> 
         top_layer = Coverage(spans.filter(turn=turn))
         spans = spans.filter(pl.col("turn") > turn)
     return [*parts, uncovered]
-
-
-def open_at_least(spans: pl.DataFrame, count: int) -> pl.DataFrame:
-    """The intervals in which at least `count` of the spans are open at once."""
-    starts = spans["start"].sort().slice(count - 1)
-    ends = spans["end"].sort().head(len(starts))
-    return pl.DataFrame({"start": starts, "end": ends}).filter(length() > 0)
 
 
 def last_above(values: Array, last: Array, floor: Array) -> Array:
@@ -2093,19 +2015,9 @@ class ThreadAxis:
         """Intervals as they lie on the axis, where only those of one thread can overlap."""
         return pl.DataFrame({time: self.place(events, time) for time in ("start", "end")})
 
-    def events_between(self, starts: Array, ends: Array) -> pl.DataFrame:
-        """The reverse of `spans`: the `process`, `thread`, `start` and `end` of some intervals of the axis."""
-        lane, offset = np.divmod(starts, self.width)
-        process, thread = np.divmod(self.lanes[lane], 2**self.THREAD_BITS)
-        start = offset + self.origin
-        return pl.DataFrame({"process": process, "thread": thread, "start": start, "end": start + (ends - starts)})
-
     def innermost(self, candidates: Array, points: Array) -> Array:
         """For each point, the row of the innermost range that is open there, or -1. `candidates` masks the rows."""
-        rows = np.flatnonzero(candidates)
-        last_started = np.searchsorted(self.start[rows], points, side="right") - 1
-        found = last_above(self.end[rows], last_started, points)
-        return np.asarray(np.append(rows, [-1])[found])
+        return Pieces(self.start, self.end).innermost(candidates, points)
 
     def outermost(self, candidates: Array, points: Array, inside: Array) -> Array:
         """For each point, the row of the outermost range that is open there, or -1. `candidates` masks the rows.
@@ -2142,28 +2054,17 @@ def outermost_rows(spans: pl.DataFrame) -> Array:
     return np.asarray(rows[np.argsort(spans["start"].to_numpy()[rows], kind="stable")])
 
 
-class TimeSlice(NamedTuple):
-    """A stretch of time, and the events that reach into it. They are not clipped."""
+def time_slices(spans: pl.DataFrame) -> Iterator[pl.DataFrame]:
+    """Intervals that are sorted by start, cut into stretches of time of about SLICE_ROWS, over which unions add up.
 
-    start: int
-    end: int
-    events: Frames
-
-
-def time_slices(events: Frames, cuts: Iterable[int] = ()) -> Iterator[TimeSlice]:
-    """All of time, cut into stretches of about SLICE_ROWS events, and also at `cuts`. Each frame is sorted by start.
-
-    The length of a union adds up over the stretches, once events are clipped to them.
+    Each is clipped to the stretches that it reaches into, and `begins_here` in one of them.
     """
-    marks_per_slice = 16
-    step = SLICE_ROWS // marks_per_slice + 1
-    marks = sorted(start for spans in events.values() for start in spans["start"].gather_every(step).slice(1))
-    edges = pl.Series(sorted({-FOREVER, *marks[marks_per_slice - 1 :: marks_per_slice], *cuts, FOREVER}))
-    firsts = {name: spans["end"].cum_max().search_sorted(edges, side="left") for name, spans in events.items()}
-    pasts = {name: spans["start"].search_sorted(edges, side="left") for name, spans in events.items()}
+    edges = pl.Series(sorted({-FOREVER, *spans["start"].gather_every(SLICE_ROWS).slice(1), FOREVER}))
+    firsts = spans["end"].cum_max().search_sorted(edges, side="left")
+    pasts = spans["start"].search_sorted(edges, side="left")
     for index, (start, end) in enumerate(itertools.pairwise(edges)):
-        nearby = {name: spans[firsts[name][index] : pasts[name][index + 1]] for name, spans in events.items()}
-        yield TimeSlice(start, end, {name: spans.filter(pl.col("end") >= start) for name, spans in nearby.items()})
+        nearby = spans[firsts[index] : pasts[index + 1]].filter(pl.col("end") >= start)
+        yield nearby.with_columns(pl.col("start", "end").clip(start, end), begins_here=pl.col("start") >= start)
 
 
 class Pieces(NamedTuple):
@@ -2191,6 +2092,12 @@ class Pieces(NamedTuple):
         """For each time, the number of the piece that holds it, or -1."""
         last_started = np.searchsorted(self.starts, times, side="right") - 1
         return np.where(times < np.append(self.ends, [-FOREVER])[last_started], last_started, -1)
+
+    def innermost(self, candidates: Array, times: Array) -> Array:
+        """As `holding`, for intervals that may nest, and among only those that `candidates` masks."""
+        rows = np.flatnonzero(candidates)
+        last_started = np.searchsorted(self.starts[rows], times, side="right") - 1
+        return np.asarray(np.append(rows, [-1])[last_above(self.ends[rows], last_started, times)])
 
 
 def active_times(spans: pl.DataFrame, windows: pl.DataFrame, group: pl.Expr) -> pl.DataFrame:
@@ -2227,6 +2134,63 @@ def active_times(spans: pl.DataFrame, windows: pl.DataFrame, group: pl.Expr) -> 
         "alone": np.diff(alone.before(lanes + on_stopping_clock(window_edges)), axis=1).ravel(),
     }
     return pl.DataFrame(rows).filter(pl.col("active") > 0)
+
+
+def last_before(rows: pl.DataFrame, time: str, points: pl.DataFrame, at: str, *, by: str) -> pl.Series:
+    """For each point, the number of the row in its group whose time is the latest up to the point's, or null.
+
+    Both frames have the group in the column `by`. Of rows with the same time, the last is taken.
+    """
+    if not len(rows) or not len(points):
+        return unknown_rows(len(points))
+    times = rows[time].to_numpy()
+    groups, point_groups = (table[by].cast(pl.Int64).fill_null(-1).to_numpy() for table in (rows, points))
+    origin = int(times.min()) - 1
+    width = int(times.max()) - origin + 1
+    if width * int(max(groups.max(), point_groups.max()) + 2) >= FOREVER:
+        raise CprError("this stretch has too many threads and streams for its length; choose a part with --time")
+    keys = groups * width + (times - origin)
+    order = np.argsort(keys, kind="stable")
+    offsets = np.clip(points[at].fill_null(origin).to_numpy() - origin, 0, width - 1)
+    places = np.searchsorted(keys[order], point_groups * width + offsets, side="right") - 1
+    found = order[places]
+    return row_numbers(np.where((places >= 0) & (groups[found] == point_groups) & (point_groups >= 0), found, -1))
+
+
+def with_last(
+    points: pl.DataFrame, at: str, rows: pl.DataFrame, time: str, /, *, by: str, **columns: str
+) -> pl.DataFrame:
+    """The points, each with some columns of its row by `last_before`. The keywords are the names that these get."""
+    found = last_before(rows, time, points, at, by=by)
+    return points.with_columns(rows[column].gather(found).alias(name) for name, column in columns.items())
+
+
+def dense_ids(rows: pl.DataFrame, *keys: str) -> pl.DataFrame:
+    """Each distinct row of some keys, with a number `id` that counts up from 0."""
+    return rows.select(keys).drop_nulls().unique().sort(keys).with_row_index("id")
+
+
+def first_after(rows: pl.DataFrame, time: str, points: pl.DataFrame, at: str, *, by: str) -> pl.Series:
+    """As `last_before`, for the row whose time is the earliest from the point's on."""
+    return last_before(rows.select(by, -pl.col(time)), time, points.select(by, -pl.col(at)), at, by=by)
+
+
+def same_as_previous(*keys: str) -> pl.Expr:
+    """Whether a row has the values of the row before it. It is false for the first, and for a null."""
+    return pl.all_horizontal(pl.col(key) == pl.col(key).shift() for key in keys).fill_null(False)
+
+
+def label_of(conditions: Mapping[str, pl.Expr]) -> pl.Expr:
+    """The label of the first condition that holds, or null."""
+    return pl.coalesce(pl.when(holds).then(pl.lit(label, pl.Categorical)) for label, holds in conditions.items())
+
+
+def in_order_of(rows: pl.DataFrame, key: str) -> pl.DataFrame:
+    """Rows in the order of a column of small numbers, and otherwise as they are. NumPy sorts those in one pass."""
+    if rows[key].is_sorted():
+        return rows
+    numbers = rows[key].to_numpy()
+    return rows[np.argsort(numbers.astype(np.min_scalar_type(numbers.max())), kind="stable")]
 
 
 # ==== Statistics ======================================================================================================
@@ -2289,11 +2253,11 @@ def t_cdf(t: float, freedom: int) -> float:
     cosine = math.cos(angle)
     odd = freedom % 2
     term = cosine if odd else 1.0
-    total = 0.0
+    series = 0.0
     for power in range(odd, freedom - 1, 2):
-        total += term
+        series += term
         term *= cosine * cosine * (power + 1) / (power + 2)
-    series = math.sin(angle) * total
+    series = math.sin(angle) * series
     return 0.5 + ((angle + series) / math.pi if odd else series / 2)
 
 
@@ -2317,8 +2281,9 @@ ALPHA = 0.05  # the chance of a false alarm, which all the queries of a suite sh
 BORROWED_FREEDOM = 4  # degrees of freedom that the suite's noise lends to one query
 SMALLEST_SPIKE = 1.2  # times the median
 USUAL_DRIFT = 0.01  # how much identical runs are taken to differ at least, unless --drift says
-UNREPEATED_DRIFT = 0.03  # the same in a sweep with no repeats, where too little would invent winners
-SPIKE_ALPHA = 0.01  # the chance of calling NEW spikier than BASE when it is not
+UNREPEATED_DRIFT = 0.03  # the same for totals with no repeats, where too little would invent winners
+REMOTE_DRIFT = 0.04  # the same on remote data, unless it was measured
+SCRIPT_ALPHA = 0.01  # ALPHA for a script's queries, which only explain the judgement on its whole time
 
 
 class Noise(NamedTuple):
@@ -2326,17 +2291,13 @@ class Noise(NamedTuple):
 
     variance: float  # of one iteration
     borrowed: int  # degrees of freedom from the suite
-    queries: int  # in the suite
+    alpha: float  # its share of the chance of a false alarm
     drift: float  # the sigma of a whole run
 
     def margin(self, base_n: int, new_n: int) -> float:
         """The change that noise alone is unlikely to exceed, with so many iterations on each side."""
         error = math.sqrt(self.variance * (1 / base_n + 1 / new_n) + 2 * self.drift**2)
-        return t_quantile(1 - ALPHA / self.queries, base_n + new_n - 2 + self.borrowed) * error
-
-    def iterations_to_show(self, change: float) -> int | None:
-        """The warm iterations in each run that would bring the margin under a change. None if 100 would not."""
-        return next((count for count in range(2, 101) if self.margin(count, count) < abs(change)), None)
+        return t_quantile(1 - self.alpha, base_n + new_n - 2 + self.borrowed) * error
 
 
 class Judgement(NamedTuple):
@@ -2377,7 +2338,7 @@ def without_spikes(durations: Sequence[float], sigma: float) -> list[float]:
     return sorted(durations)[: len(durations) - min(spikes, len(durations) // 3)]
 
 
-def suite_noise(samples: Mapping[T, Judgement], drift: float) -> dict[T, Noise]:
+def suite_noise(samples: Mapping[T, Judgement], drift: float, alpha: float) -> dict[T, Noise]:
     """The noise of each query, from its `base` and `new` samples.
 
     A few iterations say little, so each query's variance is shrunk towards the suite's. In the suite's, no one query
@@ -2394,30 +2355,29 @@ def suite_noise(samples: Mapping[T, Judgement], drift: float) -> dict[T, Noise]:
     noises = {}
     for query in samples:
         shrunk = (squares[query] + borrowed * suite_variance) / (freedom[query] + borrowed)
-        noises[query] = Noise(shrunk, borrowed, len(samples), drift)
+        noises[query] = Noise(shrunk, borrowed, alpha / len(samples), drift)
     return noises
 
 
 def judge(
-    base: Mapping[T, Sequence[float]], new: Mapping[T, Sequence[float]], threshold: float, drift: float
+    base: Mapping[T, Sequence[float]],
+    new: Mapping[T, Sequence[float]],
+    threshold: float,
+    drift: float,
+    alpha: float = ALPHA,
 ) -> dict[T, Judgement]:
     """A judgement on each query that either run has, from its warm durations in both.
 
     The margin is widened for the number of queries, since any one of them can trip a gate.
     """
     sigma = iteration_noise([*base.values(), *new.values()])
-    judgements = {
-        query: Judgement(
-            "unknown" if query in base and query in new else "missing",
-            base=without_spikes(base.get(query, ()), sigma),
-            new=without_spikes(new.get(query, ()), sigma),
-        )
-        for query in {**base, **new}
-    }
-    with_enough_samples = {
-        query: sides for query, sides in judgements.items() if min(len(sides.base), len(sides.new)) >= 2
-    }
-    for query, noise in suite_noise(with_enough_samples, drift).items():
+    judgements = {}
+    for query in {**base, **new}:
+        kept_base, kept_new = (without_spikes(side.get(query, ()), sigma) for side in (base, new))
+        verdict = "unknown" if query in base and query in new else "missing"
+        judgements[query] = Judgement(verdict, base=kept_base, new=kept_new)
+    judged = {query: sides for query, sides in judgements.items() if min(len(sides.base), len(sides.new)) >= 2}
+    for query, noise in suite_noise(judged, drift, alpha).items():
         sides = judgements[query]
         change = log_mean(sides.new) - log_mean(sides.base)
         margin = noise.margin(len(sides.base), len(sides.new))
@@ -2446,44 +2406,26 @@ def judge_suite(judgements: Iterable[Judgement], threshold: float) -> Judgement 
     return Judgement(verdict_on(change, margin, threshold), change, margin)
 
 
-def sign_test(hits: int, tries: int, chance: float) -> float:
-    """The probability of at least so many hits, if each try is one by some chance between 0 and 1."""
-
-    def log_probability(count: int) -> float:
-        ways = math.lgamma(tries + 1) - math.lgamma(count + 1) - math.lgamma(tries - count + 1)
-        return ways + count * math.log(chance) + (tries - count) * math.log1p(-chance)
-
-    return math.fsum(math.exp(log_probability(count)) for count in range(hits, tries + 1))
-
-
-def has_a_pattern(durations: Sequence[float]) -> bool:
-    """Whether durations repeat a pattern, far beyond their noise, as those of several queries in one loop do."""
-    logs = list(map(math.log, durations))
-    for period in range(2, min(2 * len(logs) // 3, 12) + 1):
-        noise = sigma_from([abs(later - earlier) for earlier, later in zip(logs, logs[period:], strict=False)])
-        phases = [logs[first::period] for first in range(period)]
-        levels = [statistics.median(phase) for phase in phases if len(phase) > 1]
-        if len(levels) > 1 and max(levels) - min(levels) > max(5 * noise, math.log(1.1)):
-            return True
-    return False
-
-
 # ---- Several set-ups: the rule of `sweep`
 
 
 class RunNoise(NamedTuple):
-    """How much the totals of identical runs differ, in a sweep."""
+    """How much the totals of identical runs differ, in a sweep or in two runs of a script."""
 
     sigma: float
     freedom: int  # 0 if no set-up was repeated, and `sigma` is only assumed
     comparisons: int
+    drift: float  # the least that `sigma` can be
 
     @classmethod
-    def pooled(cls, totals: Sequence[Sequence[float]], drift: float) -> RunNoise:
-        """The noise in the totals of each set-up's runs, pooled. The sigma is never under `drift`."""
+    def pooled(cls, totals: Sequence[Sequence[float]], drift: float | None, *, is_remote: bool = False) -> RunNoise:
+        """The noise in the totals of each set-up's runs, pooled. With no `drift`, one is assumed."""
         freedom = sum(len(runs) - 1 for runs in totals)
         variance = math.fsum(map(log_squares, totals)) / freedom if freedom else 0
-        return cls(max(math.sqrt(variance), drift), freedom, max(len(totals) - 1, 1))
+        if drift is None:
+            unrepeated_drift = REMOTE_DRIFT if is_remote else UNREPEATED_DRIFT
+            drift = USUAL_DRIFT if freedom else unrepeated_drift
+        return cls(max(math.sqrt(variance), drift), freedom, max(len(totals) - 1, 1), drift)
 
     def judge(self, base: Sequence[float], new: Sequence[float], threshold: float) -> Judgement:
         """A judgement on one set-up's totals against another's. ALPHA is shared by all comparisons, both ways."""
@@ -2510,8 +2452,6 @@ def total_noise(runs: Sequence[Iterable[Sequence[float]]]) -> float:
 SHORTEST_STRETCH = 3  # runs that a change must last to be a step
 BAD_NIGHT = 4  # no run counts for more sigmas than this, so one bad night is no step
 LEAST_SIGMA = 0.01
-BLOCK_RUNS = 150  # that are searched for steps at once
-BLOCK_EDGE = 20
 
 
 def history_noise(levels: Sequence[float]) -> float:
@@ -2520,79 +2460,34 @@ def history_noise(levels: Sequence[float]) -> float:
     return max(sigma_from(distances), LEAST_SIGMA)
 
 
-def stretch_costs(levels: Array, sigma: float) -> Array:
-    """A matrix whose [i, j] says how badly one level fits runs i to j - 1: their capped distances from their median.
-
-    Every stretch's middle runs are found at once, by bisection over counts of ranks. Where there are two, the costs
-    about them are averaged, which is the cost about their mean unless a run lies just at the cap.
-    """
-    count = len(levels)
-    order = np.argsort(levels, kind="stable")
-    # In both tables, row i sums over the first i runs, and column r is about the run of rank r.
-    costs = np.zeros((count + 1, count))
-    costs[1:] = np.cumsum(np.minimum(np.abs(levels[:, None] - levels[order]) / sigma, BAD_NIGHT), axis=0)
-    runs_at_or_below = np.zeros((count + 1, count), np.int32)
-    runs_at_or_below[1:] = np.cumsum(np.argsort(order)[:, None] <= np.arange(count), axis=0)
-    first, past = np.triu_indices(count + 1, SHORTEST_STRETCH)
-    first_row = first * count
-    past_row = past * count
-
-    def in_stretches(table: Array, rank: Array) -> Array:
-        return table.take(past_row + rank) - table.take(first_row + rank)  # faster than indexing by row and column
-
-    def costs_about(place: Array) -> Array:
-        """Each stretch's cost about its run that is at `place` in order of level, counted from 1."""
-        rank = np.zeros(len(first), np.int64)
-        for power in reversed(range(count.bit_length())):
-            step = 1 << power
-            too_low = in_stretches(runs_at_or_below, np.minimum(rank + step, count) - 1) < place
-            rank += step * too_low
-        return in_stretches(costs, rank)
-
-    runs = past - first
-    matrix = np.full((count + 1, count + 1), np.inf)
-    matrix[first, past] = (costs_about((runs + 1) // 2) + costs_about(runs // 2 + 1)) / 2
-    return matrix
-
-
-def cheapest_steps(levels: Sequence[float], sigma: float, penalty: float) -> list[int]:
-    """The index of the first run of each stretch but the first, where the stretches and their penalties cost least."""
-    costs = stretch_costs(np.array(levels), sigma) + penalty
-    cheapest = np.zeros(len(levels) + 1)  # for the runs before each index
-    last_step = [0]  # where the last stretch of that cheapest choice begins
-    for past in range(1, len(levels) + 1):
-        totals = cheapest[:past] + costs[:past, past]
-        last_step.append(int(totals.argmin()))
-        cheapest[past] = totals[last_step[-1]]
-    steps = []
-    step = len(levels)
-    while step := last_step[step]:
-        steps.append(step)
-    return sorted(steps)
-
-
 def find_steps(levels: Sequence[float]) -> list[int]:
     """The index of the first run after each step, among one query's log durations.
 
-    The steps are those that make the cheapest stretches. Each costs 2 ln N, so a longer history needs more evidence.
-    Trying every stretch takes quadratic time, so a long history is searched in blocks that overlap. A step near the
-    edge of a block is left to its neighbour, which sees more of the runs on both sides.
+    A stretch of runs costs their capped distances from the one run's level that fits them best. The steps are those
+    that make the cheapest stretches. Each costs 2 ln N, so a longer history needs more evidence.
     """
     if len(levels) < 2 * SHORTEST_STRETCH:
         return []
-    sigma = history_noise(levels)
-    steps = [0]
-    first = 0
-    while True:
-        block = levels[first : first + BLOCK_RUNS]
-        is_last = first + BLOCK_RUNS >= len(levels)
-        earliest = 0 if first == steps[-1] else BLOCK_EDGE // 2
-        latest = len(block) if is_last else BLOCK_RUNS - BLOCK_EDGE
-        found = cheapest_steps(block, sigma, penalty=2 * math.log(len(levels)))
-        steps += [first + step for step in found if earliest <= step <= latest]
-        if is_last:
-            return steps[1:]
-        first = max(steps[-1], first + BLOCK_RUNS - 2 * BLOCK_EDGE)
+    in_sigmas = np.array(levels) / history_noise(levels)
+    latest_costs: deque[Array] = deque(maxlen=SHORTEST_STRETCH)  # of each of the last few runs, at each level
+    costs = np.full(len(levels), np.inf)  # for each level: of the runs so far, if the last stretch is at that level
+    firsts = np.zeros(len(levels), np.int64)  # and where that stretch begins
+    cheapest = [0.0]  # for the runs before each index
+    last_steps = [0]  # where the last stretch of that cheapest choice begins
+    for past, level in enumerate(in_sigmas, 1):
+        latest_costs.append(np.minimum(np.abs(in_sigmas - level), BAD_NIGHT))
+        costs += latest_costs[-1]
+        if (first := past - SHORTEST_STRETCH) >= 0:
+            after_a_step = cheapest[first] + 2 * math.log(len(levels)) + sum(latest_costs)
+            firsts[after_a_step < costs] = first
+            costs = np.minimum(costs, after_a_step)
+        cheapest.append(costs.min())
+        last_steps.append(int(firsts[costs.argmin()]))
+    steps = []
+    step = len(levels)
+    while step := last_steps[step]:
+        steps.append(step)
+    return sorted(steps)
 
 
 class LateChange(NamedTuple):
@@ -2858,7 +2753,7 @@ def without_own_exports(paths: Sequence[Path]) -> list[Path]:
 
 def raw_recording_note(what: object) -> Note:
     remedy = "Convert a raw recording with Nsight Systems' QdstrmImporter"
-    return Note(f"Left out: {what}", remedy=remedy, about_files=True)
+    return Note("left-out-file", f"Left out: {what}", remedy=remedy, about_files=True)
 
 
 def left_out_of(folder: Path, read: Sequence[Path]) -> Iterator[Note]:
@@ -2869,7 +2764,8 @@ def left_out_of(folder: Path, read: Sequence[Path]) -> Iterator[Note]:
     suffixes = (*NSYS_SUFFIXES, *EXPORT_SUFFIXES.values())
     if subfolders := sorted({path.parent for suffix in suffixes for path in folder.glob(f"[!.]*/*{suffix}")}):
         remedy = "Name a subfolder to read it"
-        yield Note(f"Left out: the reports in {listed(subfolders, 3)}", remedy=remedy, about_files=True)
+        fact = f"Left out: the reports in {listed(subfolders, 3)}"
+        yield Note("left-out-folder", fact, remedy=remedy, about_files=True)
 
 
 def reports_of_folder(folder: Path, tell: Tell, *, ncu: bool, named: bool) -> list[Path]:
@@ -2890,7 +2786,7 @@ def only_report_here(tell: Tell, *, ncu: bool) -> Path:
     if len(reports) > 1:
         raise CprError(f"the current folder has {len(reports)} reports ({listed(reports)}); name the ones to read")
     (report,) = reports
-    tell(Note(f"Read {report}, the only report in this folder"))
+    tell(Note("only-report", f"Read {report}, the only report in this folder"))
     return report
 
 
@@ -3427,16 +3323,8 @@ def host_pieces(
         yield piece
 
 
-def read_instants(
-    export: Export, table: str, wanted: Mapping[str, Wanted], only: RowFilter | None = None
-) -> pl.DataFrame:
-    """The whole of what `host_pieces` gives."""
-    dtypes = {"process": "int32", "thread": "int32", "start": "int64", **dtypes_of(wanted)}
-    return pl.DataFrame(joined(host_pieces(export, table, wanted, only), dtypes))
-
-
 def read_spans(export: Export, table: str, wanted: Mapping[str, Wanted], only: RowFilter | None = None) -> pl.DataFrame:
-    """As `read_instants`, with each row's `end`."""
+    """The whole of what `host_pieces` gives, with each row's `end`. An instant ends as it starts."""
 
     def with_end(piece: Arrays) -> Arrays:
         return piece | {"end": np.maximum(piece["start"], piece["end"] - export.shift)}
@@ -3544,13 +3432,8 @@ def with_domains(events: pl.DataFrame) -> pl.DataFrame:
     created = events.filter(pl.col("type").is_in(DOMAIN_CREATE)).select(*key, created="label").unique(key, keep="first")
     agreed = created.select("domain_id", inherited="created").unique().unique("domain_id", keep="none")
     unnamed = pl.when(pl.col("domain_id") == 0).then(pl.lit(UNNAMED_DOMAIN)).otherwise(pl.format("#{}", "domain_id"))
-    names = (
-        events.select(key)
-        .unique()
-        .join(created, on=key, how="left")
-        .join(agreed, on="domain_id", how="left")
-        .select(*key, domain=pl.coalesce("created", "inherited", unnamed))
-    )
+    names = events.select(key).unique().join(created, on=key, how="left").join(agreed, on="domain_id", how="left")
+    names = names.select(*key, domain=pl.coalesce("created", "inherited", unnamed))
     return events.join(names, on=key, how="left", maintain_order="left").drop("domain_id")
 
 
@@ -3595,21 +3478,11 @@ class SpillFinder:
         self.ranges = ranges
         same_thread = ThreadAxis.thread_key() == ThreadAxis.thread_key().shift(-1)
         holds_next_range = (same_thread & (pl.col("start").shift(-1) < pl.col("end"))).fill_null(False)
-        self.candidates = (
-            ranges.lazy()
-            .with_row_index("row")
-            .filter(pl.col("domain") != GIL_DOMAIN)
-            .with_columns(holds_range=holds_next_range)
-            .filter(self.labelled(HEADROOM_LABEL))
-            .select("row", "process", "thread", "start", "end", "holds_range")
-            .collect()
-        )
+        rows = ranges.lazy().with_row_index("row").filter(pl.col("domain") != GIL_DOMAIN)
+        rows = rows.select("row", "process", "thread", "start", "end", "domain", "label", holds_range=holds_next_range)
+        self.candidates = rows.filter(has_shuffle_label(HEADROOM_LABEL)).collect()
         self.axis = ThreadAxis(self.candidates)
         self.holds_work = self.candidates["holds_range"].to_numpy().copy()
-
-    @staticmethod
-    def labelled(pattern: str) -> pl.Expr:
-        return (pl.col("domain") == SHUFFLE_DOMAIN) & pl.col("label").str.contains(pattern)
 
     def see(self, calls: Arrays) -> None:
         if len(self.candidates):
@@ -3622,7 +3495,7 @@ class SpillFinder:
         """The ranges, with `is_spill` and `is_poll`."""
         is_poll = np.zeros(len(self.ranges), bool)
         is_poll[self.candidates["row"].to_numpy()[~self.holds_work]] = True
-        is_spill = self.labelled(f"{SPILL_LABEL}|{HEADROOM_LABEL}") & ~pl.col("is_poll")
+        is_spill = has_shuffle_label(f"{SPILL_LABEL}|{HEADROOM_LABEL}") & ~pl.col("is_poll")
         return self.ranges.with_columns(is_poll=is_poll).with_columns(is_spill=is_spill)
 
 
@@ -3752,13 +3625,8 @@ def name_copies(copies: pl.DataFrame) -> pl.DataFrame:
     direction = word("direction", DIRECTIONS)
     from_kind = word("from_kind", MEMORY_KINDS)
     to_kind = word("to_kind", MEMORY_KINDS)
-    memory = (
-        pl.when((to_kind == "device") | (from_kind == to_kind))
-        .then(from_kind)
-        .when(from_kind == "device")
-        .then(to_kind)
-        .otherwise(pl.format("{} to {}", from_kind, to_kind))
-    )
+    both_kinds = pl.when(from_kind == "device").then(to_kind).otherwise(pl.format("{} to {}", from_kind, to_kind))
+    memory = pl.when((to_kind == "device") | (from_kind == to_kind)).then(from_kind).otherwise(both_kinds)
     return copies.with_columns(
         direction=direction,
         memory=memory,
@@ -3812,17 +3680,9 @@ class LaunchFinder:
         np.minimum.at(self.launches, slots, starts)
         is_earliest = self.launches[slots] == starts
         self.threads[slots[is_earliest]] = calls["thread"][hits[is_earliest]]
-        self.update_last_calls(calls["process"], calls["start"])
-
-    def update_last_calls(self, processes: Array, starts: Array) -> None:
-        """Take some calls into `last_calls`, one process at a time. Most pieces have only one."""
-        while len(processes):
-            process = int(processes[0])
-            is_from_process = processes == process
-            latest = int(starts[is_from_process].max())
-            self.last_calls[process] = max(latest, self.last_calls.get(process, -FOREVER))
-            processes = processes[~is_from_process]
-            starts = starts[~is_from_process]
+        latest = pl.DataFrame({key: calls[key] for key in ("process", "start")}).group_by("process").max()
+        for process, start in latest.rows():
+            self.last_calls[process] = max(start, self.last_calls.get(process, -FOREVER))
 
     def link(self) -> None:
         """Give the work its `thread` and `launch`. Where no call was seen, these are -1 and the work's own start."""
@@ -3841,11 +3701,8 @@ def work_frame(export: Export, work: Arrays) -> pl.DataFrame:
         for name in work:
             work[name] = work[name][order]
     events = pl.DataFrame(work).with_columns(thread=pl.when(pl.col("thread") >= 0).then("thread"))
-    physical = {
-        pid << 32 | device: gpu
-        for pid, device, gpu in export.small("TARGET_INFO_CUDA_DEVICE", "pid", "cudaId", "gpuId")
-        if None not in (pid, device, gpu) and device != gpu
-    }
+    devices = [row for row in export.small("TARGET_INFO_CUDA_DEVICE", "pid", "cudaId", "gpuId") if None not in row]
+    physical = {pid << 32 | device: gpu for pid, device, gpu in devices if device != gpu}
     if not physical:
         return events
     pid = pl.col("process").cast(pl.Int64) % 2**24
@@ -4080,7 +3937,7 @@ def read_facts(export: Export, tables: Frames, domains: Iterable[str], last_call
     utc_ns = min((time for (time,) in utc_times if isinstance(time, int)), default=None)
     event_times = extreme_times(tables)
     has_own_bounds = export.clock and "--times" not in (export.partial or "")
-    bounds = [*event_times, 0, export.clock.duration] if export.clock and has_own_bounds else event_times
+    bounds = [*event_times, *([0, export.clock.duration] if export.clock and has_own_bounds else last_calls.values())]
     is_whole = export.metadata and not export.partial and not export.path.is_dir()
     commands = {pid: without_credentials(str(name)) for pid, name in export.small("PROCESSES", "pid", "name") if name}
     unlaunched = length().filter(pl.col("thread").is_null())
@@ -4178,10 +4035,8 @@ def read_calls(export: Export) -> pl.DataFrame:
     rows = outermost_rows(calls)
     # A column at a time, and with NumPy, which gives the old column's memory back at once.
     calls = pl.DataFrame({key: calls.drop_in_place(key).to_numpy()[rows] for key in calls.columns})
-    calls = calls.with_columns(
-        function=words_of(export, calls["name"], without_version),
-        kind=words_of(export, calls["name"], call_kind),
-    )
+    functions = words_of(export, calls["name"], without_version)
+    calls = calls.with_columns(function=functions, kind=words_of(export, calls["name"], call_kind))
     loads = read_loads(export)
     if not len(loads):
         return calls.with_columns(load_ns=0)
@@ -4202,6 +4057,14 @@ def read_call_subjects(export: Export) -> pl.DataFrame:
     adopt_orphans(export, [subjects])
     rows = pl.DataFrame(subjects).unique(["process", "correlation"], keep="first", maintain_order=True)
     return rows.with_columns(pl.when(pl.col(name) != NO_CALL).then(name) for name in ("stream", "event"))
+
+
+def read_streams(export: Export) -> pl.DataFrame:
+    """The table `STREAMS`. A stream's flag is 1 if it blocks, 2 if not, and 3 if it is the legacy stream."""
+    flags = {(pid, stream): flag for pid, stream, flag in export.small(CUDA_STREAMS, "processId", "streamId", "flag")}
+    flags |= dict.fromkeys(export.small("TARGET_INFO_CUDA_CONTEXT_INFO", "processId", "nullStreamId"), 3)
+    rows = [(pid, stream, flag == 3) for (pid, stream), flag in flags.items() if flag in (1, 3)]
+    return pl.DataFrame(rows, {"pid": pl.Int64, "stream": pl.Int64, "is_legacy": pl.Boolean}, orient="row")
 
 
 def read_allocations(export: Export) -> pl.DataFrame:
@@ -4279,14 +4142,9 @@ def spoken_function(symbol: str) -> str:
     return after_return_type.group() if after_return_type else "unknown"
 
 
-def spoken_module() -> pl.Expr:
-    """A sample's `module` in a phrase. Linux's own is `[kernel.kallsyms]`, which could be taken for a GPU kernel."""
-    return pl.col("module").replace("[kernel.kallsyms]", "the operating system")
-
-
 def read_samples(export: Export) -> pl.DataFrame:
     """The table `CPU_SAMPLES`. The export's rows with no CPU cycles are context switches, and are left out."""
-    samples = read_instants(export, SAMPLES, {"id": Wanted(("id",))}, RowFilter("cpuCycles", [1]))
+    samples = read_spans(export, SAMPLES, {"id": Wanted(("id",))}, RowFilter("cpuCycles", [1]))
     wanted = {"id": Wanted(("id",)), "symbol": Wanted(("symbol",)), "module": Wanted(("module",))}
     frames = pl.DataFrame(export.read(CALL_CHAINS, wanted, RowFilter("stackDepth", [0]))).unique("id")
     samples = by_start(samples.join(frames, on="id", how="left", maintain_order="left").fill_null(-1))
@@ -4294,7 +4152,8 @@ def read_samples(export: Export) -> pl.DataFrame:
     symbol = words_of(export, samples["symbol"], spoken_function)
     samples = samples.with_columns(time="start", module=module, function=symbol)
     function = pl.col("function").cast(pl.String)
-    in_module = pl.format("(no symbol, in {})", spoken_module())
+    spoken_module = pl.col("module").replace("[kernel.kallsyms]", "the operating system")  # that is no GPU kernel
+    in_module = pl.format("(no symbol, in {})", spoken_module)
     return samples.with_columns(function=pl.when(function == UNRESOLVED).then(in_module).otherwise(function))
 
 
@@ -4322,6 +4181,7 @@ ON_DEMAND_READERS = {
     CUDA_CALLS: read_calls,
     LOADS: read_loads,
     CALL_SUBJECTS: read_call_subjects,
+    STREAMS: read_streams,
     ALLOCATIONS: read_allocations,
     CPU_SAMPLES: read_samples,
     OS_CALLS: read_os_calls,
@@ -4651,14 +4511,8 @@ class TraceReader:
 
     def traces(self) -> Traces:
         def typed_frame(entries: Sequence[tuple[object, ...]], **types: type[pl.DataType]) -> pl.DataFrame:
-            place = {
-                "query": pl.String,
-                "iteration": pl.Int64,
-                "pid": pl.Int64,
-                "node": pl.String,
-                "node_type": pl.String,
-            }
-            return pl.DataFrame(entries, place | types, orient="row")
+            place = {"query": pl.String, "iteration": pl.Int64, "pid": pl.Int64, "node": pl.String}
+            return pl.DataFrame(entries, {**place, "node_type": pl.String, **types}, orient="row")
 
         return Traces(
             dict(self.plans),
@@ -4818,17 +4672,21 @@ BIG_READ = threading.Lock()
 
 
 @contextmanager
-def room_to_read(export: Export, kinds: Iterable[Kind], *, insist: bool) -> Iterator[None]:
-    """Refuse an export that will not fit in memory, and let big ones take turns."""
+def room_for(needed: int, what: object, remedy: str, *, insist: bool) -> Iterator[None]:
+    """Refuse work that will not fit in memory, and let big pieces of it take turns."""
     available = memory_size() or sys.maxsize
-    needed = memory_needed(export, kinds, available)
     if needed > available and not insist:
         raise CprError(
-            f"{export.path} needs about {size_text(needed)} of memory and {size_text(available)} is available; "
-            "export a part with `nsys export --times START/END`, or try anyway with --ignore-memory-limit"
+            f"{what} needs about {size_text(needed)} of memory and {size_text(available)} is available; "
+            f"{remedy}, or try anyway with --ignore-memory-limit"
         )
     with BIG_READ if needed * cores() > available // 2 else nullcontext():
         yield
+
+
+def room_to_read(export: Export, kinds: Iterable[Kind], *, insist: bool) -> AbstractContextManager[None]:
+    needed = memory_needed(export, kinds, memory_size() or sys.maxsize)
+    return room_for(needed, export.path, "export a part with `nsys export --times START/END`", insist=insist)
 
 
 # ---- Writing safely
@@ -4895,15 +4753,15 @@ def workspace(folder: Path) -> Iterator[Path]:
 
 def keep_private(path: Path, source: Path) -> None:
     """Take from a new file or folder whatever access others do not have to the report that it was made from."""
-    own = path.stat()
+    made = path.stat()
     report = source.stat()
     allowed = 0o700
-    if report.st_mode & 0o040 and (report.st_gid == own.st_gid or report.st_mode & 0o004):
+    if report.st_mode & 0o040 and (report.st_gid == made.st_gid or report.st_mode & 0o004):
         allowed |= 0o070
     if report.st_mode & 0o004:
         allowed |= 0o007
-    if own.st_mode & 0o777 & ~allowed:
-        path.chmod(own.st_mode & allowed)
+    if made.st_mode & 0o777 & ~allowed:
+        path.chmod(made.st_mode & allowed)
 
 
 def check_page_target(target: Path) -> None:
@@ -5054,7 +4912,7 @@ def export_to(target: Path, report: Path, export_type: str, tell: Tell) -> None:
         else:
             made.replace(target)
     if state_before != ExportState.ABSENT:
-        tell(Note(f"Exported again, because {state_before.said_of(target)}", about_files=True))
+        tell(Note("exported-again", f"Exported again, because {state_before.said_of(target)}", about_files=True))
 
 
 def replaceable(path: Path, report: Path, storage: Storage) -> bool:
@@ -5086,7 +4944,7 @@ def named_export(report: Path, target: Path, storage: Storage) -> Located:
         if open_export(target).metadata.get("EXPORT_PARAM_INPUT_PATH_ABS") != str(report):
             raise CprError(f"{target} is the export of another report; give --sqlite a new path, or read it alone")
         if not storage.force_export:
-            storage.tell(Note(state.said_of(target), "it was neither read nor replaced", renew))
+            storage.tell(Note("doubtful-export", state.said_of(target), "it was neither read nor replaced", renew))
             return usual_export(report, storage._replace(spared=storage.spared | {target}))
     if storage.force_export or state in (ExportState.ABSENT, ExportState.DAMAGED):
         need_nsys(report, storage, state.said_of(target))
@@ -5094,7 +4952,7 @@ def named_export(report: Path, target: Path, storage: Storage) -> Located:
         export_to(target, report, "sqlite", storage.tell)
         return Located(target, known_complete=True)
     if state == ExportState.DOUBTFUL and is_older(target, report):
-        storage.tell(Note(state.said_of(target), remedy=renew))
+        storage.tell(Note("doubtful-export", state.said_of(target), remedy=renew))
     return Located(target, known_complete=False)
 
 
@@ -5109,7 +4967,8 @@ def new_export(report: Path, storage: Storage) -> Located:
     far = user_folder(report) / f"export{suffix}"
     far.parent.mkdir(parents=True, exist_ok=True, mode=0o700)  # an export holds the recorded environment
     export_to(far, report, storage.export_type, storage.tell)
-    storage.tell(Note(f"{near} cannot be written or is not cpr's to replace", f"the export is {far}"))
+    fact = f"{near} cannot be written or is not cpr's to replace"
+    storage.tell(Note("export-elsewhere", fact, f"the export is {far}"))
     return Located(far, known_complete=True)
 
 
@@ -5131,13 +4990,13 @@ def usual_export(report: Path, storage: Storage) -> Located:
             unfit[place] = state
     for place, state in unfit.items():
         if state == ExportState.DOUBTFUL and not storage.may_export():
-            storage.tell(Note(f"{state.said_of(place)}; it was read as it is"))
+            storage.tell(Note("doubtful-export", f"{state.said_of(place)}; it was read as it is"))
             return Located(place, known_complete=False)
     target = beside(report, asked_suffix)
     place, state = next(iter(unfit.items()), (target, ExportState.ABSENT))
     need_nsys(report, storage, state.said_of(place))
     if place != target and place in near:
-        storage.tell(Note(f"Not read, because {state.said_of(place)}"))
+        storage.tell(Note("export-unused", f"Not read, because {state.said_of(place)}"))
     return new_export(report, storage)
 
 
@@ -5148,7 +5007,8 @@ def export_of_unreadable(source: Path, named: Path | None, storage: Storage, err
         raise error
     if not (named or storage.no_export):
         raise CprError(f"{error}; or read its earlier export, {export.name}") from None
-    storage.tell(Note(f"{source.name} cannot be read", f"{export.name} was not checked against it"))
+    effect = f"{export.name} was not checked against it"
+    storage.tell(Note("unreadable-report", f"{source.name} cannot be read", effect))
     return Located(export, known_complete=False)
 
 
@@ -5168,7 +5028,8 @@ def locate_export(source: Path, storage: Storage) -> Located:
     if named and named != source:
         raise CprError(f"{source} is an export already; drop --sqlite, or give the .nsys-rep")
     if storage.force_export:
-        storage.tell(Note(f"{source.name} is an export", "--force-export did nothing", "Give the .nsys-rep instead"))
+        fact = f"{source.name} is an export"
+        storage.tell(Note("already-exported", fact, "--force-export did nothing", "Give the .nsys-rep instead"))
     return Located(source, known_complete=False)
 
 
@@ -5238,6 +5099,7 @@ class ProfiledCommand(NamedTuple):
 
 
 SECRETS_LEFT_OUT = Note(
+    "secrets-left-out",
     "Words of the recorded command that may be secrets are left out",
     remedy=f"Put them back in place of each `{PLACEHOLDER}`, and in any URL",
 )
@@ -5265,6 +5127,7 @@ def profiled_command(source: Path, storage: Storage) -> ProfiledCommand:
 PART_ROWS = 1 << 21  # a longer table is kept in several files, so that all cores can read and check it
 
 
+@cache
 def cache_version() -> str:
     """The version and this file's checksum, since copies of a script get edited without a new version number."""
     with suppress(NameError, OSError):
@@ -5372,13 +5235,10 @@ class Cache:
                     return CacheEntry(folder, manifest["origin"], manifest["facts"], manifest["tables"])
         return None
 
-    def of_another_version(self) -> Path | None:
-        """The folder of a cache that would be used, had this very cpr.py made it."""
-        for folder in cache_folders(self.source):
-            with suppress(OSError):
-                if json.dumps(self.version).encode() not in (folder / self.manifest_name).read_bytes():
-                    return folder
-        return None
+    def written_at(self) -> int:
+        """When it was last written, in ns, or 0 if never."""
+        manifests = (folder / self.manifest_name for folder in cache_folders(self.source))
+        return max((path.stat().st_mtime_ns for path in manifests if os.path.exists(path)), default=0)
 
     def discard_outdated(self) -> None:
         """Remove what another version of cpr, or this one from another export, derived for this kind of report."""
@@ -5408,7 +5268,7 @@ class Cache:
             except OSError as error:
                 cause = error.strerror or str(error)
         effect = f"the next run reads {self.source.name} again"
-        self.storage.tell(Note(f"The cache could not be written ({cause})", effect))
+        self.storage.tell(Note("cache-unwritten", f"The cache could not be written ({cause})", effect))
 
     @staticmethod
     def is_dataset(folder: Path) -> bool:
@@ -5516,20 +5376,12 @@ class Capture(CachedTables):
             self.adopt(entry)
             return
         with locked(source):
-            located = self.locate()
+            located = locate_export(source, storage)
             export_fingerprint = self.source_fingerprint if located.export == source else fingerprint(located.export)
             if entry := self.cache.find(export=export_fingerprint):
                 self.adopt(entry)
             else:
                 self.renewing(self.read, located)
-
-    def locate(self) -> Located:
-        try:
-            return locate_export(self.source, self.storage)
-        except NsysMissingError as error:
-            if not (stale := self.cache.of_another_version()):
-                raise
-            raise NsysMissingError(f"the cache {stale} is of another version of cpr, {error}") from None
 
     def adopt(self, entry: CacheEntry) -> None:
         self.entry = entry
@@ -5577,13 +5429,21 @@ class Capture(CachedTables):
             progress(f"Attributing the kernels of {self.source.name}")
             self.hold(self.prepare(tables, self.facts), self.facts._asdict(), origin)
 
-    def derived_table(self, name: str, depends_on: str, make: Callable[[], pl.DataFrame]) -> pl.LazyFrame:
-        """A table that is made when first needed, and cached until the export or `depends_on` changes."""
-        cache = Cache(self.source, self.storage, name)
+    def derived_table(
+        self, name: str, depends_on: str, make: Callable[[], pl.DataFrame], kept: int = 1
+    ) -> pl.LazyFrame:
+        """A table that is made when first needed, and cached until the export or `depends_on` changes.
+
+        The latest few are `kept`, each in a file of its own.
+        """
+        names = [name, *(f"{name}-{number}" for number in range(1, kept))]
+        caches = {name: Cache(self.source, self.storage, name) for name in names}
         origin = {"export": self.export_fingerprint, "depends": depends_on}
-        entry = cache.find(**origin)
-        table = entry.table(name) if entry else None
-        return cache.store({name: make()}, {}, origin)[name] if table is None else table
+        for stored_name, kept_cache in caches.items():
+            if (entry := kept_cache.find(**origin)) and (table := entry.table(stored_name)) is not None:
+                return table
+        oldest = min(names, key=lambda name: caches[name].written_at())
+        return caches[oldest].store({oldest: make()}, {}, origin)[oldest]
 
     def has_cached(self, kind: Kind) -> bool:
         return bool(Cache(self.source, self.storage, kind.name).find(export=self.export_fingerprint))
@@ -5598,9 +5458,6 @@ class Capture(CachedTables):
 
         with self.reading_again():
             return self.renewing(read, locate_export(self.source, self.storage._replace(force_export=False)))
-
-    def read_on_demand(self, kind: Kind) -> pl.DataFrame:
-        return self.read_again(ON_DEMAND_READERS[kind], [kind])
 
 
 # ==== Attribution =====================================================================================================
@@ -5656,12 +5513,8 @@ def with_window_names(ranges: pl.DataFrame, rules: Rules) -> pl.DataFrame:
     """The ranges, with the `query` and `iteration` of each window. Without an iteration, occurrences count up."""
     named = ranges.join(window_labels_in(ranges.lazy(), rules), on="label", how="left", maintain_order="left")
     named = named.with_columns(pl.when(can_be_window(rules)).then(key) for key in WINDOW)
-    occurrences = (
-        named.with_row_index()
-        .filter(pl.col("query").is_not_null(), pl.col("iteration").is_null())
-        .sort("start")
-        .select("index", turn=pl.int_range(pl.len()).over("process", "query"))
-    )
+    unnumbered = named.with_row_index().filter(pl.col("query").is_not_null(), pl.col("iteration").is_null())
+    occurrences = unnumbered.sort("start").select("index", turn=pl.int_range(pl.len()).over("process", "query"))
     return named.with_columns(named["iteration"].scatter(occurrences["index"], occurrences["turn"]))
 
 
@@ -5692,17 +5545,10 @@ def role_of(rules: Rules) -> pl.Expr:
     is_excluded = (label == "") | label.is_in(excluded_labels(rules)) | (length() <= 0)
     if rules.window and not rules.all_types:
         is_excluded |= label.str.contains(WINDOW_LABEL)  # the runner's windows, which `--window` has replaced
-    return (
-        pl.when(pl.col("query").is_not_null())
-        .then(pl.lit("window"))
-        .when(pl.col("domain") != rules.domain)
-        .then(None)
-        .when(is_excluded)
-        .then(pl.lit("excluded"))
-        .when(pl.col("is_wrapper") & (not rules.all_types))
-        .then(pl.lit("file"))
-        .otherwise(pl.lit("operator"))
-    )
+    is_file = pl.col("is_wrapper") & (not rules.all_types)
+    in_domain = label_of({"excluded": is_excluded, "file": is_file, "operator": pl.lit(True)}).cast(pl.String)
+    is_window = pl.col("query").is_not_null()
+    return pl.when(is_window).then(pl.lit("window")).when(domain=rules.domain).then(in_domain)
 
 
 def operator_name() -> pl.Expr:
@@ -5730,11 +5576,6 @@ CUDA_SUMS = keys_of("sync_time_ns kernel_count copy_time_ns")  # unknown without
 def possible_owners(ranges: pl.DataFrame, condition: pl.Expr) -> Array:
     """A mask of the ranges that meet a condition and can own events, as they end on the thread that began them."""
     return ranges.select((condition & ~pl.col("crossed")).fill_null(False)).to_series().to_numpy()
-
-
-def row_numbers(rows: Array) -> pl.Series:
-    """Row numbers for `gather`, with null for -1."""
-    return pl.Series(rows.astype(np.int32, copy=False)).cast(pl.UInt32, strict=False)
 
 
 def sums_by(rows: Array, values: Array | int, count: int) -> Array:
@@ -5781,10 +5622,8 @@ class Owners:
 
     def link(self, events: pl.DataFrame, stretches: Array) -> pl.DataFrame:
         """The events, with their `operator_row` and `call_row`."""
-        return events.with_columns(
-            operator_row=row_numbers(self.operator[stretches]),
-            call_row=row_numbers(self.call[stretches]),
-        )
+        operators = row_numbers(self.operator[stretches])
+        return events.with_columns(operator_row=operators, call_row=row_numbers(self.call[stretches]))
 
     def self_times(self) -> Array:
         """For each range, how long it is the innermost operator."""
@@ -5822,13 +5661,9 @@ def count_once(transfers: pl.DataFrame) -> pl.DataFrame:
 def find_transfers(ranges: pl.DataFrame, owners: Owners, rules: Rules) -> pl.DataFrame:
     """The table `READS`, with each request's `row` in the ranges."""
     kvikio = ranges.filter(domain=rules.kvikio_domain)
-    meanings = (
-        kvikio.select(pl.col("label").unique())
-        .with_columns(parts=pl.col("label").str.extract_groups(TRANSFER_LABEL))
-        .unnest("parts")
-        .drop_nulls()
-        .with_columns(pooled=pl.col("pooled") == "p")
-    )
+    labels = kvikio.select(pl.col("label").unique())
+    meanings = labels.with_columns(parts=pl.col("label").str.extract_groups(TRANSFER_LABEL)).unnest("parts")
+    meanings = meanings.drop_nulls().with_columns(pooled=pl.col("pooled") == "p")
     transfers = kvikio.join(meanings, on="label", maintain_order="left")
     repeats_bytes_inside = possible_owners(ranges, is_task(rules)).copy()
     repeats_bytes_inside[transfers.filter("pooled", pl.col("payload").is_not_null())["row"].to_numpy()] = True
@@ -5853,12 +5688,8 @@ def with_migration_owners(copies: pl.DataFrame, kernels: pl.DataFrame, ranges: p
         process_kernels = kernels.select("process", "start", "end", "operator_row").filter(process=process)
         running = overlaps(process_migrations.with_columns(end=pl.col("start") + 1), process_kernels)
         operator_rows = process_kernels["operator_row"].gather(running["right"])
-        agreed = (
-            running.with_columns(operator_rows, label=ranges["label"].gather(operator_rows))
-            .group_by("left")
-            .agg(pl.min("operator_row"), labels=pl.n_unique("label"))
-            .filter(labels=1)
-        )
+        running = running.with_columns(operator_rows, label=ranges["label"].gather(operator_rows))
+        agreed = running.group_by("left").agg(pl.min("operator_row"), labels=pl.n_unique("label")).filter(labels=1)
         owners.scatter(process_migrations["copy"].gather(agreed["left"]), agreed["operator_row"])
     return copies.with_columns(owners)
 
@@ -5928,6 +5759,11 @@ def grouped(table: Frame, keys: Sequence[str], **totals: pl.Expr) -> Frame:
     return table.group_by(keys).agg(**totals).sort(keys, nulls_last=True)
 
 
+def ranked(rows: pl.DataFrame, key: str) -> pl.DataFrame:
+    """The rows with the largest first, and otherwise in their order."""
+    return rows.sort(key, descending=True, nulls_last=True, maintain_order=True)
+
+
 def attach(rows: pl.DataFrame, other: pl.DataFrame, keys: Sequence[str]) -> pl.DataFrame:
     """A left join that keeps the order, and in which null is a key like any other."""
     return rows.join(other, on=keys, how="left", nulls_equal=True, maintain_order="left")
@@ -5957,9 +5793,9 @@ def bounds_of(spans: pl.DataFrame) -> Bounds:
 
 
 COLLECT_FIELDS = (
-    "recording",  # the same for the collects of one run of the script. Each such run has its own warm-up.
+    "program",  # the same for the collects of one process, or of its ranks. Each has its own warm-up.
+    "recording",  # the same for the collects of one run of the script
     "description",  # of its query; null if it is no collect
-    "is_named",  # whether a label says which query it is. Otherwise that is inferred.
 )
 
 
@@ -5975,27 +5811,21 @@ class Windows:
         self.stretch = stretch
         ranges = ranges.sort("start")
         if "description" not in ranges:
-            ranges = ranges.with_columns(recording=0, description=pl.lit(None, pl.String), is_named=True)
+            ranges = ranges.with_columns(program=0, recording=0, description=pl.lit(None, pl.String))
         # One that was left open lasts until the next, or else the run's last event: workers outlive a killed client.
         next_start = pl.col("start").shift(-1)
         cut = pl.when(next_start > pl.col("start")).then(next_start).backward_fill().over("process")
         end = pl.when("unclosed").then(cut.fill_null(last_event)).otherwise("end")
-        self.occurrences = (
-            ranges.with_columns(query_column(ranges["query"]), end=end)
-            .sort(WINDOW, maintain_order=True)
-            .with_columns(window=pl.struct(WINDOW).rle_id(), duration_ns=length())
-        )
+        ranges = ranges.with_columns(query_column(ranges["query"]), end=end).sort(WINDOW, maintain_order=True)
+        self.occurrences = ranges.with_columns(window=pl.struct(WINDOW).rle_id(), duration_ns=length())
         windows = self.occurrences.select("window", *WINDOW, "start", "end", "duration_ns", "unclosed", *COLLECT_FIELDS)
         if not len(windows):
             whole = stretch or capture
-            only = {"window": 0, **whole._asdict(), "duration_ns": whole.duration, "unclosed": False, "is_named": True}
+            only = {"window": 0, **whole._asdict(), "duration_ns": whole.duration, "unclosed": False}
             windows = pl.DataFrame([only], windows.schema)
-        self.distinct = (
-            windows.with_columns(pl.col("unclosed").any().over("window"))
-            .sort("duration_ns", descending=True, maintain_order=True)
-            .unique("window", keep="first")
-            .sort("window")
-        )
+        longest_first = ranked(windows.with_columns(pl.col("unclosed").any().over("window")), "duration_ns")
+        self.distinct = longest_first.unique("window", keep="first").sort("window")
+        self.recordings = self.distinct["recording"].n_unique()  # of a script; any other run counts as one
 
     def __bool__(self) -> bool:
         return len(self.occurrences) > 0
@@ -6066,12 +5896,6 @@ class Windows:
         return self.named(spans.with_columns(self.of(spans.select("process", "thread", "start", "end"))))
 
 
-def operators_among(domain_ranges: pl.DataFrame, windows: Windows) -> pl.DataFrame:
-    """The operator ranges, each with its `operator`, `duration_ns` and window."""
-    operators = domain_ranges.filter(is_operator())
-    return windows.locate(operators.with_columns(operator=operator_name(), duration_ns=length()))
-
-
 def whole_sum(key: str) -> pl.Expr:
     """A sum that is unknown if any part of it is."""
     return pl.when(pl.col(key).null_count() == 0).then(pl.sum(key))
@@ -6118,23 +5942,26 @@ def collect_spans(landmarks: pl.DataFrame) -> pl.DataFrame:
     return collects[outermost_rows(collects)]  # a user's function can collect inside a collect
 
 
-def with_recordings(collects: pl.DataFrame, *, has_one_clock: bool) -> pl.DataFrame:
-    """Collects with their `recording`, and the `slot` of each, which counts up from 0 in order of time.
+def with_recordings(collects: pl.DataFrame, recordings: pl.DataFrame | None) -> pl.DataFrame:
+    """Collects with their `recording` and `program`, and the `slot` of each, which counts up from 0 in order of time.
 
-    Processes that run at the same time and collect equally often are ranks, and share both. With no clock to tell,
-    processes ran at different times if they have the same pid.
+    Processes that run at the same time and collect equally often are ranks, and share all three. With no clock there
+    are no `recordings` to go by, and processes ran at different times if they have the same pid.
     """
     processes = collects.group_by("process").agg(pl.min("start"), pl.max("end"), count=pl.len())
-    if has_one_clock:
-        begins_apart = (pl.col("start") > pl.col("end").cum_max().shift()).fill_null(False)
-        processes = processes.sort("start", "process").with_columns(together=begins_apart.cum_sum())
+    if recordings is None:
+        repeat = pl.col("process") // PID_STRIDE
+        processes = processes.sort("process").with_columns(together=repeat, recording=repeat)
     else:
-        processes = processes.sort("process").with_columns(together=pl.col("process") // PID_STRIDE)
+        processes = processes.sort("start", "process")
+        recording = recordings["start"].search_sorted(processes["start"], side="right")
+        processes = processes.with_columns(together=overlap_groups(), recording=recording)
     are_ranks = pl.col("count").n_unique().over("together") == 1
-    recording = pl.struct("together", pl.when(~are_ranks).then("process")).rle_id()
-    collects = collects.join(processes.select("process", recording=recording), on="process", maintain_order="left")
+    program = pl.struct("together", pl.when(~are_ranks).then("process")).rle_id()
+    processes = processes.select("process", "recording", program=program)
+    collects = collects.join(processes, on="process", maintain_order="left")
     collects = collects.with_columns(turn=pl.int_range(pl.len()).over("process"))
-    return collects.with_columns(slot=pl.struct("recording", "turn").rank("dense").cast(pl.Int64) - 1).drop("turn")
+    return collects.with_columns(slot=pl.struct("program", "turn").rank("dense").cast(pl.Int64) - 1).drop("turn")
 
 
 class Work(NamedTuple):
@@ -6194,7 +6021,7 @@ def enclosures_of(collects: pl.DataFrame, users_ranges: pl.DataFrame) -> list[En
 
 
 def name_collects(works: Sequence[Work], enclosures: Sequence[Enclosure | None]) -> pl.DataFrame:
-    """For each collect, in order of time: its `query`, `description`, `is_named`, and whether it `is_numbered` by cpr.
+    """For each collect, in order of time: its `query`, its `description`, and whether it `is_numbered` by cpr.
 
     A label names its collects, unless one range of it holds different work, as a range around a whole loop does.
     """
@@ -6218,12 +6045,12 @@ def name_collects(works: Sequence[Work], enclosures: Sequence[Enclosure | None])
     numbers: dict[Work, str] = defaultdict(free_numbers.__next__)
     latest_work = dict(zip(names, works, strict=True))
     rows = []
-    for work, name, around in zip(works, names, enclosures, strict=True):
+    for work, name in zip(works, names, strict=True):
         if name:
-            rows.append((name, descriptions[latest_work[name]], len(held[around]) == 1, False))
+            rows.append((name, descriptions[latest_work[name]], False))
         else:
-            rows.append((numbers[work], descriptions[work], False, True))
-    schema = {"query": pl.String, "description": pl.String, "is_named": pl.Boolean, "is_numbered": pl.Boolean}
+            rows.append((numbers[work], descriptions[work], True))
+    schema = {"query": pl.String, "description": pl.String, "is_numbered": pl.Boolean}
     return pl.DataFrame(rows, schema, orient="row")
 
 
@@ -6274,12 +6101,8 @@ class Report:
         if during:
             shift = self.offsets["time"]
             rows = rows.filter(pl.col("end") >= during.start - shift, pl.col("start") <= during.end - shift)
-        changes = [
-            pl.col(key) + offset
-            for field_type, offset in self.offsets.items()
-            for key in kind.fields_of_type(field_type)
-            if offset
-        ]
+        offsets = {key: offset for name, offset in self.offsets.items() for key in kind.fields_of_type(name)}
+        changes = [pl.col(key) + offset for key, offset in offsets.items() if offset]
         changes += [renumbered(key, self.process_numbers) for key in kind.fields_of_type("process")]
         changes += [renumbered(key, self.gpu_numbers) for key in kind.fields_of_type("device")]
         return rows.with_columns(changes)
@@ -6310,7 +6133,7 @@ class Report:
             return kind.empty().lazy()
 
         def read_with_default_owners() -> pl.DataFrame:
-            events = self.capture.read_on_demand(kind)
+            events = self.capture.read_again(ON_DEMAND_READERS[kind], [kind])
             return kind.conform(with_owners(events, kind, self.capture.table("ranges"), Rules()))
 
         cached = self.capture.derived_table(kind.name, "", read_with_default_owners)
@@ -6339,7 +6162,7 @@ def number_processes(reports: Sequence[Report]) -> Iterator[Note]:
             report.process_numbers[process] = number
             taken.add(number)
     if max(taken, default=0) >= PID_STRIDE:
-        yield Note("Some processes share a pid", f"{PID_STRIDE:,} was added to each repeat")
+        yield Note("shared-pid", "Some processes share a pid", f"{PID_STRIDE:,} was added to each repeat")
 
 
 def number_gpus(reports: Sequence[Report]) -> Iterator[Note]:
@@ -6354,7 +6177,8 @@ def number_gpus(reports: Sequence[Report]) -> Iterator[Note]:
                 numbers[identity] = next(spare_numbers) if gpu.number in numbers.values() else gpu.number
             report.gpu_numbers[gpu.number] = numbers[identity]
     if max(numbers.values(), default=0) > highest:
-        yield Note("GPUs of different reports share a number", "later ones were renumbered", "`cpr info` lists them")
+        fact = "GPUs of different reports share a number"
+        yield Note("shared-gpu-number", fact, "later ones were renumbered", "`cpr info` lists them")
 
 
 def align(reports: Sequence[Report]) -> None:
@@ -6367,23 +6191,6 @@ def align(reports: Sequence[Report]) -> None:
         name_count = len(previous.capture.table("names").collect())
         report.offsets["ranges row"] = previous.offsets["ranges row"] + previous.facts.counts["ranges"]
         report.offsets["names row"] = previous.offsets["names row"] + name_count
-
-
-def alignment_notes(reports: Sequence[Report]) -> Iterator[Note]:
-    if len(reports) == 1:
-        return
-    remedy = "They are read as one run; for separate runs, use `cpr compare` or `cpr trend`"
-    if undated := [report.name for report in reports if report.facts.utc_ns is None]:
-        fact = f"No UTC start is recorded in {listed(undated, 3)}"
-        yield Note(fact, "the reports are taken to start together", remedy)
-        return
-    first, *others = sorted(report.bounds for report in reports)
-    latest_end = first.end
-    for bounds in others:
-        if bounds.start > latest_end:
-            yield Note("Some of these reports do not overlap in time", remedy=remedy)
-            return
-        latest_end = max(latest_end, bounds.end)
 
 
 def is_held_by(part: Capture, whole: Capture) -> bool:
@@ -6401,7 +6208,8 @@ def without_repeats(captures: Sequence[Capture], tell: Tell) -> list[Capture]:
     whole_ones_first = sorted(captures, key=lambda capture: bool(capture.facts.partial))
     for capture in whole_ones_first:
         if original := next((other for other in kept if is_held_by(capture, other)), None):
-            tell(Note(f"{capture.source} is of the same recording as {original.source}, which counts once"))
+            fact = f"{capture.source} is of the same recording as {original.source}, which counts once"
+            tell(Note("repeated-report", fact))
         else:
             kept.append(capture)
     return [capture for capture in captures if capture in kept]
@@ -6410,6 +6218,8 @@ def without_repeats(captures: Sequence[Capture], tell: Tell) -> list[Capture]:
 # ---- The run
 
 NEGLIGIBLE = 0.1  # what lasts less than this share of a window or a gap says nothing about it
+KEPT_ANSWERS = 4
+R = TypeVar("R", bound="RunReports")
 Truth = TypeVar("Truth", bool, "pl.Expr")
 
 
@@ -6419,34 +6229,35 @@ def is_warm(is_sound: Truth, turn: Any, warmup: int) -> Truth:
     return is_sound & after_warmup
 
 
-def remembered(
-    analysis: Callable[Concatenate[Trace, P], pl.DataFrame],
-) -> Callable[Concatenate[Trace, P], pl.DataFrame]:
+def remembered(analysis: Callable[Concatenate[R, P], pl.DataFrame]) -> Callable[Concatenate[R, P], pl.DataFrame]:
     """Makes an analysis run once for a whole run, and keeps its result in the cache of the run's most private report.
 
     Most give small sums for every `window`, and callers filter those. Arguments must fit in JSON, or have a `checksum`.
     Each choice of positional arguments has a file of its own, so there must be few such choices. Keyword arguments
-    can be anything that a user asks: only the latest answer is kept, so that the cache does not grow.
+    can be anything that a user asks: only the latest KEPT_ANSWERS are kept, so that the cache does not grow.
     """
 
     @wraps(analysis)
-    def from_cache(trace: Trace, /, *variant: P.args, **question: P.kwargs) -> pl.DataFrame:
+    def from_cache(trace: R, /, *variant: P.args, **question: P.kwargs) -> pl.DataFrame:
         name = cached_name(analysis.__name__, trace.rules, len(trace.reports) > 1, variant)
         exports = [report.capture.export_fingerprint for report in trace.reports]
         depends_on = json.dumps([name, trace.rules, exports, question], default=lambda argument: argument.checksum)
         if depends_on not in trace.sums:
             make = partial(analysis, trace, *variant, **question)
             most_private = min((report.capture for report in trace.reports), key=lambda capture: capture.readers)
-            trace.sums[depends_on] = most_private.derived_table(name, depends_on, make).collect()
+            kept = KEPT_ANSWERS if question else 1
+            trace.sums[depends_on] = most_private.derived_table(name, depends_on, make, kept).collect()
         return trace.sums[depends_on]
 
     return from_cache
 
 
-class Trace:
-    """A run: one or more reports on one clock, with every event attributed. Tables are read when first used."""
+class RunReports:
+    """One or more reports on one clock, and their tables, which are read when first used."""
 
-    def __init__(self, captures: Sequence[Capture], rules: Rules) -> None:
+    results: Results | None = None  # what its results file says, if the user gave that
+
+    def __init__(self: Self, captures: Sequence[Capture], rules: Rules) -> None:
         self.rules = rules
         self.notes: list[Note] = []
         self.reports = [Report(capture, rules) for capture in without_repeats(captures, self.notes.append)]
@@ -6454,6 +6265,7 @@ class Trace:
         self.notes += [*number_processes(self.reports), *number_gpus(self.reports)]
         self.facts = [report.facts for report in self.reports]
         self.has_cuda = any(facts.has_cuda for facts in self.facts)
+        self.has_one_clock = len(self.facts) == 1 or all(facts.utc_ns is not None for facts in self.facts)
         self.kernel_ns = sum(facts.kernel_ns for facts in self.facts)
         self.unknown_work = unique(table for facts in self.facts for table in facts.unknown_work)
         self.cuda = {use.process: use for report in self.reports for use in report.cuda_uses()}
@@ -6461,10 +6273,9 @@ class Trace:
         for facts in self.facts:
             self.domains.update(facts.domains)
         # What has been worked out so far
+        self.readings: dict[Rules, Self] = {rules: self}
         self.sums: dict[str, pl.DataFrame] = {}
         self.selections: dict[object, pl.DataFrame] = {}
-
-    # What the run is made of
 
     @property
     def name(self) -> str:
@@ -6480,6 +6291,15 @@ class Trace:
     def bounds(self) -> Bounds:
         every = [report.bounds for report in self.reports]
         return Bounds(min(bounds.start for bounds in every), max(bounds.end for bounds in every))
+
+    @property
+    def last_event(self) -> int:
+        return max(report.facts.last_event + report.offsets["time"] for report in self.reports)
+
+    @cached_property
+    def recordings(self) -> pl.DataFrame:
+        """The `start` and `end` of each recording. Reports that overlap in time are one."""
+        return coverage_of(pl.DataFrame([report.bounds._asdict() for report in self.reports])).pieces()
 
     @cached_property
     def gpus(self) -> dict[int, Gpu]:
@@ -6502,8 +6322,6 @@ class Trace:
     def recorded(self, kind: Kind) -> bool:
         return any(facts.source_rows[kind.name] for facts in self.facts)
 
-    # Its tables
-
     def table(self, kind: Kind, during: Bounds | None = None) -> pl.LazyFrame:
         """All the events of a kind, or without reading the rest those that reach into a stretch, such as a window."""
         return pl.concat([report.table(kind, during) for report in self.reports])
@@ -6523,9 +6341,19 @@ class Trace:
         """The table `WINDOWS`, which also has ConvertIR, ExecuteIR and what was left open."""
         return self.table(WINDOWS).collect()
 
-    def under(self, rules: Rules) -> Trace:
+    @cached_property
+    def names(self) -> pl.DataFrame:
+        return self.table(NAMES).collect()
+
+    def under(self, rules: Rules) -> Self:
         """The same run, read under other rules."""
-        return self if rules == self.rules else Trace([report.capture for report in self.reports], rules)
+        if rules not in self.readings:
+            self.readings[rules] = type(self)([report.capture for report in self.reports], rules)
+        return self.readings[rules]
+
+
+class RunWindows(RunReports):
+    """A run's windows, and what each is fit for."""
 
     @cached_property
     def has_collects(self) -> bool:
@@ -6539,8 +6367,7 @@ class Trace:
     @remembered
     def collects(self) -> pl.DataFrame:
         """The collects, as rows of `WINDOWS` with the COLLECT_FIELDS. It needs the default rules."""
-        has_one_clock = all(facts.utc_ns is not None for facts in self.facts)
-        collects = with_recordings(collect_spans(self.landmarks), has_one_clock=has_one_clock)
+        collects = with_recordings(collect_spans(self.landmarks), self.recordings if self.has_one_clock else None)
         slots = Windows(collects.with_columns(query=pl.lit("0"), iteration="slot"), self.bounds, self.last_event)
         works = work_of_collects(slots, self.table(DOMAIN_RANGES).collect())
         is_a_librarys = pl.col("domain").str.contains(f"^(?:{OPERATOR_DOMAIN}|libcudf|{LIBRARY_DOMAINS})$")
@@ -6549,10 +6376,6 @@ class Trace:
         queries = name_collects(works, enclosures_of(firsts, users_ranges))
         queries = queries.with_columns(firsts["slot"], iteration=pl.int_range(pl.len()).over("query"))
         return collects.drop(WINDOW).join(queries, on="slot", maintain_order="left").with_columns(role=pl.lit("window"))
-
-    @property
-    def last_event(self) -> int:
-        return max(report.facts.last_event + report.offsets["time"] for report in self.reports)
 
     @cached_property
     def windows(self) -> Windows:
@@ -6574,9 +6397,90 @@ class Trace:
         """Whether its one window is the whole capture, which has start-up and shut-down in it."""
         return not self.windows and not self.windows.stretch
 
+    def is_whole_script(self, selection: Selection) -> bool:
+        """Whether a question is about a script, and chooses none of its collects."""
+        return self.has_collects and not (selection.terms or selection.warm)
+
     def is_narrowed(self, selection: Selection) -> bool:
         """Whether a question leaves out the events that are in no selected window."""
-        return selection.filtered or self.windows.stretch is not None
+        return (selection.filtered and not self.is_whole_script(selection)) or self.windows.stretch is not None
+
+    @cached_property
+    def failures(self) -> list[Failure]:
+        """The windows that the runner reported as failed. Those of `--window` fail if they overlap one of them."""
+        reported = unique(failure for facts in self.facts for failure in facts.failures)
+        if self.rules.time or self.has_collects:
+            return []
+        if not (reported and self.rules.window):
+            return reported
+        as_the_runner_saw_it = self.under(Rules())
+        failed = as_the_runner_saw_it.select(Selection()).filter("failed")
+        runner_windows = among(as_the_runner_saw_it.windows.occurrences, failed)
+        pairs = overlaps(runner_windows, self.windows.occurrences)
+        translated = as_failures(runner_windows[pairs["left"]])
+        ours = as_failures(self.windows.occurrences[pairs["right"]])
+        return unique([*ours, *(failure for failure in reported if failure not in translated)])
+
+    def select(self, selection: Selection) -> pl.DataFrame:
+        """The selected rows of `windows.distinct`, with what each is fit for.
+
+        turn      its place among its query's windows in its program, from 0
+        failed    the runner reported it as failed
+        sound     it neither failed nor was cut short
+        warm      it is sound, and after the warm-up
+        measured  it counts in its query's figures: it is warm, or else sound in a query that has no warm window
+        """
+        if self.has_collects:  # one pass of a script has its first collects too
+            selection = selection._replace(mean=False)
+        key = (selection.query, selection.iteration, selection.only_warm, selection.warmup)
+        if key not in self.selections:
+            self.selections[key] = self.find_selected(selection)
+        return self.selections[key]
+
+    def find_selected(self, selection: Selection) -> pl.DataFrame:
+        every = self.windows.distinct
+        failures = set(self.failures)
+        failed = [False] * len(every)
+        if failures:
+            failed = [name in failures or name._replace(iteration=None) in failures for name in as_failures(every)]
+        is_measured = (pl.col("warm") | (pl.col("sound") & ~pl.col("warm").any())).over("query")
+        turn = pl.int_range(pl.len()).over("query", "program")
+        windows = every.lazy().with_columns(failed=pl.Series(failed), turn=turn)
+        windows = windows.with_columns(sound=~pl.col("unclosed") & ~pl.col("failed"))
+        windows = windows.with_columns(warm=is_warm(pl.col("sound"), pl.col("turn"), selection.warmup))
+        if selection.only_warm:
+            windows = windows.filter(is_measured)
+        for key, terms in selection.terms.items():
+            windows = windows.filter(pl.col(key).is_in(picked(terms, every[key].drop_nulls().unique())))
+        return windows.with_columns(measured=is_measured).collect()
+
+    def keep(self, rows: Frame, selection: Selection) -> Frame:
+        """The rows whose `window` is selected. With no selection that is all, also those in no window."""
+        return among(rows, self.select(selection)) if self.is_narrowed(selection) else rows
+
+    def check(self, selection: Selection) -> None:
+        """Refuse a selection that matches nothing, and say what there is."""
+        if self.rules.window and not self.windows:
+            cause = f"no range in {self.name} matches --window '{self.rules.window}'"
+            raise CprError(f'{cause}; `cpr sql "select distinct label from ranges"` lists the labels')
+        if selection.terms and self.rules.time:
+            raise UsageError("--time makes one window, which has no query or iteration; drop one of the flags")
+        if selection.terms and not self.windows:
+            raise CprError(f"{self.name} has no `Query N - Iteration M` ranges; drop the filter, or use --window")
+        if not selection.filtered or len(self.select(selection)):
+            return
+        asked = ["warm"] if selection.warm else []
+        asked += [f"{key} {','.join(terms)}" for key, terms in selection.terms.items()]
+        wider = {"iteration": selection._replace(iteration=()), "query": selection._replace(query=(), iteration=())}
+        for key, other in wider.items():
+            if len(windows := self.select(other)):
+                choices = listed(windows[key].unique().sort(), 30)
+                raise CprError(f"{self.name} has no {' '.join(asked)}; choose --{key} from {choices}")
+        raise CprError(f"every iteration of {self.name} failed or was cut short; drop --warm and --mean")
+
+
+class RunEvents(RunWindows):
+    """A run's events, each with its window, and with the output keys that follow from its fields."""
 
     def cut_to_stretch(self, ranges: pl.DataFrame) -> pl.DataFrame:
         """Rows of `DOMAIN_RANGES`, clipped to the stretch of `--time` if there is one.
@@ -6592,17 +6496,10 @@ class Trace:
         unknown_sums = [pl.when(~is_cut).then(field.name) for field in OPERATOR_SUMS if field != DEVICE_TIME]
         inside_ns = pl.col("inside_ns").fill_null(0)
         holds_no_operator = pl.col("scan_device_ns") == pl.col("device_time_ns")
-        return (
-            ranges.filter(pl.col("end") > stretch.start, pl.col("start") < stretch.end)
-            .join(owned, on="row", how="left", maintain_order="left")
-            .with_columns(
-                pl.col("start", "end").clip(*stretch),
-                *unknown_sums,
-                device_time_ns=inside_ns,
-                scan_device_ns=pl.when(~is_cut).then("scan_device_ns").when(holds_no_operator).then(inside_ns),
-            )
-            .drop("inside_ns")
-        )
+        ranges = ranges.filter(pl.col("end") > stretch.start, pl.col("start") < stretch.end)
+        scan_ns = pl.when(~is_cut).then("scan_device_ns").when(holds_no_operator).then(inside_ns)
+        ranges = attach(ranges, owned, ["row"]).with_columns(*unknown_sums, scan_device_ns=scan_ns)
+        return ranges.with_columns(pl.col("start", "end").clip(*stretch), device_time_ns=inside_ns).drop("inside_ns")
 
     @cached_property
     def domain_ranges(self) -> pl.DataFrame:
@@ -6614,7 +6511,8 @@ class Trace:
     @cached_property
     def operators(self) -> pl.DataFrame:
         """The rows of `DOMAIN_RANGES` that are operators, with their `operator`, `duration_ns` and window."""
-        return operators_among(self.domain_ranges, self.windows)
+        operators = self.domain_ranges.filter(is_operator())
+        return self.windows.locate(operators.with_columns(operator=operator_name(), duration_ns=length()))
 
     @cached_property
     def rank_operators(self) -> pl.DataFrame:
@@ -6642,18 +6540,12 @@ class Trace:
         """The table `READS`, with each request's window."""
         return self.windows.locate(self.table(READS).collect())
 
-    @cached_property
-    def names(self) -> pl.DataFrame:
-        return self.table(NAMES).collect()
-
     def sizes_known(self, *, write: bool = False) -> bool:
         """Whether no bytes means that none moved. Otherwise kvikio was not recorded, or gave no sizes."""
         if not self.domains[self.rules.kvikio_domain]:
             return False
         sizes = self.transfers.filter(write=write)["bytes"]
         return sizes.is_empty() or sizes.count() > 0
-
-    # Its events, with the output keys that follow from their fields
 
     def by_range(self, ranges: pl.DataFrame, value: pl.Expr) -> pl.Series:
         """A column as long as `RANGES` that holds a value of some ranges at their rows, and null elsewhere.
@@ -6741,87 +6633,14 @@ class Trace:
             windows = [column.slice(first, size) for column in window_columns]
             yield table.slice(first, size).with_columns(windows).select(columns).collect()
 
-    # Its windows, and what each is fit for
 
-    @cached_property
-    def failures(self) -> list[Failure]:
-        """The windows that the runner reported as failed. Those of `--window` fail if they overlap one of them."""
-        reported = unique(failure for facts in self.facts for failure in facts.failures)
-        if self.rules.time or self.has_collects:
-            return []
-        if not (reported and self.rules.window):
-            return reported
-        as_the_runner_saw_it = self.under(Rules())
-        failed = as_the_runner_saw_it.select(Selection()).filter("failed")
-        runner_windows = among(as_the_runner_saw_it.windows.occurrences, failed)
-        pairs = overlaps(runner_windows, self.windows.occurrences)
-        translated = as_failures(runner_windows[pairs["left"]])
-        ours = as_failures(self.windows.occurrences[pairs["right"]])
-        return unique([*ours, *(failure for failure in reported if failure not in translated)])
+class Trace(RunEvents):
+    """A run with every event attributed, and with what its recording cannot show."""
 
     def add_failures(self, failures: Iterable[Failure]) -> None:
         self.failures = unique([*self.failures, *failures])
         self.selections.clear()
         vars(self).pop("on_cpu", None)  # it rests on which windows failed
-
-    def select(self, selection: Selection) -> pl.DataFrame:
-        """The selected rows of `windows.distinct`, with what each is fit for.
-
-        turn      its place among its query's windows in its recording, from 0
-        failed    the runner reported it as failed
-        sound     it neither failed nor was cut short
-        warm      it is sound, and after the warm-up
-        measured  it counts in its query's figures: it is warm, or else sound in a query that has no warm window
-        """
-        key = (selection.query, selection.iteration, selection.only_warm, selection.warmup)
-        if key not in self.selections:
-            self.selections[key] = self.find_selected(selection)
-        return self.selections[key]
-
-    def find_selected(self, selection: Selection) -> pl.DataFrame:
-        every = self.windows.distinct
-        failures = set(self.failures)
-        failed = [False] * len(every)
-        if failures:
-            failed = [name in failures or name._replace(iteration=None) in failures for name in as_failures(every)]
-        is_measured = (pl.col("warm") | (pl.col("sound") & ~pl.col("warm").any())).over("query")
-        windows = (
-            every.lazy()
-            .with_columns(failed=pl.Series(failed), turn=pl.int_range(pl.len()).over("query", "recording"))
-            .with_columns(sound=~pl.col("unclosed") & ~pl.col("failed"))
-            .with_columns(warm=is_warm(pl.col("sound"), pl.col("turn"), selection.warmup))
-        )
-        if selection.only_warm:
-            windows = windows.filter(is_measured)
-        for key, terms in selection.terms.items():
-            windows = windows.filter(pl.col(key).is_in(picked(terms, every[key].drop_nulls().unique())))
-        return windows.with_columns(measured=is_measured).collect()
-
-    def keep(self, rows: Frame, selection: Selection) -> Frame:
-        """The rows whose `window` is selected. With no selection that is all, also those in no window."""
-        return among(rows, self.select(selection)) if self.is_narrowed(selection) else rows
-
-    def check(self, selection: Selection) -> None:
-        """Refuse a selection that matches nothing, and say what there is."""
-        if self.rules.window and not self.windows:
-            cause = f"no range in {self.name} matches --window '{self.rules.window}'"
-            raise CprError(f'{cause}; `cpr sql "select distinct label from ranges"` lists the labels')
-        if selection.terms and self.rules.time:
-            raise UsageError("--time makes one window, which has no query or iteration; drop one of the flags")
-        if selection.terms and not self.windows:
-            raise CprError(f"{self.name} has no `Query N - Iteration M` ranges; drop the filter, or use --window")
-        if not selection.filtered or len(self.select(selection)):
-            return
-        asked = ["warm"] if selection.warm else []
-        asked += [f"{key} {','.join(terms)}" for key, terms in selection.terms.items()]
-        wider = {"iteration": selection._replace(iteration=()), "query": selection._replace(query=(), iteration=())}
-        for key, other in wider.items():
-            if len(windows := self.select(other)):
-                choices = listed(windows[key].unique().sort(), 30)
-                raise CprError(f"{self.name} has no {' '.join(asked)}; choose --{key} from {choices}")
-        raise CprError(f"every iteration of {self.name} failed or was cut short; drop --warm and --mean")
-
-    # What it cannot show
 
     @cached_property
     def outside_recording(self) -> pl.DataFrame:
@@ -6840,7 +6659,7 @@ class Trace:
         return pl.concat([none, *missed]).unique().sort("window", "process")
 
     @cached_property
-    def recordings(self) -> dict[int, Bounds]:
+    def recorded_during(self) -> dict[int, Bounds]:
         """When each process's report was recording."""
         return {process: report.bounds for report in self.reports for process in report.process_numbers.values()}
 
@@ -6850,15 +6669,15 @@ class Trace:
         A report that never overlaps the one with the window is a recording of its own, as when each query has one.
         """
         windows = self.windows.occurrences
-        recording = self.recordings[process]
+        recording = self.recorded_during[process]
         suite = bounds_of(windows)
         if recording.start <= suite.start and suite.end <= recording.end:
             return windows.clear()
-        recorded = Coverage(pl.DataFrame([self.recordings[user]._asdict() for user in self.users_of(device)]))
+        recorded = Coverage(pl.DataFrame([self.recorded_during[user]._asdict() for user in self.users_of(device)]))
         missed_ns = windows["duration_ns"] - recorded.within(windows)
         concurrent = [
             other
-            for other, bounds in self.recordings.items()
+            for other, bounds in self.recorded_during.items()
             if bounds.start < recording.end and recording.start < bounds.end
         ]
         return windows.filter(
@@ -7008,23 +6827,28 @@ def collects_on_cpu(trace: Trace) -> int:
 
 
 def report_notes(trace: Trace) -> Iterator[Note]:
-    if trace.has_collects and (recordings := trace.windows.distinct["recording"].n_unique()) > 1:
-        yield Note(f"These are {recordings} runs of the script", "their collects are pooled as iterations")
-    else:
-        yield from alignment_notes(trace.reports)
+    remedy = "They are read as one run; for separate runs, use `cpr compare` or `cpr trend`"
+    if (recordings := trace.windows.recordings) > 1:
+        yield Note("pooled-recordings", f"These are {recordings} runs of the script", "each is one sample")
+    elif not trace.has_one_clock:
+        undated = listed((report.name for report in trace.reports if report.facts.utc_ns is None), 3)
+        yield Note("no-clock", f"No UTC start is recorded in {undated}", "they are taken to start together", remedy)
+    elif len(trace.recordings) > 1:
+        yield Note("reports-apart", "Some of these reports do not overlap in time", remedy=remedy)
     for exception in script_exception(trace).values():
-        yield Note(f"The script printed a traceback ({exception})", "its last iteration may have been cut short")
+        fact = f"The script printed a traceback ({exception})"
+        yield Note("traceback", fact, "its last iteration may have been cut short")
     if looks_like_many_runs(trace):
         fact = f"These {len(trace.reports)} reports look like separate runs, but are added up as one"
         command = "cpr compare BASE NEW" if len(trace.reports) < 2 * SHORTEST_STRETCH else "cpr trend FOLDER/*"
-        yield Note(fact, remedy=f"To see how they changed, use `{command}`", urgent=True)
+        yield Note("separate-runs", fact, remedy=f"To see how they changed, use `{command}`", urgent=True)
     for report in trace.reports:
         if report.facts.partial:
             fact = f"The export of {report.name} was made with {report.facts.partial}"
-            yield Note(fact, "it holds only part of the recording")
+            yield Note("partial-export", fact, "it holds only part of the recording")
         if report.facts.incomplete:
             fact = f"{report.name} lacks tables that nsys collected"
-            yield Note(fact, "its figures are too low", "Copy or export it again")
+            yield Note("incomplete-export", fact, "its figures are too low", "Copy or export it again")
 
 
 def label_notes(trace: Trace) -> Iterator[Note]:
@@ -7033,24 +6857,24 @@ def label_notes(trace: Trace) -> Iterator[Note]:
     windows = trace.windows.occurrences
     if rules.window and rules.window_domains:
         domains = listed(windows["domain"].unique().sort())
-        yield Note(f"--window matches nothing in '{rules.domain}'", f"its ranges were taken from {domains}")
+        fact = f"--window matches nothing in '{rules.domain}'"
+        yield Note("window-elsewhere", fact, f"its ranges were taken from {domains}")
     if rules.window and not re.compile(rules.window).groupindex and windows["label"].n_unique() > 1:
-        yield Note(
-            f"--window takes {listed(unique(windows['label']), 3)} as iterations of one query",
-            remedy="A (?P<query>...) group tells them apart",
-        )
+        fact = f"--window takes {listed(unique(windows['label']), 3)} as iterations of one query"
+        yield Note("window-labels", fact, remedy="A (?P<query>...) group tells them apart")
     if len(left_open := trace.landmarks.filter("unclosed").sort("start")):
         ranges = counted(len(left_open), "range was", "ranges were")
         fact = f"{ranges} never closed ({listed(unique(left_open['label']), 3)})"
-        yield Note(f"{fact}. Such a range is taken to end at the next iteration, or else at the last event")
+        yield Note("unclosed", f"{fact}. Such a range is taken to end at the next iteration, or else at the last event")
     if on_cpu := collects_on_cpu(trace):
         fact = f"{counted(on_cpu, 'collect')} fell back to the CPU (ConvertIR ran without ExecuteIR)"
-        yield Note(fact, "that time counts as the script's own", "`pl.GPUEngine(raise_on_fail=True)` says why")
+        remedy = "`pl.GPUEngine(raise_on_fail=True)` says why"
+        yield Note("on-cpu", fact, "that time counts as the script's own", remedy)
     if rules.exclude:
         labels = trace.domain_ranges.filter(pl.col("role") != "window")["label"].unique().to_list()
         for name in rules.exclude:
             if name not in (*labels, *DEFAULT_EXCLUDE):
-                yield Note(f"--exclude '{name}' matches no label", remedy=nearest_choice(name, labels))
+                yield Note("unmatched", f"--exclude '{name}' matches no label", remedy=nearest_choice(name, labels))
 
 
 def run_notes(trace: Trace) -> list[Note]:
@@ -7182,1161 +7006,10 @@ def load(
     return tables
 
 
-# ==== Replay ==========================================================================================================
-# A graph of what waited for what, its critical path, and playing it again with some work faster.
-#
-# Each process in each window is a `scope`, and nothing waits across scopes. Many scopes share one graph, so that its
-# cost follows the events and not the windows. Times count from the start of the scope's window.
-
-CLOCK_SKEW_NS = 5_000  # by which the GPU's times and the host's can disagree
-PROMPT_NS = 20_000  # work that can start does so within this time
-LONG_CALL_NS = 50_000  # a shorter call waited for nothing that is worth inferring
-WAKE_UP_NS = 300_000  # a call or a thread that waited goes on within this time
-DEVICE_WAIT = r"^cu(da)?(Device|Ctx|Thread)Synchronize|^cu(daFree|MemFree)(Host)?$"  # for all earlier GPU work
-POOLED_ALLOCATION = r"(Malloc|Alloc|Free)(FromPool)?Async"  # almost never waits for the GPU
-OS_WAIT = r"^(futex|pthread_(cond_\w*wait|join|mutex_lock|rwlock_\w+lock|barrier_wait)|sem_\w*wait)$"
-FILE_READ = r"^(p?readv?(64)?|fread)$"
-
-
-class ScopeEvents(NamedTuple):
-    """What a graph is made from. Each frame of events has `scope`, `start` and `end`.
-
-    On the host, `lane` numbers the threads of all scopes.
-    """
-
-    scopes: pl.DataFrame  # `window process duration_ns`; its row number is its `scope`
-    threads: pl.DataFrame  # the `thread` of each lane
-    stretches: pl.DataFrame  # of one `cause` and one `operator` on a `lane`, as `thread_causes` gives them
-    ranges: pl.DataFrame  # those that have a cause: `lane operator is_task is_request payload`
-    calls: pl.DataFrame  # `lane kind function cause operator`, and the `stream` and the `event` that the call is about
-    os_calls: pl.DataFrame  # `lane function`
-    work: pl.DataFrame  # `lane launch device stream engine need cause operator name_row direction is_cut`
-    migrations: pl.DataFrame
-
-
-def last_before(rows: pl.DataFrame, time: str, points: pl.DataFrame, at: str, *, by: str) -> pl.Series:
-    """For each point, the number of the row in its group whose time is the latest up to the point's, or null.
-
-    Both frames have the group in the column `by`. Of rows with the same time, the last is taken.
-    """
-    if not len(rows) or not len(points):
-        return unknown_rows(len(points))
-    times = rows[time].to_numpy()
-    groups, point_groups = (table[by].cast(pl.Int64).fill_null(-1).to_numpy() for table in (rows, points))
-    origin = int(times.min()) - 1
-    width = int(times.max()) - origin + 1
-    if width * int(max(groups.max(), point_groups.max()) + 2) >= FOREVER:
-        raise CprError("this stretch has too many threads and streams for its length; choose a part with --time")
-    keys = groups * width + (times - origin)
-    order = np.argsort(keys, kind="stable")
-    offsets = np.clip(points[at].fill_null(origin).to_numpy() - origin, 0, width - 1)
-    places = np.searchsorted(keys[order], point_groups * width + offsets, side="right") - 1
-    found = order[places]
-    return row_numbers(np.where((places >= 0) & (groups[found] == point_groups) & (point_groups >= 0), found, -1))
-
-
-def with_last(
-    points: pl.DataFrame, at: str, rows: pl.DataFrame, time: str, /, *, by: str, **columns: str
-) -> pl.DataFrame:
-    """The points, each with some columns of its row by `last_before`. The keywords are the names that these get."""
-    found = last_before(rows, time, points, at, by=by)
-    return points.with_columns(rows[column].gather(found).alias(name) for name, column in columns.items())
-
-
-def with_last_elsewhere(points: pl.DataFrame, at: str, finishes: pl.DataFrame) -> pl.DataFrame:
-    """The points, each with the `source_lane` and the time `at` of the last finish before it on another thread."""
-    finishes = finishes.sort("scope", "end").with_row_index("row")
-    changes_lane = pl.col("lane") != pl.col("lane").shift()
-    last_of_another_lane = pl.when(changes_lane).then(pl.col("row").shift()).forward_fill().over("scope")
-    finishes = finishes.with_columns(other_row=last_of_another_lane)
-    found = with_last(points, at, finishes, "end", by="scope", row="row", row_lane="lane", other_row="other_row")
-    rows = found.select(pl.when(pl.col("row_lane") == pl.col("lane")).then("other_row").otherwise("row")).to_series()
-    return points.with_columns(source_lane=finishes["lane"].gather(rows), at=finishes["end"].gather(rows))
-
-
-def dense_ids(rows: pl.DataFrame, *keys: str) -> pl.DataFrame:
-    """Each distinct row of some keys, with a number `id` that counts up from 0."""
-    return rows.select(keys).drop_nulls().unique().sort(keys).with_row_index("id")
-
-
-# ---- The GPU's side of the graph
-
-
-def stream_jobs(events: ScopeEvents) -> tuple[pl.DataFrame, pl.DataFrame]:
-    """The jobs of all streams, and the calls with the `queue` of their stream and the `record` that they wait for.
-
-    A job is a kernel or a copy, or a marker of no length where a stream was told to wait for an event. Jobs are in the
-    order of their `queue`, which numbers the streams of all scopes. `job` is their row number, `issued` when each
-    joined its stream, and `awaited` the job that a marker waits for.
-    """
-    keys = ["scope", "stream"]
-    queues = dense_ids(pl.concat([events.work.select(keys), events.calls.select(keys)]), *keys).rename({"id": "queue"})
-    work = events.work.join(queues, on=keys, maintain_order="left").sort("queue", maintain_order=True)
-    work = work.with_columns(issued=pl.col("launch").cum_max().over("queue"))
-    calls = events.calls.filter(pl.col("stream").is_not_null() | pl.col("event").is_not_null())
-    calls = attach(attach(calls, queues, keys), dense_ids(calls, "scope", "event"), ["scope", "event"])
-    is_record = is_function("EventRecord")
-    # Ids of events are reused, so a wait is for the latest record before it.
-    records = calls.filter(is_record)
-    calls = with_last(
-        calls.filter(~is_record), "start", records, "start", by="id", record_queue="queue", record="start"
-    )
-    markers = calls.filter(is_function("StreamWaitEvent")).drop_nulls(["queue", "record"])
-    markers = markers.select(
-        "scope", "lane", "queue", "record_queue", "record", "start", end="start", launch="start", issued="start"
-    )
-    jobs = pl.concat([work, markers], how="diagonal_relaxed")
-    jobs = (jobs.sort("queue", "issued", maintain_order=True) if len(markers) else jobs).with_row_index("job")
-    awaited = (
-        last_before(jobs, "issued", jobs.select("record", queue="record_queue"), "record", by="queue")
-        if len(markers)
-        else unknown_rows(len(jobs))
-    )
-    return with_marker_times(jobs.with_columns(awaited=awaited)), calls
-
-
-def with_marker_times(jobs: pl.DataFrame) -> pl.DataFrame:
-    """The jobs, where a marker lies at the time at which its stream could go on. That can rest on other markers."""
-    markers = jobs.filter(pl.col("record").is_not_null())
-    if not len(markers):
-        return jobs
-    ends = jobs["end"].to_list()
-    queues = jobs["queue"].to_list()
-    for job, awaited in markers.sort("issued", maintain_order=True).select("job", "awaited").iter_rows():
-        if job and queues[job - 1] == queues[job]:
-            ends[job] = max(ends[job], ends[job - 1])
-        if awaited is not None:
-            ends[job] = max(ends[job], ends[awaited])
-    is_work = pl.col("record").is_null()
-    time = pl.lit(pl.Series(ends, dtype=pl.Int64))
-    next_start = pl.when(is_work).then("start").backward_fill().over("queue")
-    time = pl.when((time - next_start).is_between(0, CLOCK_SKEW_NS)).then(next_start).otherwise(time)
-    return jobs.with_columns(pl.when(is_work).then(key).otherwise(time).alias(key) for key in ("start", "end"))
-
-
-def with_launch_calls(jobs: pl.DataFrame, calls: pl.DataFrame) -> pl.DataFrame:
-    """The jobs, with the `call` that launched each, even from a call inside it, and when it was `handed_over`.
-
-    That is when the call returned, or when the job started if that was earlier. Without a call both are null.
-    """
-    jobs = with_last(jobs, "launch", calls, "start", by="lane", call="call", call_end="end")
-    has_call = pl.col("call_end") >= pl.col("launch")
-    handed_over = pl.min_horizontal("call_end", pl.max_horizontal("start", "launch"))
-    return jobs.with_columns(call=pl.when(has_call).then("call"), handed_over=pl.when(has_call).then(handed_over))
-
-
-def with_units(jobs: pl.DataFrame) -> pl.DataFrame:
-    """The jobs, with the `unit` of the GPU that each runs on, whether that `is_shared`, and its `alone_ns`.
-
-    Kernels share one unit, and the copies of each direction another. A unit whose jobs never overlap in the recording
-    runs one at a time. On any other, all slow down by the sum of their needs where that is over 1, and `alone_ns` is
-    a job's duration without that slowing.
-    """
-    keys = ["scope", "device", "engine"]
-    jobs = attach(jobs, dense_ids(jobs, *keys).rename({"id": "unit"}), keys)
-    real = jobs.drop_nulls("unit")
-    width = int(jobs["end"].to_numpy().max(initial=0)) + 1
-    starts, ends = (real["unit"].to_numpy().astype(np.int64) * width + real[key].to_numpy() for key in ("start", "end"))
-    needs = real["need"].to_numpy()
-    edges = np.concatenate([ends, starts])
-    order = np.argsort(edges, kind="stable")
-    steps = np.diff(edges[order], append=edges[order][-1:])
-    running = np.cumsum(np.repeat([-1, 1], len(real))[order])
-    crowding = np.maximum(np.cumsum(np.concatenate([-needs, needs])[order]).round(6), 1)
-    slowed_clock = np.empty(len(edges))
-    slowed_clock[order] = np.cumsum(steps * (running > 0) / crowding) - steps * (running > 0) / crowding
-    alone = slowed_clock[: len(real)] - slowed_clock[len(real) :]
-    shared_units = np.unique(edges[order][(running > 1) & (steps > CLOCK_SKEW_NS)] // width)
-    is_shared = pl.col("unit").is_in(shared_units.tolist()).fill_null(False)
-    alone_ns = pl.Series(np.zeros(len(jobs))).scatter(real["job"], np.maximum(alone, 0))
-    return jobs.with_columns(is_shared=is_shared, alone_ns=pl.when(is_shared).then(alone_ns).otherwise(length()))
-
-
-def job_waits(jobs: pl.DataFrame) -> pl.DataFrame:
-    """What each `job` waited for: a `source_job` or a `source_lane`, up to its time `at`, and the `lag` after that.
-
-    A wait `is_turn` if the job only queued for its unit, and `inferred` if only the timing shows it.
-    """
-    is_follower = (pl.col("queue") == pl.col("queue").shift()) & (
-        pl.col("end").shift() <= pl.col("start") + CLOCK_SKEW_NS
-    )
-    jobs = jobs.with_columns(
-        previous=pl.when(is_follower).then(pl.col("job").shift()),
-        previous_end=pl.when(is_follower).then(pl.col("end").shift()),
-        awaited_end=pl.col("end").gather(pl.col("awaited")),
-    )
-    jobs = jobs.with_columns(ready=pl.max_horizontal("handed_over", "previous_end", "awaited_end", 0))
-    held = held_jobs(jobs)
-    jobs = jobs.with_columns(
-        last_cause=pl.max_horizontal("ready", unknown_times(len(jobs)).scatter(held["job"], held["at"]))
-    )
-
-    def waits(time: str, **source: str) -> pl.DataFrame:
-        """The wait that ended last has the gap before the start. Another has its sort's usual gap, if that fits."""
-        gap = pl.col("start") - pl.col(time)
-        ended_last = pl.col(time) == pl.col("last_cause")
-        usual_gap = gap.filter(ended_last & pl.col("unit").is_not_null()).median().fill_null(0).cast(pl.Int64)
-        lag = pl.when(ended_last).then(gap).otherwise(pl.min_horizontal(gap, usual_gap, PROMPT_NS))
-        return jobs.lazy().drop_nulls(time).select("job", **source, at=time, lag=lag).collect()
-
-    recorded = [
-        waits("handed_over", source_lane="lane"),
-        waits("previous_end", source_job="previous"),
-        waits("awaited_end", source_job="awaited"),
-    ]
-    return pl.concat([*recorded, held], how="diagonal_relaxed")
-
-
-def unknown_times(count: int) -> pl.Series:
-    return pl.repeat(None, count, dtype=pl.Int64, eager=True)
-
-
-def held_jobs(jobs: pl.DataFrame) -> pl.DataFrame:
-    """The rows of `job_waits` for jobs that started after they were `ready`, as other streams' work held them up.
-
-    Such a job waited for the one that ended just before it started. Failing that, it waited for room beside the
-    kernel that was running then.
-    """
-    real = jobs.drop_nulls("unit").select("job", "scope", "unit", "is_shared", "start", "end", "ready")
-    late = real.filter(
-        pl.col("start") > pl.col("ready"), ~pl.col("is_shared") | (pl.col("start") > pl.col("ready") + PROMPT_NS)
-    )
-    delay = pl.col("start") - pl.col("ready")
-    gap = pl.col("start") - pl.col("at")
-    ended_just_before = (pl.col("at") > pl.col("ready")) & ((gap <= PROMPT_NS) | (gap <= NEGLIGIBLE * delay))
-    is_another = pl.col("source_job") != pl.col("job")
-
-    turns = with_last(late.filter(is_shared=False), "start", real, "end", by="unit", source_job="job", at="end")
-    turns = turns.filter(ended_just_before, is_another)
-    late = late.filter(delay > PROMPT_NS).join(turns, on="job", how="anti")
-    followers = with_last(late, "start", real, "end", by="scope", source_job="job", at="end")
-    followers = followers.filter(ended_just_before, is_another)
-    late = late.join(followers, on="job", how="anti").with_columns(at="start", before=pl.col("start") - 1)
-    squeezed = with_last(late, "before", real, "start", by="unit", source_job="job", source_end="end")
-    parts = [
-        turns.with_columns(is_turn=True),
-        followers.with_columns(is_turn=False),
-        squeezed.filter(pl.col("source_end") > pl.col("start")).with_columns(is_turn=False),
-    ]
-    return pl.concat(
-        part.select("job", "source_job", "at", "is_turn", lag=gap, inferred=~pl.col("is_turn")) for part in parts
-    )
-
-
-# ---- The host's side of the graph
-# In a wait, the thread of a `lane` does nothing from `since` until `until`. It waits for a `source_job`, or for the
-# time `at` on a `source_lane`. If that was over already, the wait has no length, but could have in a replay.
-
-
-def waits_for_jobs(calls: pl.DataFrame, jobs: pl.DataFrame, *, inferred: bool | pl.Expr) -> pl.DataFrame:
-    """The waits of some calls for their `source_job`. Where that outlasted the call, it was not waited for."""
-    calls = calls.drop_nulls("source_job")
-    calls = calls.with_columns(at=jobs["end"].gather(calls["source_job"]))
-    waited = calls.filter(pl.col("at") <= pl.col("end") + CLOCK_SKEW_NS)
-    until = pl.col("at").clip(pl.col("start"), pl.col("end"))
-    return waited.select("call", "lane", "source_job", "at", since="start", until=until, inferred=inferred)
-
-
-def stream_waits(calls: pl.DataFrame, named: pl.DataFrame, jobs: pl.DataFrame) -> pl.DataFrame:
-    """The waits for a stream or an event. `named` are the calls for which the report says which.
-
-    Any other wait for a stream is taken to be for the one on which its thread last launched.
-    """
-    named = named.filter(kind="sync").with_columns(
-        queue=pl.coalesce("record_queue", "queue"), issued_by=pl.coalesce("record", "start"), inferred=False
-    )
-    unnamed = calls.filter(is_function("StreamSynchronize"), pl.col("stream").is_null())
-    unnamed = with_last(unnamed, "start", jobs, "launch", by="lane", queue="queue")
-    syncs = pl.concat([named, unnamed.with_columns(issued_by="start", inferred=True)], how="diagonal_relaxed")
-    syncs = with_last(syncs, "issued_by", jobs, "issued", by="queue", source_job="job")
-    return waits_for_jobs(syncs, jobs, inferred=pl.col("inferred"))
-
-
-def device_waits(calls: pl.DataFrame, jobs: pl.DataFrame) -> pl.DataFrame:
-    """The waits of the calls that wait for all earlier GPU work, as `cudaFree` does.
-
-    Each waits for the streams that got work since the call before it, and for the job of all that ends last.
-    """
-    barriers = calls.filter(is_function(DEVICE_WAIT))
-    if not len(barriers):
-        return waits_for_jobs(barriers.with_columns(source_job=pl.lit(None, pl.UInt32)), jobs, inferred=False)
-    work = jobs.drop_nulls("unit").select("job", "scope", "queue", "issued", "end")
-    # On a clock that runs backwards, the last call before a job is the next one after it.
-    backwards = barriers.with_columns(before=-pl.col("start"))
-    next_calls = with_last(
-        work.with_columns(before=-pl.col("issued")), "before", backwards, "before", by="scope", call="call"
-    )
-    stream_tails = next_calls.group_by("call", "queue").agg(source_job=pl.max("job")).drop("queue")
-    is_latest_so_far = pl.col("end") == pl.col("end").cum_max().over("scope")
-    latest_ends = work.sort("issued").filter(is_latest_so_far)
-    parts = [
-        barriers.join(stream_tails, on="call"),
-        with_last(barriers, "start", latest_ends, "issued", by="scope", source_job="job"),
-    ]
-    return waits_for_jobs(pl.concat(parts).unique(["call", "source_job"]), jobs, inferred=pl.col("kind") != "sync")
-
-
-def copy_waits(calls: pl.DataFrame, jobs: pl.DataFrame) -> pl.DataFrame:
-    """The waits of the copy calls that outlast their transfer's start: for the stream, and then for that transfer."""
-    previous = pl.when(pl.col("queue") == pl.col("queue").shift()).then(pl.col("job").shift())
-    transfers = jobs.with_columns(previous=previous).filter(pl.col("engine") > 0, pl.col("start") <= pl.col("call_end"))
-    transfers = transfers.select("call", "job", "previous", "handed_over").join(calls.filter(kind="copy"), on="call")
-    before = transfers.with_columns(source_job="previous", end="handed_over")
-    during = transfers.with_columns(source_job="job", start="handed_over")
-    return pl.concat([waits_for_jobs(part, jobs, inferred=False) for part in (before, during)])
-
-
-def inferred_call_waits(calls: pl.DataFrame, jobs: pl.DataFrame, known: pl.DataFrame) -> pl.DataFrame:
-    """The waits of long calls that `known` does not explain: for the call or the GPU work that ended just before."""
-    long_calls = calls.filter(length() >= LONG_CALL_NS)
-    function = pl.col("function").cast(pl.String)
-    is_pooled = function.str.contains(POOLED_ALLOCATION)
-    blockers = long_calls.filter(pl.col("kind").is_in(["alloc", "pinned", "load"]), ~is_pooled)
-    # Only the part of a call before it hands over its own work can be such a wait.
-    launches = (
-        jobs.filter(pl.col("call").is_in(long_calls["call"].to_list())).group_by("call").agg(pl.min("handed_over"))
-    )
-    long_calls = attach(long_calls, launches, ["call"]).with_columns(end=pl.coalesce("handed_over", "end"))
-    explained = known.join(long_calls.select("call", "end"), on="call").filter(pl.col("until") <= pl.col("end"))
-    long_calls = attach(long_calls, explained.group_by("call").agg(pl.max("until")), ["call"])
-    long_calls = long_calls.with_columns(began="start", start=pl.coalesce("until", "start"))
-    long_calls = long_calls.filter(length() >= LONG_CALL_NS)
-    tail = pl.col("end") - pl.col("at")
-    ended_just_before = (tail <= WAKE_UP_NS) & (tail <= 2 * NEGLIGIBLE * length())
-
-    behind = with_last_elsewhere(long_calls.filter(pl.col("kind") != "sync"), "end", blockers).filter(ended_just_before)
-    behind = with_last(
-        behind.rename({"lane": "own_lane", "source_lane": "lane"}),
-        "began",
-        blockers,
-        "start",
-        by="lane",
-        held_until="end",
-    )
-    behind = behind.filter(pl.col("held_until") == pl.col("at"))  # it had begun before the call that it held up
-    others = long_calls.filter(~is_pooled).join(behind, on="call", how="anti")
-    others = with_last(
-        others, "end", jobs.drop_nulls("unit"), "end", by="scope", source_job="job", at="end", issued="issued"
-    )
-    others = others.filter(ended_just_before, (pl.col("issued") < pl.col("began")) | (pl.col("kind") == "sync"))
-    for_calls = behind.select(
-        "call", "at", lane="own_lane", source_lane="lane", since="start", until="at", inferred=True
-    )
-    return pl.concat([for_calls, waits_for_jobs(others, jobs, inferred=True)], how="diagonal_relaxed")
-
-
-def requests_of_tasks(tasks: pl.DataFrame, requests: pl.DataFrame) -> pl.Series:
-    """For each of kvikio's tasks, the row of the request that it is a part of. Requests have their scan's `deadline`.
-
-    A task's payload numbers its request, but a request does not have that number. They are served in order, so each
-    number goes to the earliest free request that can be its own. Failing that, a task goes to the latest request.
-    """
-    latest = last_before(requests, "start", tasks, "start", by="scope")
-    numbered = tasks.drop_nulls("payload").filter(pl.col("payload").n_unique().over("scope") > 1)
-    groups = grouped(numbered, ["scope", "payload"], start=pl.min("start"), end=pl.max("end"))
-    waiting: dict[int, deque[tuple[int, int, int]]] = defaultdict(deque)
-    for row, (scope, start, deadline) in enumerate(requests.select("scope", "start", "deadline").iter_rows()):
-        waiting[scope].append((row, start, deadline))
-    rows: list[int | None] = []
-    for scope, _, start, end in groups.iter_rows():
-        queue = waiting[scope]
-        while queue and queue[0][1] <= start and queue[0][2] < end:
-            queue.popleft()  # its scan was over too soon: the request was so small that it had no task
-        rows.append(queue.popleft()[0] if queue and queue[0][1] <= start else None)
-    groups = groups.select("scope", "payload", request=pl.Series(rows, dtype=pl.UInt32))
-    return attach(tasks, groups, ["scope", "payload"])["request"].fill_null(latest)
-
-
-def task_waits(events: ScopeEvents, blocks: pl.DataFrame) -> pl.DataFrame:
-    """The waits of kvikio's tasks for their request, and of the scan that made it for those tasks."""
-    tasks = events.ranges.filter("is_task")
-    requests = events.ranges.filter("is_request").sort("start")
-    requests = with_last(requests, "start", blocks, "start", by="lane", block_end="end")
-    is_in_a_scan = pl.col("block_end") > pl.col("end")
-    requests = requests.with_columns(deadline=pl.when(is_in_a_scan).then("block_end").otherwise(FOREVER))
-    rows = requests_of_tasks(tasks, requests)
-    made_by = requests.select(asker="lane", asked="start", returned="end", deadline="deadline")
-    tasks = tasks.hstack(made_by.select(pl.all().gather(rows))).filter(pl.col("asker") != pl.col("lane"))
-    tasks = with_last(tasks, "start", blocks, "start", by="lane", free="previous_end", block_start="start")
-    free = pl.when(pl.col("block_start") == pl.col("start")).then("free").otherwise("start")
-    asked = pl.min_horizontal("returned", "start")
-    beginnings = tasks.select("lane", since=free, until=pl.max_horizontal(free, asked), source_lane="asker", at=asked)
-
-    # The scan waits from the last thing that it did itself before the task ended.
-    ends = tasks.filter(pl.col("end") <= pl.col("deadline"), pl.col("deadline") < FOREVER)
-    ends = ends.select(lane="asker", source_lane="lane", at="end", returned="returned")
-    doings = pl.concat(rows.select("lane", "start", "end") for rows in (events.calls, requests))
-    doings = doings.join(ends, on="lane", how="semi")
-    ends = with_last(ends.with_columns(before=pl.col("at") - 1), "before", doings, "start", by="lane", busy_until="end")
-    since = pl.max_horizontal("returned", "busy_until")
-    endings = ends.select(
-        "lane", "source_lane", "at", since=since, until=pl.max_horizontal(since, "at"), is_helped=True
-    )
-    return pl.concat([beginnings, endings], how="diagonal_relaxed").with_columns(inferred=True)
-
-
-def sleeps_of(events: ScopeEvents) -> pl.DataFrame:
-    """The OS calls in which a thread waits for another. One inside a CUDA call is that call's affair."""
-    sleeps = events.os_calls.filter(is_function(OS_WAIT), length() >= PROMPT_NS)
-    sleeps = with_last(sleeps, "start", events.calls, "start", by="lane", call_end="end")
-    return sleeps.filter(pl.col("call_end").fill_null(0) <= pl.col("start")).drop("call_end")
-
-
-def finishes_of(events: ScopeEvents, sleeps: pl.DataFrame) -> pl.DataFrame:
-    """The `scope`, `lane` and `end` of all that a thread can have finished when it wakes another."""
-    reads = events.os_calls.filter(is_function(FILE_READ))
-    spans = (events.ranges, events.calls, reads, sleeps.with_columns(end="start"))
-    return pl.concat(rows.select("scope", "lane", "end") for rows in spans).filter(pl.col("end") > 0)
-
-
-def sleep_waits(sleeps: pl.DataFrame, finishes: pl.DataFrame) -> pl.DataFrame:
-    """The waits in the OS for what another thread finished just before the sleeper woke."""
-    woken = with_last_elsewhere(sleeps, "end", finishes)
-    woken = woken.filter(pl.col("at") > pl.col("start"), pl.col("end") - pl.col("at") <= WAKE_UP_NS)
-    return woken.select(
-        "lane", "source_lane", "at", os_call="function", since="start", until="at", inferred=True, is_helped=True
-    )
-
-
-def silent_waits(events: ScopeEvents) -> pl.DataFrame:
-    """Where no OS calls were recorded, the waits inside a range for a thread without ranges that copies its data.
-
-    Such a wait is a long pause before a CUDA call, which ends just after one of that thread's copy calls.
-    """
-    copying = events.calls.filter(kind="copy").join(events.ranges, on="lane", how="anti")
-    callers = events.calls.join(copying, on="scope", how="semi").join(events.os_calls, on="scope", how="anti")
-    callers = callers.sort("lane", "start").with_columns(idle_from=pl.col("end").cum_max().shift().over("lane"))
-    callers = with_last(callers, "start", events.ranges, "start", by="lane", opened="start", closed="end")
-    pauses = callers.filter(pl.col("closed") > pl.col("start")).with_columns(
-        since=pl.max_horizontal("idle_from", "opened")
-    )
-    pauses = pauses.filter(pl.col("start") - pl.col("since") >= 10 * WAKE_UP_NS)
-    woken = with_last(pauses, "start", copying, "end", by="scope", source_lane="lane", at="end")
-    woken = woken.filter(pl.col("start") - pl.col("at") <= WAKE_UP_NS)
-    return woken.select("lane", "source_lane", "at", "since", until="at", inferred=True, is_helped=True)
-
-
-def blocks_of(events: ScopeEvents) -> pl.DataFrame:
-    """Each thread's outermost ranges, and its calls and reads outside those: `scope lane start end is_range is_task`.
-
-    Each also has the `previous_end` on its thread, which is 0 for the first.
-    """
-    keys = ["scope", "lane", "start", "end"]
-    ranges = events.ranges.select(*keys, "is_task", "operator", is_range=True).sort("lane", "start", -pl.col("end"))
-    ranges = ranges.filter((pl.col("start") >= pl.col("end").cum_max().shift().over("lane")).fill_null(True))
-    reads = events.os_calls.filter(is_function(FILE_READ))
-    others = pl.concat([events.calls.select(keys), reads.select(keys)])
-    others = with_last(others, "start", ranges, "start", by="lane", range_end="end")
-    others = others.filter(pl.col("range_end").fill_null(-1) < pl.col("end")).select(
-        *keys, is_task=False, is_range=False
-    )
-    blocks = pl.concat([ranges, others], how="diagonal").sort("lane", "start", -pl.col("end"))
-    previous_end = pl.col("end").cum_max().shift(fill_value=0).over("lane")
-    return blocks.with_columns(previous_end=previous_end).filter(pl.col("start") >= pl.col("previous_end"))
-
-
-def hand_offs(blocks: pl.DataFrame, unawaited: pl.DataFrame) -> pl.DataFrame:
-    """The waits of outermost ranges for whatever finished last before they began, and for their `other_inputs`.
-
-    The former is another thread's range, or one of the `unawaited` jobs if no range ended just before.
-    """
-    ranges = blocks.filter("is_range", is_task=False)
-    begun = with_last_elsewhere(ranges, "start", ranges)
-    begun = with_last(begun, "start", unawaited, "end", by="scope", source_job="job", job_end="end")
-    last_on_host = pl.max_horizontal("at", "previous_end")
-    for_the_gpu = (pl.col("job_end") > last_on_host) & (pl.col("start") - last_on_host > WAKE_UP_NS)
-    for_the_gpu = for_the_gpu.fill_null(False)
-    waits = begun.select(
-        "scope",
-        "lane",
-        "start",
-        "operator",
-        source_job=pl.when(for_the_gpu).then("source_job"),
-        source_lane=pl.when(~for_the_gpu).then("source_lane"),
-        at=pl.when(for_the_gpu).then("job_end").otherwise("at"),
-        since="previous_end",
-    )
-    waits = waits.with_columns(until=pl.max_horizontal("since", "at"))
-    waits = pl.concat([waits.drop_nulls("at"), other_inputs(ranges, waits)], how="diagonal_relaxed")
-    return waits.drop("scope", "start", "operator").with_columns(inferred=True)
-
-
-def polled_waits(events: ScopeEvents, blocks: pl.DataFrame, unawaited: pl.DataFrame) -> pl.DataFrame:
-    """In a scope with no synchronising call, the waits of operators that must have polled for their GPU work.
-
-    Such an operator does nothing that is recorded after its last call, and ends just after a job that it launched.
-    """
-    ranges = blocks.filter("is_range").join(events.calls.filter(kind="sync"), on="scope", how="anti")
-    finished = unawaited.filter(is_cut=False)
-    ranges = with_last(ranges, "end", finished, "end", by="lane", source_job="job", at="end", launch="launch")
-    ranges = with_last(ranges, "end", events.calls, "start", by="lane", since="end")
-    ranges = with_last(ranges, "end", events.ranges, "start", by="lane", last_opened="start")
-    is_silent = (pl.col("last_opened") <= pl.col("since")) & (pl.col("since") < pl.col("at"))
-    ends_just_after = pl.col("end") - pl.col("at") <= NEGLIGIBLE / 2 * (pl.col("end") - pl.col("since"))
-    polling = ranges.filter(pl.col("launch") >= pl.col("start"), is_silent, ends_just_after)
-    return polling.select("lane", "source_job", "at", "since", until="at", inferred=True)
-
-
-def other_inputs(ranges: pl.DataFrame, waits: pl.DataFrame) -> pl.DataFrame:
-    """The waits for an operator whose last result nothing took up at once, as with the quicker input of a join.
-
-    The next operator to begin is taken to have needed it. `waits` has the row of `hand_offs` for each range. The same
-    guess for every range of an operator made predictions for a real thread pool worse.
-    """
-    lasts = ranges.filter(pl.col("end") == pl.max("end").over("scope", "operator"))
-    unused = lasts.join(waits, left_on=["lane", "end"], right_on=["source_lane", "at"], how="anti")
-    unused = unused.select("scope", source_lane="lane", at="end", backwards=-pl.col("end"))
-    firsts = waits.filter(pl.col("start") == pl.min("start").over("scope", "operator"))
-    firsts = firsts.with_columns(backwards=-pl.col("start"))
-    taken = with_last(unused, "backwards", firsts, "backwards", by="scope", lane="lane", since="since", until="until")
-    return taken.filter(pl.col("lane") != pl.col("source_lane"), pl.col("at") <= pl.col("until")).drop("backwards")
-
-
-def wake_ups(blocks: pl.DataFrame, finishes: pl.DataFrame) -> pl.DataFrame:
-    """The waits of calls and reads that are outside every range, and follow a pause.
-
-    Such a pause can be the thread's own work. So it is a wait only if it is the thread's first, or another thread
-    finished something near its end. A thread that has no ranges is else started by one that is in a range then.
-    """
-    pause = pl.col("start") - pl.col("previous_end")
-    begun = blocks.with_columns(is_helper=~pl.col("is_range").any().over("lane"))
-    begun = begun.filter(pause >= WAKE_UP_NS, is_range=False)
-    begun = with_last_elsewhere(begun, "start", finishes)
-    in_ranges = blocks.filter("is_range", is_task=False).sort("start")
-    in_ranges = in_ranges.filter(pl.col("end") == pl.col("end").cum_max().over("scope"))
-    begun = with_last(begun, "start", in_ranges, "start", by="scope", driver="lane", driver_end="end")
-    is_near = (pl.col("start") - pl.col("at") <= 2 * NEGLIGIBLE * pause).fill_null(False)
-    is_driven = (~is_near & pl.col("is_helper") & (pl.col("driver_end") > pl.col("start"))).fill_null(False)
-    waits = begun.filter(is_near | is_driven | (pl.col("previous_end") == 0)).select(
-        "lane",
-        source_lane=pl.when(is_driven).then("driver").otherwise("source_lane"),
-        at=pl.when(is_driven).then("start").otherwise("at"),
-        since="previous_end",
-    )
-    return waits.drop_nulls("at").with_columns(until="at", inferred=True)
-
-
-def thread_waits(
-    events: ScopeEvents, named_calls: pl.DataFrame, jobs: pl.DataFrame, blocks: pl.DataFrame
-) -> pl.DataFrame:
-    """All the waits of all threads. One `is_helped` if its source does a part of the waiting operator's work."""
-    long_or_waiting = events.calls.filter(
-        (length() >= LONG_CALL_NS) | pl.col("kind").is_in(["sync", "alloc", "pinned"])
-    )
-    known = pl.concat(
-        [
-            stream_waits(long_or_waiting, named_calls, jobs),
-            device_waits(long_or_waiting, jobs),
-            copy_waits(events.calls, jobs),
-        ],
-        how="diagonal_relaxed",
-    )
-    in_calls = pl.concat([known, inferred_call_waits(long_or_waiting, jobs, known)], how="diagonal_relaxed")
-    is_last_for_now = (pl.col("queue") != pl.col("queue").shift(-1)) | (pl.col("issued").shift(-1) > pl.col("end"))
-    drained = jobs.filter(is_last_for_now.fill_null(True)).drop_nulls("unit")
-    unawaited = drained.join(
-        in_calls.filter(pl.col("until") > pl.col("since")), left_on="job", right_on="source_job", how="anti"
-    )
-    parts = [
-        in_calls,
-        hand_offs(blocks, unawaited),
-        polled_waits(events, blocks, unawaited),
-        task_waits(events, blocks),
-    ]
-    sleeps = sleeps_of(events)
-    if len(sleeps) or not blocks["is_range"].all():
-        finishes = finishes_of(events, sleeps)
-        parts += [sleep_waits(sleeps, finishes), silent_waits(events), wake_ups(blocks, finishes)]
-    waits = pl.concat([*parts, sleeps.select(os_call="function").clear()], how="diagonal_relaxed")
-    # Of one call's waits that begin together, only the last lets the thread go on.
-    until = pl.when(pl.col("call").is_null()).then("until").otherwise(pl.max("until").over("call", "since"))
-    return waits.with_columns(pl.col("is_helped").fill_null(False), until=until)
-
-
-def thread_segments(events: ScopeEvents, waits: pl.DataFrame, lanes: pl.DataFrame, width: int) -> pl.DataFrame:
-    """Each thread's time outside its waits, in segments of one `cause` and `operator`.
-
-    A gap is `untraced`, but `scan` on one of kvikio's threads, or where a thread that is waited for reads a file.
-    The threads lie one after another on one axis, each `width` long, and `start` and `end` are places on that.
-    """
-
-    def places(rows: pl.DataFrame, time: str) -> Array:
-        return np.asarray(rows["lane"].to_numpy().astype(np.int64) * width + rows[time].to_numpy())
-
-    helpers = waits.filter("is_helped").select(lane="source_lane")
-    reads = events.os_calls.filter(is_function(FILE_READ))
-    reads = reads.join(helpers, on="lane", how="semi")
-    reading = Pieces.union_of(places(reads, "start"), places(reads, "end"))
-    idle = Pieces.union_of(places(waits, "since"), places(waits, "until"))
-    stretches = events.stretches
-    busy = Pieces(places(stretches, "start"), places(stretches, "end"))
-    lives = Pieces(places(lanes.with_columns(start=0), "start"), places(lanes, "end"))
-    edges = np.sort(np.concatenate([*busy, *idle, *reading, *lives]), kind="stable")
-    is_kept = np.diff(edges) > 0
-    starts = edges[:-1][is_kept]
-    ends = edges[1:][is_kept]
-    is_kept = (lives.holding(starts) >= 0) & (idle.holding(starts) < 0)
-    starts = starts[is_kept]
-    rows = row_numbers(busy.holding(starts))
-    lane = (starts // width).astype(np.uint32)
-    is_reading = (reading.holding(starts) >= 0) | np.isin(lane, events.ranges.filter("is_task")["lane"].unique())
-    gap_cause = np.where(is_reading, CAUSE_CODES["scan"], CAUSE_CODES["untraced"]).astype(np.int8)
-    return pl.DataFrame({"start": starts, "end": ends[is_kept], "lane": lane}).with_columns(
-        cause=stretches["cause"].gather(rows).fill_null(pl.Series(gap_cause)),
-        operator=stretches["operator"].gather(rows).fill_null(0),
-    )
-
-
-def helped_operators(events: ScopeEvents, waits: pl.DataFrame, points: pl.DataFrame) -> pl.Series:
-    """For each `lane` and `time` on a thread that has no operator of its own, that of the next wait for that thread."""
-    has_operators = events.ranges.filter(pl.col("operator") > 0)
-    helped = waits.filter("is_helped").join(has_operators, left_on="source_lane", right_on="lane", how="anti")
-    helped = with_last(helped, "since", events.stretches, "start", by="lane", operator="operator")
-    claims = helped.select("operator", lane="source_lane", before=-pl.col("at"))
-    points = points.select("lane", before=-pl.col("time") - 1)
-    return with_last(points, "before", claims, "before", by="lane", operator="operator")["operator"].fill_null(0)
-
-
-# ---- The graph, and its critical path
-
-
-class Graph:
-    """What waited for what, in some scopes.
-
-    Its nodes are the `steps` of the threads, then the `jobs` of the GPUs, and last the end of each scope. A step lasts
-    from one wait of its thread to the next, so all its work is merged, and can be found among the `segments`. A node
-    starts once all of its `edges` have arrived. An edge leaves its `source` at the recorded time `at`, which may lie
-    inside it, and arrives a `lag` later.
-    """
-
-    def __init__(self, events: ScopeEvents) -> None:
-        self.scopes = events.scopes
-        self.threads = events.threads
-        self.width = int(self.scopes["duration_ns"].to_numpy().max(initial=0)) + 2
-        events = events._replace(calls=events.calls.with_row_index("call"))
-        jobs, named_calls = stream_jobs(events)
-        jobs = with_units(with_launch_calls(jobs, events.calls))
-        blocks = blocks_of(events)
-        waits = thread_waits(events, named_calls, jobs, blocks)
-        ends_of_lanes = pl.concat(rows.select("scope", "lane", "end") for rows in (blocks, events.calls, events.ranges))
-        self.lanes = ends_of_lanes.group_by("scope", "lane").agg(pl.max("end")).sort("lane")
-        self.waits = waits = self.within_lives(waits)
-        self.steps = self.steps_between(waits)
-        self.segments = thread_segments(events, waits, self.lanes, self.width)
-        self.jobs = jobs
-        self.sleeps = with_last(
-            waits.drop_nulls("os_call"),
-            "since",
-            events.stretches,
-            "start",
-            by="lane",
-            cause="cause",
-            operator="operator",
-        )
-        self.add_helped_operators(events)
-        self.add_migrations(events.migrations)
-        self.calls = events.calls.select("call", "scope", "lane", "start", "end", "function", "cause", "operator")
-        self.first_job = len(self.steps)
-        self.first_end = self.first_job + len(jobs)
-        edges = pl.concat([*self.step_edges(), self.job_edges(blocks), *self.end_edges()], how="diagonal_relaxed")
-        self.edges = self.without_cycles(edges.with_columns(pl.col("is_turn", "inferred").fill_null(False)))
-
-    def within_lives(self, waits: pl.DataFrame) -> pl.DataFrame:
-        """The waits that end before their thread's last event, and are for a time before that of their source's."""
-        lanes = self.lanes.select("lane", last="end")
-        waits = waits.join(lanes, on="lane").filter(pl.col("until") <= pl.col("last")).drop("last")
-        waits = waits.join(lanes, left_on="source_lane", right_on="lane", how="left")
-        return waits.filter(pl.col("source_lane").is_null() | (pl.col("at") <= pl.col("last"))).drop("last")
-
-    def steps_between(self, waits: pl.DataFrame) -> pl.DataFrame:
-        """Each `step` with its `scope`, `lane` and `start`, and the time `since` which its thread waited before it."""
-        starts = pl.concat(
-            [self.lanes.select("lane", since=0, until=0), waits.select("lane", "since", "until")],
-            how="vertical_relaxed",
-        )
-        steps = grouped(starts, ["lane", "until"], since=pl.min("since")).rename({"until": "start"})
-        # A wait that ends later can have begun earlier.
-        since = pl.max_horizontal(pl.col("since").cum_min(reverse=True), pl.col("start").shift(fill_value=0))
-        steps = steps.with_columns(since=since.over("lane")).with_row_index("step")
-        return attach(steps, self.lanes.select("lane", "scope"), ["lane"])
-
-    def add_helped_operators(self, events: ScopeEvents) -> None:
-        if not self.waits["is_helped"].any():
-            return
-        is_unowned = (pl.col("operator") == 0) & ~has_cause("untraced")
-        times = self.segments.select("lane", time=pl.col("start") % self.width)
-        helped = helped_operators(events, self.waits, times)
-        self.segments = self.segments.with_columns(operator=pl.when(is_unowned).then(helped).otherwise("operator"))
-        helped = helped_operators(events, self.waits, self.jobs.select("lane", time="launch"))
-        self.jobs = self.jobs.with_columns(operator=pl.when(is_unowned).then(helped).otherwise("operator"))
-
-    def add_migrations(self, migrations: pl.DataFrame) -> None:
-        """Give kernels and gaps the share of their time in which unified memory is `migrating`, and holds them up."""
-        self.segments = self.segments.with_columns(migrating=0.0)
-        self.jobs = self.jobs.with_columns(migrating=0.0)
-        if not len(migrations):
-            return
-
-        def on_axis(rows: pl.DataFrame) -> pl.DataFrame:
-            return rows.select(pl.col("start", "end") % self.width + pl.col("scope").cast(pl.Int64) * self.width)
-
-        def share(rows: pl.DataFrame, cause: str) -> pl.Expr:
-            covered = Coverage(on_axis(migrations)).within(on_axis(rows))
-            return pl.when(has_cause(cause)).then(pl.lit(covered) / length().clip(lower_bound=1)).otherwise(0.0)
-
-        gaps = attach(self.segments, self.lanes.select("lane", "scope"), ["lane"])
-        self.segments = self.segments.with_columns(migrating=share(gaps, "untraced"))
-        self.jobs = self.jobs.with_columns(migrating=share(self.jobs, "kernel"))
-
-    def sources_of(self, waits: pl.DataFrame, *, finished: bool) -> pl.Expr:
-        """The node of each `source_job` or `source_lane`. What was `finished` at the start of a step is the last's."""
-        points = waits.select(lane="source_lane", at=(pl.col("at") - int(finished)).clip(lower_bound=0))
-        steps = last_before(self.steps, "start", points, "at", by="lane")
-        return pl.coalesce(pl.col("source_job") + self.first_job, pl.lit(steps)).alias("source")
-
-    def step_edges(self) -> Iterator[pl.DataFrame]:
-        yield self.steps.filter(pl.col("start") > 0).select(target="step", source=pl.col("step") - 1, at="since", lag=0)
-        targets = last_before(self.steps, "start", self.waits, "until", by="lane")
-        waits = self.waits.with_columns(self.sources_of(self.waits, finished=True), target=targets)
-        step_ends = self.steps.select(source="step", source_end=pl.col("since").shift(-1).over("lane"))
-        waits = waits.join(
-            step_ends.cast({"source": waits["source"].dtype}), on="source", how="left", maintain_order="left"
-        )
-        skew = (pl.col("until") - pl.col("at")).clip(upper_bound=0)  # where the two clocks disagree
-        unseen = (pl.col("at") - pl.col("source_end")).clip(lower_bound=0).fill_null(0)  # the source waited by then
-        yield waits.select("source", "at", "inferred", "target", lag=skew + unseen)
-
-    def job_edges(self, blocks: pl.DataFrame) -> pl.DataFrame:
-        """A job whose launch was lost, and that waited for no other, follows what a thread last finished."""
-        waits = job_waits(self.jobs)
-        unexplained = self.jobs.filter(pl.col("call").is_null()).join(waits, on="job", how="anti")
-        guessed = with_last(unexplained, "start", blocks, "end", by="scope", source_lane="lane", at="end")
-        guessed = guessed.select("job", "source_lane", "at", lag=pl.col("start") - pl.col("at"), inferred=True)
-        waits = pl.concat([waits, guessed.drop_nulls("at")], how="diagonal_relaxed")
-        source = self.sources_of(waits, finished=False)
-        return waits.select(source, "at", "lag", "inferred", "is_turn", target=pl.col("job") + self.first_job)
-
-    def end_edges(self) -> Iterator[pl.DataFrame]:
-        """A scope ends with the last of its threads and streams. GPU work that outlasts the window was not awaited."""
-        target = pl.col("scope") + self.first_end
-        last_steps = last_before(self.steps, "start", self.lanes, "end", by="lane")
-        yield self.lanes.select(target=target, source=last_steps, at="end", lag=0)
-        stream_tails = self.jobs.filter(is_cut=False).unique("queue", keep="last", maintain_order=True)
-        yield stream_tails.select(target=target, source=pl.col("job") + self.first_job, at="end", lag=0)
-
-    @cached_property
-    def starts(self) -> Array:
-        """When each node started in the recording. The ends of the scopes are at their windows' ends."""
-        return np.concatenate([self.steps["start"], self.jobs["start"], self.scopes["duration_ns"]]).astype(np.int64)
-
-    def without_cycles(self, edges: pl.DataFrame) -> pl.DataFrame:
-        """The edges that go forward in one order of all nodes. Only times that tie or are out of order lose any."""
-        edges = edges.drop_nulls(["source", "target"]).cast({"source": pl.Int64, "target": pl.Int64, "lag": pl.Int64})
-        issued = np.concatenate([self.steps["start"], self.jobs["issued"], np.full(len(self.scopes), FOREVER)])
-
-        def comes_first(values: Array) -> tuple[pl.Series, pl.Series]:
-            source, target = (pl.Series(values[edges[end].to_numpy()]) for end in ("source", "target"))
-            return source < target, source == target
-
-        starts_earlier, starts_together = comes_first(self.starts)
-        issued_earlier, issued_together = comes_first(issued)
-        by_number = edges["source"] < edges["target"]
-        return edges.filter(starts_earlier | (starts_together & (issued_earlier | (issued_together & by_number))))
-
-    def last_scopes(self, scope_ends: Array) -> pl.DataFrame:
-        """For each window, its `scope` that ends last, and that `end`."""
-        scopes = self.scopes.with_row_index("scope").with_columns(end=scope_ends)
-        return scopes.sort("end", descending=True, maintain_order=True).unique("window", keep="first").sort("window")
-
-    @cached_property
-    def last_arrivals(self) -> tuple[Array, Array]:
-        """For each node, the row of the edge whose wait ended last in the recording, or -1, and when that was."""
-        targets = self.edges["target"].to_numpy()
-        times = self.edges["at"].to_numpy()
-        latest = np.zeros(len(self.starts), np.int64)
-        np.maximum.at(latest, targets, times)
-        rows = np.full(len(self.starts), -1)
-        is_latest = np.flatnonzero(latest[targets] == times)
-        rows[targets[is_latest]] = is_latest
-        return rows, latest
-
-    def segments_in(self, visits: pl.DataFrame) -> pl.DataFrame:
-        """The `segments` of some visits to a `step` that last until `end`, clipped, each with its visit's columns."""
-        steps = self.steps.select(pl.col("lane", "start").gather(visits["step"]))
-        origin = steps["lane"].cast(pl.Int64) * self.width
-        pairs = overlaps(pl.DataFrame({"start": origin + steps["start"], "end": origin + visits["end"]}), self.segments)
-        found = self.segments.drop("start", "end")[pairs["right"]].with_columns(segment=pairs["right"])
-        return visits.drop("end")[pairs["left"]].hstack(found).hstack(pairs.select(pl.col("start", "end") % self.width))
-
-    def critical_path(self) -> pl.DataFrame:
-        """For each window, the chain that ends it: `window scope lane job start end cause operator name_row`.
-
-        The rows add up to the window. One is `inferred` if only the timing shows that the next waited for it.
-        """
-        edge_rows, latest = self.last_arrivals
-        sources = np.append(self.edges["source"].to_numpy(), [-1])[edge_rows].tolist()
-        last_scopes = self.last_scopes(latest[self.first_end :])
-        waiters = []
-        scopes: list[int] = []
-        for scope in last_scopes["scope"]:
-            node = self.first_end + scope
-            while node >= 0:
-                waiters.append(node)
-                node = sources[node]
-            scopes += [scope] * (len(waiters) - len(scopes))
-        rows = row_numbers(edge_rows[waiters])
-        visits = self.edges.select(pl.col("source", "at", "inferred").gather(rows)).with_columns(
-            scope=pl.Series(scopes, dtype=pl.UInt32), next_start=pl.Series(self.starts[waiters])
-        )
-        visits = visits.with_columns(end=pl.min_horizontal(pl.col("at").fill_null(0), "next_start"))
-        on_threads = self.segments_in(
-            visits.filter(pl.col("source") < self.first_job).select("scope", "end", "inferred", step="source")
-        )
-        on_gpus = visits.filter(pl.col("source") >= self.first_job).select(
-            "scope", "end", "inferred", job=pl.col("source") - self.first_job
-        )
-        on_gpus = on_gpus.hstack(
-            self.jobs.select("start", "cause", "operator", "name_row", "migrating")[on_gpus["job"]]
-        )
-        traced = pl.concat([on_threads.drop("step", "segment"), on_gpus], how="diagonal_relaxed").filter(length() > 0)
-        path = with_gaps(traced, last_scopes)
-        return path.with_columns(self.scopes["window"].gather(path["scope"]))
-
-
-def with_gaps(traced: pl.DataFrame, scopes: pl.DataFrame) -> pl.DataFrame:
-    """The parts of a path in order, with a row of `untraced` time wherever none of them runs.
-
-    Such a row `delays_a_job` if GPU work follows it.
-    """
-    stops = scopes.select("scope", start="duration_ns", end="duration_ns")
-    rows = pl.concat([traced, stops], how="diagonal_relaxed").sort("scope", "start")
-    previous_end = pl.col("end").shift(fill_value=0).over("scope")
-    gaps = rows.select("scope", start=previous_end, end="start", delays_a_job=pl.col("job").is_not_null())
-    gaps = gaps.with_columns(cause=cause_code("untraced"), operator=0, migrating=0.0, inferred=False)
-    return pl.concat([rows, gaps], how="diagonal_relaxed").filter(length() > 0).sort("scope", "start")
-
-
-# ---- Playing it again
-
-MERGED_FROM = 20_000  # jobs in one window, from which runs of them are merged
-
-
-class Pace(NamedTuple):
-    """How long each part of a graph takes in a replay, as a multiple of its recorded time."""
-
-    segments: Array
-    jobs: Array
-    gaps: float
-
-    def equals(self, other: Pace) -> bool:
-        are_parts_equal = np.array_equal(self.segments, other.segments) and np.array_equal(self.jobs, other.jobs)
-        return are_parts_equal and self.gaps == other.gaps
-
-
-class Schedule(NamedTuple):
-    """A graph as the numbers that `play` needs. A job that is no part of a unit has the unit -1."""
-
-    earliest: Array  # for each node, when it starts if nothing holds it up
-    work: Array
-    unit: Array
-    need: Array
-    is_shared: Array
-    turn_lag: Array  # how long it takes to start once its turn has come
-    ports: Array  # for each edge, twice its source, and 1 more if it leaves at that source's end
-    targets: Array
-    delays: Array  # from the source's start or end to its arrival
-    edge_rows: Array  # in the graph's `edges`
-    nodes: Array  # for each node, which of the graph's it is
-
-
-class SharedUnit:
-    """A unit whose running jobs all slow down by the sum of their needs, where that is over 1."""
-
-    def __init__(self) -> None:
-        self.running: list[tuple[float, int, float]] = []  # a heap of: the `progress` at which it ends, node, need
-        self.progress = 0.0  # the work that a job which had always been running would have done
-        self.load = 0.0
-        self.now = 0.0
-        self.due = -1.0  # when its next job ends
-
-    def advance(self, now: float) -> None:
-        self.progress += (now - self.now) / max(self.load, 1)
-        self.now = now
-
-    def admit(self, now: float, node: int, work: float, need: float) -> None:
-        self.advance(now)
-        heapq.heappush(self.running, (self.progress + work, node, need))
-        self.load += need
-
-    def release(self, now: float) -> int:
-        self.advance(now)
-        _, node, need = heapq.heappop(self.running)
-        self.load = self.load - need if self.running else 0.0
-        return node
-
-    def next_end(self) -> float:
-        self.due = self.now + max(self.running[0][0] - self.progress, 0) * max(self.load, 1)
-        return self.due
-
-
-class Outcome(NamedTuple):
-    """When each node of a schedule started and ended, and what it last waited for."""
-
-    starts: list[float]
-    ends: list[float]
-    last_edges: list[int]  # -1 for none
-    turns_after: dict[int, int]  # for a job that queued for its unit, the job before it
-
-
-def play(schedule: Schedule) -> Outcome:
-    """Start each node as soon as its edges have arrived and its unit has room."""
-    count = len(schedule.work)
-    order = np.argsort(schedule.ports, kind="stable")
-    first_edges = np.searchsorted(schedule.ports[order], np.arange(2 * count + 1)).tolist()
-    edges, targets, delays = order.tolist(), schedule.targets.tolist(), schedule.delays.tolist()
-    work, units, needs = schedule.work.tolist(), schedule.unit.tolist(), schedule.need.tolist()
-    is_shared, turn_lags = schedule.is_shared.tolist(), schedule.turn_lag.tolist()
-    waiting = np.bincount(schedule.targets, minlength=count)
-    outcome = Outcome(schedule.earliest.tolist(), [0.0] * count, [-1] * count, {})
-    starts, ends, last_edges, turns_after = outcome
-    agenda = sorted((starts[node], node) for node in np.flatnonzero(waiting == 0).tolist())  # ~unit: a job there ends
-    missing = waiting.tolist()
-    shared_units: dict[int, SharedUnit] = defaultdict(SharedUnit)
-    last_jobs: dict[int, int] = {}  # of each unit that runs one at a time
-
-    def leave(port: int, time: float) -> None:
-        for edge in edges[first_edges[port] : first_edges[port + 1]]:
-            target = targets[edge]
-            if time + delays[edge] >= starts[target]:
-                starts[target] = time + delays[edge]
-                last_edges[target] = edge
-            missing[target] -= 1
-            if not missing[target]:
-                heapq.heappush(agenda, (starts[target], target))
-
-    while agenda:
-        now, node = heapq.heappop(agenda)
-        if node < 0:
-            unit = shared_units[~node]
-            if unit.running and now == unit.due:  # otherwise a later arrival has changed that time
-                ended = unit.release(now)
-                ends[ended] = now
-                leave(2 * ended + 1, now)
-                if unit.running:
-                    heapq.heappush(agenda, (unit.next_end(), node))
-        elif is_shared[node]:
-            unit = shared_units[units[node]]
-            unit.admit(now, node, work[node], needs[node])
-            heapq.heappush(agenda, (unit.next_end(), ~units[node]))
-            leave(2 * node, now)
-        else:
-            before = last_jobs.get(units[node])
-            if before is not None and ends[before] + turn_lags[node] > now:
-                starts[node] = now = ends[before] + turn_lags[node]
-                turns_after[node] = before
-            if units[node] >= 0:
-                last_jobs[units[node]] = node
-            ends[node] = now + work[node]
-            leave(2 * node, now)
-            leave(2 * node + 1, ends[node])
-    return outcome
-
-
-class Replay:
-    """Plays a graph at any pace."""
-
-    def __init__(self, graph: Graph) -> None:
-        self.graph = graph
-        self.edge_rows = np.flatnonzero(~graph.edges["is_turn"].to_numpy())  # a unit gives its jobs their turns
-        edges = graph.edges[self.edge_rows]
-        self.sources, self.targets, self.times, self.lags = (
-            edges[key].to_numpy() for key in ("source", "target", "at", "lag")
-        )
-        self.from_step = np.flatnonzero(self.sources < graph.first_job)
-        self.from_end = self.times >= self.of_nodes(graph.jobs["end"], FOREVER)[self.sources]
-        origins = graph.steps["lane"].to_numpy().astype(np.int64) * graph.width
-        self.step_starts = self.among_segments(origins + graph.steps["start"].to_numpy())
-        self.departures = self.among_segments(origins[self.sources[self.from_step]] + self.times[self.from_step])
-        self.units = self.of_nodes(graph.jobs["unit"].cast(pl.Int64).fill_null(-1), -1)
-        self.needs = self.of_nodes(graph.jobs["need"].fill_null(0), 0.0)
-        self.is_shared = self.of_nodes(graph.jobs["is_shared"], False)
-        self.alone_ns = self.of_nodes(graph.jobs["alone_ns"], 0.0)
-        turns = graph.edges.filter("is_turn")
-        self.turn_lags = np.zeros(len(graph.starts))
-        self.turn_lags[turns["target"].to_numpy()] = turns["lag"].to_numpy()
-        has_edges = np.bincount(graph.edges["target"].to_numpy(), minlength=len(graph.starts)) > 0
-        self.earliest = np.where(has_edges, 0.0, graph.starts)
-        self.earliest[graph.first_end :] = 0
-        _, latest = graph.last_arrivals
-        last_scopes = graph.last_scopes(latest[graph.first_end :])
-        self.last_gaps = (last_scopes["duration_ns"] - last_scopes["end"]).to_numpy()
-        self.continues = self.mergeable_jobs()
-
-    def of_nodes(self, of_jobs: pl.Series, otherwise: object) -> Array:
-        """A value for each node, from one for each job."""
-        before, after = (np.full(len(rows), otherwise) for rows in (self.graph.steps, self.graph.scopes))
-        return np.concatenate([before, of_jobs.to_numpy(), after])
-
-    def among_segments(self, places: Array) -> tuple[Array, Array]:
-        """For places on the threads' axis, how many segments are over there, and how much of the next one is."""
-        segments = self.graph.segments
-        finished = np.searchsorted(segments["end"].to_numpy(), places, side="right")
-        return finished, np.maximum(places - np.append(segments["start"].to_numpy(), [FOREVER])[finished], 0)
-
-    def mergeable_jobs(self) -> Array:
-        """For each node, whether it is a job that only continues the one before it, in a window that has very many.
-
-        The two were launched by one step on one stream, and nothing else waits for the first or holds up the second.
-        """
-        graph = self.graph
-        count = len(graph.starts)
-        windows = graph.scopes["window"].gather(graph.jobs["scope"]).to_frame()
-        is_in_large = self.of_nodes(windows.select(pl.len().over("window") >= MERGED_FROM).to_series(), False)
-        launcher = np.full(count, -1)
-        launcher[self.targets[self.from_step]] = self.sources[self.from_step]
-        follows = np.zeros(count, bool)
-        follows[self.targets[self.from_end & (self.targets == self.sources + 1)]] = True
-        has_two_edges = np.bincount(self.targets, minlength=count) == 2
-        holds_up_one = np.bincount(self.sources, minlength=count) == 1
-        are_alike = (launcher == np.roll(launcher, 1)) & (self.units == np.roll(self.units, 1)) & (self.units >= 0)
-        return np.asarray(
-            is_in_large & follows & has_two_edges & np.roll(holds_up_one, 1) & are_alike & (launcher >= 0)
-        )
-
-    def schedule(self, pace: Pace) -> Schedule:
-        graph = self.graph
-        paces = self.of_nodes(pl.Series(pace.jobs), 1.0)
-        work_before = np.append([0], np.cumsum(lengths_of(graph.segments) * pace.segments))
-        segment_paces = np.append(pace.segments, [0])
-
-        def work_up_to(finished: Array, into_next: Array) -> Array:
-            return np.asarray(work_before[finished] + into_next * segment_paces[finished])
-
-        delays = np.where(self.from_end, 0, (self.times - graph.starts[self.sources]) * paces[self.sources])
-        delays[self.from_step] = (
-            work_up_to(*self.departures) - work_up_to(*self.step_starts)[self.sources[self.from_step]]
-        )
-        delays += np.where(self.lags > 0, self.lags * pace.gaps, self.lags)
-        schedule = Schedule(
-            earliest=self.earliest * pace.gaps,
-            work=self.alone_ns * paces,
-            unit=self.units,
-            need=self.needs,
-            is_shared=self.is_shared,
-            turn_lag=self.turn_lags * pace.gaps,
-            ports=2 * self.sources + self.from_end,
-            targets=self.targets,
-            delays=delays,
-            edge_rows=self.edge_rows,
-            nodes=np.arange(len(graph.starts)),
-        )
-        return merged(schedule, self.continues) if self.continues.any() else schedule
-
-    def run(self, pace: Pace) -> pl.DataFrame:
-        """For each `window` and `cause`: the window's time at a pace (`after_ns`), and the cause's `path_ns`."""
-        graph = self.graph
-        schedule = self.schedule(pace)
-        outcome = play(schedule)
-        first_end = len(schedule.work) - len(graph.scopes)
-        last_scopes = graph.last_scopes(np.array(outcome.starts[first_end:]))
-        times = last_scopes.select("window", after_ns=pl.col("end") + self.last_gaps * pace.gaps)
-
-        steps = []  # the scope and the edge of each visit to a step
-        jobs = []  # the scope, the node and the time of each visit to a job
-        for scope in last_scopes["scope"]:
-            node = first_end + scope
-            while node in outcome.turns_after or outcome.last_edges[node] >= 0:
-                edge = outcome.last_edges[node]
-                next_start = outcome.starts[node]
-                node = outcome.turns_after.get(node, schedule.ports[edge] // 2)
-                if node < graph.first_job:
-                    steps.append((scope, schedule.edge_rows[edge]))
-                else:
-                    jobs.append(
-                        (scope, schedule.nodes[node], min(outcome.ends[node], next_start) - outcome.starts[node])
-                    )
-        visits = pl.DataFrame(steps, {"scope": pl.UInt32, "edge": pl.UInt32}, orient="row")
-        visits = graph.edges.select(step="source", end="at")[visits["edge"]].with_columns(visits["scope"])
-        on_threads = graph.segments_in(visits).select(
-            "scope", "cause", path_ns=length() * pl.lit(pl.Series(pace.segments)).gather("segment")
-        )
-        on_gpus = pl.DataFrame(jobs, {"scope": pl.UInt32, "node": pl.Int64, "path_ns": pl.Float64}, orient="row")
-        on_gpus = on_gpus.select(
-            "scope", cause=graph.jobs["cause"].gather(on_gpus["node"] - graph.first_job), path_ns="path_ns"
-        )
-        path = pl.concat([on_threads, on_gpus.drop_nulls("cause")], how="vertical_relaxed")
-        path = path.select("cause", "path_ns", window=graph.scopes["window"].gather(path["scope"]))
-        gaps = attach(times, grouped(path, ["window"], traced_ns=pl.sum("path_ns")), ["window"])
-        gaps = gaps.select(
-            cause=cause_code("untraced"), path_ns=pl.col("after_ns") - pl.col("traced_ns").fill_null(0), window="window"
-        )
-        sums = pl.concat([path, gaps], how="vertical_relaxed").group_by("window", "cause").sum()
-        return attach(times, sums, ["window"])
-
-
-def merged(schedule: Schedule, continues: Array) -> Schedule:
-    """A schedule with two nodes for each run of jobs: its first does all their work, and its last only ends the run.
-
-    That is no earlier than any of them was launched, plus the work still to do then. This is exact for a stream that
-    has the GPU to itself. Runs that compete share their unit, since their kernels would take turns.
-    """
-    is_first = ~continues
-    is_last = ~np.append(continues[1:], [False])
-    firsts = np.flatnonzero(is_first)
-    runs = np.cumsum(is_first) - 1
-    lasts = np.flatnonzero(is_last)
-    is_inner = continues[schedule.targets]
-    links = np.flatnonzero(is_inner & (schedule.ports == 2 * schedule.targets - 1))
-    launches = np.flatnonzero(is_inner & (schedule.ports != 2 * schedule.targets - 1))
-    pauses = schedule.turn_lag * continues
-    pauses[schedule.targets[links]] += schedule.delays[links]
-    done = np.cumsum(schedule.work + pauses)
-    still_to_do = done[lasts][runs] - done + schedule.work
-
-    delays = schedule.delays.copy()
-    latest = np.full(len(firsts), -np.inf)
-    np.maximum.at(latest, runs[schedule.targets[launches]], delays[launches] + still_to_do[schedule.targets[launches]])
-    last_launches = launches[is_last[schedule.targets[launches]]]
-    delays[last_launches] = latest[runs[schedule.targets[last_launches]]]
-    last_links = links[is_last[schedule.targets[links]]]
-    delays[last_links] = 0
-    ports = schedule.ports.copy()
-    ports[last_links] = 2 * firsts[runs[schedule.targets[last_links]]] + 1
-
-    work = np.zeros(len(continues))
-    work[firsts] = np.add.reduceat(schedule.work + pauses, firsts)
-    need = np.zeros(len(continues))
-    need_of_jobs = np.where(schedule.is_shared, schedule.need, 1)
-    need[firsts] = np.add.reduceat(schedule.work * need_of_jobs, firsts) / np.maximum(work[firsts], 1)
-    unit = np.where(is_first, schedule.unit, -1)
-    is_shared = (unit >= 0) & (schedule.is_shared | np.isin(unit, schedule.unit[continues]))
-    nodes = np.flatnonzero(is_first | is_last)
-    numbers = np.cumsum(is_first | is_last) - 1
-    edges = np.flatnonzero(~is_inner | is_last[schedule.targets])
-    return Schedule(
-        earliest=schedule.earliest[nodes],
-        work=work[nodes],
-        unit=unit[nodes],
-        need=need[nodes],
-        is_shared=is_shared[nodes],
-        turn_lag=(schedule.turn_lag * is_first)[nodes],
-        ports=2 * numbers[ports[edges] // 2] + ports[edges] % 2,
-        targets=numbers[schedule.targets[edges]],
-        delays=delays[edges],
-        edge_rows=schedule.edge_rows[edges],
-        nodes=nodes,
-    )
-
-
 # ==== Analyses ========================================================================================================
 # What is costly is `remembered`: it is worked out once for every window, and then filtered by the selection.
 
 # ---- Grouping and summing
-
-
-def ranked(rows: pl.DataFrame, key: str) -> pl.DataFrame:
-    """The rows with the largest first, and otherwise in their order."""
-    return rows.sort(key, descending=True, nulls_last=True, maintain_order=True)
 
 
 def percent(part: pl.Expr, whole: pl.Expr) -> pl.Expr:
@@ -8346,6 +7019,10 @@ def percent(part: pl.Expr, whole: pl.Expr) -> pl.Expr:
 
 def rounded(value: pl.Expr) -> pl.Expr:
     return value.round().cast(pl.Int64)
+
+
+def total(rows: pl.DataFrame, key: str) -> float:
+    return float(rows[key].sum())
 
 
 def unknown_integer() -> pl.Expr:
@@ -8381,10 +7058,10 @@ def unknown_where(rows: pl.DataFrame, unknown: pl.DataFrame, keys: Iterable[str]
 
 
 FEWEST_SAMPLES = 10  # of a GPU metric, from which their mean is given
+ADDING_RULES = ("count", "sum", "known", "union")  # those whose figure grows with the number of iterations
 # How each rule of a `Measure` is worked out, from the columns that the measure is `of`
 AGGREGATES: dict[str, Callable[..., pl.Expr]] = {
     "count": lambda: pl.len().cast(pl.Int64),
-    "distinct": lambda key: pl.n_unique(key).cast(pl.Int64),
     "sum": whole_sum,
     "known": lambda key: pl.when((pl.len() == 0) | (pl.col(key).count() > 0)).then(pl.sum(key)),
     "pooled": lambda key: pl.sum(key),
@@ -8395,8 +7072,8 @@ AGGREGATES: dict[str, Callable[..., pl.Expr]] = {
 RATIOS: dict[str, Callable[..., pl.Expr]] = {
     "share": lambda part: percent(pl.col(part), pl.sum(part)),
     "percent": lambda part, whole: percent(pl.col(part), pl.col(whole)),
-    "mean": lambda total, count: rounded(pl.col(total) / pl.col(count)),
-    "sampled": lambda total, count: pl.when(pl.col(count) >= FEWEST_SAMPLES).then(pl.col(total) / pl.col(count)),
+    "mean": lambda amount, count: rounded(pl.col(amount) / pl.col(count)),
+    "sampled": lambda amount, count: pl.when(pl.col(count) >= FEWEST_SAMPLES).then(pl.col(amount) / pl.col(count)),
     "rate": lambda amount, time: pl.when(pl.col(time) > 0).then(pl.col(amount) / pl.col(time) * 1e9),
 }
 
@@ -8422,7 +7099,7 @@ def of_sums(measure: Measure) -> Measure:
         return measure
     if measure.rule == "longest":
         return measure._replace(of=(measure.key, LONGEST.key))
-    rule = {"count": "sum", "union": "sum", "distinct": "max"}.get(measure.rule, measure.rule)
+    rule = {"count": "sum", "union": "sum"}.get(measure.rule, measure.rule)
     return Measure(measure.key, rule, (measure.key,))
 
 
@@ -8437,7 +7114,9 @@ def added_up(
     return summed(rows.lazy().with_columns(unknown), by, [of_sums(measure) for measure in measures])
 
 
-# ---- Means over iterations
+# ---- One pass
+# A benchmark's pass has each query once, as the mean of its warm iterations. A script's is the whole script: every
+# collect as often as it ran, and the time between them. With no windows it is the capture. A recording is one sample.
 
 
 def measured_windows(trace: Trace, selection: Selection) -> pl.DataFrame:
@@ -8445,16 +7124,96 @@ def measured_windows(trace: Trace, selection: Selection) -> pl.DataFrame:
     return trace.select(selection).filter("sound" if selection.iteration else "measured", pl.col("duration_ns") > 0)
 
 
-def recorded_windows(trace: Trace, selection: Selection, *, on_gpu: bool = False) -> pl.DataFrame:
-    """The `measured_windows` whose operators were all recorded. With `on_gpu`, all their GPU work was too."""
+def recorded_windows(trace: Trace, windows: pl.DataFrame, *, on_gpu: bool = False) -> pl.DataFrame:
+    """Those of some windows whose operators were all recorded. With `on_gpu`, all their GPU work was too."""
     missing = trace.gpu_unknown if on_gpu else trace.outside_recording
-    return measured_windows(trace, selection).filter(~in_windows(trace.on_cpu), ~in_windows(missing))
+    return windows.filter(~in_windows(trace.on_cpu), ~in_windows(missing))
+
+
+def pass_windows(trace: Trace, selection: Selection) -> pl.DataFrame:
+    """The windows of one pass, whether or not all of their work was recorded."""
+    return trace.select(selection) if trace.has_collects else measured_windows(trace, selection)
 
 
 def trusted_windows(trace: Trace, selection: Selection) -> pl.DataFrame:
-    """The windows that findings and `--mean` rest on. Those with an unknown GPU are used only if all have one."""
-    with_gpu = recorded_windows(trace, selection, on_gpu=True)
-    return with_gpu if len(with_gpu) else recorded_windows(trace, selection)
+    """The `pass_windows` that findings and `--mean` rest on. Those with an unknown GPU count only if all have one."""
+    windows = pass_windows(trace, selection)
+    with_gpu = recorded_windows(trace, windows, on_gpu=True)
+    return with_gpu if len(with_gpu) else recorded_windows(trace, windows)
+
+
+@remembered
+def working_extents(trace: Trace) -> pl.DataFrame:
+    """For each process's operators, kernels and copies, the first `start` and the last `end`."""
+    tables = [trace.operators.lazy(), trace.table(KERNELS), trace.table(COPIES)]
+    extents = [table.group_by("process").agg(pl.min("start"), pl.max("end")).drop("process") for table in tables]
+    return pl.concat(extents).collect()
+
+
+def capture_spans(trace: Trace) -> pl.DataFrame:
+    """For each `recording`, its `start` and `end` without start-up and shut-down, and the `outer_` ones with those.
+
+    That is from its first operator or GPU work to its last. With neither, it is all of the recording.
+    """
+    recordings = trace.recordings.select(outer_start="start", outer_end="end").with_row_index("recording")
+    extents = working_extents(trace)
+    places = recordings["outer_start"].search_sorted(extents["start"], side="right").clip(lower_bound=1) - 1
+    working = extents.group_by(recording=places).agg(pl.min("start"), pl.max("end"))
+    times = (pl.coalesce(time, f"outer_{time}").clip("outer_start", "outer_end") for time in ("start", "end"))
+    return attach(recordings, working, ["recording"]).with_columns(times)
+
+
+def script_spans(trace: Trace, collects: pl.DataFrame, *, with_gaps: bool) -> pl.DataFrame:
+    """Some collects, where the longest stands for those that run at once. Gaps are the time between all collects."""
+
+    def merged(windows: pl.DataFrame) -> pl.DataFrame:
+        longest = pl.col("window", "query").get(length().arg_max())
+        groups = windows.sort("start").group_by("recording", group=overlap_groups().over("recording"))
+        return groups.agg(longest, pl.min("start"), pl.max("end")).drop("group").sort("start")
+
+    if not with_gaps:
+        return merged(collects)
+    previous_end = pl.col("end").shift().over("recording")
+    gaps = merged(trace.windows.distinct).select("recording", start=previous_end, end="start")
+    return pl.concat([merged(collects), gaps.filter(length() > 0)], how="diagonal")
+
+
+def mean_spans(trace: Trace, windows: pl.DataFrame) -> pl.DataFrame:
+    """The `pass_spans` in which each query is the mean of some windows. A whole capture has one for each recording."""
+    spans = windows.select("window", "query", "recording", "start", "end")
+    if trace.is_whole_capture:
+        spans = spans.select("window", "query").join(capture_spans(trace), how="cross")  # there is one window
+    return spans.with_columns(weight=1 / pl.len().over("query")).sort("start", "window").with_row_index("span")
+
+
+def pass_spans(trace: Trace, selection: Selection, windows: pl.DataFrame) -> pl.DataFrame:
+    """The stretches of time that make one pass of some windows: `span window query recording start end weight`.
+
+    A time in a span counts in the pass times its weight. A span between collects has no window.
+    """
+    if not trace.has_collects:
+        return mean_spans(trace, windows)
+    spans = script_spans(trace, windows, with_gaps=trace.is_whole_script(selection))
+    return spans.with_columns(weight=1 / trace.windows.recordings).sort("start", "window").with_row_index("span")
+
+
+class ScriptRun(NamedTuple):
+    """What a script did. Figures are for one recording, as a mean if there are several."""
+
+    totals: Sequence[int]  # the time of its selected collects, and if that is all of them the time between, in each
+    between_ns: int
+    collects: float
+    collects_on_cpu: float
+
+
+def script_run(trace: Trace, selection: Selection) -> ScriptRun:
+    collects = trace.select(selection)
+    spans = pass_spans(trace, selection, collects)
+    totals = grouped(spans, ["recording"], total=length().sum())["total"]
+    between_ns = spans.filter(pl.col("window").is_null()).select(length().sum()).item()
+    recordings = trace.windows.recordings
+    counts = (len(collects) / recordings, collects_on_cpu(trace) / recordings)
+    return ScriptRun(totals.filter(totals > 0).to_list(), between_ns // recordings, *counts)
 
 
 def query_means(
@@ -8467,7 +7226,7 @@ def query_means(
     """
     keys = unique(["query", *by])
     per_window = added_up(among(sums, windows), unique(["window", *keys]), measures, disjoint=True)
-    averaged = [measure.key for measure in measures if measure.rule in ("count", "sum", "known", "union", "max")]
+    averaged = [measure.key for measure in measures if measure.rule in (*ADDING_RULES, "max")]
     adding_maxima = [sum_of(measure.key) if measure.rule == "max" else measure for measure in measures]
     totals = added_up(per_window, keys, adding_maxima, disjoint=True)
     averaged_over = [key for key in keys if key in WINDOW]
@@ -8480,14 +7239,21 @@ def in_whole_units(rows: pl.DataFrame) -> pl.DataFrame:
     return rows.with_columns(rounded(pl.col(key)) for key in rows.columns if re.search("_ns$|^bytes(?!_per)", key))
 
 
-def per_pass(sums: pl.DataFrame, windows: pl.DataFrame, by: Sequence[str], measures: Sequence[Measure]) -> pl.DataFrame:
-    """Each group's measures for one pass of the suite: the `query_means`, summed over the queries."""
-    return in_whole_units(added_up(query_means(sums, windows, by, measures), by, measures, disjoint=True))
+def per_pass(
+    trace: Trace, selection: Selection, sums: pl.DataFrame, by: Sequence[str], measures: Sequence[Measure]
+) -> pl.DataFrame:
+    """Each group's measures for one pass. `sums` has them by `window`, for the selected windows."""
+    windows = trusted_windows(trace, selection)
+    if not trace.has_collects:
+        return in_whole_units(added_up(query_means(sums, windows, by, measures), by, measures, disjoint=True))
+    totals = added_up(sums.filter(in_windows(windows).fill_null(True)), by, measures, disjoint=True)
+    averaged = [measure.key for measure in measures if measure.rule in ADDING_RULES]
+    return in_whole_units(totals.with_columns(pl.col(averaged) / trace.windows.recordings))
 
 
-def pass_time(windows: pl.DataFrame) -> int:
-    """How long one pass takes: each query's mean duration, summed. Parts that are means add up to this."""
-    return round(grouped(windows, ["query"], mean=pl.mean("duration_ns"))["mean"].sum())
+def covered_ns(spans: pl.DataFrame) -> int:
+    """The length of the union of some spans."""
+    return int(by_start(spans).select(union_length()).item())
 
 
 def time_between_windows(trace: Trace) -> int:
@@ -8499,8 +7265,9 @@ def time_between_windows(trace: Trace) -> int:
 
 
 def share_between_windows(trace: Trace) -> float:
-    between = time_between_windows(trace)
-    return between / max(between + int(by_start(trace.windows.distinct).select(union_length()).item()), 1)
+    """That time, as a share of all from the first window to the last. In a script it is 0, as that time counts."""
+    between = 0 if trace.has_collects else time_between_windows(trace)
+    return between / max(between + covered_ns(trace.windows.distinct), 1)
 
 
 def selected_totals(
@@ -8509,7 +7276,7 @@ def selected_totals(
     """Sums by `window`, as a row for each group of `by`: added over the selected windows, or with `--mean` per pass."""
     sums = trace.windows.named(of_operators(trace.keep(sums, selection), selection.operator))
     if selection.mean:
-        return per_pass(sums, trusted_windows(trace, selection), by, measures)
+        return per_pass(trace, selection, sums, by, measures)
     return added_up(sums, by, measures, disjoint=True)
 
 
@@ -8613,6 +7380,14 @@ def attributed_ns(trace: Trace) -> int:
 def process_wall_times(trace: Trace) -> pl.DataFrame:
     """The `wall_time_ns` that each `process` spends in operators in each `window`."""
     return summed(trace.operators.drop_nulls("window"), ["window", "process"], [WALL_TIME])
+
+
+def rank_times(trace: Trace, windows: pl.DataFrame) -> pl.DataFrame:
+    """Each `process`'s mean `wall_time_ns` in operators, and the `duration_ns` of its own windows. Slowest first."""
+    working = among(process_wall_times(trace), windows).group_by("process").agg(pl.sum(WALL_TIME.key) // len(windows))
+    durations = among(trace.windows.occurrences, windows).group_by("process").agg(rounded(pl.mean("duration_ns")))
+    both_times = pl.col(WALL_TIME.key) + pl.coalesce("duration_ns", pl.max("duration_ns"), 0)  # ranks may end together
+    return attach(working, durations, ["process"]).sort(-both_times, "process")
 
 
 def slowest_processes(trace: Trace, windows: pl.DataFrame) -> pl.DataFrame:
@@ -8728,7 +7503,7 @@ ITERATION_KEYS = (*WINDOW, "duration_ns", "bytes_read", "spilled_bytes", *SPLIT,
 QUERY_KEYS = (
     *keys_of("query iterations cold_ns median_ns min_ns max_ns bytes_read top_operator"),
     *SPLIT,
-    *keys_of("failed spill_ns spilled_bytes description"),
+    *keys_of("failed spill_ns spilled_bytes description total_ns"),
 )
 
 
@@ -8804,6 +7579,7 @@ def query_times(windows: pl.DataFrame) -> dict[Query, Row]:
             "min_ns": min(samples, default=None),
             "max_ns": max(samples, default=None),
             "description": iterations[-1]["description"],
+            "total_ns": sum(row["duration_ns"] for row in iterations),
         }
     return times
 
@@ -8825,9 +7601,8 @@ def query_costs(trace: Trace, selection: Selection, windows: pl.DataFrame) -> pl
 def failures_in(trace: Trace, selection: Selection) -> list[Failure]:
     queries = picked(selection.query, [failure.query for failure in trace.failures])
     iterations = picked(selection.iteration, [failure.iteration for failure in trace.failures])
-    return [
-        failure for failure in trace.failures if failure.query in queries and failure.iteration in (None, *iterations)
-    ]
+    of_queries = [failure for failure in trace.failures if failure.query in queries]
+    return [failure for failure in of_queries if failure.iteration in (None, *iterations)]
 
 
 # ---- Kernels and copies
@@ -9014,10 +7789,6 @@ def only_output_keys(rows: pl.DataFrame, by: Sequence[str]) -> pl.DataFrame:
     return rows.select(key for key in rows.columns if key in by or key in COLUMNS)
 
 
-def kernel_measures(selection: Selection) -> tuple[Measure, ...]:
-    return (*KERNEL_MEASURES, *GRID_MEASURES) if selection.detail else KERNEL_MEASURES
-
-
 @remembered
 def grid_sums(trace: Trace, keys: Sequence[str]) -> pl.DataFrame:
     """The KERNEL_MEASURES and GRID_MEASURES by some keys."""
@@ -9025,6 +7796,7 @@ def grid_sums(trace: Trace, keys: Sequence[str]) -> pl.DataFrame:
     filled = pl.col("duration_ns") * (pl.col("blocks") / sm_count(trace)).clip(upper_bound=1)
     kernels = kernels.with_columns(filled_ns=filled, with_grid_ns=pl.col("duration_ns") * filled.is_not_null())
     kernels = kernels.with_columns(hardware_use(trace, KERNELS.name).get_columns())
+    kernels = kernels.with_columns(sampled_ns=pl.col("alone_ns") * (pl.col("dram_samples") > 0))
     return summed(kernels, keys, (*KERNEL_MEASURES, *GRID_MEASURES))
 
 
@@ -9041,7 +7813,8 @@ def kernel_sums(trace: Trace, selection: Selection, by: Sequence[str]) -> pl.Dat
 
 def kernel_times(trace: Trace, selection: Selection, sums: pl.DataFrame, by: Sequence[str]) -> pl.DataFrame:
     """The rows of `kernels` from its `kernel_sums`, the costliest first."""
-    rows = selected_totals(trace, selection, sums, by, kernel_measures(selection))
+    measures = (*KERNEL_MEASURES, *GRID_MEASURES) if selection.detail else KERNEL_MEASURES
+    rows = selected_totals(trace, selection, sums, by, measures)
     return only_output_keys(ranked(rows, "device_time_ns"), by)
 
 
@@ -9095,17 +7868,15 @@ def gpu_users(trace: Trace) -> list[GpuUsers]:
     return users
 
 
-def call_times_in(users: Sequence[GpuUsers], by: Sequence[str], part: TimeSlice) -> pl.DataFrame:
+def call_times_in(users: Sequence[GpuUsers], by: Sequence[str], calls: pl.DataFrame) -> pl.DataFrame:
     """The CALL_MEASURES of the call pieces in one slice of time.
 
     For the idle time, the GPUs' busy time so far is taken off every timestamp. The union of the calls so shifted is
     their idle time. Where processes use different GPUs, each call is cut to the gaps of its own GPUs instead.
     """
-    begins_here = pl.col("start") >= part.start
-    clipped = pl.col("start", "end").clip(part.start, part.end)
-    calls = part.events["calls"].with_columns(clipped, pl.col("count") * begins_here)
     clock = users[0].busy
     calls = calls.with_columns(
+        count=pl.col("count") * pl.col("begins_here"),
         duration_ns=length(),
         idle_start=calls["start"] - clock.before(calls["start"]),
         idle_end=calls["end"] - clock.before(calls["end"]),
@@ -9141,7 +7912,7 @@ def call_sums(
         pieces.append(call_pieces(trace, wanted, cut_loading="kind" in by).select(*keys, "count", "call_ns"))
     calls = by_start(pl.concat(pieces, rechunk=False))
     del pieces  # sorting may have copied them
-    by_slice = in_parallel(partial(call_times_in, users, by), time_slices({"calls": calls}))
+    by_slice = in_parallel(partial(call_times_in, users, by), time_slices(calls))
     rows = added_up(pl.concat(by_slice), by, CALL_MEASURES, disjoint=True)
     if not len(trace.gpu_unknown):
         return rows
@@ -9152,12 +7923,8 @@ def call_sums(
 @remembered
 def call_extents(trace: Trace) -> pl.DataFrame:
     """For each `window`, the `start` of its first CUDA call and the `end` of its last."""
-    return (
-        trace.events(CUDA_CALLS, ["window", "start", "end"])
-        .group_by("window")
-        .agg(pl.min("start"), pl.max("end"))
-        .collect()
-    )
+    calls = trace.events(CUDA_CALLS, ["window", "start", "end"])
+    return calls.group_by("window").agg(pl.min("start"), pl.max("end")).collect()
 
 
 def call_totals(trace: Trace, selection: Selection, by: Sequence[str]) -> pl.DataFrame:
@@ -9170,7 +7937,7 @@ def call_totals(trace: Trace, selection: Selection, by: Sequence[str]) -> pl.Dat
     windows = trace.select(selection)
     if not trace.is_narrowed(selection):  # the calls outside every window lie among the others
         rows = call_sums(trace, by, operators=operators)
-    elif not selection.mean and len(open_at_least(among(call_extents(trace), windows), 2)):
+    elif not selection.mean and covered_ns(extents := among(call_extents(trace), windows)) < lengths_of(extents).sum():
         rows = call_sums(trace, by, windows=windows["window"].to_list(), operators=operators)
     else:
         sums = call_sums(trace, by_window(by), operators=operators)
@@ -9235,12 +8002,9 @@ def memory_peaks(trace: Trace) -> pl.DataFrame:
     windows = trace.windows.distinct
     levels = memory_levels(allocations)
     pairs = overlaps(windows, levels)
-    peaks = (
-        levels[pairs["right"]]
-        .select(windows["window"].gather(pairs["left"]), *POOL, peak_bytes="bytes", peak_ns=pairs["start"])
-        .sort(-pl.col("peak_bytes"), "peak_ns")
-        .unique(PEAK, keep="first")
-    )
+    in_window = windows["window"].gather(pairs["left"])
+    peaks = levels[pairs["right"]].select(in_window, *POOL, peak_bytes="bytes", peak_ns=pairs["start"])
+    peaks = peaks.sort(-pl.col("peak_bytes"), "peak_ns").unique(PEAK, keep="first")
     by_size = live_at_peaks(allocations.with_columns(size=request_size()), peaks, "size")
     return attach(peaks, grouped(by_size.filter(blocks=1), PEAK, largest=pl.max("held_bytes")), PEAK)
 
@@ -9252,11 +8016,9 @@ def memory_holders(trace: Trace) -> pl.DataFrame:
     keys = [*PEAK, "operator"]
     held = live_at_peaks(allocations, memory_peaks(trace), "operator").drop("blocks")
     allocated = summed(allocations.drop_nulls("window"), keys, ALLOCATION_MEASURES)
-    return (
-        held.join(allocated, on=keys, how="full", coalesce=True, nulls_equal=True)
-        .with_columns(pl.col("held_bytes", *measure_keys(*ALLOCATION_MEASURES)).fill_null(0))
-        .sort(*PEAK, -pl.col("held_bytes"), -pl.col("allocated_bytes"), "operator", nulls_last=True)
-    )
+    rows = held.join(allocated, on=keys, how="full", coalesce=True, nulls_equal=True)
+    rows = rows.with_columns(pl.col("held_bytes", *measure_keys(*ALLOCATION_MEASURES)).fill_null(0))
+    return rows.sort(*PEAK, -pl.col("held_bytes"), -pl.col("allocated_bytes"), "operator", nulls_last=True)
 
 
 def memory_use(trace: Trace, windows: pl.DataFrame) -> pl.DataFrame:
@@ -9323,15 +8085,14 @@ def gaps_of(gpu: GpuWork) -> pl.DataFrame:
     ended_by_copy = pl.col("overrun") > 0
     operator_row = pl.when(trailing).then(None).when(ended_by_copy).then("copy_operator_row").otherwise("operator_row")
     gaps = Coverage(gpu.kernels).gaps_in(without_copies)
-    described = {"device": pl.lit(gpu.device, pl.Int64), "trailing": trailing, "operator_row": operator_row}
-    return gaps.select("window", "start", "end", "name_row", **described).collect()
+    device = pl.lit(gpu.device, pl.Int64)
+    return gaps.select("window", "start", "end", "name_row", device=device, operator_row=operator_row).collect()
 
 
 def idle_gaps(trace: Trace) -> pl.DataFrame:
     """Every GPU's gaps, clipped to the windows: `window device start end duration_ns`, and more.
 
-    `name_row` is that of the next kernel. A gap is `trailing` if its window ends before it does. The others have the
-    `operator_row` of the work that ended them.
+    `name_row` is that of the next kernel, and `operator_row` that of the work which ended the gap within its window.
     """
     gpus = work_by_gpu(trace, ["operator_row", "name_row"], ["operator_row"])
     return pl.concat(map(gaps_of, gpus)).with_columns(duration_ns=length())
@@ -9339,21 +8100,9 @@ def idle_gaps(trace: Trace) -> pl.DataFrame:
 
 @remembered
 def gap_sums(trace: Trace) -> pl.DataFrame:
-    """The GAP_MEASURES by `window`, `device` and `operator`, and the `trailing_ns` and `in_scan_ns` of the unowned."""
-    gaps = idle_gaps(trace)
-    keys = ["window", "device", "operator"]
-    sums = summed(gaps.lazy().with_columns(trace.pointed_to("operator")), keys, GAP_MEASURES)
-    unowned = gaps.filter(pl.col("operator_row").is_null())
-    unowned = unowned.with_columns(
-        operator=pl.lit(None, pl.String),
-        trailing_ns=pl.col("duration_ns") * pl.col("trailing"),
-        in_scan_ns=coverage_of(trace.scans).within(unowned),
-    )
-    return attach(sums, summed(unowned, keys, [sum_of("trailing_ns"), sum_of("in_scan_ns")]), keys)
-
-
-def longest_first(gaps: pl.DataFrame) -> pl.DataFrame:
-    return gaps.sort(-pl.col("duration_ns"), "start", "device", "window")
+    """The GAP_MEASURES by `window`, `device` and `operator`."""
+    gaps = idle_gaps(trace).lazy().with_columns(trace.pointed_to("operator"))
+    return summed(gaps, ["window", "device", "operator"], GAP_MEASURES)
 
 
 def named_gaps(trace: Trace, gaps: pl.DataFrame) -> pl.DataFrame:
@@ -9415,7 +8164,8 @@ def described_gaps(trace: Trace, gaps: pl.DataFrame, *, with_calls: bool) -> pl.
 
 def in_order_of_key(gaps: pl.DataFrame, key: str, descending: bool) -> pl.DataFrame:
     """Gaps in the order of one of their keys, and otherwise longest first."""
-    return longest_first(gaps).sort(key, descending=descending, nulls_last=True, maintain_order=True)
+    longest_first = gaps.sort(-pl.col("duration_ns"), "start", "device", "window")
+    return longest_first.sort(key, descending=descending, nulls_last=True, maintain_order=True)
 
 
 @remembered
@@ -9437,7 +8187,147 @@ def first_gaps(trace: Trace, key: str, descending: bool, *, count: int, with_cal
     return (gaps if is_described else described_gaps(trace, gaps, with_calls=with_calls)).drop(WINDOW)
 
 
-# ---- Causes: which one each thread and GPU has
+# ---- XReplay
+# One model of a run: its events, each coded with a cause, and the graph of what waited for what among them.
+#
+# Each span of a pass is a `scope`, and nothing waits across scopes. Many scopes share one graph, so that its cost
+# follows the events and not the windows. Times count from the start of the scope.
+
+# ---- The engine's limits: its pools of threads, and how many splits of a scan it reads at once
+
+
+def setup_of(trace: Trace) -> Setup:
+    """What a run's reports say of its set-up: its GPUs and its variables."""
+    gpus = trace.gpus.values()
+    models = sorted({gpu.name for gpu in gpus if gpu.name})
+    environments = [facts.settings for facts in trace.facts if facts.settings is not None]
+    settings = {name: value for environment in environments for name, value in environment.items()}
+    return Setup(
+        # A results file counts the machine's GPUs, and a report only those that were used.
+        platform=known_values({"gpu": ", ".join(models) or None, "gpus_used": len(gpus) or None}),
+        settings=settings,
+        set_in={"environment": list(settings)} if environments else {},
+        gpu_memory=min((gpu.memory for gpu in gpus if gpu.memory), default=None),
+    )
+
+
+@remembered
+def streaming_signs(trace: Trace) -> pl.DataFrame:
+    """A row with a label that only cudf-polars' streaming engine has, if there is any."""
+    is_sign = pl.col("is_wrapper") | has_label(OPERATOR_DOMAIN, STATISTICS_LABEL)
+    return trace.table(DOMAIN_RANGES).filter(is_sign).select("label").head(1).collect()
+
+
+def is_streaming(trace: Trace) -> bool:
+    """Whether a run is on cudf-polars' streaming engine."""
+    if trace.results and "executor" in trace.results.setup.settings:
+        return trace.results.setup.settings["executor"] == "streaming"
+    if not trace.domains[OPERATOR_DOMAIN]:
+        return False
+    return trace.domains[SHUFFLE_DOMAIN] > 0 or len(streaming_signs(trace.under(Rules()))) > 0
+
+
+def is_a_script(trace: Trace) -> bool:
+    """Whether the program was anything but the benchmark runner."""
+    verdicts = {facts.is_runner for facts in trace.facts}
+    if trace.results or True in verdicts:
+        return False
+    return False in verdicts or "window" not in trace.under(Rules()).landmarks["role"]
+
+
+@remembered
+def pool_threads(trace: Trace) -> pl.DataFrame:
+    """Each `process` and `thread` of the engine's pool. These run operators, and neither a query nor the shuffles."""
+    place = ["process", "thread"]
+    shuffling = trace.table(RANGES).filter(has_shuffle_label(f"{PACK_LABEL}|{UNPACK_LABEL}")).select(place).collect()
+    others = pl.concat([trace.landmarks.filter(~is_operator()).select(place), shuffling])
+    return trace.rank_operators.select(place).unique().join(others, on=place, how="anti")
+
+
+def scan_numbers(files: pl.DataFrame) -> pl.Series:
+    """A number for the scan that reads each file. They are in order of their `first` split's start.
+
+    A report does not say which node of the plan a split is of. But a scan begins all the splits of one file before any
+    of the next, so a file continues a scan of its table that has begun its `last` split.
+    """
+    last_starts: dict[tuple[object, ...], dict[int, int]] = defaultdict(dict)  # by table, and then by scan
+    numbers: list[int] = []
+    for *table, first, last in files.select("window", "process", "table", "first", "last").iter_rows():
+        scans = last_starts[tuple(table)]
+        number = next((scan for scan, last_start in scans.items() if last_start <= first), len(numbers))
+        scans[number] = last
+        numbers.append(number)
+    return pl.Series("scan", numbers, pl.Int64)
+
+
+@remembered
+def scan_splits(trace: Trace) -> pl.DataFrame:
+    """The scan ranges on the engine's pool, by `scan` and then in order: `row window scan limit file bytes start end`.
+
+    `limit` names the setting that limits the scan. `reach` is the lowest value of it that lets the split start.
+    """
+    wrappers = trace.table(DOMAIN_RANGES).filter("is_wrapper").select(file_row="row", wrapper="label").collect()
+    reads = trace.transfers.filter(write=False).group_by(row="scan_row").agg(whole_sum("bytes"), pl.max("transport"))
+    splits = trace.scans.join(pool_threads(trace), on=["process", "thread"], how="semi", maintain_order="left")
+    splits = attach(attach(splits, wrappers, ["file_row"]), reads, ["row"]).with_columns(
+        file=pl.col("wrapper").str.extract(WRAPPER_LABEL),
+        part=pl.col("wrapper").str.extract(r"\[(\d{1,9})/\d+\]$").cast(pl.Int64),
+        reading=pl.int_range(pl.len()).over("window", "process", "wrapper"),  # two scans can read one file
+    )
+    keys = ["window", "process", "file", "reading"]
+    files = splits.group_by(keys).agg(first=pl.min("start"), last=pl.max("start")).sort("first", "last")
+    files = files.with_columns(table=table_of(pl.col("file").str.extract(r"(?s)^(.*?)(?:, |$)")))
+    splits = attach(splits, files.with_columns(scan_numbers(files)), keys).sort("scan", "first", "part", "start")
+    read_by = splits.select("scan", end=pl.col("end").cum_max().over("scan"))
+    last_read = last_before(read_by, "end", splits, "start", by="scan").cast(pl.Int64)
+    place = pl.int_range(pl.len())
+    reach = pl.coalesce(place - last_read, place.over("scan") + 1)
+    is_remote = (pl.col("file").str.contains("://") | (pl.col("transport") == "remote")).any().over("scan")
+    limit = pl.when(is_remote).then(pl.lit(IO_LIMITS["remote"])).otherwise(pl.lit(IO_LIMITS["local"]))
+    return splits.select("row", "window", "process", "scan", "file", "bytes", "start", "end", limit=limit, reach=reach)
+
+
+def most_at_once(spans: pl.DataFrame, amount: pl.Expr) -> int:
+    """The highest sum of an amount over the spans that one process has open at the same time."""
+    closing = spans.select("process", time="end", change=-amount)
+    changes = pl.concat([closing, spans.select("process", time="start", change=amount)])
+    return changes.sort("time", "change").select(pl.col("change").cum_sum().over("process").max()).item() or 0
+
+
+@remembered
+def limits_seen(trace: Trace) -> pl.DataFrame:
+    """One row with the least that each limit can have been, by the name of its setting. It needs the default rules."""
+    operators = trace.rank_operators.join(pool_threads(trace), on=["process", "thread"], how="semi")
+    tasks = trace.table(RANGES).filter(is_task(trace.rules)).group_by("process").agg(pl.n_unique("thread")).collect()
+    seen = {
+        POOL_THREADS: most_at_once(operators[outermost_rows(operators)], pl.lit(1)),
+        KVIKIO_THREADS: tasks.select(pl.max("thread")).item() or 0,
+    }
+    ended = pl.col("end").sort().search_sorted(pl.col("start"), side="right")
+    splits = scan_splits(trace).with_columns(at_once=(pl.col("start").rank("max") - ended).max().over("scan"))
+    for name in IO_LIMITS.values():  # two scans that were taken for one have more, so the usual scan counts
+        seen[name] = int(splits.filter(limit=name)["at_once"].quantile(0.5, "lower") or 0)
+    return pl.DataFrame([seen])
+
+
+def limits_in_force(trace: Trace) -> dict[str, int]:
+    """The value of each setting that the replay knows. The report's events overrule its variables, as a flag can."""
+    setup = trace.results.setup if trace.results else setup_of(trace)
+    seen = limits_seen(trace.under(Rules())).row(0, named=True)
+    limits = {name: max(setup.number(name), seen[name], 1) for name in seen}
+    if trace.results:
+        limits |= {name: max(setup.number(name), 1) for name in IO_LIMITS.values()}
+    elif seen[KVIKIO_THREADS] and setup.current(KVIKIO_THREADS) is None:
+        limits[KVIKIO_THREADS] = seen[KVIKIO_THREADS]
+    if is_a_script(trace) and seen[POOL_THREADS] == setup.default(POOL_THREADS):
+        limits[POOL_THREADS] = seen[POOL_THREADS]  # its engine ignores the variable
+    return limits
+
+
+# ---- Coding the events: which cause each thread and GPU has
+
+STARTUP_CALL_NS = 100 * MS  # a first CUDA call that takes longer is CUDA starting up
+ONLY_ASKS = r"^cu(da)?(Module|Device|Driver|Runtime)?Get"  # such a call needs no context, and does not count as first
 
 
 def range_cause(rules: Rules) -> pl.Expr:
@@ -9452,121 +8342,102 @@ def call_cause() -> pl.Expr:
     return pl.coalesce(*tests, cause_code(WAITING))
 
 
-def copy_cause() -> pl.Expr:
-    return (
-        pl.when(pl.col("direction").str.starts_with("unified"))
-        .then(cause_code("migration"))
-        .otherwise(cause_code("copy"))
-    )
-
-
-def innermost_operators(ranges: pl.DataFrame, axis: ThreadAxis, points: Array) -> Array:
-    """The number of the innermost operator at each point, or 0. The ranges come first on the axis, in their order."""
-    numbers = ranges["operator"].to_numpy()
-    return np.asarray(np.append(numbers, [0])[axis.innermost(numbers > 0, points)], np.int32)
-
-
-def thread_causes(ranges: pl.DataFrame, calls: pl.DataFrame) -> pl.DataFrame:
-    """Each thread's time in stretches of one cause and one operator: `process thread start end cause operator`."""
-    ranges = ranges.sort("process", "thread", "row")
-    spans = pl.concat(events.select("process", "thread", "start", "end", "cause") for events in (ranges, calls))
-    axis = ThreadAxis(spans)
-    edges, places = np.unique(np.concatenate([axis.start, axis.end]), return_inverse=True)
-    opens_at, closes_at = np.split(places, 2)
-    cause_of_span = spans["cause"].to_numpy()
-    cause_from_edge = np.full(len(edges), CAUSE_CODES[NO_CAUSE], np.int8)
-    for code in spans["cause"].unique().sort(descending=True):  # the one that wins is written last
-        opened = np.bincount(opens_at[cause_of_span == code], minlength=len(edges))
-        closed = np.bincount(closes_at[cause_of_span == code], minlength=len(edges))
-        cause_from_edge[np.cumsum(opened - closed) > 0] = code
-    kept = np.flatnonzero((cause_from_edge != CAUSE_CODES[NO_CAUSE]) & (cause_from_edge != CAUSE_CODES[WAITING]))
-    stretches = axis.events_between(edges[kept], edges[kept + 1])
-    return stretches.with_columns(cause=cause_from_edge[kept], operator=innermost_operators(ranges, axis, edges[kept]))
-
-
-@remembered
-def working_extents(trace: Trace) -> pl.DataFrame:
-    tables = [trace.operators.lazy(), trace.table(KERNELS), trace.table(COPIES)]
-    return pl.concat([table.select(pl.min("start"), pl.max("end")) for table in tables]).drop_nulls().collect()
-
-
-def working_stretch(trace: Trace) -> Bounds:
-    """From the first operator or GPU work to the last. With neither, it is the whole capture."""
-    extents = working_extents(trace)
-    return bounds_of(extents) if len(extents) else trace.bounds
-
-
-@remembered
-def gpu_burst(trace: Trace) -> pl.DataFrame:
-    """The `start` and `end` of the shortest stretch that holds 95% of the time of the kernels. Without any, no row."""
-    kernels = by_start(trace.events(KERNELS, ["start", "end"]).collect())
-    times = kernels["end"] - kernels["start"]
-    time_before = times.cum_sum() - times
-    last_needed = times.cum_sum().search_sorted(time_before + round(0.95 * int(times.sum())))
-    ends = pl.concat([kernels["end"].cum_max(), pl.Series([FOREVER])]).gather(last_needed)
-    return kernels.with_columns(end=ends).sort(length()).head(1)
-
-
-# ---- Causes: the events behind each
-
-EVIDENCE_KEYS = ["window", "cause", "operator", "noun", "name"]
-# OS calls in which a thread only sleeps until it has something to do
-IDLE_WAITS = r"^(p?poll|p?select|epoll_p?wait|pthread_cond_\w*wait|sem_\w*wait|futex|\w*sleep|accept4?|sigtimedwait)$"
-HOST_KINDS = (CPU_SAMPLES, OS_CALLS, PROFILER_WORK)  # what says which host code ran
-
-
-def with_files_and_transports(trace: Trace, scans: pl.DataFrame) -> pl.DataFrame:
-    """Scans with their `file`, the `bytes` that they read, and the `transport` of their reads or else of their path."""
-    reads = trace.transfers.filter(write=False)
-    by_scan = reads.group_by(row="scan_row").agg(pl.sum("bytes"), pl.max("transport"))
-    scans = attach(scans, by_scan, ["row"]).with_columns(trace.pointed_to("file").cast(pl.String))
-    by_path = pl.when(pl.col("file").str.contains(REMOTE_PATH)).then(pl.lit("remote"))
-    return scans.with_columns(pl.col("bytes").fill_null(0), transport=pl.coalesce("transport", by_path))
-
-
-def evidence_of(events: pl.DataFrame, noun: str, name: pl.Expr) -> pl.DataFrame:
-    """Some events summed by `window cause operator noun name thread_key`: `count time_ns max_ns`, and more.
-
-    Those are the EVIDENCE_MEASURES. One that the events have no column for is 0.
-    """
-    defaults = {column: pl.lit(0, pl.Int64) for measure in EVIDENCE_MEASURES for column in measure.of}
-    defaults |= {"count": pl.lit(1, pl.Int64), "duration_ns": length()}
-    lacking = {column: value for column, value in defaults.items() if column not in events}
-    thread_key = ThreadAxis.thread_key() if "thread" in events else pl.lit(-1, pl.Int64)
-    filled = events.lazy().with_columns(**lacking, name=name, thread_key=thread_key)
-    sums = summed(filled, ["window", "cause", "operator", "name", "thread_key"], EVIDENCE_MEASURES)
-    return sums.with_columns(pl.col("operator").cast(pl.Int32), noun=pl.lit(noun))
-
-
-STARTUP_CALL_NS = 100 * MS  # a first CUDA call that takes longer is CUDA starting up
-ONLY_ASKS = r"^cu(da)?(Module|Device|Driver|Runtime)?Get"  # such a call needs no context, and does not count as first
+def calling(calls: pl.DataFrame, pattern: str) -> pl.DataFrame:
+    """The CUDA calls or OS calls whose function matches a regular expression."""
+    names = [name for name in calls["function"].unique().drop_nulls() if re.search(pattern, name)]
+    return calls.filter(pl.col("function").is_in(names))
 
 
 @remembered
 def startup_calls(trace: Trace) -> pl.DataFrame:
-    """The `process`, `thread`, `start` and `end` of each call in which CUDA started up."""
+    """The `process thread start end function` of each call in which CUDA started up."""
     calls = trace.table(CUDA_CALLS).select("process", "thread", "start", "end", "function")
     is_long = length() > STARTUP_CALL_NS
     long_calls = calls.filter(is_long).collect()
     if not len(long_calls):
-        return long_calls.drop("function")
-    counts = calls.filter(is_long | ~is_function(ONLY_ASKS))
+        return long_calls
+    counts = calls.filter(is_long | ~pl.col("function").cast(pl.String).str.contains(ONLY_ASKS))
     firsts = counts.group_by("process").agg(pl.min("start")).collect()
-    return long_calls.join(firsts, on=["process", "start"], how="semi").drop("function")
+    return long_calls.join(firsts, on=["process", "start"], how="semi")
 
 
-def time_without_startup(trace: Trace) -> int:
-    """The length of the `working_stretch`, less that of the `startup_calls` in it."""
-    stretch = working_stretch(trace)
-    if trace.obstacle(CUDA_CALLS):
-        return stretch.duration
-    return stretch.duration - int(coverage_of(startup_calls(trace)).within(pl.DataFrame([stretch._asdict()])).item())
+def optional_table(trace: Trace, kind: Kind, during: Bounds | None = None) -> pl.LazyFrame:
+    """The events of a kind that is read on demand, or none if they cannot be read."""
+    if trace.obstacle(kind):
+        return kind.empty().cast(dict.fromkeys(kind.fields_of_type("process"), pl.Int64)).lazy()
+    return trace.table(kind, during)
 
 
-class CauseCoder:
-    """Gives a run's events the code of their `cause` and the number of their `operator`.
+def requests_of_tasks(tasks: pl.DataFrame, requests: pl.DataFrame) -> pl.Series:
+    """For each of kvikio's tasks, the place of the request that it is a part of. Requests have their scan's `deadline`.
 
-    Operators are numbered from 1, and 0 is none.
+    A task's payload numbers its request, but a request does not have that number. They are served in order, so each
+    number goes to the earliest free request that can be its own. Failing that, a task goes to the latest request.
+    """
+    numbered = tasks.drop_nulls("payload").filter(pl.col("payload").n_unique().over("owner") > 1)
+    groups = grouped(numbered, ["owner", "payload"], start=pl.min("start"), end=pl.max("end"))
+    waiting: dict[int, deque[tuple[int, int, int]]] = defaultdict(deque)
+    for place, (owner, start, deadline) in enumerate(requests.select("owner", "start", "deadline").iter_rows()):
+        waiting[owner].append((place, start, deadline))
+    places: list[int | None] = []
+    for owner, _, start, end in groups.iter_rows():
+        queue = waiting[owner]
+        while queue and queue[0][1] <= start and queue[0][2] < end:
+            queue.popleft()  # its scan was over too soon: the request was so small that it had no task
+        places.append(queue.popleft()[0] if queue and queue[0][1] <= start else None)
+    groups = groups.select("owner", "payload", request=pl.Series(places, dtype=pl.UInt32))
+    latest = last_before(requests, "start", tasks, "start", by="owner")
+    return attach(tasks, groups, ["owner", "payload"])["request"].fill_null(latest)
+
+
+def with_requests(ranges: pl.DataFrame) -> pl.DataFrame:
+    """Coded ranges, where each of kvikio's tasks has the `request_row` that it serves, and that request's cause."""
+    thread = pl.struct("process", "thread").rle_id()
+    outermost_end = pl.when("is_work").then("end").cum_max().over(thread)
+    deadline = pl.when(outermost_end > pl.col("end")).then(outermost_end).otherwise(FOREVER)
+    placed = ranges.with_columns(owner=pl.col("process").rank("dense"), deadline=deadline)
+    tasks = placed.filter(sort="task")
+    requests = placed.filter(sort="request").sort("start")
+    served = requests.select(pl.col("row", "cause").gather(requests_of_tasks(tasks, requests)))
+    links = tasks.select("row", request_row=served["row"], request_cause=served["cause"])
+    return attach(ranges, links, ["row"]).with_columns(cause=pl.coalesce("request_cause", "cause"))
+
+
+def is_work(trace: Trace) -> pl.Expr:
+    """Whether a row of `RANGES`, in their order, shows a thread at work. That holds for any domain, whatever the rules.
+
+    A window, ExecuteIR and any range of the user's around them do not, as their thread only waits for the others.
+    """
+    frames = pl.concat([trace.landmarks, trace.under(Rules()).landmarks])
+    frames = frames.filter((pl.col("role") == "window") | has_label(OPERATOR_DOMAIN, EXECUTION_LABEL))
+    is_frame = pl.col("row").is_in(frames["row"].to_list())
+    next_frame_end = pl.when(is_frame).then("end").backward_fill().over("process", "thread")
+    holds_a_frame = (next_frame_end < pl.col("end")) & (pl.col("domain") != OPERATOR_DOMAIN)
+    is_wrapper = pl.col("is_wrapper") | pl.col("label").str.contains(KNOWN_WRAPPER_LABEL)
+    says_nothing = pl.col("is_poll") | is_wrapper | (pl.col("domain") == GIL_DOMAIN) | (length() <= 0)
+    return ~is_frame & ~holds_a_frame.fill_null(False) & ~says_nothing
+
+
+def range_sort(rules: Rules) -> pl.Expr:
+    """What a range is to the graph, if it is anything special."""
+    sorts = {
+        "task": is_task(rules),
+        "request": (pl.col("domain") == rules.kvikio_domain) & pl.col("label").str.contains(REQUEST_LABEL),
+        "pack": has_shuffle_label(PACK_LABEL),
+        "unpack": has_shuffle_label(UNPACK_LABEL),
+    }
+    return label_of(sorts)
+
+
+def copy_name() -> pl.Expr:
+    """`HtoD, pageable`."""
+    return pl.concat_str("direction", "memory", separator=", ", ignore_nulls=True)
+
+
+class Coder:
+    """Gives a run's events the code of their `cause`, the number of their `operator`, and a `name`.
+
+    Operators are numbered from 1, and 0 is none. `ranges` has all those that have a cause or show work.
     """
 
     def __init__(self, trace: Trace) -> None:
@@ -9574,971 +8445,1635 @@ class CauseCoder:
         self.operator_names = trace.operators["operator"].unique().sort()
         numbers = self.operator_names.search_sorted(trace.operators["operator"]) + 1
         self.operator_numbers = trace.by_range(trace.operators, pl.lit(numbers).cast(pl.Int32))
-        spills = trace.table(RANGES).filter("is_spill", ~pl.col("crossed")).collect()
-        self.spills = ThreadAxis(spills.sort("process", "thread", "row"))
+        self.kernel_names = spoken_kernels(trace)["name"].cast(pl.Categorical)
+        ranges = trace.table(RANGES).filter(~pl.col("crossed")).collect()
+        self.spills = ThreadAxis(ranges.filter("is_spill").sort("process", "thread", "row"))
+        coded = ranges.lazy().select(
+            *("row", "process", "thread", "start", "end", "payload", self.operator_at("row")),
+            cause=range_cause(trace.rules),
+            name=short_label().cast(pl.Categorical),
+            sort=range_sort(trace.rules),
+            is_work=is_work(trace),
+        )
+        self.ranges = with_requests(coded.filter(pl.col("is_work") | pl.col("cause").is_not_null()).collect())
         self.startup = startup_calls(trace)
+        self.loads = trace.table(LOADS).collect()
+        to_host = trace.table(COPIES).filter(pl.col("direction").is_in(["DtoH", "AtoH"])).drop_nulls("thread")
+        self.read_backs = to_host.select("process", "thread", "launch", transfer="start").collect().sort("launch")
 
     def operator_at(self, row: str) -> pl.Expr:
         return pl.lit(self.operator_numbers).gather(pl.col(row)).fill_null(0).alias("operator")
 
-    def operator_name(self, number: pl.Expr) -> pl.Expr:
-        return pl.lit(self.operator_names.clear(1).append(self.operator_names)).gather(number)
+    def named(self, rows: pl.DataFrame) -> pl.DataFrame:
+        """Rows with names in place of the code of their `cause` and the number of their `operator`."""
+        operators = pl.lit(self.operator_names.clear(1).append(self.operator_names))
+        return plain_text(rows).with_columns(cause=cause_name(pl.col("cause")), operator=operators.gather("operator"))
 
-    def with_cause(self, events: pl.DataFrame, anchor: str, cause: pl.Expr) -> pl.DataFrame:
-        """The events with their `cause` and `operator`. All that begins in a spill is part of it, except a wait."""
-        if len(self.spills.start):
-            spilling = pl.lit(pl.Series(self.spills.holds(events, anchor))) & (cause != CAUSE_CODES[WAITING])
-            cause = pl.when(spilling).then(cause_code("spill")).otherwise(cause)
-        return events.with_columns(self.operator_at("operator_row"), cause=cause)
+    def calls(self, during: Bounds) -> pl.DataFrame:
+        calls = self.trace.table(CUDA_CALLS, during).drop("operator_row", "call_row", "load_ns")
+        cause = call_cause()
+        for process, start in self.startup.select("process", "start").rows():
+            cause = pl.when(process=process, start=start).then(cause_code("startup")).otherwise(cause)
+        return calls.with_columns(cause=cause).collect()
 
-    def coded_ranges(self, during: Bounds | None = None) -> pl.LazyFrame:
-        """The ranges that have a cause. Only an operator has an `operator`."""
-        ranges = self.trace.table(RANGES, during).filter(~pl.col("crossed"))
-        return ranges.with_columns(self.operator_at("row"), cause=range_cause(self.trace.rules)).drop_nulls("cause")
+    def jobs(self, during: Bounds) -> pl.DataFrame:
+        """The kernels and copies, with the `engine` that runs each, and the share of it that they `need`."""
+        keys = ["process", "thread", "launch", "device", "stream", "start", "end"]
+        columns = [*map(pl.col, keys), self.operator_at("operator_row")]
+        kernel = pl.lit(self.kernel_names).gather("name_row")
+        need = (known_blocks() / sm_count(self.trace)).clip(upper_bound=1).fill_null(1)
+        kernels = self.trace.table(KERNELS, during)
+        kernels = kernels.select(*columns, "name_row", cause=cause_code("kernel"), name=kernel, engine=0, need=need)
+        is_migration = pl.col("direction").str.starts_with("unified")
+        copies = self.trace.table(COPIES, during).select(
+            *columns,
+            cause=pl.when(is_migration).then(cause_code("migration")).otherwise(cause_code("copy")),
+            name=copy_name().cast(pl.Categorical),
+            engine=pl.col("direction").fill_null("").rank("dense").cast(pl.Int32),
+            need=1.0,
+            is_pageable=(pl.col("memory") == "pageable") & (pl.col("direction") != "memset"),
+        )
+        jobs = pl.concat([kernels, copies], how="diagonal_relaxed").collect()
+        if not len(self.spills.start):
+            return jobs
+        is_spill = pl.Series(self.spills.holds(jobs, "launch"))
+        return jobs.with_columns(cause=pl.when(is_spill).then(cause_code("spill")).otherwise("cause"))
 
-    def coded_calls(self, calls: pl.DataFrame) -> pl.DataFrame:
-        """The `call_pieces` of some CUDA calls."""
-        pieces = self.with_cause(call_pieces(self.trace, calls), "start", call_cause())
-        if not len(self.startup):
-            return pieces
-        starting_up = pl.Series(ThreadAxis(self.startup.sort("process")).holds(pieces, "start"))
-        return pieces.with_columns(cause=pl.when(starting_up).then(cause_code("startup")).otherwise("cause"))
-
-
-class CauseEvents(CauseCoder):
-    """All of a run's ranges, CUDA calls and GPU work, each with its `cause` and its `operator`.
-
-    Making this also sums the `evidence`, while names are at hand, and keeps only the few columns that `thread_causes`
-    and `active_times` need.
-    """
-
-    def __init__(self, trace: Trace) -> None:
-        super().__init__(trace)
-        self.stretch = working_stretch(trace) if trace.is_whole_capture else None
-        self.evidence: list[pl.DataFrame] = []
-        self.unexplained_calls: list[pl.DataFrame] = []  # waits, and calls during start-up or shut-down
-        self.running: dict[int, Coverage] = {}
-        self.ranges = self.read_ranges()
-        self.kernels = self.read_kernels()
-        self.copies = self.read_copies()
-        self.calls = self.read_calls()
-
-    def after_startup(self, events: pl.DataFrame) -> pl.DataFrame:
-        """Host events, less their `startup_ns` outside the working stretch. One that is all outside has no count."""
-        if self.stretch is None:
-            return events
-        inside = pl.col("end").clip(*self.stretch) - pl.col("start").clip(*self.stretch)
-        is_outside = (pl.col("end") < self.stretch.start) | (pl.col("start") > self.stretch.end)
-        count = pl.col("count") if "count" in events else pl.lit(1)
-        return events.with_columns(duration_ns=inside, startup_ns=length() - inside, count=count * ~is_outside)
-
-    def kernels_running(self, process: int) -> Coverage:
-        if process not in self.running:
-            kernels = self.kernels.lazy().filter(process=process).select("start", "end")
-            self.running[process] = Coverage(kernels.collect())
-        return self.running[process]
-
-    def read_ranges(self) -> pl.DataFrame:
-        """The ranges that have a cause: `row process thread start end cause operator`. It adds to the evidence."""
-        trace = self.trace
-        columns = ["row", "process", "thread", "start", "end", "cause"]
-        ranges = self.coded_ranges().select(*columns, "operator", "domain", "label", "file_row")
-        in_order = ranges.collect().sort("process", "thread", "row")
-        axis = ThreadAxis(in_order)
-        located = trace.windows.locate(in_order).with_columns(operator=innermost_operators(in_order, axis, axis.start))
-        located = self.after_startup(located)
-        self.evidence.append(evidence_of(located.filter(~is_scan(trace.rules)), "range", short_label()))
-        self.add_scan_evidence(located.filter(is_scan(trace.rules)))
-        return in_order.select(*columns, "operator").sort("start")
-
-    def add_scan_evidence(self, scans: pl.DataFrame) -> None:
-        """Add the scans to the evidence twice, by their file and by their transport, and then kvikio's writes."""
-        scans = with_files_and_transports(self.trace, scans)
-        self.evidence.append(evidence_of(scans.drop_nulls("file"), "file", pl.col("file")))
-        self.evidence.append(evidence_of(scans, "scan", pl.col("transport")))
-        writes = self.trace.transfers.filter(write=True).with_columns(pl.col("bytes").fill_null(0))
-        writes = writes.with_columns(self.operator_at("operator_row"), cause=cause_code("scan"))
-        self.evidence.append(evidence_of(writes, "write", pl.col("transport")))
-
-    def read_kernels(self) -> pl.DataFrame:
-        """The kernels: `process device start end cause operator`, by start. They are added to the evidence too.
-
-        There, a launch with fewer blocks than its GPU has SMs counts both as a `kernel` and as a `small kernel`.
-        """
-        functor = pl.lit(spoken_kernels(self.trace)["name"].cast(pl.Categorical)).gather(pl.col("name_row"))
-        columns = ["process", "device", "start", "end"]
-        parts = []
-        for_evidence = ["thread", "launch", "operator_row", "window", "name_row", "blocks"]
-        for batch in self.trace.batches(KERNELS, columns + for_evidence):
-            kernels = self.with_cause(batch, "launch", cause_code("kernel")).drop("thread")
-            with_sizes = kernels.with_columns(blocks=known_blocks(), sms=sm_count(self.trace))
-            small = with_sizes.filter(pl.col("blocks") < pl.col("sms"))
-            self.evidence.append(evidence_of(kernels.drop("blocks"), "kernel", functor))
-            self.evidence.append(evidence_of(small, "small kernel", functor))
-            parts.append(kernels.select(*columns, "cause", "operator"))
-        return by_start(pl.concat(parts))
-
-    def read_copies(self) -> pl.DataFrame:
-        """The copies and memsets, in the form of `read_kernels`. It adds to the evidence, and sets `read_backs`."""
-        keys = "process thread device start end launch operator_row window direction memory reason bytes count"
-        copies = self.with_cause(self.trace.events(COPIES, keys.split()).collect(), "launch", copy_cause())
-        name = pl.concat_str("direction", pl.coalesce("reason", "memory"), separator=", ", ignore_nulls=True)
-        for (process,), process_copies in copies.drop("thread").group_by("process"):
-            exposed = length() - self.kernels_running(process).within(process_copies)
-            self.evidence.append(evidence_of(process_copies.with_columns(exposed_ns=exposed), "copy", name))
-        to_host = copies.filter(pl.col("direction").is_in(["DtoH", "AtoH"]), pl.col("thread").is_not_null())
-        self.read_backs = to_host.select("process", "thread", "launch", transfer_start="start").sort("launch")
-        return by_start(copies.select("process", "device", "start", "end", "cause", "operator"))
-
-    def read_back_waits(self, calls: pl.DataFrame) -> pl.DataFrame:
+    def read_back_waits(self, calls: pl.DataFrame, jobs: pl.DataFrame) -> pl.DataFrame:
         """The parts of some calls in which a copy to the host has not begun, as a kernel of its process is running."""
-        copying = calls.filter(kind="copy").sort("start")
-        with_transfers = copying.join_asof(
-            self.read_backs,
-            left_on="start",
-            right_on="launch",
-            by=["process", "thread"],
-            strategy="forward",
-            check_sortedness=False,
+        place = ["process", "thread"]
+        copying = by_start(calls.filter(kind="copy")).join_asof(
+            self.read_backs, left_on="start", right_on="launch", by=place, strategy="forward", check_sortedness=False
         )
-        reading_back = with_transfers.filter(pl.col("launch") < pl.col("end"))
-        until_transfer = pl.min_horizontal("end", "transfer_start")
-        before_transfer = reading_back.with_columns(end=until_transfer).select(calls.columns)
+        held = copying.filter(pl.col("launch") < pl.col("end"))
+        held = held.select(*place, "start", end=pl.min_horizontal("end", "transfer"))
         waits = [
-            self.kernels_running(process).inverse.gaps_in(spans).select(calls.columns).collect()
-            for (process,), spans in before_transfer.group_by("process")
+            coverage_of(jobs.filter(process=process, engine=0)).inverse.gaps_in(spans).select(held.columns).collect()
+            for (process,), spans in held.group_by("process")
         ]
-        return pl.concat([calls.clear(), *waits]).with_columns(cause=cause_code(WAITING))
-
-    def read_calls(self) -> pl.DataFrame:
-        """The CUDA calls: `process thread start end cause`, by start. It adds to the evidence."""
-        columns = ["process", "thread", "start", "end"]
-        parts = []
-        for_evidence = ["operator_row", "window", "function", "kind", "load_ns"]
-        for batch in self.trace.batches(CUDA_CALLS, columns + for_evidence):
-            calls = self.coded_calls(batch).with_row_index("piece")
-            waits = self.read_back_waits(calls)
-            self.add_call_evidence(calls, waits)
-            parts += [part.select(*columns, "cause") for part in (calls, waits)]
-            unexplained = has_cause(WAITING)
-            if self.stretch:
-                unexplained |= (pl.col("start") < self.stretch.start) | (pl.col("end") > self.stretch.end)
-            self.unexplained_calls.append(calls.filter(unexplained).select(*columns, "operator", name="function"))
-        return by_start(pl.concat(parts))
-
-    def add_call_evidence(self, calls: pl.DataFrame, waits: pl.DataFrame) -> None:
-        waited = sums_by(waits["piece"].to_numpy(), lengths_of(waits), len(calls))
-        calls = calls.with_columns(waited_ns=waited, duration_ns=length())
-        calls = self.after_startup(calls.filter(~has_cause(WAITING)))
-        calls = calls.with_columns((pl.col("duration_ns") - pl.col("waited_ns")).clip(lower_bound=0))
-        is_loading = (pl.col("kind") == "load") & (pl.col("count") == 0) & (pl.col("duration_ns") > 0)
-        self.evidence.append(evidence_of(calls.filter(~is_loading), "call", pl.col("function")))
-        self.evidence.append(evidence_of(calls.filter(is_loading), "loading", pl.col("function")))
-
-    def host_activity(self, kinds: Sequence[str]) -> pl.DataFrame:
-        """What can explain host, untraced and start-up time: `process thread start end operator noun name`, by start.
-
-        `kinds` names those of HOST_KINDS that can be read. A CPU sample lasts 1 ns.
-        """
-        trace = self.trace
-        place = ["process", "thread", "start", "end"]
-        parts = [pl.concat(self.unexplained_calls).lazy().with_columns(noun=pl.lit("call"))]
-
-        def add(events: pl.LazyFrame, noun: str, name: pl.Expr) -> None:
-            parts.append(events.select(*place, self.operator_at("operator_row"), name=name, noun=pl.lit(noun)))
-
-        if CPU_SAMPLES.name in kinds:
-            samples = plain_text(trace.table(CPU_SAMPLES)).with_columns(start="time", end=pl.col("time") + 1)
-            has_symbol = ~pl.col("function").str.starts_with("(no symbol")
-            function_and_module = pl.format("{} ({})", "function", spoken_module())
-            add(samples, "sample", pl.when(has_symbol).then(function_and_module).otherwise(spoken_module()))
-        if OS_CALLS.name in kinds:
-            add(trace.table(OS_CALLS), "os call", pl.col("function"))
-        if PROFILER_WORK.name in kinds:
-            add(trace.table(PROFILER_WORK), "profiler", pl.lit("profiler"))
-        if trace.domains[GIL_DOMAIN]:
-            holds = trace.table(RANGES).filter(has_label(GIL_DOMAIN, GIL_HOLD_LABEL)).select(place).collect()
-            in_order = self.ranges.sort("process", "thread", "row")
-            axis = ThreadAxis(in_order)
-            middles = axis.place(holds.with_columns(middle=pl.col("start") + length() // 2), "middle")
-            holds = holds.with_columns(operator=innermost_operators(in_order, axis, middles))
-            holder = pl.coalesce(self.operator_name(pl.col("operator")), pl.format("thread {}", "thread"))
-            parts.append(holds.lazy().with_columns(name=holder, noun=pl.lit("gil holder")))
-        activity = pl.concat([part.with_columns(pl.col("name").cast(pl.String)) for part in parts], how="diagonal")
-        return activity.with_columns(in_background=in_background(trace)).collect().sort("start")
+        return pl.concat([held.clear(), *waits])
 
 
-def in_background(trace: Trace) -> pl.Expr:
-    """Whether a row of host activity is a sleep on a thread that does not drive the run, and so explains nothing."""
-    window_threads = trace.windows.occurrences.select(ThreadAxis.thread_key().unique()).to_series().to_list()
-    is_main_thread = pl.col("thread") == pl.col("process") % PID_STRIDE
-    drives_the_run = ThreadAxis.thread_key().is_in(window_threads) | is_main_thread
-    return (pl.col("noun") == "os call") & pl.col("name").str.contains(IDLE_WAITS) & ~drives_the_run
+class Events:
+    """The coded events of some spans, clipped to them: `ranges`, `calls`, `os_calls` and `jobs`.
 
-
-def activity_evidence(activity: pl.DataFrame, cause: str, overlap_ns: pl.Series) -> pl.DataFrame:
-    """The `host_activity` during a cause, as rows of `evidence_of`. `overlap_ns` is how much of each row is during it.
-
-    CPU samples also get a total, under the noun `all samples`. The operator is 0, for none, unless the cause is `host`.
+    Each has its `scope`, its `team`, which is one process in that scope, and its `lane`, which is one thread of that.
+    Host events are sorted by lane. The lanes lie one after another on one axis, so that one search serves them all.
     """
-    rows = activity.with_columns(duration_ns=overlap_ns, cause=cause_code(cause)).filter(pl.col("duration_ns") > 0)
-    if CAUSES[cause].evidence != Evidence.FILLERS or not CAUSES[cause].has_operators:  # it is not that thread's own
-        rows = rows.with_columns(operator=0)
-    parts = [evidence_of(rows.filter(noun="sample"), "all samples", pl.lit(""))]
-    parts += [evidence_of(part, str(noun), pl.col("name")) for (noun,), part in rows.group_by("noun")]
-    return pl.concat(parts)
 
-
-def evidence_on_fillers(
-    activity: pl.DataFrame, windows: pl.DataFrame, stretches: pl.DataFrame
-) -> Iterator[pl.DataFrame]:
-    """Evidence on what fills the `host`, `gil` and `untraced` time among some stretches."""
-    pairs = overlaps(activity, windows)
-    window = windows["window"].gather(pairs["right"])
-    activity = activity[pairs["left"]].with_columns(pairs["start"], pairs["end"], window)
-
-    def overlap_on_thread(rows: pl.DataFrame, spans: pl.DataFrame) -> pl.Series:
-        axis = ThreadAxis(spans)
-        return Coverage(axis.spans(spans)).within(axis.spans(rows))
-
-    if len(foreground := activity.filter(~pl.col("in_background"))):
-        untraced = coverage_of(stretches.filter(has_cause("untraced")))
-        yield activity_evidence(foreground, "untraced", untraced.within(foreground))
-    if len(outside_cuda := activity.filter(pl.col("noun") != "call")):
-        yield activity_evidence(
-            outside_cuda, "host", overlap_on_thread(outside_cuda, stretches.filter(has_cause("host")))
+    def __init__(self, coder: Coder, spans: pl.DataFrame) -> None:
+        self.spans = spans
+        self.width = int(lengths_of(spans).max()) + 2  # of a lane
+        self.gap_cause = cause_code("untraced" if spans["window"].count() else "script")
+        self.processes = pl.Series(sorted({*coder.trace.processes, *coder.trace.cuda}) or [0], dtype=pl.Int64)
+        bounds = bounds_of(spans)
+        calls = coder.calls(bounds)
+        jobs = coder.jobs(bounds)
+        os_calls = optional_table(coder.trace, OS_CALLS, bounds).drop("operator_row", "call_row").collect()
+        ranges = reaching(coder.ranges.lazy(), spans).collect()
+        on_host = (ranges, calls, os_calls, coder.loads, coder.read_back_waits(calls, jobs))
+        jobs, *tables = map(self.in_scopes, (by_start(jobs), *on_host))
+        keys = pl.concat(table["thread_key"].unique() for table in (jobs, *tables)).unique().sort()
+        if self.width * (len(keys) + jobs.n_unique(["team", "stream"])) >= FOREVER:
+            raise CprError("this stretch has too many threads and streams for its length; choose a part with --time")
+        team = keys // 2**ThreadAxis.THREAD_BITS
+        self.lanes = pl.DataFrame({"team": team, "thread": keys % 2**ThreadAxis.THREAD_BITS}).with_columns(
+            scope=team // len(self.processes), process=self.processes.gather(team % len(self.processes))
         )
-    if len(holders := activity.filter(noun="gil holder")):
-        # A process has one GIL, so holds are matched to waits across all of its threads.
-        waits = stretches.filter(has_cause("gil")).with_columns(thread=0)
-        yield activity_evidence(holders, "gil", overlap_on_thread(holders.with_columns(thread=0), waits))
+        self.jobs = self.with_lanes(jobs, keys)
+        by_lane = (in_order_of(self.with_lanes(table, keys), "lane") for table in tables)
+        self.ranges, self.calls, self.os_calls, loads, read_backs = by_lane
+        self.loading = Pieces.union_of(*self.on_axis(loads))
+        self.reading_back = Pieces.union_of(*self.on_axis(read_backs))
+
+    def in_scopes(self, events: pl.DataFrame) -> pl.DataFrame:
+        """The events of each scope, in their order. One `is_cut` if it outlasts its scope."""
+        pairs = overlaps(self.spans, events.select("start", end=pl.max_horizontal("end", pl.col("start") + 1)))
+        pairs = in_order_of(pairs, "right")
+        origin, limit = (self.spans[time].gather(pairs["left"]) for time in ("start", "end"))
+        events = events[pairs["right"]]
+        team = pairs["left"].cast(pl.Int64) * len(self.processes) + self.processes.search_sorted(events["process"])
+        events = events.with_columns(
+            pl.col("start", "end").clip(origin, limit) - origin,
+            pl.col("^launch$") - origin,
+            scope=pairs["left"],
+            team=team,
+            thread_key=team * 2**ThreadAxis.THREAD_BITS + pl.col("thread").fill_null(0),
+            is_cut=pl.col("end") > limit,
+        )
+        if "left_out" in self.spans:
+            left_out = self.spans.select(process="left_out").with_row_index("scope")
+            left_out = left_out.explode("process", empty_as_null=False)
+            return events.join(left_out, on=["scope", "process"], how="anti", maintain_order="left")
+        return events
+
+    @staticmethod
+    def with_lanes(events: pl.DataFrame, thread_keys: pl.Series) -> pl.DataFrame:
+        return events.with_columns(lane=thread_keys.search_sorted(events["thread_key"])).drop("thread_key", "thread")
+
+    def places(self, rows: pl.DataFrame, time: str) -> Array:
+        """Where one time of each row lies on the axis."""
+        return np.asarray(rows["lane"].to_numpy().astype(np.int64) * self.width + rows[time].to_numpy())
+
+    def on_axis(self, rows: pl.DataFrame, start: str = "start", end: str = "end") -> Pieces:
+        return Pieces(self.places(rows, start), self.places(rows, end))
+
+    @cached_property
+    def range_stretches(self) -> tuple[Array, Array, Array]:
+        """The edges of the ranges on the axis. From each edge on: the range whose cause wins, and the operator."""
+        spans = self.on_axis(self.ranges)
+        edges = np.sort(np.concatenate([[-1], *spans]))
+        causes = self.ranges["cause"].fill_null(CAUSE_CODES[NO_CAUSE]).to_numpy()
+        winners = np.full(len(edges), -1)
+        for code in np.unique(causes)[::-1]:  # the one that wins is written last
+            rows = spans.innermost(causes == code, edges)
+            winners = np.where(rows >= 0, rows, winners)
+        operators = self.ranges["operator"].to_numpy()
+        return edges, winners, np.append(operators, [0])[spans.innermost(operators > 0, edges)].astype(np.int32)
+
+    def causes_at(self, places: Array) -> pl.DataFrame:
+        """The `cause`, `operator` and `name` of what a thread is doing at each of some places on the axis."""
+
+        def causes_of(events: pl.DataFrame) -> Array:
+            return np.append(events["cause"].fill_null(CAUSE_CODES[NO_CAUSE]), [CAUSE_CODES[NO_CAUSE]]).astype(np.int8)
+
+        edges, winners, operators = self.range_stretches
+        stretch = np.searchsorted(edges, places, side="right") - 1
+        of_range = causes_of(self.ranges)[winners][stretch]
+        call = self.on_axis(self.calls).holding(places)
+        of_call = causes_of(self.calls)[call]
+        for parts, cause in ((self.loading, "load"), (self.reading_back, WAITING)):
+            if len(parts.starts):
+                is_in_part = (parts.holding(places) >= 0) & (call >= 0) & (of_call != CAUSE_CODES["startup"])
+                of_call[is_in_part] = CAUSE_CODES[cause]
+        event = np.where(of_call < of_range, call + len(self.ranges), winners[stretch])
+        names = pl.concat([self.ranges["name"], self.calls["function"]], rechunk=True).gather(row_numbers(event))
+        return pl.DataFrame({"cause": np.minimum(of_call, of_range), "operator": operators[stretch], "name": names})
+
+    def stretches(self, *more_layers: Pieces) -> Pieces:
+        """The threads' time on the axis, cut wherever a cause can change, and at the edges of some more intervals."""
+        layers = (self.on_axis(self.ranges), self.on_axis(self.calls), self.loading, self.reading_back, *more_layers)
+        edges = np.sort(np.concatenate([times for layer in layers for times in layer]), kind="stable")
+        is_kept = np.diff(edges) > 0
+        return Pieces(edges[:-1][is_kept], edges[1:][is_kept])
 
 
-def sampling_period(trace: Trace) -> int:
-    """The usual time between two CPU samples of a running thread, which is the time that one stands for."""
-    between = pl.col("time").diff().over("process", "thread")
-    return round(trace.table(CPU_SAMPLES).select(between.quantile(0.25)).collect().item() or 0)
+def has_no_cause() -> pl.Expr:
+    return has_cause(NO_CAUSE) | has_cause(WAITING)
 
 
-def finished_evidence(events: CauseEvents, parts: Iterable[pl.DataFrame]) -> pl.DataFrame:
-    """The evidence with names in place of codes, for each operator and also for each whole cause."""
-    is_anything = pl.col("time_ns") + pl.col("count") + pl.col("startup_ns") > 0
-    by_thread = pl.concat(parts, how="diagonal_relaxed").filter(is_anything)
-    is_samples = pl.col("noun").is_in(["sample", "all samples"])
-    if by_thread.select(is_samples.any()).item():
-        sampled_time = pl.col("count") * sampling_period(events.trace)
-        by_thread = by_thread.with_columns(time_ns=pl.when(is_samples).then(sampled_time).otherwise("time_ns"))
-    measures = [*map(of_sums, EVIDENCE_MEASURES), THREADS]
-    levels = [
-        summed(by_thread, EVIDENCE_KEYS, measures).with_columns(by_operator=True),
-        summed(by_thread.with_columns(operator=0), EVIDENCE_KEYS, measures).with_columns(by_operator=False),
-    ]
-    rows = pl.concat(levels, how="vertical_relaxed")
-    return rows.with_columns(cause=cause_name(pl.col("cause")), operator=events.operator_name(pl.col("operator")))
+def has_range_cause() -> pl.Expr:
+    return pl.col("cause").is_in([CAUSE_CODES[name] for name, cause in CAUSES.items() if cause.in_range])
 
 
-# ---- Causes: what removing each would save
-
-
-class SliceSums(NamedTuple):
-    activity: pl.DataFrame  # `active_times`, `of` each cause, each cause in an operator, each GPU and each process
-    evidence: list[pl.DataFrame]
-
-
-def sum_slice(windows: pl.DataFrame, has_ranks: bool, part: TimeSlice) -> SliceSums | None:
-    """How long each cause is active in one slice of time. None if no window reaches into it."""
-    windows = windows.select("window", pl.col("start", "end").clip(part.start, part.end)).filter(length() > 0)
-    if not len(windows):
-        return None
-    bounds = bounds_of(windows)
-    on_threads = thread_causes(part.events["ranges"], part.events["calls"])
-    traced = pl.concat([on_threads, part.events["kernels"], part.events["copies"]], how="diagonal")
-    traced = traced.with_columns(pl.col("start", "end").clip(*bounds)).filter(length() > 0)
-    covered = Pieces.union_of(traced["start"].to_numpy(), traced["end"].to_numpy())
-    gaps = {"start": np.append([bounds.start], covered.ends), "end": np.append(covered.starts, [bounds.end])}
-    untraced = pl.DataFrame(gaps)
-    stretches = pl.concat([traced, untraced.with_columns(cause=cause_code("untraced"), operator=0)], how="diagonal")
-    activity = {
-        "cause": active_times(stretches, windows, pl.col("cause")),
-        "operator": active_times(stretches, windows, pl.col("operator") * len(CAUSE_CODES) + pl.col("cause")),
-        "device": active_times(traced.filter(has_cause("kernel")), windows, pl.col("device")),
-    }
-    if has_ranks:
-        activity["process"] = active_times(traced, windows, pl.col("process"))
-    return SliceSums(
-        pl.concat(times.with_columns(of=pl.lit(name)) for name, times in activity.items()),
-        list(evidence_on_fillers(part.events["host activity"], windows, stretches)),
-    )
-
-
-def cause_bounds(events: CauseEvents, activity: pl.DataFrame, windows: pl.DataFrame) -> pl.DataFrame:
-    """The rows of `gain_bounds` for the causes that threads and GPUs have."""
-    busiest = activity.filter(of="device").group_by("window").agg(busiest_gpu_ns=pl.max("active"))
-    rows = attach(activity.filter(pl.col("of").is_in(["cause", "operator"])), busiest, ["window"])
-    cause = cause_name(pl.col("group") % len(CAUSE_CODES))
-    window_ns = pl.lit(windows["end"] - windows["start"]).gather(pl.col("window"))
-    without_kernels = window_ns - pl.col("busiest_gpu_ns").fill_null(0)
-    slows_kernels = cause.is_in([name for name, declared in CAUSES.items() if declared.slows_kernels])
-    return rows.select(
-        "window",
-        "busiest_gpu_ns",
-        cause=cause,
-        operator=events.operator_name(pl.col("group") // len(CAUSE_CODES)),
-        by_operator=pl.col("of") == "operator",
-        active_ns="active",
-        at_least_ns="alone",
-        at_most_ns=pl.when(slows_kernels).then("active").otherwise(pl.min_horizontal("active", without_kernels)),
-    )
-
-
-def imbalances(activity: pl.DataFrame, windows: pl.DataFrame, ranks: pl.DataFrame) -> pl.DataFrame:
-    """A row of `gain_bounds` for each window with several ranks: `window cause at_least_ns at_most_ns`.
-
-    The upper bound is how much longer the busiest rank works, on the host or on its GPU, than the mean rank. `ranks`
-    has each process's span from its first operator to its last, which says in which windows it takes part.
-    """
-    pairs = overlaps(windows, ranks)
-    present = pairs.select(windows["window"].gather(pairs["left"]), group=ranks["process"].gather(pairs["right"]))
-    working = attach(present, activity.filter(of="process"), ["window", "group"])
-    working = working.with_columns(pl.col("active").fill_null(0))
-    excess = rounded(pl.max("active") - pl.mean("active"))
-    rows = working.filter(pl.len().over("window") > 1).group_by("window").agg(at_most_ns=excess)
-    return rows.with_columns(cause=pl.lit("imbalance"), at_least_ns=0)
-
-
-def startup_spans(trace: Trace, stretch: Bounds) -> pl.DataFrame:
-    """The capture's time before and after its working stretch."""
-    spans = {"start": [trace.bounds.start, stretch.end], "end": [stretch.start, trace.bounds.end]}
-    return pl.DataFrame(spans).filter(length() > 0)
-
-
-@remembered
-def cause_sums(trace: Trace, host_kinds: Sequence[str]) -> pl.DataFrame:
-    """The rows of both `gain_bounds` and `evidence`, from one pass over the events. Only the evidence has a `noun`."""
-    events = CauseEvents(trace)
-    windows = trace.windows.distinct
-    if events.stretch:
-        windows = windows.with_columns(pl.col("start", "end").clip(*events.stretch))
-    ranks = trace.rank_operators.group_by("process").agg(pl.min("start"), pl.max("end"))
-    host_activity = events.host_activity(host_kinds)
-    frames = {
-        "ranges": events.ranges,
-        "calls": events.calls,
-        "kernels": events.kernels,
-        "copies": events.copies,
-        "host activity": host_activity,
-    }
-    cuts = windows["start"].sort().gather_every(256).slice(1)  # each slice works on its groups times its windows
-    has_ranks = len(ranks) > 1
-    slices = list(filter(None, in_parallel(partial(sum_slice, windows, has_ranks), time_slices(frames, cuts))))
-    schema = {"window": pl.UInt32, "group": pl.Int64, "active": pl.Int64, "alone": pl.Int64, "of": pl.String}
-    activity = pl.concat([pl.DataFrame(schema=schema), *(part.activity for part in slices)])
-    activity = activity.group_by("window", "of", "group").sum()
-    found = [*events.evidence, *(rows for part in slices for rows in part.evidence)]
-
-    of_no_operator = [imbalances(activity, windows, ranks)]
-    if events.stretch and len(startup := startup_spans(trace, events.stretch)):
-        times = dict.fromkeys(("active_ns", "at_least_ns", "at_most_ns"), startup.select(length().sum()).item())
-        of_no_operator.append(windows.select("window", cause=pl.lit("startup"), **times))
-        foreground = host_activity.filter(~pl.col("in_background")).with_columns(window=pl.lit(0, pl.UInt32))
-        found.append(activity_evidence(foreground, "startup", Coverage(startup).within(foreground)))
-    parts = [cause_bounds(events, activity, windows), finished_evidence(events, found)]
-    parts += [rows.with_columns(by_operator=level) for rows in of_no_operator for level in (False, True)]
-    return pl.concat(parts, how="diagonal_relaxed")
-
-
-def readable_host_kinds(trace: Trace) -> list[str]:
-    return [kind.name for kind in HOST_KINDS if trace.recorded(kind) and not trace.obstacle(kind)]
-
-
-def gain_bounds(trace: Trace, by: Sequence[str]) -> pl.DataFrame:
-    """The least and the most that removing a `cause` would save: `at_least_ns` and `at_most_ns`.
-
-    There is a row for each cause in each window, and in each `operator` if that is among `by`.
-    `active_ns` is the length of the row's union. `busiest_gpu_ns` is the kernel time of the window's busiest GPU.
-    """
-    sums = cause_sums(trace, readable_host_kinds(trace))
-    rows = sums.filter(pl.col("noun").is_null(), by_operator="operator" in by)
-    return trace.windows.named(rows.select("window", "cause", "operator", *measure_keys(*GAIN_MEASURES)))
-
-
-def evidence(trace: Trace, by: Sequence[str]) -> pl.DataFrame:
-    """The events behind each row of `gain_bounds`, by `noun` and `name`: their EVIDENCE_MEASURES and `threads`."""
-    sums = cause_sums(trace, readable_host_kinds(trace))
-    rows = sums.filter(pl.col("noun").is_not_null(), by_operator="operator" in by)
-    return trace.windows.named(rows.select(*EVIDENCE_KEYS, *measure_keys(*EVIDENCE_MEASURES, THREADS)))
-
-
-# ---- The critical path, and what a speed-up would gain
-
-ALL_REPLAYED_UP_TO = 200_000  # events. With more, one iteration of each query stands for the others.
-BATCH_EVENTS = 1 << 20  # about as many as are read for one graph, unless one window has more
-PATH_STEPS = 1000  # to which a path is thinned for a page's chart
-
-
-GPU_DELAY = "(delay)"  # the name on a path of the time from when GPU work could start until it does
+BATCH_EVENTS = 1 << 19  # about as many as are coded at once, unless one span has more
+EVENT_BYTES = 260  # peak memory for each event of a batch, as measured by the benchmark
 
 
 def event_count(trace: Trace) -> int:
     return sum(facts.counts[name] for facts in trace.facts for name in ("ranges", "CUDA calls", "kernels", "copies"))
 
 
-def median_windows(windows: pl.DataFrame) -> pl.DataFrame:
-    """For each query among some windows, the one that is nearest to the median."""
-    return windows.sort("duration_ns", maintain_order=True).filter(
-        (pl.int_range(pl.len()) == pl.len() // 2).over("query")
-    )
+def batch_ns(trace: Trace) -> int:
+    """The time in which a run has BATCH_EVENTS, on average. They are taken to lie in a tenth of it at least."""
+    working_ns = max(covered_ns(capture_spans(trace)), covered_ns(trace.recordings) // 10, 1)
+    return max(working_ns * BATCH_EVENTS // max(event_count(trace), 1), 1)
 
 
-def replayed_windows(trace: Trace, windows: pl.DataFrame) -> pl.DataFrame:
-    """Those of some windows that are replayed, each with the `weight` that scales them to their query's mean time."""
-    mean_times = grouped(windows, ["query"], mean_ns=pl.mean("duration_ns"))
-    if event_count(trace) > ALL_REPLAYED_UP_TO:
-        windows = median_windows(windows)
-    weight = pl.col("mean_ns") / pl.sum("duration_ns").over("query")
-    return attach(windows, mean_times, ["query"]).with_columns(weight=weight).sort("window")
-
-
-def optional_table(trace: Trace, kind: Kind, during: Bounds | None = None) -> pl.LazyFrame:
-    """The events of a kind that is read on demand, or none if they cannot be read."""
-    return kind.empty().cast({"process": pl.Int64}).lazy() if trace.obstacle(kind) else trace.table(kind, during)
-
-
-def gpu_jobs(coder: CauseCoder, bounds: Bounds) -> pl.DataFrame:
-    """The kernels and copies in a stretch, with the `engine` that runs each, and the share of it that they `need`."""
+def on_events(coder: Coder, spans: pl.DataFrame, analysis: Callable[[Events], T]) -> list[T]:
+    """What an analysis gives for the events of each batch of some spans. A batch lies close together in time."""
     trace = coder.trace
-    keys = ["process", "thread", "launch", "device", "stream", "start", "end"]
-    kernels = trace.table(KERNELS, bounds).select(*keys, "operator_row", "name_row", "blocks").collect()
-    need = (known_blocks() / sm_count(trace)).clip(upper_bound=1).fill_null(1)
-    kernels = coder.with_cause(kernels, "launch", cause_code("kernel")).with_columns(engine=0, need=need)
-    copies = trace.table(COPIES, bounds).select(*keys, "operator_row", "direction").collect()
-    engine = pl.col("direction").fill_null("").rank("dense").cast(pl.Int32)
-    copies = coder.with_cause(copies, "launch", copy_cause()).with_columns(engine=engine, need=1.0)
-    jobs = pl.concat([kernels.drop("blocks"), copies], how="diagonal_relaxed")
-    return by_start(jobs.drop("operator_row"))
-
-
-def scope_events(coder: CauseCoder, windows: pl.DataFrame) -> ScopeEvents:
-    """What the graph of some windows is made from."""
-    trace = coder.trace
-    bounds = bounds_of(windows)
-    processes = pl.Series(sorted({*trace.processes, *trace.cuda}) or [0], dtype=pl.Int64)
-    in_windows_only = coverage_of(windows)
-
-    def in_scopes(events: pl.DataFrame) -> pl.DataFrame:
-        """The events of each window, clipped to it and counted from its start. `place` is its window and process."""
-        pairs = overlaps(windows, events.select("start", end=pl.max_horizontal("end", pl.col("start") + 1)))
-        pairs = pairs if pairs["right"].is_sorted() else pairs.sort("right")
-        origin, limit = (windows[time].gather(pairs["left"]) for time in ("start", "end"))
-        events = events[pairs["right"]]
-        times = [(pl.col(time).clip(origin, limit) - origin) for time in ("start", "end")]
-        place = pairs["left"].cast(pl.Int64) * len(processes) + processes.search_sorted(events["process"])
-        events = events.with_columns(*times, place=place, is_cut=(pl.col("end") > limit) & bool(trace.windows))
-        return events.with_columns(pl.col("launch") - origin) if "launch" in events else events
-
-    is_of_kvikio = pl.col("domain") == trace.rules.kvikio_domain
-    is_request = is_of_kvikio & pl.col("label").str.contains(r"Handle::p(read|write)\b")
-    on_thread = ["process", "thread", "start", "end"]
-    ranges = coder.coded_ranges(bounds).filter(pl.col("cause") != CAUSE_CODES[NO_CAUSE])
-    ranges = ranges.select(
-        *on_thread, "row", "cause", "operator", "payload", is_task=is_task(trace.rules), is_request=is_request
-    )
-    calls = trace.table(CUDA_CALLS, bounds).drop("call_row").collect()
-    calls = calls.filter(in_windows_only.within(calls.with_columns(end=pl.col("end") + 1)) > 0)
-    pieces = in_scopes(coder.coded_calls(calls).select(*on_thread, "cause"))
-    subjects = optional_table(trace, CALL_SUBJECTS).filter(
-        pl.col("correlation").is_between(calls["correlation"].min(), calls["correlation"].max())
-    )
-    calls = attach(coder.with_cause(calls, "start", call_cause()), subjects.collect(), ["process", "correlation"])
-    tables = {
-        "ranges": in_scopes(ranges.collect()),
-        "calls": in_scopes(calls.select(*on_thread, "kind", "function", "cause", "operator", "stream", "event")),
-        "os_calls": in_scopes(optional_table(trace, OS_CALLS, bounds).select(*on_thread, "function").collect()),
-        "work": in_scopes(gpu_jobs(coder, bounds)),
+    optional_table(trace, OS_CALLS)  # it is read now, before any thread needs it
+    period = batch_ns(trace)
+    keys = {
+        "period": pl.col("start") // period,
+        "turn": pl.int_range(pl.len()) // 512,
+        "gap": pl.col("window").is_null(),
     }
-    first_places = pl.int_range(len(windows), eager=True) * len(processes)  # so that every window has a scope
-    places = pl.concat([first_places, *(rows["place"].unique() for rows in tables.values())]).unique().sort()
-    scopes = windows.select("window", duration_ns=length())[places // len(processes)]
-    scopes = scopes.with_columns(process=processes.gather(places % len(processes)))
+    batches = spans.with_columns(**keys).partition_by(list(keys), include_key=False)
+    most_events = event_count(trace)
 
-    def with_scopes(rows: pl.DataFrame) -> pl.DataFrame:
-        scope = places.search_sorted(rows["place"])
-        return rows.drop("place").with_columns(scope=scope, process=scope)  # `thread_causes` keeps processes apart
+    def analyse(batch: pl.DataFrame) -> T:
+        needed = min(covered_ns(batch) * BATCH_EVENTS // period, most_events) * EVENT_BYTES
+        insist = trace.first_report.capture.storage.ignore_memory_limit
+        with room_for(needed, f"the longest iteration of {trace.name}", "choose a part with --time", insist=insist):
+            return analysis(Events(coder, batch))
 
-    tables = {name: with_scopes(rows) for name, rows in tables.items()}
-    stretches = thread_causes(tables["ranges"], with_scopes(pieces))
-    tables["stretches"] = stretches.with_columns(scope=pl.col("process").cast(pl.UInt32))
-    thread_key = ThreadAxis.thread_key()
-    thread_keys = pl.concat(rows.drop_nulls("thread").select(thread_key.unique()) for rows in tables.values())
-    lanes = thread_keys.to_series().unique().sort()
-    for name, rows in tables.items():
-        numbers = lanes.search_sorted(rows.select(thread_key).to_series())
-        lane = pl.when(pl.col("thread").is_not_null()).then(numbers)
-        tables[name] = rows.with_columns(lane=lane).drop("process", "thread")
-    work = tables.pop("work")
-    threads = pl.DataFrame({"thread": lanes % 2**ThreadAxis.THREAD_BITS})
-    is_migration = has_cause("migration")
-    return ScopeEvents(scopes, threads, **tables, work=work.filter(~is_migration), migrations=work.filter(is_migration))
+    results = []
+    for result in in_parallel(analyse, batches):
+        results.append(result)
+        progress(f"Following the events: {len(results) / len(batches):.0%}")
+    return results
 
 
-def window_batches(trace: Trace, windows: Sequence[int]) -> list[pl.DataFrame]:
-    """Some windows, less start-up and shut-down, in batches that lie close together in time."""
-    rows = trace.windows.distinct[list(windows)].sort("start")
-    if trace.is_whole_capture:
-        rows = rows.with_columns(pl.col("start", "end").clip(*working_stretch(trace)))
-    batch_ns = max(trace.bounds.duration * BATCH_EVENTS // max(event_count(trace), 1), 1)
-    return rows.with_columns(batch=pl.col("start") // batch_ns).partition_by("batch")
+# ---- How long each cause is active, and alone
 
 
-def on_graphs(
-    trace: Trace, windows: Sequence[int], analysis: Callable[[CauseCoder, Graph], pl.DataFrame]
-) -> pl.DataFrame:
-    """The rows that an analysis gives for the graph of each batch of some windows, with names in place of codes."""
-    coder = CauseCoder(trace)
-    for kind in (CUDA_CALLS, CALL_SUBJECTS, OS_CALLS, LOADS):  # they are read once, before any thread needs them
-        optional_table(trace, kind)
-    batches = window_batches(trace, windows)
-    parts = []
-    for rows in in_parallel(lambda batch: analysis(coder, Graph(scope_events(coder, batch))), batches):
-        parts.append(rows)
-        progress(f"Following the waits: {len(parts) / len(batches):.0%}")
-    rows = pl.concat(parts, how="diagonal_relaxed")
-    names = {"cause": cause_name(pl.col("cause")), "operator": coder.operator_name(pl.col("operator"))}
-    return rows.with_columns(name.alias(key) for key, name in names.items() if key in rows)
-
-
-def with_migrations_apart(rows: pl.DataFrame, time: str) -> pl.DataFrame:
-    """Rows with a time, where the share of it that is `migrating` is a row of its own."""
-    migrating = rounded(pl.col(time) * pl.col("migrating"))
-    apart = rows.filter(pl.col("migrating") > 0).with_columns(migrating.alias(time), cause=cause_code("migration"))
-    return pl.concat([rows.with_columns(pl.col(time) - migrating), apart], how="vertical_relaxed")
-
-
-def held_calls(graph: Graph) -> pl.DataFrame:
-    """How long the CUDA calls and OS calls of each `name` only waited, and the cause that was `awaited`."""
-    waits = graph.waits.drop_nulls("call").filter(pl.col("until") > pl.col("since"))
-    waits = waits.sort("at").unique(["call", "since"], keep="last")
-    calls = graph.calls[waits["call"]].with_columns(
-        awaited=cause_name(pl.lit(graph.jobs["cause"].gather(waits["source_job"]))),
-        waited_ns=waits["until"] - waits["since"],
+def activity_of(events: Events) -> pl.DataFrame:
+    """`active_times` by `span`, and `of` each cause, each cause in an operator, each GPU's kernels and each process."""
+    stretches = events.stretches()
+    lanes, starts = np.divmod(stretches.starts, events.width)
+    on_threads = events.causes_at(stretches.starts).hstack(events.lanes.select("scope", "process")[lanes])
+    on_threads = on_threads.with_columns(start=starts, end=starts + (stretches.ends - stretches.starts))
+    keys = ["scope", "process", "start", "end", "cause", "operator"]
+    traced = pl.concat(
+        [rows.select(keys) for rows in (on_threads.filter(~has_no_cause()), events.jobs)], how="vertical_relaxed"
     )
-    sleeps = attach(graph.sleeps, graph.lanes.select("lane", "scope"), ["lane"]).filter(has_cause("host"))
-    sleeps = sleeps.with_columns(function="os_call", awaited=None, waited_ns=pl.col("until") - pl.col("since"))
-    keys = ["scope", "cause", "operator", "awaited"]
-    rows = pl.concat(
-        [part.select(*keys, "waited_ns", name=pl.col("function").cast(pl.String)) for part in (calls, sleeps)],
-        how="vertical_relaxed",
-    )
-    sums = rows.filter(~has_cause(WAITING)).group_by(*keys, "name").sum()
-    return sums.with_columns(graph.scopes["window"].gather(sums["scope"])).drop("scope")
+    on_one_clock = pl.col("start", "end") + pl.col("scope").cast(pl.Int64) * events.width
+    traced = traced.with_columns(on_one_clock)
+    scopes = events.spans.with_row_index("scope").with_columns(start=0, end=length(), window="span")
+    scopes = scopes.with_columns(on_one_clock)
+    covered = Pieces.union_of(traced["start"].to_numpy(), traced["end"].to_numpy())
+    gaps = pl.DataFrame({"start": np.append([0], covered.ends), "end": np.append(covered.starts, scopes["end"][-1:])})
+    stretched = pl.concat([traced, gaps.with_columns(cause=events.gap_cause, operator=0)], how="diagonal")
+    kernels = events.jobs.filter(has_cause("kernel")).with_columns(on_one_clock)
+    activity = {
+        "cause": active_times(stretched, scopes, pl.col("cause")),
+        "operator": active_times(stretched, scopes, pl.col("operator") * len(CAUSE_CODES) + pl.col("cause")),
+        "device": active_times(kernels, scopes, pl.col("device")),
+    }
+    if len(events.processes) > 1:
+        activity["process"] = active_times(traced, scopes, pl.col("process"))
+    return pl.concat(times.with_columns(of=pl.lit(name)) for name, times in activity.items()).rename({"window": "span"})
 
 
-def path_rows(coder: CauseCoder, graph: Graph) -> pl.DataFrame:
-    """The rows of `path_sums` for one graph."""
-    path = graph.critical_path()
-    on_path = with_migrations_apart(path.with_columns(critical_ns=length()), "critical_ns")
-    on_path = on_path.group_by("window", "cause", "operator", "name_row", "delays_a_job").agg(pl.sum("critical_ns"))
-    kernel = spoken_kernels(coder.trace)["name"].gather(on_path["name_row"])
-    on_path = on_path.with_columns(name=pl.when("delays_a_job").then(pl.lit(GPU_DELAY)).otherwise(kernel))
-    return pl.concat(
-        [on_path.drop("name_row", "delays_a_job"), held_calls(graph), thinned(path, graph)], how="diagonal_relaxed"
-    )
+def imbalances(trace: Trace, activity: pl.DataFrame, spans: pl.DataFrame) -> pl.DataFrame:
+    """For each `span` with several ranks, how much longer the busiest works than the mean rank: `at_most_ns`."""
+    ranks = trace.rank_operators.group_by("process").agg(pl.min("start"), pl.max("end"))
+    spans = spans.drop_nulls("window")
+    pairs = overlaps(spans, ranks)
+    present = pairs.select(spans["span"].gather(pairs["left"]), group=ranks["process"].gather(pairs["right"]))
+    working = attach(present, activity.filter(of="process"), ["span", "group"])
+    working = working.with_columns(pl.col("active").fill_null(0))
+    excess = rounded(pl.max("active") - pl.mean("active"))
+    rows = working.filter(pl.len().over("span") > 1).group_by("span").agg(at_most_ns=excess)
+    return rows.with_columns(cause=pl.lit("imbalance"), at_least_ns=0)
 
 
-def thinned(path: pl.DataFrame, graph: Graph) -> pl.DataFrame:
-    """A path as `window cause operator start end`. In each of a window's PATH_STEPS, a cause's parts are joined."""
-    step = pl.col("start") * PATH_STEPS // pl.lit(graph.scopes["duration_ns"]).gather("scope").clip(lower_bound=1)
-    steps = path.group_by("window", "cause", step=step, maintain_order=True).agg(
-        pl.min("start"), pl.col("operator").get(length().arg_max()), end=pl.min("start") + length().sum()
-    )
-    return steps.drop("step")
+BRACKET_TIMES = ("active_ns", "at_least_ns", "at_most_ns")
 
 
 @remembered
-def path_sums(trace: Trace, _asker: str, *, windows: list[int]) -> pl.DataFrame:
-    """Three sorts of row on the critical paths of some windows, each by `window`, `cause` and `operator`.
+def cause_times(trace: Trace, *, model: Model) -> pl.DataFrame:
+    """For each `span` and `cause`: its `active_ns`, and the least and the most that removing it would save.
 
-    With `critical_ns`: the time on the path, and for a kernel its functor's `name`.
-    With `waited_ns`: how long the calls of a `name` only waited, on the path or not, and the cause that was `awaited`.
-    With `start` and `end`: the path itself, `thinned`, from the start of its window.
+    There are rows `by_operator`, and others for all operators together.
     """
-    return on_graphs(trace, windows, path_rows)
+    spans = model.spans
+    period = batch_ns(trace)
+    cuts = pl.int_ranges("start", pl.max_horizontal("end", pl.col("start") + 1), period)
+    slices = spans.with_columns(start=cuts).explode("start", empty_as_null=False)
+    slices = slices.with_columns(end=pl.min_horizontal("end", pl.col("start") + period))
+    activity = pl.concat(on_events(model.coder, slices, activity_of)).group_by("span", "of", "group").sum()
+    busiest = activity.filter(of="device").group_by("span").agg(busiest_gpu_ns=pl.max("active"))
+    rows = attach(activity.filter(pl.col("of").is_in(["cause", "operator"])), busiest, ["span"])
+    rows = rows.with_columns(cause=pl.col("group") % len(CAUSE_CODES), operator=pl.col("group") // len(CAUSE_CODES))
+    without_kernels = pl.lit(spans["end"] - spans["start"]).gather("span") - pl.col("busiest_gpu_ns").fill_null(0)
+    slows_kernels = pl.col("cause").is_in([name for name, cause in CAUSES.items() if cause.slows_kernels])
+    rows = model.coder.named(rows).select(
+        *("span", "cause", "operator"),
+        by_operator=pl.col("of") == "operator",
+        active_ns="active",
+        at_least_ns="alone",
+        at_most_ns=pl.when(slows_kernels).then("active").otherwise(pl.min_horizontal("active", without_kernels)),
+    )
+    startup = outside_spans(spans).group_by("span").agg(length().sum().alias(key) for key in BRACKET_TIMES)
+    of_no_operator = [imbalances(trace, activity, spans), startup.with_columns(cause=pl.lit("startup"))]
+    parts = [part.with_columns(by_operator=level) for part in of_no_operator for level in (False, True)]
+    return pl.concat([rows, *parts], how="diagonal_relaxed")
 
 
-def paths_of(trace: Trace, windows: pl.DataFrame) -> pl.DataFrame:
-    """The `path_sums` of some windows. Those of the whole suite are found together, and serve any of its queries."""
-    usual = replayed_windows(trace, trusted_windows(trace, Selection()))
-    if len(among(windows, usual)) == len(windows):
-        return among(path_sums(trace, "suite", windows=usual["window"].to_list()), windows)
-    return path_sums(trace, "others", windows=windows["window"].to_list())
+# ---- The GPU's side of the graph
+
+# The graph's tolerances. Halving or doubling one must not move a prediction, and a test sees to that.
+CLOCK_SKEW_NS = 5_000  # by which the GPU's times and the host's can disagree
+PROMPT_NS = 20_000  # GPU work that can start does so within this time
+LONG_PAUSE_NS = 50_000  # a shorter call or silence waited for nothing that is worth inferring
+WAKE_UP_NS = 1_000_000  # a thread that waited goes on within this time
+WAKE_UP_SHARE = 0.2  # and within this share of its pause
 
 
-def critical_times(trace: Trace, windows: pl.DataFrame) -> pl.DataFrame:
-    """The first two sorts of `path_sums`, with their `query`, as parts of one pass of some windows."""
-    replayed = replayed_windows(trace, windows)
-    times = {"critical_ns": pl.Float64, "waited_ns": pl.Float64}
-    if not len(replayed):
-        names = dict.fromkeys(("cause", "operator", "name", "awaited"), pl.String)
-        return pl.DataFrame(schema={"query": windows["query"].dtype, **names, **times})
-    rows = paths_of(trace, replayed).filter(pl.col("start").is_null())
-    if trace.is_whole_capture:
-        outside = trace.bounds.duration - working_stretch(trace).duration
-        rows = pl.concat(
-            [rows, replayed.select("window", cause=pl.lit("startup"), critical_ns=outside)], how="diagonal_relaxed"
+def stream_jobs(events: Events, subjects: pl.DataFrame) -> tuple[pl.DataFrame, pl.DataFrame]:
+    """The jobs of all streams, and the synchronises with the `queue` and the time of issue that each `waits_for`.
+
+    A job is a kernel, a copy, or a marker of no length where a stream was told to wait for an event. A `queue` is a
+    stream's lane on the axis, and jobs are in its order. `job` is their row number, `issued` when each joined its
+    stream, and `awaited` the job that a marker waits for.
+    """
+    keys = ["team", "stream"]
+    work = events.jobs.filter(~has_cause("migration"))
+    calls = calling(events.calls, "Synchronize|EventRecord|WaitEvent")
+    calls = calls.join(subjects, on=["process", "correlation"], maintain_order="left")
+    queues = dense_ids(pl.concat([work.select(keys), calls.select(keys)]), *keys)
+    queues = queues.select(*keys, queue=pl.col("id") + len(events.lanes))
+    work = in_order_of(work.join(queues, on=keys, maintain_order="left"), "queue")
+    work = work.with_columns(issued=pl.col("launch").cum_max().over("queue"))
+    calls = attach(attach(calls, queues, keys), dense_ids(calls, "team", "event"), ["team", "event"])
+    # Ids of events are reused, so a wait is for the latest record before it.
+    records = calling(calls, "EventRecord")
+    calls = with_last(calls, "start", records, "start", by="id", record_queue="queue", record="start")
+    syncs = calls.filter(kind="sync").with_columns(queue=pl.coalesce("record_queue", "queue"))
+    syncs = syncs.with_columns(waits_for=pl.coalesce("record", "start"))
+    markers = calling(calls, "WaitEvent").drop_nulls(["queue", "record"])
+    markers = markers.select("scope", "team", "lane", "queue", "record_queue", "record", "start", "is_cut")
+    markers = markers.with_columns(end="start", launch="start", issued="start")
+    jobs = pl.concat([work, markers], how="diagonal_relaxed")
+    jobs = (jobs.sort("queue", "issued", maintain_order=True) if len(markers) else jobs).with_row_index("job")
+    return in_turn(jobs, events.width), syncs
+
+
+def in_turn(jobs: pl.DataFrame, width: int) -> pl.DataFrame:
+    """The jobs, where each starts after the one before it. A marker lies at the time at which its stream went on."""
+    markers = jobs.filter(pl.col("record").is_not_null()).sort("issued", maintain_order=True)
+    awaited = last_before(jobs, "issued", markers.select("record", queue="record_queue"), "record", by="queue")
+    origins = jobs["queue"].to_numpy().astype(np.int64) * width
+    starts = jobs["start"].to_numpy() + origins
+    ends = jobs["end"].to_numpy() + origins
+    starts_of_work = np.where(jobs["record"].is_null().to_numpy(), starts, origins + width - 2)
+    next_starts = np.minimum.accumulate(starts_of_work[::-1])[::-1]
+    for job, source in zip(markers["job"], awaited, strict=True):  # one marker can rest on another
+        ready = max(ends[job], ends[job - 1] if job else 0)
+        if source is not None:
+            ready = max(ready, ends[source] - origins[source] + origins[job])
+        starts[job] = ends[job] = min(ready, next_starts[job])
+    ends = np.maximum.accumulate(ends)
+    starts[1:] = np.maximum(starts[1:], ends[:-1])
+    awaited = unknown_rows(len(jobs)).scatter(markers["job"], awaited)
+    return jobs.with_columns(start=starts - origins, end=ends - origins, awaited=awaited)
+
+
+def with_launch_calls(jobs: pl.DataFrame, calls: pl.DataFrame) -> pl.DataFrame:
+    """The jobs, with the `call` that launched each, even from a call inside it, and when it was `handed_over`.
+
+    That is when the call returned, or when the job started if that was earlier. Without a call both are null.
+    """
+    launches = jobs.select("lane", launch=pl.col("launch").clip(lower_bound=0))  # a call can be open as a scope begins
+    found = with_last(launches, "launch", calls, "start", by="lane", call="call", call_end="end", call_start="start")
+    began_before_scope = jobs["launch"] < 0
+    is_plausible = ~began_before_scope | (jobs["start"] <= found["call_end"] + PROMPT_NS)
+    has_call = pl.when((found["call_end"] >= found["launch"]) & is_plausible)
+    handed_over = pl.min_horizontal(found["call_end"], "start")
+    return jobs.with_columns(call=has_call.then(found["call"]), handed_over=has_call.then(handed_over))
+
+
+def unit_clock(starts: Array, ends: Array, needs: Array) -> tuple[Array, Array, Array]:
+    """A clock that runs while jobs do, and slows by the sum of their needs where that is over 1.
+
+    It gives that clock's time at each start and at each end, and the times at which a job starts beside another.
+    """
+    edges = np.concatenate([ends, starts])
+    order = np.argsort(edges, kind="stable")
+    edges = edges[order]
+    running = np.cumsum(np.repeat([-1, 1], len(starts))[order])[:-1]
+    load = np.cumsum(np.concatenate([-needs, needs])[order])[:-1]
+    clock = np.zeros(len(edges))
+    clock[order[1:]] = np.cumsum(np.diff(edges) * (running > 0) / np.maximum(load.round(6), 1))
+    at_ends, at_starts = np.split(clock, 2)
+    busy_until = np.maximum.accumulate(np.tile(ends, 2)[order])[:-1]
+    return at_starts, at_ends, edges[1:][(order[1:] >= len(ends)) & (busy_until - edges[1:] > CLOCK_SKEW_NS)]
+
+
+def with_units(jobs: pl.DataFrame, width: int) -> pl.DataFrame:
+    """The jobs, with the `unit` of the GPU that each runs on, whether that `is_shared`, and their `work`.
+
+    Kernels share one unit, and the copies of each direction another. A unit whose jobs never overlap in the recording
+    runs one at a time. On any other they slow each other down, and `work` is a job's duration without that.
+    `others_ran` says whether its unit ran anything since the job before it.
+    """
+    keys = ["scope", "device", "engine"]
+    jobs = attach(jobs, dense_ids(jobs, *keys).rename({"id": "unit"}), keys)
+    origins = jobs["unit"].cast(pl.Int64).fill_null(-1).to_numpy() * width
+    needs = jobs["need"].fill_null(0).to_numpy()
+    starts, ends = (origins + jobs[time].to_numpy() for time in ("start", "end"))
+    at_starts, at_ends, crowded = unit_clock(starts, ends, needs)
+    is_shared = pl.col("unit").is_in(np.unique(crowded // width).tolist()).fill_null(False)
+    work = pl.when(is_shared).then(pl.Series(at_ends - at_starts)).otherwise(length())
+    return jobs.with_columns(is_shared=is_shared, work=work, others_ran=at_starts > np.roll(at_ends, 1))
+
+
+def tails_before(barriers: pl.DataFrame, time: str, jobs: pl.DataFrame) -> pl.DataFrame:
+    """For each barrier and each stream that got work since the barrier before: that stream's last `source_job`."""
+    numbers = first_after(barriers, time, jobs, "issued", by="team")
+    tails = jobs.select("job", "queue", barrier=numbers).drop_nulls().group_by("barrier", "queue").agg(pl.max("job"))
+    return barriers[tails["barrier"]].with_columns(source_job=tails["job"])
+
+
+def legacy_holds(jobs: pl.DataFrame, streams: pl.DataFrame) -> Iterator[pl.DataFrame]:
+    """The waits between the legacy stream and the streams that block on it, both ways: `job source_job`."""
+    if len(streams):
+        flagged = jobs.with_columns(pid=pl.col("process") % PID_STRIDE)
+        flagged = flagged.join(streams.unique(["pid", "stream"]), on=["pid", "stream"], maintain_order="left")
+        legacy = flagged.filter("is_legacy")
+        blocking = flagged.filter(is_legacy=False)
+        yield tails_before(legacy, "issued", blocking).select("job", "source_job")
+        behind = with_last(blocking, "issued", legacy, "issued", by="team", source_job="job").drop_nulls("source_job")
+        yield behind.unique(["queue", "source_job"], keep="first").select("job", "source_job")
+
+
+def job_holds(jobs: pl.DataFrame, streams: pl.DataFrame) -> pl.DataFrame:
+    """The waits of jobs for other streams' jobs: `job source_job at inferred is_turn`.
+
+    A job that starts later than the recorded waits explain has waited for the one that ended just before it. That
+    `is_turn` if it only queued for its unit.
+    """
+    known = pl.concat([jobs.select("job", source_job="awaited").drop_nulls(), *legacy_holds(jobs, streams)])
+    known = known.with_columns(at=jobs["end"].gather(known["source_job"]), inferred=False, is_turn=False)
+    known = known.filter(pl.col("at") <= jobs["start"].gather(known["job"]) + CLOCK_SKEW_NS)
+    delay = pl.col("start") - pl.col("ready")
+    late = with_ready_times(jobs, known).select("job", "scope", "unit", "is_shared", "start", "ready")
+    late = late.filter(delay > pl.when("is_shared").then(PROMPT_NS).otherwise(0)).drop_nulls("unit")
+    gap = pl.col("start") - pl.col("at")
+    ended_just_before = (pl.col("at") > pl.col("ready")) & ((gap <= PROMPT_NS) | (gap <= WAKE_UP_SHARE * delay))
+    holds = [known]
+    for group in ("unit", "scope"):
+        held = with_last(late, "start", jobs, "end", by=group, source_job="job", at="end")
+        held = held.filter(ended_just_before, pl.col("source_job") != pl.col("job"))
+        is_turn = ~pl.col("is_shared") & (group == "unit")
+        holds.append(held.select("job", "source_job", "at", inferred=~is_turn, is_turn=is_turn))
+        late = late.join(held, on="job", how="anti").filter(delay > PROMPT_NS)
+    return pl.concat(holds)
+
+
+def with_ready_times(jobs: pl.DataFrame, holds: pl.DataFrame) -> pl.DataFrame:
+    """The jobs, with the `previous_end` on their stream, and when that, their launch and their holds were `ready`."""
+    latest = grouped(holds, ["job"], at=pl.max("at"))
+    held_until = pl.repeat(0, len(jobs), dtype=pl.Int64, eager=True).scatter(latest["job"], latest["at"])
+    jobs = jobs.with_columns(previous_end=pl.when(same_as_previous("queue")).then(pl.col("end").shift()))
+    return jobs.with_columns(ready=pl.max_horizontal("handed_over", "previous_end", held_until))
+
+
+def job_lag(time: str) -> pl.Expr:
+    """How long after a wait that ends at a time its job can start.
+
+    The wait that ended last has the recorded gap. Any other has the usual gap of its sort, if that fits.
+    """
+    gap = pl.col("start") - pl.col(time)
+    ended_last = pl.col(time) == pl.col("ready")
+    usual_gap = gap.filter(ended_last & pl.col("unit").is_not_null()).median().fill_null(0).cast(pl.Int64)
+    return pl.when(ended_last).then(gap).otherwise(pl.min_horizontal(gap, usual_gap, WAKE_UP_NS))
+
+
+def with_runs(jobs: pl.DataFrame, holds: pl.DataFrame, awaited: pl.Series, run_ns: pl.Series) -> pl.DataFrame:
+    """The jobs, with the `run` of each, and whether it `opens_node`. `run_ns` is the longest run in each scope.
+
+    A run is some short jobs that one `step` launched on one stream, with no other wait in or out. It is one node, or
+    two: its last jobs that ran back to back are a node of their own, as only those can be on the critical path.
+    """
+    longest = pl.lit(run_ns).gather("scope")
+    is_short = (longest > 0) & (pl.col("end") // longest.clip(1) == pl.col("start").shift() // longest.clip(1))
+    is_free = ~pl.col("job").is_in(holds["job"].implode()) & ~pl.col("job").shift().is_in(awaited.implode())
+    has_its_unit = pl.col("is_shared") | ~pl.col("others_ran")
+    continues = same_as_previous("queue", "unit", "step") & is_short & is_free & has_its_unit
+    jobs = jobs.with_columns(opens_run=~continues.fill_null(False))
+    after_a_pause = pl.col("opens_run") | (pl.col("previous_end") < pl.col("ready"))
+    last_pause = pl.when(after_a_pause).then("job").max().over("run")
+    jobs = jobs.with_columns(run=pl.col("opens_run").cum_sum())
+    return jobs.with_columns(opens_node=pl.col("opens_run") | (pl.col("job") == last_pause))
+
+
+# ---- The host's side of the graph: the waits that ids show
+# In a wait, the thread of a `lane` does nothing from `since` until `until`. It waits for a `source_job`, or for the
+# time `at` on a `source_lane`. If that was over already, the wait has no length, but could have in a replay.
+
+DEVICE_WAIT = r"^cu(da)?(Device|Ctx|Thread)Synchronize|^cu(daFree|MemFree)(Host)?$"  # for all earlier GPU work
+BLOCKING_COPY = r"Memcpy(?!.*Async)"
+
+
+def waits_for_jobs(calls: pl.DataFrame, jobs: pl.DataFrame, *, inferred: bool | pl.Expr) -> pl.DataFrame:
+    """The waits of some calls for their `source_job`. Where that outlasted the call, it was not waited for."""
+    calls = calls.drop_nulls("source_job")
+    calls = calls.with_columns(at=jobs["end"].gather(calls["source_job"]))
+    waited = calls.filter(pl.col("at") <= pl.col("end") + CLOCK_SKEW_NS)
+    until = pl.col("at").clip(pl.col("start"), pl.col("end"))
+    return waited.select("call", "lane", "source_job", "at", since="start", until=until, inferred=inferred)
+
+
+def stream_waits(calls: pl.DataFrame, named: pl.DataFrame, jobs: pl.DataFrame) -> pl.DataFrame:
+    """The waits for a stream or an event. `named` are the calls for which the report says which.
+
+    Any other wait for a stream is taken to be for the one on which its thread last launched.
+    """
+    named = named.drop_nulls("queue").with_columns(inferred=False)
+    unnamed = calling(calls, "StreamSynchronize").join(named, on="call", how="anti")
+    unnamed = with_last(unnamed, "start", jobs, "launch", by="lane", queue="queue")
+    syncs = pl.concat([named, unnamed.with_columns(waits_for="start", inferred=True)], how="diagonal_relaxed")
+    syncs = with_last(syncs, "waits_for", jobs, "issued", by="queue", source_job="job")
+    return waits_for_jobs(syncs, jobs, inferred=pl.col("inferred"))
+
+
+def device_waits(calls: pl.DataFrame, jobs: pl.DataFrame) -> pl.DataFrame:
+    """The waits of the calls that wait for all earlier GPU work, as `cudaFree` does.
+
+    Each waits for the streams that got work since the call before it, and for the job of all that ends last.
+    """
+    barriers = calling(calls, DEVICE_WAIT)
+    work = jobs.select("job", "team", "queue", "issued", "end").head(len(jobs) if len(barriers) else 0)
+    latest_ends = work.sort("issued").filter(pl.col("end") == pl.col("end").cum_max().over("team"))
+    latest = with_last(barriers, "start", latest_ends, "issued", by="team", source_job="job")
+    waits = pl.concat([tails_before(barriers, "start", work), latest]).unique(["call", "source_job"])
+    return waits_for_jobs(waits.sort("call", "source_job"), jobs, inferred=pl.col("kind") != "sync")
+
+
+def copy_waits(calls: pl.DataFrame, jobs: pl.DataFrame) -> pl.DataFrame:
+    """The waits of copy calls that block, by their name or their memory: for the stream, and then for the transfer."""
+    previous = pl.when(same_as_previous("queue")).then(pl.col("job").shift())
+    transfers = jobs.select("call", "job", "handed_over", "engine", "is_pageable", previous=previous)
+    transfers = transfers.filter(pl.col("engine") > 0).join(calls.filter(kind="copy"), on="call", maintain_order="left")
+    blocking = pl.concat([transfers.filter("is_pageable"), calling(transfers, BLOCKING_COPY)])
+    before = blocking.with_columns(source_job="previous", end="handed_over")
+    during = blocking.with_columns(source_job="job", start="handed_over")
+    return pl.concat([waits_for_jobs(part, jobs, inferred=False) for part in (before, during)])
+
+
+def task_waits(events: Events, blocks: pl.DataFrame) -> pl.DataFrame:
+    """The waits of a scan for the tasks of its requests. It waits from the last thing that it did itself."""
+    requests = events.ranges.filter(sort="request")
+    requests = with_last(requests, "start", blocks, "start", by="lane", deadline="end")
+    tasks = events.ranges.filter(sort="task").select("scope", source_lane="lane", at="end", row="request_row")
+    ends = tasks.join(requests, on=["scope", "row"], maintain_order="left")
+    ends = ends.filter(pl.col("at") <= pl.col("deadline"), pl.col("end") < pl.col("deadline"))
+    ends = ends.filter(pl.col("lane") != pl.col("source_lane")).with_columns(before=pl.col("at") - 1)
+    ends = with_last(ends, "before", events.calls, "start", by="lane", last_call="end")
+    ends = with_last(ends, "before", requests, "start", by="lane", last_request="end")
+    since = pl.max_horizontal("end", "last_call", "last_request")
+    until = pl.max_horizontal(since, "at")
+    return ends.select("lane", "source_lane", "at", since=since, until=until, inferred=True, is_helped=True)
+
+
+def shuffle_waits(events: Events) -> pl.DataFrame:
+    """The waits of each unpacking for the packing before it on every other rank."""
+    packs = events.ranges.filter(sort="pack")
+    ranks = packs.select("scope", other_team="team").unique(maintain_order=True)
+    unpacks = events.ranges.filter(sort="unpack").select("scope", "team", "lane", "start")
+    pairs = unpacks.join(ranks, on="scope", maintain_order="left").filter(pl.col("team") != pl.col("other_team"))
+    pairs = pairs.with_columns(team="other_team")
+    pairs = with_last(pairs, "start", packs, "end", by="team", source_lane="lane", at="end")
+    pairs = with_last(pairs, "start", events.ranges.filter("is_work"), "end", by="lane", last_range="end")
+    pairs = with_last(pairs, "start", events.calls, "end", by="lane", last_call="end")
+    since = pl.max_horizontal("last_range", "last_call", 0)
+    return pairs.drop_nulls("at").with_columns(since=since, until=pl.max_horizontal(since, "at"), inferred=True)
+
+
+# ---- The host's side of the graph: the waits that only the timing shows
+# No table says which thread woke which. So there is one rule: a thread that pauses has waited for the last thing that
+# finished before it went on, among those that can end such a pause, if it went on soon enough after that.
+
+POOLED_ALLOCATION = r"(Malloc|Alloc|Free)(FromPool)?Async"  # almost never waits, or holds up another call
+OS_WAIT = r"^(futex|pthread_(cond_\w*wait|join|mutex_lock|rwlock_\w+lock|barrier_wait)|sem_\w*wait)$"
+FILE_READ = r"^(p?readv?(64)?|fread)$"
+
+
+class Pause(NamedTuple):
+    """One way in which a sort of pause can end. `pauses_of` and `finishes_of` say what the sorts are."""
+
+    sort: str
+    ended_by: Sequence[str]
+    within_wake_up: bool = True  # whether the thread must go on within WAKE_UP_NS
+    within_share: bool = True  # and within WAKE_UP_SHARE of its pause
+    among: str = "team"  # what the pause and the finish have in common
+
+
+THREAD_FINISHES = ("range", "quiet", "long call")
+PAUSES = (  # the first that explains a pause holds
+    Pause("call", ["blocking call"]),
+    Pause("call", ["gpu work"]),
+    Pause("sleep", THREAD_FINISHES, within_share=False),
+    Pause("silence", ["helper"], within_wake_up=False),
+    Pause("silence", ["polled work"], among="lane"),
+    Pause("unlabelled", THREAD_FINISHES, within_wake_up=False),
+    Pause("idle", ["range"], within_wake_up=False, within_share=False),
+    Pause("idle", THREAD_FINISHES, within_wake_up=False, within_share=False),
+    Pause("idle", ["range"], within_wake_up=False, among="scope"),  # as a worker waits for its client
+)
+
+
+def blocks_of(events: Events, engine_threads: pl.DataFrame) -> pl.DataFrame:
+    """Each thread's outermost ranges, and its calls and file reads outside those. `is_range` says which.
+
+    Each has the `previous_end` on its thread, which is 0 for the first, and the setting that sizes its thread's `pool`.
+    """
+    ranges = events.ranges.filter("is_work")
+    spans = events.on_axis(ranges)
+    firsts = np.flatnonzero(spans.starts >= np.append([0], np.maximum.accumulate(spans.ends))[:-1])
+    outermost = Pieces(spans.starts[firsts], np.maximum.reduceat(spans.ends, firsts))
+    ranges = ranges[firsts].with_columns(end=outermost.ends % events.width, is_range=True)
+    parts = [ranges.drop("payload", "is_work", "request_cause", "process")]
+    for calls in (events.calls, calling(events.os_calls, FILE_READ)):
+        loose = calls.filter(outermost.holding(events.places(calls, "start")) < 0)
+        parts.append(loose.select("scope", "team", "lane", "start", "end", "is_cut", "^kind$", is_range=False))
+    blocks = pl.concat(parts, how="diagonal")
+    blocks = blocks[np.argsort(events.places(blocks, "start"), kind="stable")]
+    previous_end = pl.col("end").cum_max().shift(fill_value=0).over("lane")
+    blocks = blocks.with_columns(previous_end=previous_end).filter(pl.col("end") >= pl.col("previous_end"))
+    lanes = events.lanes.with_row_index("lane").join(engine_threads, on=["process", "thread"], how="semi")
+    pools = {POOL_THREADS: lanes["lane"], KVIKIO_THREADS: ranges.filter(sort="task")["lane"]}
+    pool = label_of({name: pl.col("lane").is_in(its_lanes.implode()) for name, its_lanes in pools.items()})
+    return blocks.with_columns(start=pl.max_horizontal("start", "previous_end"), pool=pool)
+
+
+def silences_of(events: Events, blocks: pl.DataFrame) -> pl.DataFrame:
+    """The long stretches in which nothing begins or ends on a thread: `lane since until`, and their `block_end`.
+
+    That is null outside the blocks. The silence after a thread's last event has no `until`.
+    """
+    lane_starts = np.arange(len(events.lanes)) * events.width
+    marks = np.concatenate([*events.on_axis(events.ranges.filter("is_work")), lane_starts])
+    layers = (events.on_axis(events.calls), events.on_axis(calling(events.os_calls, FILE_READ)), Pieces(marks, marks))
+    busy = Pieces.union_of(*map(np.concatenate, zip(*layers, strict=True)))
+    next_starts = np.append(busy.starts[1:], [FOREVER])[: len(busy.ends)]
+    is_long = next_starts - busy.ends >= LONG_PAUSE_NS
+    is_last = next_starts // events.width > busy.ends // events.width
+    lanes, since = np.divmod(busy.ends[is_long | is_last], events.width)
+    until = pl.Series(next_starts[is_long | is_last] - lanes * events.width)
+    silences = events.lanes.with_row_index("lane").select("scope", "team", "lane")[lanes]
+    silences = silences.with_columns(since=since, until=pl.when(until < events.width).then(until))
+    silences = with_last(
+        silences, "since", blocks, "start", by="lane", block_start="start", block_end="end", pool="pool"
+    )
+    return silences.with_columns(pl.when(pl.col("block_end") > pl.col("since")).then("block_end"))
+
+
+def long_calls(events: Events) -> pl.DataFrame:
+    """The CUDA calls that can have waited, or have held up others."""
+    calls = events.calls.filter(length() >= LONG_PAUSE_NS)
+    return calls.join(calling(calls, POOLED_ALLOCATION), on="call", how="anti", maintain_order="left")
+
+
+def call_pauses(events: Events, jobs: pl.DataFrame, known: pl.DataFrame) -> pl.DataFrame:
+    """What is left of long calls after their `known` waits, and before they hand over any work of their own."""
+    calls = long_calls(events)
+    launching = jobs.select("call", "handed_over").join(calls, on="call", how="semi").group_by("call").min()
+    calls = attach(calls, launching, ["call"]).with_columns(until=pl.coalesce("handed_over", "end"))
+    waited = known.select("call", waited="until").join(calls, on="call").filter(pl.col("waited") <= pl.col("until"))
+    calls = attach(calls, waited.group_by("call").agg(pl.max("waited")), ["call"])
+    calls = calls.with_columns(since=pl.coalesce("waited", "start"), began="start")
+    return calls.filter(pl.col("until") - pl.col("since") >= LONG_PAUSE_NS)
+
+
+def pauses_of(events: Events, blocks: pl.DataFrame, silences: pl.DataFrame) -> dict[str, pl.DataFrame]:
+    """The pauses outside CUDA calls, by their sort.
+
+    idle        before an outermost range or a thread's first event. One of kvikio's tasks waits for its request.
+    unlabelled  before any other call or read that is in no range. It can be the thread's own work.
+    sleep       an OS call in which one thread waits for another
+    silence     inside a range, where no OS calls were recorded and so no sleep could be seen
+    """
+    before_blocks = blocks.with_columns(since="previous_end", until="start")
+    is_idle = pl.col("is_range") | (pl.col("since") == 0) | pl.col("pool").is_not_null()
+    sleeps = calling(events.os_calls, OS_WAIT).filter(length() >= LONG_PAUSE_NS)
+    sleeps = sleeps.filter(events.on_axis(events.calls).holding(events.places(sleeps, "start")) < 0)
+    sleeps = with_last(sleeps, "start", blocks, "start", by="lane", block_end="end")
+    in_a_range = (pl.col("block_end") >= pl.col("end")).fill_null(False)
+    sleeps = sleeps.filter(in_a_range | ~pl.col("lane").is_in(blocks.drop_nulls("pool")["lane"].implode()))
+    in_ranges = silences.drop_nulls(["block_end", "until"]).filter(pl.col("pool").is_null())
+    return {
+        "idle": before_blocks.filter(is_idle, pl.col("request_row").is_null() | pl.col("pool").is_null()),
+        "unlabelled": before_blocks.filter(~is_idle, pl.col("until") - pl.col("since") >= LONG_PAUSE_NS),
+        "sleep": sleeps.with_columns(since="start", until="end", is_helped=in_a_range),
+        "silence": in_ranges.join(events.os_calls, on="team", how="anti").with_columns(is_helped=True),
+    }
+
+
+def finishes_of(events: Events, blocks: pl.DataFrame, silences: pl.DataFrame) -> dict[str, pl.DataFrame]:
+    """What a thread can do that ends another's pause, by its sort: `scope team source_lane at began`.
+
+    range          it ends an outermost range
+    quiet          it falls silent
+    helper         likewise, outside its ranges, for a thread that launches GPU work there
+    long call      it ends a long CUDA call or file read
+    blocking call  likewise, for a call that holds up other threads' calls
+    """
+
+    def finishes(rows: pl.DataFrame, at: str | pl.Expr = "end") -> pl.DataFrame:
+        return rows.select("scope", "team", source_lane="lane", at=at, began=pl.col("^start$"))
+
+    calls = long_calls(events)
+    long_reads = calling(events.os_calls, FILE_READ).filter(length() >= LONG_PAUSE_NS)
+    loose_launches = blocks.filter(pl.col("kind").is_in(["launch", "copy"]))
+    has_just_begun = pl.col("since") == pl.col("block_start")  # threads that begin together wait for no one
+    helpers = silences.join(loose_launches, on="lane", how="semi")
+    return {
+        "range": finishes(blocks.filter("is_range", pl.col("request_row").is_null())),
+        "quiet": finishes(silences.filter(pl.col("since") > 0), pl.col("since") + has_just_begun.fill_null(False)),
+        "helper": finishes(helpers.filter(pl.col("block_end").is_null()), "since"),
+        "long call": pl.concat([finishes(calls), finishes(long_reads)]),
+        "blocking call": finishes(calls.filter(pl.col("kind").is_in(["alloc", "pinned", "load"]))),
+    }
+
+
+def last_finishes(pauses: pl.DataFrame, finishes: pl.DataFrame, among: str) -> pl.DataFrame:
+    """The pauses, each with its last finish: `source_lane source_job at source_began`.
+
+    That is not one of its own thread's, unless that thread is of a pool, where one range can need the one before.
+    """
+    finishes = finishes.sort(among, "at", maintain_order=True).with_row_index("finish")
+    changes_lane = pl.col("source_lane").ne_missing(pl.col("source_lane").shift())
+    elsewhere = pl.when(changes_lane).then(pl.col("finish").shift()).forward_fill().over(among)
+    last = finishes.select("finish", "source_lane", elsewhere=elsewhere)
+    last = last.select(pl.all().gather(last_before(finishes, "at", pauses, "until", by=among)))
+    is_own = (last["source_lane"] == pauses["lane"]) & pauses["pool"].is_null()
+    rows = last.select(pl.when(is_own).then("elsewhere").otherwise("finish")).to_series()
+    chosen = finishes.select("source_lane", "source_job", "at", source_began="began").select(pl.all().gather(rows))
+    return pauses.hstack(chosen)
+
+
+def stacked(parts: Iterable[pl.DataFrame], **types: type[pl.DataType]) -> pl.DataFrame:
+    """Some columns of some frames, one under another, with null for what a frame lacks."""
+    known = [part.select(pl.col(key).cast(types[key]) for key in types if key in part) for part in parts]
+    return pl.concat([pl.DataFrame(schema=types), *known], how="diagonal")
+
+
+def as_waits(parts: Iterable[pl.DataFrame]) -> pl.DataFrame:
+    """Some pauses, finishes or waits in one frame."""
+    numbers = dict.fromkeys(("scope", "lane", "call", "source_lane", "source_job"), pl.UInt32)
+    times = dict.fromkeys(("since", "until", "began", "at"), pl.Int64)
+    flags = dict.fromkeys(("is_helped", "inferred"), pl.Boolean)
+    return stacked(parts, **numbers, **times, **flags, team=pl.Int64, pool=pl.Categorical)
+
+
+def explained_pauses(pauses: Mapping[str, pl.DataFrame], finishes: Mapping[str, pl.DataFrame]) -> pl.DataFrame:
+    """The waits that PAUSES finds for some pauses. A call waits only for what had begun before it did."""
+    left = {sort: as_waits([rows]).drop("source_lane", "source_job", "at") for sort, rows in pauses.items()}
+    waits = []
+    for way in PAUSES:
+        if left[way.sort].is_empty():
+            continue
+        found = last_finishes(left[way.sort], as_waits(finishes[sort] for sort in way.ended_by), way.among)
+        rest = pl.col("until") - pl.max_horizontal("at", "since")
+        holds = pl.col("at").is_not_null() & (pl.col("source_began") <= pl.col("began")).fill_null(True)
+        if way.sort != "idle":
+            holds &= pl.col("at") > pl.col("since")
+        if way.within_wake_up:
+            holds &= rest <= WAKE_UP_NS
+        if way.within_share:
+            holds &= rest <= WAKE_UP_SHARE * (pl.col("until") - pl.col("since"))
+        waits.append(found.filter(holds))
+        left[way.sort] = found.filter(~holds).select(left[way.sort].columns)
+    until = pl.when(pl.col("pool").is_null()).then(pl.max_horizontal("since", "at")).otherwise("until")
+    return as_waits(waits).with_columns(until=until, inferred=True)
+
+
+def thread_waits(events: Events, blocks: pl.DataFrame, jobs: pl.DataFrame, syncs: pl.DataFrame) -> pl.DataFrame:
+    """All the waits of all threads. One `is_helped` if its source does a part of the waiting operator's work.
+
+    `began` is when its block did. One before a block of a `pool` lasts until that starts, and is a guess at its input.
+    """
+    calls = events.calls
+    known = as_waits([stream_waits(calls, syncs, jobs), device_waits(calls, jobs), copy_waits(calls, jobs)])
+    known = known.with_columns(until=pl.max("until").over("call", "since"))  # only the last lets the thread go on
+    silences = silences_of(events, blocks)
+    pauses = pauses_of(events, blocks, silences) | {"call": call_pauses(events, jobs, known)}
+    finished = jobs.filter(pl.col("unit").is_not_null(), is_cut=False)
+    work = finished.select("team", "lane", source_job="job", at="end", began="issued")
+    polled = work.join(calls.filter(kind="sync"), on="team", how="anti")  # a process that never synchronises must poll
+    finishes = finishes_of(events, blocks, silences) | {"gpu work": work, "polled work": polled}
+    inferred = explained_pauses(pauses, finishes)
+    waits = as_waits([known, inferred, task_waits(events, blocks), shuffle_waits(events)])
+    return with_last(waits, "since", blocks, "start", by="lane", began="start")
+
+
+# ---- The graph, and its critical path
+
+GPU_DELAY = "(delay)"  # the name on a path of the time from when GPU work could start until it does
+SPLIT_DELAY = "(wait)"  # and likewise for a scan's split, or one of kvikio's tasks
+
+
+def pool_blocks(blocks: pl.DataFrame, limits: Mapping[str, int], width: int) -> pl.DataFrame:
+    """The blocks that run on a pool's threads, with its `pool_number`, and whether they queued for a thread.
+
+    A block `is_queued` if it follows its thread's previous one at once, while all the other threads are busy too.
+    """
+    blocks = blocks.drop_nulls("pool")
+    pool = pl.struct("team", pl.col("pool").cast(pl.String))
+    blocks = blocks.with_columns(pool_number=pool.rank("dense").cast(pl.Int64) - 1)
+    follows_at_once = same_as_previous("lane") & (pl.col("start") - pl.col("previous_end") <= WAKE_UP_NS)
+    held_until = pl.when(follows_at_once.shift(-1)).then(pl.col("start").shift(-1)).otherwise("end")
+
+    def on_axis(time: pl.Expr) -> pl.Expr:
+        return pl.col("pool_number") * width + time
+
+    freed = on_axis(pl.col("previous_end"))
+    taken = on_axis(pl.col("start")).sort().search_sorted(freed, side="right").cast(pl.Int64)
+    given_back = on_axis(held_until).sort().search_sorted(freed, side="right")
+    size = pl.col("pool").cast(pl.String).replace_strict(limits, return_dtype=pl.Int64)
+    return blocks.with_columns(is_queued=(follows_at_once & (taken - given_back >= size)).fill_null(False))
+
+
+def steps_between(waits: pl.DataFrame, lives: pl.DataFrame) -> pl.DataFrame:
+    """Each thread's `step`s, which last from one wait to the next: `lane start end`, and `since` when it waited.
+
+    A wait of no length begins a step of its own, which comes after one that a real wait begins at the same time.
+    """
+    starts = as_waits([lives.with_columns(since=0, until=0), waits])
+    starts = starts.with_columns(is_empty=pl.col("since") == pl.col("until"))
+    steps = grouped(starts, ["lane", "until", "is_empty"], since=pl.min("since"))
+    earliest_later_wait = pl.col("since").cum_min(reverse=True)  # a wait that ends later can have begun earlier
+    since = pl.max_horizontal(earliest_later_wait, pl.col("until").shift(fill_value=0)).over("lane")
+    steps = attach(steps.with_columns(since=since), lives, ["lane"])
+    end = pl.when(same_as_previous("lane").shift(-1)).then(pl.col("since").shift(-1)).otherwise("end")
+    return steps.with_columns(start="until", end=end).with_row_index("step")
+
+
+def thread_parts(events: Events, steps: pl.DataFrame, waits: pl.DataFrame) -> pl.DataFrame:
+    """The steps' time on the axis, in parts of one `cause`, `operator` and `name`. Some have no cause yet."""
+    working = events.on_axis(steps)
+    helpers = waits.filter("is_helped").select(lane="source_lane")
+    reads = calling(events.os_calls, FILE_READ).join(helpers, on="lane", how="semi")
+    reading = Pieces.union_of(*events.on_axis(reads))
+    starts, ends = events.stretches(working, reading)
+    is_kept = working.holding(starts) >= 0
+    parts = events.causes_at(starts[is_kept]).with_columns(start=starts[is_kept], end=ends[is_kept])
+    if not len(reads):
+        return parts
+    is_reading = has_no_cause() & pl.Series(reading.holding(starts[is_kept]) >= 0)
+    return parts.with_columns(
+        cause=pl.when(is_reading).then(cause_code("scan")).otherwise("cause"),
+        name=pl.when(is_reading).then(reads["function"].head(1)).otherwise("name"),
+    )
+
+
+def with_claims(events: Events, rows: pl.DataFrame, places: Array, waits: pl.DataFrame) -> pl.DataFrame:
+    """Parts or jobs, where those of a thread that an operator waits for are that operator's. So are that thread's gaps.
+
+    `places` says where on the axis each is, or was launched. The next wait for its thread counts, if its range is open.
+    """
+    helped = waits.filter("is_helped").sort("source_lane", "at")
+    claims = events.causes_at(events.places(helped, "since")).hstack(helped.select("at", "began", lane="source_lane"))
+    claims = claims.filter(~has_no_cause())
+    unowned = np.flatnonzero(rows["operator"].fill_null(1).to_numpy() == 0)
+    lanes, times = np.divmod(places[unowned], events.width)
+    found = first_after(claims, "at", pl.DataFrame({"lane": lanes, "time": times + 1}), "time", by="lane")
+    is_open = (claims["began"].gather(found) <= pl.Series(times)).fill_null(False)
+    claim = unknown_rows(len(rows)).scatter(unowned[is_open.to_numpy()], found.filter(is_open))
+    cause = pl.when(has_cause(NO_CAUSE)).then(claims["cause"].gather(claim))
+    return rows.with_columns(
+        pl.coalesce(claims["operator"].gather(claim), "operator"),
+        pl.coalesce(cause, "cause"),
+        pl.coalesce("name", claims["name"].gather(claim)),
+    )
+
+
+def with_migrations(events: Events, parts: pl.DataFrame, scopes: pl.Series) -> pl.DataFrame:
+    """Parts, with the share of a kernel's or a gap's time in which unified memory is `migrating`, and holds it up."""
+    migrations = events.jobs.filter(has_cause("migration"))
+    if not len(migrations):
+        return parts.with_columns(migrating=pl.lit(0, pl.Float32))
+    on_one_clock = pl.col("start", "end") % events.width + pl.col("scope").cast(pl.Int64) * events.width
+    spans = parts.with_columns(scope=scopes.gather(parts["start"] // events.width)).select(on_one_clock)
+    share = Coverage(migrations.select(on_one_clock)).within(spans) / length().clip(lower_bound=1)
+    can_be_held = has_cause("kernel") | (pl.col("cause") == events.gap_cause)
+    return parts.with_columns(migrating=pl.when(can_be_held).then(share).otherwise(0).cast(pl.Float32))
+
+
+class Graph(NamedTuple):
+    """What waited for what, in some scopes.
+
+    Its nodes are the threads' steps, the GPUs' runs of jobs, the moments at which splits were sent, and last the end of
+    each scope. A node starts once all of its edges have arrived. An edge leaves its `source` at the recorded time
+    `at`, which may lie inside it, and arrives a `lag` later.
+    """
+
+    spans: pl.DataFrame
+    width: int
+    gap_cause: pl.Expr
+    lanes: pl.DataFrame  # `scope process thread`; a stream has no thread
+    parts: pl.DataFrame  # on the axis: `start end cause operator name name_row migrating work trail`
+    nodes: pl.DataFrame  # `scope lane start end`, the pool that it `takes` and `gives`, or the `shared` unit and `need`
+    edges: pl.DataFrame  # `source target at lag inferred is_turn`, and for a split's `sent turn distance limit`
+    launches: pl.DataFrame  # of merged jobs: `part place lag`, and the `source` and `target` of their edge
+    pools: pl.Series  # for each pool, the setting that sizes it; null for a unit of a GPU that runs one job at a time
+
+    @property
+    def first_end(self) -> int:
+        return len(self.nodes) - len(self.spans)
+
+    def path(self, sources: Array, untils: Array) -> pl.DataFrame:
+        """The parts on the chains that end the scopes: `scope lane part start end`, and the `next` node of each.
+
+        For each node, `sources` has the one that it last waited for, or -1, and `untils` up to when in that.
+        """
+        unvisited = sources.tolist()
+        waiters = []
+        for node in range(self.first_end, len(self.nodes)):
+            while (source := unvisited[node]) >= 0:
+                unvisited[node] = -1  # times that tie can make a loop
+                waiters.append(node)
+                node = source
+        visits = self.nodes.select("scope", "lane", "start")[sources[waiters]]
+        visits = visits.with_columns(end=untils[waiters], next=pl.Series(waiters, dtype=pl.Int64)).drop_nulls("lane")
+        on_axis = visits.select(pl.col("start", "end") + pl.col("lane").cast(pl.Int64) * self.width)
+        pairs = overlaps(on_axis, self.parts)
+        found = visits.drop("start", "end")[pairs["left"]].with_columns(part=pairs["right"])
+        return found.hstack(pairs.select(pl.col("start", "end") % self.width))
+
+    def critical_path(self) -> pl.DataFrame:
+        """For each scope, the chain that ends it: `scope lane start end cause operator name name_row migrating`.
+
+        The rows add up to the scope. One is `inferred` if only the timing shows that the next waited for it.
+        """
+        last_edges = self.edges.sort("at", maintain_order=True).unique("target", keep="last")
+        last_edges = attach(self.nodes.select("start").with_row_index("target"), last_edges, ["target"])
+        untils = last_edges.select(pl.min_horizontal("at", "start")).to_series().to_numpy()
+        path = self.path(last_edges["source"].cast(pl.Int64).fill_null(-1).to_numpy(), untils)
+        described = self.parts.drop("trail")[path["part"]]
+        alone = (pl.col("work") / length()).cast(pl.Float32)
+        described = described.select("cause", "operator", "name", "name_row", "migrating", alone=alone)
+        path = path.hstack(described).with_columns(last_edges["inferred"].gather(path["next"]))
+        path = in_order_of(path.sort("start"), "scope")
+        stops = self.spans.select(start=length(), end=length()).with_row_index("scope")
+        rows = in_order_of(pl.concat([path, stops], how="diagonal_relaxed"), "scope")
+        previous_end = pl.when(same_as_previous("scope")).then(pl.col("end").shift()).otherwise(0)
+        gaps = rows.with_columns(start=previous_end, end="start").filter(length() > 0)
+        return pl.concat([path.drop("part", "next"), self.described_gaps(gaps)], how="diagonal_relaxed")
+
+    def described_gaps(self, gaps: pl.DataFrame) -> pl.DataFrame:
+        """Gaps in a path, which come with the columns of the part after them. One before a split is that scan's."""
+        leads = self.nodes.drop_nulls("lead_cause").select("lane", "^lead_.*$", end="start")
+        gaps = attach(gaps, leads.unique(["lane", "end"]), ["lane", "end"])
+        before_leads = gaps.drop_nulls("lead_start").select("scope", "start", end="lead_start")
+        gaps = gaps.with_columns(start=pl.max_horizontal("start", "lead_start"))
+        gaps = pl.concat([before_leads, gaps], how="diagonal").filter(length() > 0)
+        is_before_a_job = pl.lit(self.lanes["thread"].is_null()).gather("lane")
+        of_a_split = pl.when(pl.col("lead_cause").is_not_null()).then(pl.lit(SPLIT_DELAY))
+        name = pl.when(is_before_a_job).then(pl.lit(GPU_DELAY)).otherwise(of_a_split)
+        return gaps.select(
+            *("scope", "start", "end"),
+            cause=pl.coalesce("lead_cause", self.gap_cause),
+            operator=pl.col("lead_operator").fill_null(0),
+            name=name.cast(pl.Categorical),
+            migrating=pl.lit(0, pl.Float32),
+            inferred=False,
         )
-    rows = rows.join(replayed.select("window", "query", "weight"), on="window")
-    return rows.select("query", "cause", "operator", "name", "awaited", pl.col(list(times)) * pl.col("weight"))
 
 
-def thinned_paths(trace: Trace, windows: pl.DataFrame) -> pl.DataFrame:
-    """For charts, the critical paths of the `median_windows` of some: `window cause operator start_ns duration_ns`."""
-    rows = paths_of(trace, replayed_windows(trace, windows)).drop_nulls("start")
-    origin = pl.lit(working_stretch(trace).start) if trace.is_whole_capture else pl.col("start")
-    rows = rows.join(median_windows(windows).select("window", origin=origin), on="window")
-    return rows.select("window", "cause", "operator", start_ns=pl.col("origin") + pl.col("start"), duration_ns=length())
+class GraphMaker:
+    """Makes the `graph` of some events."""
+
+    def __init__(self, events: Events, model: Model) -> None:
+        self.events = events
+        self.model = model
+        events.calls = events.calls.with_row_index("call")
+        jobs, syncs = stream_jobs(events, model.tables[CALL_SUBJECTS])
+        jobs = with_units(with_launch_calls(jobs, events.calls), events.width)
+        self.holds = job_holds(jobs, model.tables[STREAMS])
+        blocks = blocks_of(events, model.engine_threads)
+        self.lives = grouped(blocks, ["lane"], scope=pl.first("scope"), end=pl.max("end"))
+        self.pooled = pool_blocks(blocks, model.limits, events.width)
+        waits = thread_waits(events, blocks, jobs, syncs)
+        self.inputs = waits.drop_nulls("pool")
+        waits = attach(waits, self.lives.select("lane", last="end"), ["lane"])
+        self.waits = waits.filter(pl.col("pool").is_null(), pl.col("until") <= pl.col("last"))
+        for_a_thread = self.pooled.with_columns(since="previous_end", until="start")
+        self.steps = steps_between(as_waits([self.waits, for_a_thread]), self.lives)
+        self.pooled = self.pooled.with_columns(target=self.steps_after(for_a_thread))
+        self.jobs = self.with_nodes(with_ready_times(jobs, self.holds))
+        self.first_sent = len(self.steps) + int(self.jobs["opens_node"].sum())
+
+    def steps_after(self, waits: pl.DataFrame) -> pl.Series:
+        """The step that each wait begins."""
+        keys = waits.select("lane", "until", is_empty=pl.col("since") == pl.col("until"))
+        return attach(keys, self.steps, keys.columns)["step"]
+
+    def steps_at(self, lanes: pl.Series, times: pl.Series) -> pl.Series:
+        """The step in which each thread is at a time. If it begins to wait just then, that is the step before."""
+        points = pl.DataFrame({"lane": lanes, "time": times - 1})
+        since = pl.when(same_as_previous("lane")).then("since").otherwise(-1)
+        return last_before(self.steps.with_columns(since=since), "since", points, "time", by="lane")
+
+    def with_nodes(self, jobs: pl.DataFrame) -> pl.DataFrame:
+        """The jobs, with the `step` that launched each, its `node`, and its lags."""
+        jobs = jobs.with_columns(
+            step=pl.when(pl.col("call").is_not_null()).then(self.steps_at(jobs["lane"], jobs["handed_over"])),
+            launch_lag=job_lag("handed_over"),
+            follow_lag=job_lag("previous_end"),
+        )
+        awaited = pl.concat(rows["source_job"].drop_nulls() for rows in (self.holds, self.waits, self.inputs))
+        run_ns = pl.Series(lengths_of(self.events.spans) // FEWEST_RUNS).clip(upper_bound=int(self.model.run_ns))
+        jobs = with_runs(jobs, self.holds, awaited, run_ns)
+        trail = pl.when(~pl.col("opens_node")).then("follow_lag").shift(-1).fill_null(0)
+        return jobs.with_columns(node=pl.col("opens_node").cum_sum() - 1 + len(self.steps), trail=trail)
+
+    def with_sources(self, waits: pl.DataFrame) -> pl.DataFrame:
+        """Waits, with the node of each `source_job` or `source_lane` as its `source`."""
+        of_jobs = self.jobs["node"].gather(waits["source_job"]) if "source_job" in waits else None
+        return waits.with_columns(source=pl.coalesce(of_jobs, self.steps_at(waits["source_lane"], waits["at"])))
+
+    def thread_edges(self) -> Iterator[pl.DataFrame]:
+        """A step waits for its sources, and for the step before it unless any thread of a pool would do."""
+        skew = (pl.col("until") - pl.col("at")).clip(upper_bound=0)  # where the two clocks disagree
+        yield self.with_sources(self.waits).with_columns(target=self.steps_after(self.waits), lag=skew)
+        in_order = self.steps.filter(same_as_previous("lane"), ~pl.col("step").is_in(self.pooled["target"].implode()))
+        yield in_order.select(target="step", source=pl.col("step") - 1, at="since", lag=0)
+
+    def job_edges(self) -> Iterator[pl.DataFrame]:
+        firsts = self.jobs.filter("opens_node").with_columns(target="node")
+        yield firsts.with_columns(source="step", at="handed_over", lag="launch_lag")
+        held = self.jobs.select("start", "ready", "unit", target="node")[self.holds["job"]].hstack(self.holds)
+        yield held.with_columns(source=self.jobs["node"].gather(held["source_job"]), lag=job_lag("at"))
+        following = firsts.drop_nulls("previous_end")
+        yield following.with_columns(source=pl.col("node") - 1, at="previous_end", lag="follow_lag")
+
+    def pool_inputs(self) -> pl.DataFrame:
+        """The blocks of the pools, each with the `source` that is its input, and the time `at` which that finished.
+
+        For one of kvikio's tasks that is its request. Pools are first come, first served, so a block that queued was
+        `asked_for` no earlier than the last one that did not. What a queued split saw finish only freed its thread,
+        so it takes that block's input too.
+        """
+        requests = self.events.ranges.filter(sort="request")
+        requests = requests.select("scope", request_row="row", asker="lane", request_end="end")
+        guesses = self.inputs.select("lane", "source_lane", "source_job", "at", start="until").unique(["lane", "start"])
+        blocks = attach(attach(self.pooled, guesses, ["lane", "start"]), requests, ["scope", "request_row"])
+        at = pl.when(pl.col("asker").is_null()).then("at").otherwise(pl.min_horizontal("request_end", "start"))
+        blocks = self.with_sources(blocks.with_columns(source_lane=pl.coalesce("asker", "source_lane"), at=at))
+        splits = self.model.splits.select("row", "scan", "limit", "reach").with_row_index("order")
+        blocks = attach(blocks, splits, ["row"]).sort("start", maintain_order=True)
+
+        def of_last_unqueued(*keys: str) -> pl.Expr:
+            return pl.when(~pl.col("is_queued")).then(pl.col(keys)).forward_fill().over("pool_number")
+
+        is_queued_split = pl.col("is_queued") & pl.col("scan").is_not_null()
+        inputs = pl.when(is_queued_split).then(of_last_unqueued("source", "at")).otherwise(pl.col("source", "at"))
+        return blocks.with_columns(inputs, asked_for=of_last_unqueued("start"))
+
+    def numbered_splits(self, blocks: pl.DataFrame) -> pl.DataFrame:
+        """The splits among the `pool_inputs`, in order, with their `turn` in their scan.
+
+        Each scan has a node for each of its splits, `sent`, which stands for all earlier ones having been read and
+        taken. A split waits for that of the split that is `distance` - 1 turns before it: its `gate`.
+        """
+        splits = blocks.drop_nulls("scan").sort("scope", "order").with_columns(scan=pl.struct("scope", "scan").rle_id())
+        limit = pl.col("limit").replace_strict(self.model.limits, return_dtype=pl.Int64)
+        splits = splits.with_columns(
+            turn=pl.int_range(pl.len()).over("scan"),
+            sent=pl.int_range(pl.len()) + pl.col("scan") + self.first_sent,
+            distance=pl.max_horizontal("reach", limit),
+        )
+        back = pl.min_horizontal("turn", pl.col("distance") - 1)
+        read_by = pl.col("end").cum_max().shift().over("scan").gather(pl.int_range(pl.len()) - back)
+        return splits.with_columns(gate=pl.col("sent") - back, read_by=read_by)
+
+    def sent_edges(self, splits: pl.DataFrame) -> pl.DataFrame:
+        """The edges from the splits' ends and from their inputs, with the time from which each `opens` its target.
+
+        A scan's first split opens the first gate. Any other that started as soon as it could needs no input. If it
+        started later, and its input is not of the scan, then that input took a chunk, and so opens the split's gate.
+        """
+        scan_of_ends = splits.select(source_lane="lane", at="end", source_scan="scan").unique(["source_lane", "at"])
+        splits = attach(splits, scan_of_ends, ["source_lane", "at"])
+        is_first = pl.int_range(pl.len()).over("scan") == pl.col("start").arg_min().over("scan")
+        could_start = pl.coalesce("read_by", pl.min("start").over("scan"))
+        is_late = (pl.col("start") - could_start > WAKE_UP_NS) & (pl.col("at") > could_start) & ~pl.col("is_queued")
+        took_a_chunk = pl.col("read_by").is_not_null() & pl.col("source_scan").ne_missing(pl.col("scan"))
+        target = pl.when(is_first | took_a_chunk).then("gate").otherwise("target")
+        inputs = splits.with_columns(target=target).filter(is_first | is_late)
+        last_steps = self.steps_at(splits["lane"], splits["end"])
+        ends = splits.select(source=last_steps, at="end", opens="end", target=pl.col("sent") + 1)
+        edges = pl.concat([inputs.with_columns(opens="asked_for").select(ends.columns), ends], how="vertical_relaxed")
+        return edges.with_columns(inferred=True)
+
+    @staticmethod
+    def channel_edges(splits: pl.DataFrame, operators: pl.DataFrame) -> pl.DataFrame:
+        """A channel holds one chunk. So a split is sent only once the operator whose input is the one before starts."""
+        next_sent = pl.col("sent").shift(-1).over("scan") + 1
+        chunks = splits.select(source_lane="lane", at="end", gate=next_sent).drop_nulls()
+        takers = operators.select("source_lane", "at", source="target", opens="start")
+        edges = takers.join(chunks, on=["source_lane", "at"], maintain_order="left")
+        edges = attach(edges, grouped(splits, ["gate"], passed=pl.min("start")), ["gate"])
+        edges = edges.filter(pl.col("opens") <= pl.col("passed").fill_null(FOREVER))  # else the guess was wrong
+        return edges.select("source", at="opens", opens="opens", target="gate", inferred=True)
+
+    def operator_edges(self, blocks: pl.DataFrame, operators: pl.DataFrame) -> Iterator[pl.DataFrame]:
+        """An operator runs one range at a time. No range's output is dropped, so the next operator waits for it."""
+        actors = operators.with_columns(actor=pl.struct("team", pl.col("name").cast(pl.String)).rank("dense"))
+        serial = with_last(actors, "start", actors, "end", by="actor", source_lane="lane", at="end")
+        yield self.with_sources(serial.drop("source_job"))
+        outputs = blocks.filter("is_range", pool=POOL_THREADS).select("team", source_lane="lane", at="end")
+        takers = operators["target"].gather(first_after(operators, "start", outputs, "at", by="team"))
+        yield self.with_sources(outputs.with_columns(target=takers, inferred=True)).drop_nulls("target")
+
+    def pool_edges(self, blocks: pl.DataFrame, splits: pl.DataFrame) -> tuple[pl.DataFrame, pl.DataFrame]:
+        """The edges into the pools' blocks and the `sent` nodes, and those nodes."""
+        turns = blocks.filter("is_queued").with_columns(source=pl.col("target") - 1, at="previous_end", is_turn=True)
+        inputs = blocks.filter(pl.col("scan").is_null()).with_columns(inferred=True)
+        operators = inputs.filter("is_range", pool=POOL_THREADS)
+        sending = pl.concat([self.sent_edges(splits), self.channel_edges(splits, operators)], how="vertical_relaxed")
+        first_gates = splits.filter(turn=0).select("scope", "scan", target="sent")
+        sent = pl.concat([first_gates, splits.select("scope", "scan", target=pl.col("sent") + 1)]).sort("target")
+        sent = attach(sent, grouped(sending, ["target"], start=pl.max("opens")), ["target"])
+        sent = sent.with_columns(pl.col("start").fill_null(0).cum_max().over("scan"))
+        chain = sent.with_columns(source=pl.col("target") - 1, at=pl.col("start").shift())
+        chain = chain.filter(same_as_previous("scan"))
+        edges = [turns, *self.operator_edges(blocks, operators), inputs, chain, sending]
+        gates = splits.with_columns(source="gate", at=sent["start"].gather(splits["gate"] - self.first_sent))
+        gate_edges = as_edges([gates]).hstack(gates.select("sent", "turn", "distance", "limit"))
+        return pl.concat([as_edges(edges), gate_edges], how="diagonal"), sent.select("scope", "start", end="start")
+
+    def end_edges(self, first_end: int) -> pl.DataFrame:
+        """A scope ends with its threads, pools and streams. GPU work that outlasts a window was not awaited."""
+        last_steps = self.steps_at(self.lives["lane"], self.lives["end"] + 1)
+        threads = self.lives.select("scope", source=last_steps, at="end")
+        blocks = self.pooled.select("scope", source=self.steps_at(self.pooled["lane"], self.pooled["end"]), at="end")
+        finished = self.jobs.select("scope", "queue", source="node", at="end").filter(~self.jobs["is_cut"])
+        streams = finished.unique("queue", keep="last", maintain_order=True).drop("queue")
+        last_gap = pl.lit(pl.Series(lengths_of(self.events.spans))).gather("scope") - pl.max("at").over("scope")
+        ends = pl.concat([blocks, threads, streams], how="vertical_relaxed")
+        return ends.with_columns(target=pl.col("scope") + first_end, lag=last_gap)
+
+    def step_nodes(self, blocks: pl.DataFrame, splits: pl.DataFrame, first_pool: int) -> pl.DataFrame:
+        """The steps as nodes. The gap before a task or a split is of its `lead_cause`, from when it was asked for."""
+        tasks = blocks.drop_nulls("asker")
+        led = pl.concat([tasks, splits.with_columns(at=pl.min("start").over("scan"))], how="diagonal_relaxed")
+        leads = led.select(step="target", lead_cause="cause", lead_operator="operator", lead_start="at").unique("step")
+        takers = blocks.select("asked_for", step="target", takes=pl.col("pool_number") + first_pool).unique("step")
+        steps = attach(attach(self.steps, takers, ["step"]), leads, ["step"])
+        is_last_of_block = pl.col("takes").is_not_null().shift(-1, fill_value=True).over("lane")
+        gives = pl.when(is_last_of_block).then(pl.col("takes").forward_fill().over("lane"))
+        return steps.select("scope", "lane", "start", "end", "takes", "asked_for", "^lead_.*$", gives=gives)
+
+    def job_nodes(self) -> pl.DataFrame:
+        need = (pl.col("need") * pl.col("work")).sum() / (pl.col("work") + pl.col("trail")).sum().clip(lower_bound=1)
+        firsts = pl.col("scope", "queue", "start", "unit", "is_shared").first()
+        runs = self.jobs.group_by("node", maintain_order=True).agg(firsts, pl.last("end"), need=need)
+        serial_unit = pl.when(~pl.col("is_shared")).then("unit")
+        shared = pl.when("is_shared").then("unit")
+        runs = runs.with_columns(takes=serial_unit, gives=serial_unit, shared=shared)
+        return runs.drop("node", "unit", "is_shared").rename({"queue": "lane"})
+
+    def parts(self, scopes: pl.Series) -> pl.DataFrame:
+        events = self.events
+        on_threads = thread_parts(events, self.steps, self.waits)
+        on_threads = with_claims(events, on_threads, on_threads["start"].to_numpy(), self.waits)
+        on_threads = on_threads.with_columns(
+            cause=pl.when(has_no_cause()).then(events.gap_cause).otherwise("cause"),
+            operator=pl.when(has_no_cause()).then(0).otherwise("operator"),
+            work=length().cast(pl.Float64),
+            trail=pl.lit(0, pl.Int64),
+        )
+        launches = events.places(self.jobs.with_columns(pl.col("launch").clip(lower_bound=0)), "launch")
+        on_gpus = with_claims(events, self.jobs, launches, self.waits).select(
+            *("cause", "operator", "name", "name_row", "work", "trail"),
+            pl.col("start", "end") + pl.col("queue").cast(pl.Int64) * events.width,
+        )
+        return with_migrations(events, pl.concat([on_threads, on_gpus], how="diagonal_relaxed", rechunk=True), scopes)
+
+    def lanes(self) -> pl.DataFrame:
+        """The threads' lanes, and then the streams'."""
+        events = self.events
+        queues = self.jobs.select("scope", "team", lane="queue").unique("lane")
+        past_last = queues.select(pl.max("lane").fill_null(0) + 1).item()
+        streams = attach(pl.select(lane=pl.int_range(len(events.lanes), past_last, dtype=pl.UInt32)), queues, ["lane"])
+        process = pl.lit(events.processes).gather(pl.col("team") % len(events.processes))
+        return pl.concat([events.lanes, streams.select("scope", process=process)], how="diagonal_relaxed")
+
+    def merged_launches(self, first_part: int) -> pl.DataFrame:
+        jobs = self.jobs.with_columns(part=pl.col("job") + first_part, target=pl.max("node").over("run"))
+        merged = jobs.filter(pl.len().over("run") > 1)
+        places = self.events.places(merged, "handed_over")
+        return merged.select("part", "target", source="step", lag="launch_lag", place=pl.Series(places))
+
+    def graph(self) -> Graph:
+        events = self.events
+        blocks = self.pool_inputs()
+        splits = self.numbered_splits(blocks)
+        pool_edges, sent = self.pool_edges(blocks, splits)
+        units = self.jobs["unit"].drop_nulls().n_unique()
+        ends = events.spans.select(start=length(), end=length()).with_row_index("scope")
+        steps = self.step_nodes(blocks, splits, units)
+        nodes = pl.concat([steps, self.job_nodes(), sent, ends], how="diagonal_relaxed", rechunk=True)
+        edges = as_edges([*self.thread_edges(), *self.job_edges(), self.end_edges(len(nodes) - len(ends))])
+        edges = with_lags(pl.concat([pool_edges, edges], how="diagonal"), nodes)
+        lanes = self.lanes()
+        parts = self.parts(lanes["scope"])
+        launches = self.merged_launches(len(parts) - len(self.jobs))
+        pool_names = self.pooled.unique("pool_number").sort("pool_number")["pool"].cast(pl.String)
+        pools = pl.concat([pool_names.clear(units), pool_names])
+        return Graph(events.spans, events.width, events.gap_cause, lanes, parts, nodes, edges, launches, pools)
+
+
+def with_lags(edges: pl.DataFrame, nodes: pl.DataFrame) -> pl.DataFrame:
+    """The edges that go forward in time, each with a lag. A node's last edge has the gap until it was asked for."""
+    start = pl.lit(nodes["start"]).gather("target")
+    goes_forward = (pl.lit(nodes["start"]).gather("source") <= start) & (pl.col("source") != pl.col("target"))
+    last_at = pl.max("at").over("target", "is_turn")
+    asked_for = pl.when(~pl.col("is_turn")).then(pl.lit(nodes["asked_for"]).gather("target"))
+    last_gap = pl.coalesce((asked_for - last_at).clip(lower_bound=0), start - last_at)
+    lag = pl.when(pl.col("at") == last_at).then(last_gap).otherwise(last_gap.clip(upper_bound=WAKE_UP_NS))
+    return edges.drop_nulls(["source", "at"]).filter(goes_forward).with_columns(pl.col("lag").fill_null(lag))
+
+
+def as_edges(parts: Iterable[pl.DataFrame]) -> pl.DataFrame:
+    """Some edges in one frame. One with no `lag` gets it from the gap before its target."""
+    flags = dict.fromkeys(("inferred", "is_turn"), pl.Boolean)
+    edges = stacked(parts, source=pl.UInt32, target=pl.UInt32, at=pl.Int64, lag=pl.Int64, **flags)
+    return edges.with_columns(pl.col(list(flags)).fill_null(False))
+
+
+# ---- Playing it again
+
+
+class Change(NamedTuple):
+    """Some work, and how many times as fast it is to run; None stands for any. Or else new values of some limits."""
+
+    speedup: float = 1
+    causes: Sequence[str] | None = None
+    operators: Sequence[str | None] | None = None
+    kernels: Sequence[int] | None = None  # rows of `NAMES`
+    limits: Mapping[str, int] = {}
+
+    def pace(self, operator_names: Iterable[str], cause: pl.Expr, operator: pl.Expr, name_row: pl.Expr) -> pl.Expr:
+        """How long some coded work takes, as a multiple of its recorded time. Start-up is no part of a pass."""
+        is_chosen = pl.lit(True)
+        if self.causes is not None:
+            is_chosen &= cause.is_in([CAUSE_CODES[name] for name in self.causes])
+        if self.operators is not None:
+            numbers = [number for number, name in enumerate([None, *operator_names]) if name in self.operators]
+            is_chosen &= operator.is_in(numbers)
+            if self.causes is None:  # a gap has no operator, and is not the work outside operators either
+                is_chosen &= ~cause.is_in([CAUSE_CODES[name] for name in GAP_CAUSES])
+        if self.kernels is not None:
+            is_chosen &= name_row.is_in(self.kernels)
+        return pl.when(cause == CAUSE_CODES["startup"]).then(0.0).when(is_chosen).then(1 / self.speedup).otherwise(1.0)
+
+
+class Schedule(NamedTuple):
+    """A graph under a change, as the lists that `play` needs. -1 stands for no pool or unit."""
+
+    earliest: list[float]  # for each node, when it starts if nothing holds it up
+    work: list[float]
+    takes: list[int]
+    gives: list[int]
+    shared: list[int]
+    need: list[float]
+    turn_lag: list[float]  # how long it takes to start once its pool has room
+    rank: list[int]  # its place in the order of the recorded starts, which breaks ties
+    first_edges: list[int]  # edges are in the order of their sources
+    targets: list[int]
+    delays: list[float]  # from its source's start, or from its end on a shared unit
+    pool_sizes: list[int]
+
+
+class SharedUnit:
+    """A unit whose running jobs all slow down by the sum of their needs, where that is over 1."""
+
+    def __init__(self) -> None:
+        self.running: list[tuple[float, int, float]] = []  # a heap of: the `progress` at which it ends, node, need
+        self.progress = 0.0  # the work that a job which had always been running would have done
+        self.load = 0.0
+        self.now = 0.0
+        self.due = -1.0  # when its next job ends
+
+    def admit(self, now: float, node: int, work: float, need: float) -> None:
+        self.progress += (now - self.now) / max(self.load, 1)
+        self.now = now
+        heapq.heappush(self.running, (self.progress + work, node, need))
+        self.load += need
+
+    def release(self, now: float) -> int:
+        self.progress, node, need = heapq.heappop(self.running)
+        self.now = now
+        self.load = self.load - need if self.running else 0.0
+        return node
+
+    def next_end(self) -> float:
+        self.due = self.now + (self.running[0][0] - self.progress) * max(self.load, 1)
+        return self.due
+
+
+class Player:
+    """Starts each node as soon as its edges have arrived and its pool has room. Pools are first come, first served.
+
+    Afterwards, `starts` has when each node started, and `last_edges` or `turns_after` what it last waited for.
+    """
+
+    SHARED_END, POOL_END, READY = range(3)  # the sorts of entry in the agenda, in their order at one time
+
+    def __init__(self, schedule: Schedule) -> None:
+        self.schedule = schedule
+        self.starts = list(schedule.earliest)
+        self.last_edges = [-1] * len(self.starts)
+        self.turns_after: dict[int, int] = {}  # for a node that queued, the one that made room for it
+        self.missing = np.bincount(np.array(schedule.targets, np.int64), minlength=len(self.starts)).tolist()
+        self.free = [deque([(-math.inf, -1)] * min(size, len(self.starts))) for size in schedule.pool_sizes]
+        self.queues: list[deque[int]] = [deque() for _ in schedule.pool_sizes]
+        self.units: dict[int, SharedUnit] = defaultdict(SharedUnit)
+        self.agenda: list[tuple[float, int, int, int]] = []  # a heap of: time, sort, rank, node or unit
+
+    def leave(self, node: int, time: float) -> None:
+        """Send out a node's edges."""
+        schedule, starts, missing = self.schedule, self.starts, self.missing
+        for edge in range(schedule.first_edges[node], schedule.first_edges[node + 1]):
+            target = schedule.targets[edge]
+            arrival = time + schedule.delays[edge]
+            if arrival >= starts[target] and missing[target] > 0:
+                starts[target] = arrival
+                self.last_edges[target] = edge
+            missing[target] -= 1
+            if missing[target] == 0:
+                heapq.heappush(self.agenda, (starts[target], self.READY, schedule.rank[target], target))
+
+    def start(self, node: int, now: float) -> None:
+        schedule = self.schedule
+        if schedule.shared[node] >= 0:
+            unit = self.units[schedule.shared[node]]
+            unit.admit(max(now, unit.now), node, schedule.work[node], schedule.need[node])
+            heapq.heappush(self.agenda, (unit.next_end(), self.SHARED_END, 0, schedule.shared[node]))
+            return
+        if (pool := schedule.takes[node]) >= 0:
+            if not self.free[pool]:
+                self.queues[pool].append(node)
+                return
+            freed, giver = self.free[pool].popleft()
+            if freed + schedule.turn_lag[node] > now:
+                now = self.starts[node] = freed + schedule.turn_lag[node]
+                self.turns_after[node] = giver
+        if schedule.gives[node] >= 0:
+            heapq.heappush(self.agenda, (now + schedule.work[node], self.POOL_END, 0, node))
+        self.leave(node, now)
+
+    def make_room(self, pool: int, now: float, giver: int) -> None:
+        self.free[pool].append((now, giver))
+        if self.queues[pool]:
+            node = self.queues[pool].popleft()
+            self.start(node, self.starts[node])
+
+    def run_agenda(self) -> None:
+        while self.agenda:
+            now, sort, _, node = heapq.heappop(self.agenda)
+            if sort == self.READY:
+                self.start(node, now)
+            elif sort == self.POOL_END:
+                self.make_room(self.schedule.gives[node], now, node)
+            elif (unit := self.units[node]).running and now == unit.due:  # else a later arrival has changed that time
+                self.leave(unit.release(now), now)
+                if unit.running:
+                    heapq.heappush(self.agenda, (unit.next_end(), self.SHARED_END, 0, node))
+
+    def play(self) -> Player:
+        """Inferred waits can deadlock once the order changes. Then the node that was recorded first goes ahead."""
+        rank = self.schedule.rank
+        ready = (node for node, count in enumerate(self.missing) if count == 0)
+        self.agenda = sorted((self.starts[node], self.READY, rank[node], node) for node in ready)
+        self.run_agenda()
+        for node in sorted((node for node, count in enumerate(self.missing) if count > 0), key=rank.__getitem__):
+            for pool, queue in enumerate(self.queues):
+                while queue:
+                    self.make_room(pool, self.starts[queue[0]], -1)
+                    self.run_agenda()
+            if self.missing[node] > 0:
+                self.missing[node] = 0
+                self.start(node, self.starts[node])
+                self.run_agenda()
+        return self
+
+
+class Replay:
+    """Plays a graph under any change."""
+
+    def __init__(self, graph: Graph, limits: Mapping[str, int], operator_names: pl.Series) -> None:
+        self.graph = graph
+        self.limits = limits
+        self.operator_names = operator_names
+        nodes = graph.nodes
+        self.edges = graph.edges.filter(is_turn=False).sort("source", maintain_order=True)  # a pool gives the turns
+        turns = graph.edges.filter("is_turn")
+        self.turn_lags = np.zeros(len(nodes))
+        self.turn_lags[turns["target"].to_numpy()] = turns["lag"].to_numpy()
+        has_edges = np.bincount(graph.edges["target"].to_numpy(), minlength=len(nodes)) > 0
+        self.earliest = np.where(has_edges, 0.0, nodes["start"].to_numpy())
+        self.origins = nodes["lane"].cast(pl.Int64).fill_null(-1).to_numpy() * graph.width
+        self.node_starts = self.among_parts(self.origins + nodes["start"].to_numpy())
+        self.node_ends = self.among_parts(self.origins + nodes["end"].to_numpy())
+        self.launches = self.among_parts(graph.launches["place"].to_numpy())
+        self.fixed = {key: nodes[key].cast(pl.Int64).fill_null(-1).to_list() for key in ("takes", "gives", "shared")}
+        self.fixed |= {"need": nodes["need"].to_list(), "rank": nodes["start"].rank("ordinal").to_list()}
+
+    def among_parts(self, places: Array) -> tuple[Array, Array]:
+        """For places on the axis, how many parts are over there, and how much of the next one is."""
+        parts = self.graph.parts
+        finished = np.searchsorted(parts["end"].to_numpy(), places, side="right")
+        next_starts = parts["start"].gather(row_numbers(np.where(finished < len(parts), finished, -1)))
+        return finished, np.maximum(places - next_starts.fill_null(FOREVER).to_numpy(), 0)
+
+    def edges_under(self, limits: Mapping[str, int]) -> pl.DataFrame:
+        """The edges, where each split waits for the gate that new limits give it, and keeps its place in line."""
+        factors = {name: limits[name] / self.limits[name] for name in IO_LIMITS.values()}
+        if set(factors.values()) == {1}:
+            return self.edges
+        factor = pl.col("limit").replace_strict(factors, return_dtype=pl.Float64)
+        distance = rounded(pl.col("distance") * factor).clip(lower_bound=1)
+        gates = self.edges.drop_nulls("sent").sort("sent")
+        gates = gates.with_columns(source=(pl.col("sent") - pl.min_horizontal("turn", distance - 1)).cast(pl.UInt32))
+        gates = gates.with_columns(pl.col("lag").cum_max().over("source"))
+        return pl.concat([self.edges.filter(pl.col("sent").is_null()), gates]).sort("source", maintain_order=True)
+
+    def paces(self, change: Change) -> tuple[Array, Array, float]:
+        """The pace of each part, of the gap before each node, and of any other gap."""
+        graph = self.graph
+        pace = partial(change.pace, self.operator_names)
+        of_parts = pace(pl.col("cause"), pl.col("operator"), pl.col("name_row"))
+        if graph.parts["migrating"].sum():
+            of_migrations = pace(cause_code("migration"), pl.col("operator"), pl.col("name_row"))
+            of_parts += pl.col("migrating") * (of_migrations - of_parts)
+        no_kernel = pl.lit(None, pl.UInt32)
+        of_leads = pace(pl.coalesce("lead_cause", graph.gap_cause), pl.col("lead_operator").fill_null(0), no_kernel)
+        part_paces = graph.parts.with_columns(pace=of_parts)["pace"].to_numpy()
+        lead_paces = graph.nodes.with_columns(pace=of_leads)["pace"].to_numpy()
+        return part_paces, lead_paces, pl.select(pace(graph.gap_cause, pl.lit(0), no_kernel)).item()
+
+    def schedule(self, change: Change, edges: pl.DataFrame) -> Schedule:
+        graph = self.graph
+        part_paces, lead_paces, gap_pace = self.paces(change)
+        part_work = graph.parts["work"].to_numpy() * part_paces + graph.parts["trail"].to_numpy() * gap_pace
+        work_before = np.append([0], np.cumsum(part_work))
+        part_paces = np.append(part_paces, [0])
+
+        def work_up_to(finished: Array, into_next: Array) -> Array:
+            return np.asarray(work_before[finished] + into_next * part_paces[finished])
+
+        at_starts = work_up_to(*self.node_starts)
+        sources, targets, times, lags = (edges[key].to_numpy() for key in ("source", "target", "at", "lag"))
+        delays = work_up_to(*self.among_parts(self.origins[sources] + times)) - at_starts[sources]
+        delays = np.where(graph.nodes["shared"].is_null().to_numpy()[sources], np.maximum(delays, 0), 0)
+        delays += np.where(lags > 0, lags * lead_paces[targets], lags)
+        if len(launches := graph.launches):
+            # A run's last node starts no earlier than any of its jobs was launched, plus the work between the two.
+            launched = work_up_to(*self.launches) + launches["lag"].to_numpy() * gap_pace
+            run_targets = launches["target"].to_numpy()
+            latest = np.full(len(graph.nodes), -np.inf)
+            np.maximum.at(latest, run_targets, launched - work_before[launches["part"].to_numpy()])
+            launchers = np.full(len(graph.nodes), -1)
+            launchers[run_targets] = launches["source"].to_numpy()
+            delays = np.where(launchers[targets] == sources, (latest + at_starts)[targets] - at_starts[sources], delays)
+        limits = {**self.limits, **change.limits}
+        return Schedule(
+            earliest=(self.earliest * gap_pace).tolist(),
+            work=(work_up_to(*self.node_ends) - at_starts).tolist(),
+            turn_lag=(self.turn_lags * lead_paces).tolist(),
+            first_edges=np.searchsorted(sources, np.arange(len(graph.nodes) + 1)).tolist(),
+            targets=targets.tolist(),
+            delays=delays.tolist(),
+            pool_sizes=[limits.get(name, 1) for name in graph.pools],
+            **self.fixed,
+        )
+
+    def run(self, change: Change, *, with_path: bool = False) -> pl.DataFrame:
+        """For each `span`, its time under a change (`after_ns`). With its path, also each `cause`'s `path_ns`."""
+        graph = self.graph
+        edges = self.edges_under({**self.limits, **change.limits})
+        player = Player(self.schedule(change, edges)).play()
+        times = graph.spans.select("span", after_ns=pl.Series(player.starts[graph.first_end :], dtype=pl.Float64))
+        if not with_path:
+            return times
+        sources = np.append(edges["source"].cast(pl.Int64), [-1])[player.last_edges]
+        untils = np.append(edges["at"], [0])[player.last_edges]
+        for node, giver in player.turns_after.items():
+            sources[node] = giver
+            untils[node] = graph.nodes["end"][giver]
+        path = graph.path(sources, untils)
+        part_paces, _, _ = self.paces(change)
+        path = path.select(
+            span=graph.spans["span"].gather(path["scope"]),
+            cause=graph.parts["cause"].gather(path["part"]),
+            path_ns=length() * pl.Series(part_paces).gather(path["part"]),
+        )
+        gaps = attach(times, grouped(path, ["span"], traced_ns=pl.sum("path_ns")), ["span"])
+        gaps = gaps.select("span", cause=graph.gap_cause, path_ns=pl.col("after_ns") - pl.col("traced_ns").fill_null(0))
+        return attach(times, pl.concat([path, gaps]).group_by("span", "cause").sum(), ["span"])
+
+
+# ---- The model of a pass
+
+LARGE_RUN = 200_000  # events, from which iterations share replays and short jobs are merged
+ALIKE = 1.05  # iterations of one query whose durations are within this factor can share a replay
+MOST_RUNS = 5_000  # the replayed time is cut into this many pieces, and no run of merged jobs is longer than one
+FEWEST_RUNS = 200  # but each scope is cut into this many at least
+
+
+def with_shared_replays(spans: pl.DataFrame) -> pl.DataFrame:
+    """One of each group of spans that are ALIKE, with a `weight` that scales it to them all."""
+    spans = spans.with_columns(duration_ns=length()).sort("query", "duration_ns", maintain_order=True)
+    groups: list[int] = []
+    shortest: tuple[Query, int] | None = None
+    for query, duration in spans.select("query", "duration_ns").iter_rows():
+        if shortest is None or query != shortest[0] or duration > ALIKE * shortest[1]:
+            shortest = (query, duration)
+            group = len(groups)
+        groups.append(group)
+    weight = (pl.col("weight") * pl.col("duration_ns")).sum().over("group") / pl.col("duration_ns").clip(lower_bound=1)
+    is_median = (pl.int_range(pl.len()) == pl.len() // 2).over("group")
+    return spans.with_columns(group=pl.Series(groups)).with_columns(weight=weight).filter(is_median).sort("span")
+
+
+@remembered
+def ranks_out_of_step(trace: Trace) -> pl.DataFrame:
+    """Each `window` in which the ranks' clocks cannot be trusted, with all but the busiest process as `left_out`.
+
+    That is where a rank seems to unpack a shuffle before another has packed it, or where no clock aligns the reports.
+    """
+    is_pack = has_shuffle_label(PACK_LABEL)
+    steps = trace.table(RANGES).filter(is_pack | has_shuffle_label(UNPACK_LABEL)).with_columns(is_pack=is_pack)
+    ranges = trace.windows.locate(steps.collect()).drop_nulls("window")
+    packed = pl.col("end").filter("is_pack")
+    unpacking = pl.col("start").filter(~pl.col("is_pack"))
+    ranks = ranges.group_by("window", "process").agg(
+        first_packed=packed.min(), last_packed=packed.max(), first_unpack=unpacking.min(), last_unpack=unpacking.max()
+    )
+    is_early = (pl.min("first_unpack") < pl.max("first_packed")) | (pl.min("last_unpack") < pl.max("last_packed"))
+    is_doubtful = (pl.col("first_unpack").count() > 1) & (is_early | (not trace.has_one_clock))
+    ranks = attach(ranks.filter(is_doubtful.over("window")), process_wall_times(trace), ["window", "process"])
+    return grouped(ranked(ranks.sort("process"), WALL_TIME.key), ["window"], left_out=pl.col("process").slice(1))
+
+
+class Model:
+    """The graphs of some spans, as `pass_spans` gives them. They are made only if an answer is not cached."""
+
+    def __init__(self, trace: Trace, spans: pl.DataFrame) -> None:
+        self.trace = trace
+        self.spans = spans
+        self.is_large = event_count(trace) > LARGE_RUN
+        self.replayed = with_shared_replays(spans) if self.is_large else spans
+        self.run_ns = total(self.replayed, "duration_ns") // MOST_RUNS if self.is_large else 0  # of merged jobs
+        self.limits = limits_in_force(trace)
+        self.is_streaming = is_streaming(trace)
+        times = spans.select("window", "start", "end").write_csv().encode()
+        self.checksum = f"{zlib.crc32(times)} {self.limits} {self.is_streaming}"
+
+    @cached_property
+    def coder(self) -> Coder:
+        return Coder(self.trace)
+
+    @cached_property
+    def out_of_step(self) -> pl.DataFrame:
+        can_shuffle = self.trace.domains[SHUFFLE_DOMAIN] and len(self.trace.processes) > 1
+        return among(ranks_out_of_step(self.trace), self.spans) if can_shuffle else self.spans.clear()
+
+    @cached_property
+    def graphs(self) -> list[Graph]:
+        as_recorded = self.trace.under(Rules())
+        spans = attach(self.replayed, self.out_of_step, ["window"]) if len(self.out_of_step) else self.replayed
+        # What each graph needs is read now, before any thread asks for it.
+        self.engine_threads = pool_threads(as_recorded).filter(self.is_streaming)
+        self.splits = scan_splits(as_recorded)
+        self.tables = {kind: optional_table(self.trace, kind).collect() for kind in (CALL_SUBJECTS, STREAMS)}
+        return on_events(self.coder, spans, lambda events: GraphMaker(events, self).graph())
+
+    @cached_property
+    def replays(self) -> list[Replay]:
+        return [Replay(graph, self.limits, self.coder.operator_names) for graph in self.graphs]
+
+    @cached_property
+    def paths(self) -> list[pl.DataFrame]:
+        """The critical paths, with each row's `span`, `process` and `thread`, and its times on the run's clock."""
+
+        def path_of(graph: Graph) -> pl.DataFrame:
+            path = graph.critical_path()
+            spans = graph.spans.select("span", "start")[path["scope"]]
+            on_lanes = (graph.lanes[key].gather(path["lane"]) for key in ("process", "thread"))
+            return path.with_columns(*on_lanes, spans["span"], pl.col("start", "end") + spans["start"])
+
+        return list(in_parallel(path_of, self.graphs))
+
+    def per_pass(self, rows: pl.DataFrame, *keys: str) -> pl.DataFrame:
+        """Rows of the replayed spans, with their `query`, and with some times as parts of one pass."""
+        rows = rows.join(self.replayed.select("span", "query", "weight"), on="span", maintain_order="left")
+        return rows.with_columns(pl.col(keys) * pl.col("weight"))
 
 
 PATH_KEYS = keys_of("start_ns duration_ns process thread cause operator name inferred")
 
 
-def named_path(coder: CauseCoder, graph: Graph) -> pl.DataFrame:
-    """A graph's critical path with the PATH_KEYS. Neighbours that are alike are one row."""
-    path = graph.critical_path()
-    path = with_last(path, "start", graph.calls, "start", by="lane", function="function", call_end="end")
-    kernel = spoken_kernels(coder.trace)["name"].gather(path["name_row"])
-    function = pl.when(pl.col("call_end") > pl.col("start")).then(pl.col("function").cast(pl.String))
+@remembered
+def named_path(trace: Trace, *, model: Model) -> pl.DataFrame:
+    """The critical path of a model's spans, with the PATH_KEYS. Neighbours that are alike are one row."""
+    path = pl.concat(model.paths, how="vertical_relaxed").sort("start")
+    is_named = pl.col("thread").is_null() | ~has_range_cause()  # else its operator says enough
     path = path.with_columns(
-        graph.scopes["process"].gather(path["scope"]),
-        graph.threads["thread"].gather(path["lane"]),
         cause=pl.when(pl.col("migrating") > 0.5).then(cause_code("migration")).otherwise("cause"),
-        name=pl.coalesce(kernel, graph.jobs["direction"].gather(path["job"]), function),
+        name=pl.when(is_named).then("name"),
     )
     keys = ["process", "thread", "cause", "operator", "name"]
-    rows = path.group_by(run=pl.struct(*keys, "job").rle_id(), maintain_order=True)
-    return rows.agg(pl.col(keys).first(), pl.last("inferred"), start_ns=pl.min("start"), duration_ns=length().sum())
+    job = pl.when(pl.col("thread").is_null()).then("start")
+    runs = path.group_by(run=pl.struct(*keys, "span", job).rle_id(), maintain_order=True)
+    rows = runs.agg(pl.col(keys).first(), pl.last("inferred"), start_ns=pl.min("start"), duration_ns=length().sum())
+    outside = outside_spans(model.spans).select(start_ns="start", duration_ns=length())
+    outside = outside.with_columns(cause=pl.lit("startup"), inferred=False)
+    return pl.concat([model.coder.named(rows), outside], how="diagonal_relaxed").sort("start_ns").select(PATH_KEYS)
 
 
-@remembered
-def window_path(trace: Trace, *, window: int) -> pl.DataFrame:
-    """The critical path of one window, with the PATH_KEYS. The rows add up to the window."""
-    (inner,) = map(bounds_of, window_batches(trace, [window]))
-    whole = bounds_of(trace.windows.distinct[window])
-    path = on_graphs(trace, [window], named_path).with_columns(pl.col("start_ns") + inner.start)
-    outside = pl.DataFrame(
-        {"start_ns": [whole.start, inner.end], "duration_ns": [inner.start - whole.start, whole.end - inner.end]}
-    )
-    outside = outside.filter(pl.col("duration_ns") > 0).with_columns(cause=pl.lit("startup"), inferred=False)
-    return pl.concat([path, outside], how="diagonal_relaxed").sort("start_ns").select(PATH_KEYS)
+def outside_spans(spans: pl.DataFrame) -> pl.DataFrame:
+    """The start-up before each `span` of a whole capture, and the shut-down after it."""
+    if "outer_start" not in spans:
+        return spans.select("span", "start", "end").clear()
+    parts = [spans.select("span", start="outer_start", end="start"), spans.select("span", start="end", end="outer_end")]
+    return pl.concat(parts).filter(length() > 0)
 
 
-class Change(NamedTuple):
-    """Some work, and how many times as fast it is to run. None stands for any."""
-
-    speedup: float
-    causes: Sequence[str] | None = None
-    operators: Sequence[str | None] | None = None
-    kernels: Sequence[int] | None = None  # rows of `NAMES`
-
-
-def pace_of(coder: CauseCoder, graph: Graph, change: Change) -> Pace:
-    """The pace of a graph under a change. Start-up takes no time, as it is no part of a pass."""
-    codes = [CAUSE_CODES[cause] for cause in (CAUSES if change.causes is None else change.causes)]
-    is_of_operator = pl.lit(True)
-    if change.operators is not None:
-        numbers = [number for number, name in enumerate([None, *coder.operator_names]) if name in change.operators]
-        is_of_operator = pl.col("operator").is_in(numbers)
-    if change.causes is None and change.operators is not None:
-        codes.remove(CAUSE_CODES["untraced"])  # a gap has no operator
-
-    def paces(rows: pl.DataFrame, is_of_kernel: pl.Expr) -> Array:
-        def pace(cause: pl.Expr) -> pl.Expr:
-            return pl.when(cause.is_in(codes), is_of_operator, is_of_kernel).then(1 / change.speedup).otherwise(1.0)
-
-        migrating = pl.col("migrating")
-        mixed_pace = (1 - migrating) * pace(pl.col("cause")) + migrating * pace(cause_code("migration"))
-        return rows.select(pl.when(has_cause("startup")).then(0.0).otherwise(mixed_pace)).to_series().to_numpy()
-
-    takes_any = change.kernels is None
-    takes_gaps = takes_any and CAUSE_CODES["untraced"] in codes and None in (change.operators or [None])
-    return Pace(
-        segments=paces(graph.segments, pl.lit(takes_any)),
-        jobs=paces(graph.jobs, pl.lit(True) if takes_any else pl.col("name_row").is_in(change.kernels or [])),
-        gaps=1 / change.speedup if takes_gaps else 1,
-    )
-
-
-@remembered
-def replays(trace: Trace, _asker: str, *, windows: list[int], changes: Sequence[Change]) -> pl.DataFrame:
-    """The rows of `Replay.run` for each `change`, by its place among them, with more on the same `window`.
-
-    `base_ns` is its time in an unchanged replay, and `recorded_ns` in the recording, both without start-up. It
-    `is_merged` if runs of its jobs were, and `has_work` if the change is about any. The cache keeps the latest answer
-    to each asker.
-    """
-
-    def replay_rows(coder: CauseCoder, graph: Graph) -> pl.DataFrame:
-        replay = Replay(graph)
-        unchanged_pace = pace_of(coder, graph, Change(1))
-        unchanged = replay.run(unchanged_pace)
-        parts = []
-        for place, change in enumerate(changes):
-            check_stop()
-            pace = pace_of(coder, graph, change)
-            has_work = not pace.equals(unchanged_pace)
-            parts.append((replay.run(pace) if has_work else unchanged).with_columns(change=place, has_work=has_work))
-        recorded = graph.scopes.unique("window").select("window", recorded_ns="duration_ns")
-        if graph.segments.select(has_cause("startup").any()).item():
-            working = graph.critical_path().filter(~has_cause("startup"))
-            recorded = working.group_by("window").agg(recorded_ns=length().sum())
-        base = unchanged.unique("window").select("window", base_ns="after_ns", is_merged=bool(replay.continues.any()))
-        return attach(attach(pl.concat(parts), base, ["window"]), recorded, ["window"])
-
-    return on_graphs(trace, windows, replay_rows)
-
-
-GAIN_KEYS = keys_of("speedup before_ns after_ns saved_ns saved_pct replay_error_pct")
-
-
-def gains(
-    trace: Trace, windows: pl.DataFrame, changes: Sequence[Change], by: Sequence[str], *, asker: str
-) -> pl.DataFrame:
-    """For each `change` and each row of `by`, the GAIN_KEYS for one pass of some windows.
-
-    It also has the cause that is `then_longest` on the critical path, its `then_share`, `is_merged` and `has_work`.
-    """
-    replayed = replayed_windows(trace, windows)
-    rows = replays(trace, asker, windows=replayed["window"].to_list(), changes=changes)
-    rows = rows.join(replayed.select("window", "query", "weight"), on="window")
-    keys = ["change", *by]
-
-    def per_pass_of(time: pl.Expr) -> pl.Expr:
-        return (time * pl.col("weight")).sum()
-
-    # Faster work can change who comes first, and so lose time. That is luck, which a real run would not repeat.
-    factors = pl.Series([change.speedup for change in changes], dtype=pl.Float64)
-    replayed_share = (pl.col("after_ns") / pl.col("base_ns")).fill_nan(1)
-    is_faster = pl.lit(factors).gather("change") >= 1
-    kept_share = pl.when(is_faster).then(replayed_share.clip(0, 1)).otherwise(replayed_share.clip(lower_bound=1))
-    rows = rows.with_columns(kept_share=kept_share)
-    totals = grouped(
-        rows.unique(["change", "window"]).sort("window"),
-        keys,
-        before_ns=rounded(per_pass_of(pl.col("recorded_ns"))),
-        saved_ns=rounded(per_pass_of(pl.col("recorded_ns") * (1 - pl.col("kept_share")))),
-        base_ns=per_pass_of(pl.col("base_ns")),
-        is_merged=pl.col("is_merged").any(),
-        has_work=pl.col("has_work").any(),
-    )
-    totals = totals.with_columns(
-        speedup=factors.gather(totals["change"]),
-        after_ns=pl.col("before_ns") - pl.col("saved_ns"),
-        saved_pct=percent(pl.col("saved_ns"), pl.col("before_ns")),
-        replay_error_pct=percent(rounded(pl.col("base_ns")) - pl.col("before_ns"), pl.col("before_ns")),
-    )
-    on_path = ranked(
-        grouped(rows.drop_nulls("cause"), [*keys, "cause"], path_ns=per_pass_of(pl.col("path_ns"))), "path_ns"
-    )
-    longest = on_path.unique(keys, keep="first").select(*keys, "path_ns", then_longest="cause")
-    share = (pl.col("path_ns") / pl.col("after_ns").clip(lower_bound=1)).clip(upper_bound=1)
-    return attach(totals, longest, keys).with_columns(then_share=share)
-
-
-# ---- Causes: one pass of the suite
-
-
-def gpu_is_known(trace: Trace, windows: pl.DataFrame) -> bool:
-    """Whether all of the GPUs' work in some windows was recorded and read."""
-    return trace.has_cuda and not trace.unknown_work and among(trace.gpu_unknown, windows).is_empty()
-
-
-def can_predict(trace: Trace, windows: pl.DataFrame) -> bool:
-    """Whether a replay can be trusted. One without any CUDA records can: it rests on the threads alone."""
-    return not trace.has_cuda or gpu_is_known(trace, windows)
-
-
-def savings(trace: Trace, windows: pl.DataFrame, by: Sequence[str]) -> pl.DataFrame:
-    """For each row of `by`, its GAIN_MEASURES and `critical_ns` for one pass of some windows, the most critical first.
-
-    It also has each time as a share, the `top_query`, and the `critical_query` with its `critical_query_share`.
-    """
-    rows = gain_bounds(trace, by)
-    if not gpu_is_known(trace, windows):  # lost work may have run at any time, so nothing is known to have run alone
-        lacks_only_copies = (
-            trace.has_cuda and not trace.unknown_work and among(trace.kernels_unknown, windows).is_empty()
-        )
-        is_certain = (pl.col("cause") == "copy") & lacks_only_copies
-        rows = rows.filter(pl.col("cause") != "imbalance").with_columns(pl.col("at_least_ns") * is_certain)
-    keys = unique(["query", *by])
-    on_path = critical_times(trace, windows).drop_nulls("critical_ns").group_by(keys).agg(pl.sum("critical_ns"))
-    means = query_means(rows, windows, by, GAIN_MEASURES)
-    means = means.join(on_path.filter(pl.col("critical_ns") > 0), on=keys, how="full", coalesce=True, nulls_equal=True)
-    # Work for another thread is on the path under that thread's operator, where it may have no bracket of its own.
-    is_on_path_only = pl.col("at_most_ns").is_null()
-    is_imbalance = pl.col("cause") == "imbalance"
-    means = means.sort(keys).with_columns(
-        pl.col("at_least_ns").fill_null(0),
-        pl.col("at_most_ns").fill_null(pl.col("critical_ns")),
-        active_ns=pl.when(is_on_path_only).then("critical_ns").otherwise("active_ns"),
-        critical_ns=pl.when(~is_imbalance).then(pl.col("critical_ns").fill_null(0)),
-    )
-    rank = pl.coalesce("critical_ns", pl.col("at_most_ns") / 2)
-    bracket = pl.col("at_least_ns") + pl.col("at_most_ns")
-    order = [rank, bracket]
-    leading_queries = grouped(
-        means,
-        by,
-        top_query=pl.col("query").get(bracket.arg_max()),
-        critical_query=pl.col("query").sort_by(order, descending=True, maintain_order=True).first(),
-        critical_query_share=(rank.max() / rank.sum()).fill_nan(None),
-    )
-    totals = in_whole_units(added_up(means, by, (*GAIN_MEASURES, sum_of("critical_ns"))))
-    shares = {
-        f"{name}_pct": percent(pl.col(f"{name}_ns"), pl.lit(pass_time(windows)))
-        for name in ("at_least", "at_most", "critical")
-    }
-    return attach(totals.with_columns(**shares), leading_queries, by).sort(order, descending=True, maintain_order=True)
-
-
-def leading_evidence(trace: Trace, windows: pl.DataFrame, by: Sequence[str]) -> pl.DataFrame:
-    """The `evidence` for one pass of some windows: for each row of `by` and each noun, its first few names.
-
-    Kernels go by their `critical_ns`, and the rest by their time. A call has the `held_ns` in which it only waited, and
-    the cause that it was `held_by` most, which is null for another thread's call.
-    """
-    keys = [*by, "noun", "name"]
-    rows = per_pass(evidence(trace, by), windows, keys, (*EVIDENCE_MEASURES, THREADS))
-    times = critical_times(trace, windows).drop_nulls("name")
-    on_path = grouped(times.drop_nulls("critical_ns"), [*by, "name"], critical_ns=pl.sum("critical_ns"))
-    waits = grouped(times.drop_nulls("waited_ns"), [*by, "name", "awaited"], held_ns=pl.sum("waited_ns"))
-    waits = grouped(ranked(waits, "held_ns"), [*by, "name"], held_ns=pl.sum("held_ns"), held_by=pl.first("awaited"))
-    rows = attach(rows, on_path.with_columns(noun=pl.lit("kernel")), keys)
-    rows = attach(rows, pl.concat(waits.with_columns(noun=pl.lit(noun)) for noun in ("call", "os call")), keys)
-    rows = in_whole_units(rows.with_columns(pl.col("critical_ns", "held_ns").fill_null(0)))
-    # A read-back's wait for kernels is already apart, and a copy call's wait for its own transfer is copying.
-    is_held = (pl.col("waited_ns") == 0) & pl.col("held_by").ne_missing("copy")
-    rows = rows.with_columns(held_ns=pl.min_horizontal("held_ns", "time_ns") * is_held)
-    own_time = pl.when(pl.col("noun") == "kernel").then("critical_ns").otherwise(pl.col("time_ns") - pl.col("held_ns"))
-    rows = rows.sort(own_time, "time_ns", descending=True, maintain_order=True)
-    return rows.filter(pl.int_range(pl.len()).over(*by, "noun") < 10)
-
-
-class ColdExcess(NamedTuple):
-    """How much longer first iterations take than warm ones, in one pass."""
-
-    total: int
-    by_cause: dict[str, int]  # how much longer each is active, the largest first
-
-
-def cold_excess(trace: Trace, selection: Selection) -> ColdExcess:
-    all_warm = trusted_windows(trace, selection).filter("warm")
-    all_cold = trusted_windows(trace, selection._replace(warm=False, warmup=0)).filter(turn=0)
-    cold = all_cold.join(all_warm, on="query", how="semi")
-    warm = all_warm.join(all_cold, on="query", how="semi")
-    rows = gain_bounds(trace, ["cause"]).drop_nulls("active_ns")
-    excess = Counter(dict(per_pass(rows, cold, ["cause"], [sum_of("active_ns")]).rows()))
-    excess.subtract(dict(per_pass(rows, warm, ["cause"], [sum_of("active_ns")]).rows()))
-    return ColdExcess(pass_time(cold) - pass_time(warm), dict(excess.most_common()))
-
-
-def crowded(spans: pl.DataFrame, keys: Sequence[str], count: int) -> pl.DataFrame:
-    """As `open_at_least`, within each group of some keys. The rows have those keys too."""
-    edges = {"start": pl.col("start").sort().slice(count - 1), "end": pl.col("end").sort().head(pl.len() - count + 1)}
-    groups = spans.filter(pl.len().over(keys) >= count).group_by(keys).agg(**edges)
-    return groups.explode("start", "end", empty_as_null=False).filter(length() > 0)
-
-
-@remembered
-def limit_use(trace: Trace, *, limits: Mapping[str, int]) -> pl.DataFrame:
-    """For each `window` and each `limit` on reads: the `scan_ns`, the `reached_ns` of that, and if it is `exceeded`.
-
-    A limit counts as reached only where there was more to do than it allows at once. Times are summed over processes.
-    """
-    place = ["window", "process"]
-    scans = with_files_and_transports(trace, trace.scans.drop_nulls("window"))
-    scans = scans.with_columns(table=table_of(pl.col("file").str.extract(r"(?s)^(.*?)(?:, |$)")))
-    operators = trace.rank_operators.drop_nulls("window")
-    is_remote = pl.col("transport").eq_missing("remote")
-    limited = {
-        POOL_THREADS: operators[outermost_rows(operators)].with_columns(table=pl.lit("")),
-        IO_LIMITS["local"]: scans.drop_nulls("table").filter(~is_remote),
-        IO_LIMITS["remote"]: scans.drop_nulls("table").filter(is_remote),
-    }
-
-    def covered(*parts: pl.DataFrame) -> pl.Series:
-        """For each window, the length of the union of some spans, summed over the processes."""
-        spans = pl.concat(part.select(*place, "start", "end") for part in parts).sort("start")
-        times = added_up(summed(spans, place, [WALL_TIME]), ["window"], [WALL_TIME], disjoint=True)
-        return attach(trace.windows.distinct, times, ["window"])[WALL_TIME.key].fill_null(0)
-
-    scan_ns = covered(scans)
-    schema = {
-        "window": pl.UInt32,
-        "limit": pl.String,
-        "scan_ns": pl.Int64,
-        "reached_ns": pl.Int64,
-        "exceeded": pl.Boolean,
-    }
-    rows = [pl.DataFrame(schema=schema)]
-    for name, limit in limits.items():
-        spans = limited[name].filter(pl.len().over(*place, "table") > limit)
-        full = crowded(spans, [*place, "table"], max(limit, 1))
-        reached_ns = covered(full) + scan_ns - covered(full, scans)
-        exceeded = in_windows(crowded(spans, [*place, "table"], limit + 1))
-        use: Row = {"limit": pl.lit(name), "scan_ns": scan_ns, "reached_ns": reached_ns, "exceeded": exceeded}
-        rows.append(trace.windows.distinct.select("window", **use))
-    return pl.concat(rows)
-
-
-@remembered
-def first_launches(trace: Trace) -> pl.DataFrame:
-    """For each `window` and `operator`, the `time_ns` of the calls that launch a kernel for the first time."""
-    kernels = trace.table(KERNELS).drop_nulls("thread").group_by("process", "name_row")
-    firsts = kernels.agg(pl.col("thread", "launch").get(pl.col("launch").arg_min())).collect()
-    calls = trace.events(CUDA_CALLS, ["process", "thread", "start", "duration_ns", "load_ns", "window", "operator"])
-    candidates = calls.filter(pl.col("start").is_in(firsts["launch"].to_list())).collect()
-    launches = candidates.join(firsts.rename({"launch": "start"}), on=["process", "thread", "start"], how="semi")
-    launches = launches.with_columns(pl.col("duration_ns") - pl.col("load_ns"))
-    return summed(launches, ["window", "operator"], [total_time("time_ns")])
-
-
-@remembered
-def kvikio_pool_use(trace: Trace) -> pl.DataFrame:
-    """For each `window`: the `threads` of kvikio's pool in a process, the `reading_ns`, and the `pool_full_ns` of that.
-
-    Reading is being in a scan or a task. The pool is full while all threads that ever ran a task are in one. The times
-    are summed over the processes.
-    """
-    windows = trace.windows.distinct
-    tasks = trace.table(RANGES).filter(is_task(trace.rules)).select("process", "thread", "start", "end").collect()
-    parts = [windows.select("window", threads=0, reading_ns=0, pool_full_ns=0)]
-    for (process,), process_tasks in tasks.group_by("process"):
-        threads = process_tasks["thread"].n_unique()
-        reading = coverage_of(pl.concat([process_tasks, trace.scans.filter(process=process).select(tasks.columns)]))
-        full = Coverage(open_at_least(process_tasks, threads))
-        times = {"reading_ns": reading.within(windows), "pool_full_ns": full.within(windows)}
-        parts.append(windows.select("window", threads=threads, **times))
-    measures = [Measure("threads", "max", ("threads",)), sum_of("reading_ns"), sum_of("pool_full_ns")]
-    return summed(pl.concat(parts, how="vertical_relaxed"), ["window"], measures)
-
-
-@remembered
-def operator_sizes(trace: Trace) -> pl.DataFrame:
-    """For each `window`, the `count` of its operator ranges, and how many are `short`: under 1 ms."""
-    operators = trace.rank_operators.with_columns(short=(pl.col("duration_ns") < MS).cast(pl.Int64))
-    return summed(operators, ["window"], [COUNT, sum_of("short")])
-
-
-@remembered
-def streaming_signs(trace: Trace) -> pl.DataFrame:
-    """A row for each label that only cudf-polars' streaming engine has, or at least one of them."""
-    is_sign = pl.col("is_wrapper") | has_label(OPERATOR_DOMAIN, STATISTICS_LABEL)
-    return trace.table(DOMAIN_RANGES).filter(is_sign).select("label").head(1).collect()
-
-
-def ran_on_streaming_engine(trace: Trace) -> bool:
-    if not trace.domains[OPERATOR_DOMAIN]:
-        return False
-    return trace.domains[SHUFFLE_DOMAIN] > 0 or len(streaming_signs(trace)) > 0
+def times_without_startup(trace: Trace) -> list[int]:
+    """The length of each of the `capture_spans`, less that of the `startup_calls` in it."""
+    spans = capture_spans(trace)
+    starting = spans.clear() if trace.obstacle(CUDA_CALLS) else startup_calls(trace)
+    return (spans["end"] - spans["start"] - coverage_of(starting).within(spans)).to_list()
 
 
 # ---- One window, span by span
@@ -10564,13 +10099,8 @@ def host_spans(trace: Trace, bounds: Bounds) -> pl.LazyFrame:
     has_own_lane = is_operator() | is_planning
     is_io = pl.col("role") == "io"
     lane = pl.when(has_own_lane).then(operator_name()).when(is_io).then(pl.lit("I/O")).otherwise("domain")
-    group = (
-        pl.when(has_own_lane)
-        .then(LaneGroup.OPERATOR.value)
-        .when(is_io)
-        .then(LaneGroup.IO.value)
-        .otherwise(LaneGroup.CALL.value)
-    )
+    library_group = pl.when(is_io).then(LaneGroup.IO.value).otherwise(LaneGroup.CALL.value)
+    group = pl.when(has_own_lane).then(LaneGroup.OPERATOR.value).otherwise(library_group)
     ranges = trace.table(RANGES, bounds).filter(has_own_lane | pl.col("role").is_in(["call", "io"]))
     place = ["process", "thread", "start", "end"]
     return ranges.select(*place, lane=lane, name=short_label(), group=group, nests="stacked")
@@ -10581,24 +10111,25 @@ def memory_lanes(trace: Trace) -> pl.DataFrame:
     return memory_levels(allocations_of(trace))
 
 
-def window_spans(trace: Trace, bounds: Bounds, *, with_memory: bool) -> pl.DataFrame:
+def window_bounds(trace: Trace, window: int) -> Bounds:
+    """From when the first process begins a window until the last one ends it."""
+    return bounds_of((trace.windows.occurrences if trace.windows else trace.windows.distinct).filter(window=window))
+
+
+def window_spans(trace: Trace, window: int) -> pl.DataFrame:
     """The `spans` of a `Chart`, by start: the TIMELINE_KEYS, each lane's `group`, and whether a span `nests`."""
-    inside = (pl.col("start") < bounds.end) & (pl.col("end") > bounds.start)
+    bounds = window_bounds(trace, window)
+    reaches = (pl.col("start") < bounds.end) & (pl.col("end") > bounds.start)
+    ranks = trace.windows.occurrences.filter(window=window).group_by("process").agg(pl.min("start"), pl.max("end"))
+    inside = reaches
+    for process, start, end in ranks.rows():  # a rank that is out of step has other iterations meanwhile
+        inside &= (pl.col("process") != process) | ((pl.col("start") < end) & (pl.col("end") > start))
 
     def gpu_spans(kind: Kind, name: str, group: LaneGroup) -> pl.LazyFrame:
         lane = pl.format(f"GPU {{}} {kind.name}", "device")
         work = trace.table(kind, bounds).filter(inside)
-        return work.select(
-            "process",
-            "device",
-            "stream",
-            "start",
-            "end",
-            name=trace.column(name),
-            lane=lane,
-            group=group.value,
-            nests=True,
-        )
+        place = ["process", "device", "stream", "start", "end"]
+        return work.select(*place, name=trace.column(name), lane=lane, group=group.value, nests=True)
 
     parts = [
         host_spans(trace, bounds).filter(inside),
@@ -10606,9 +10137,9 @@ def window_spans(trace: Trace, bounds: Bounds, *, with_memory: bool) -> pl.DataF
         gpu_spans(COPIES, "direction", LaneGroup.COPY),
         pl.LazyFrame(schema={"bytes": pl.Int64}),
     ]
-    if with_memory:
+    if trace.recorded(ALLOCATIONS) and not trace.obstacle(ALLOCATIONS):
         kind = pl.when(memory="device").then(pl.lit("")).otherwise(pl.col("memory") + " ")
-        levels = memory_lanes(trace).lazy().filter(inside).with_columns(pl.col("start", "end").clip(*bounds))
+        levels = memory_lanes(trace).lazy().filter(reaches).with_columns(pl.col("start", "end").clip(*bounds))
         lane = pl.format("GPU {} {}memory", "device", kind)
         parts.append(levels.with_columns(lane=lane, name="memory", group=LaneGroup.MEMORY.value, nests=False))
     spans = pl.concat(parts, how="diagonal_relaxed").collect().sort("start", -pl.col("end"), maintain_order=True)
@@ -10624,10 +10155,6 @@ def path_spans(path: pl.DataFrame) -> pl.DataFrame:
 
 def with_path(spans: pl.DataFrame, path: pl.DataFrame) -> pl.DataFrame:
     return pl.concat([spans, path_spans(path)], how="diagonal_relaxed")
-
-
-def has_memory_lanes(trace: Trace) -> bool:
-    return trace.recorded(ALLOCATIONS) and not trace.obstacle(ALLOCATIONS)
 
 
 # ---- SQL
@@ -10673,9 +10200,8 @@ def sql_kinds(statement: str) -> list[Kind]:
 def sql_rows(trace: Trace, selection: Selection) -> pl.DataFrame:
     tables = {kind.name: public_table(trace, kind, selection) for kind in sql_kinds(selection.statement)}
     try:
-        return pl.DataFrame(
-            [flat_column(column) for column in pl.SQLContext(tables).execute(selection.statement).collect()]
-        )
+        rows = pl.SQLContext(tables).execute(selection.statement).collect()
+        return pl.DataFrame([flat_column(column) for column in rows])
     except (pl.exceptions.PolarsError, pl.exceptions.PanicException, ValueError, OverflowError) as error:
         cause, _, _ = first_line(error).partition("; valid columns")
         raise CprError(f"the SQL failed ({cause}); `cpr sql --help` lists the tables and columns") from None
@@ -10816,8 +10342,9 @@ class Run(NamedTuple):
     descriptions: Mapping[Query, str] = {}  # of a script's queries
     run_once: frozenset[Query] = frozenset()  # those whose samples are first iterations, as a script has no others
     exception: Mapping[Query, str] = {}  # as in `script_exception`
-    collects: Mapping[Query, float] = {}  # how often one recording of a script ran each query
-    collects_on_cpu: float = 0  # in one recording
+    script: ScriptRun | None = None
+    notes: Sequence[Note] = ()  # what its reports cannot show
+    outside_ns: float | None = None  # the time of one recording that is in no iteration and not between collects
 
     @property
     def title(self) -> str:
@@ -10833,19 +10360,28 @@ class Run(NamedTuple):
     def level(self, query: Query) -> float:
         return log_median(self.times(query))
 
+    def totals(self, queries: Sequence[Query]) -> Sequence[float]:
+        """Its samples in a sweep: a time for each recording, or else the sum of some queries' warm medians."""
+        if self.script:
+            return self.script.totals
+        if not queries or not self.samples.keys() >= set(queries):
+            return []
+        if queries == [None]:
+            return self.times(None)
+        return [math.fsum(warm_median(self.times(query)) for query in queries)]
+
+    def spills(self, queries: Sequence[Query]) -> list[int | None]:
+        """What each part of one pass spills: each of some queries, or each of a script's collects."""
+        if not self.script:
+            return [mean_spill(self.samples[query]) for query in queries]
+        sizes = [record.spilled_bytes for records in self.iterations.values() for record in records]
+        return [size and size // len(self.script.totals) for size in sizes]
+
     def failed_if_raised(self, base: Run) -> Run:
         """The run, where a script's exception is a failure. One that the base prints too may be caught and harmless."""
         if set(self.exception.values()) <= set(base.exception.values()):
             return self
         return self._replace(failed={**self.failed, **self.exception})
-
-    def collect_changes(self, base: Run) -> dict[Query, str]:
-        """For each query that a script ran more or less often than in the base: `query 2: 4 -> 8 times`."""
-        return {
-            query: f"query {query}: {base.collects[query]:g} -> {count:g} times"
-            for query, count in self.collects.items()
-            if base.collects.get(query, count) != count
-        }
 
     def joined_with(self, later: Run) -> Run:
         """This run and one of other queries, as one run."""
@@ -10860,8 +10396,6 @@ class Run(NamedTuple):
             failed=self.failed | later.failed,
             logged=logged,
             host_times={**self.host_times, **later.host_times},
-            descriptions={**self.descriptions, **later.descriptions},
-            run_once=self.run_once | later.run_once,
         )
 
 
@@ -10886,7 +10420,7 @@ def with_parts_joined(parts: Iterable[Run], *, only_neighbours: bool) -> list[Ru
         for place in places:
             earlier = runs[place]
             are_apart = earlier.iterations and part.iterations and earlier.iterations.keys().isdisjoint(part.iterations)
-            if are_apart and (not only_neighbours or follows_on(earlier, part)):
+            if are_apart and not (earlier.script or part.script) and (not only_neighbours or follows_on(earlier, part)):
                 whole = earlier.joined_with(part)
                 runs[place] = whole if only_neighbours else whole._replace(argument=None)
                 break
@@ -10895,19 +10429,27 @@ def with_parts_joined(parts: Iterable[Run], *, only_neighbours: bool) -> list[Ru
     return runs
 
 
-def setup_of(trace: Trace) -> Setup:
-    """What a run's reports say of its set-up: its GPUs and its variables."""
-    gpus = trace.gpus.values()
-    models = sorted({gpu.name for gpu in gpus if gpu.name})
-    environments = [facts.settings for facts in trace.facts if facts.settings is not None]
-    settings = {name: value for environment in environments for name, value in environment.items()}
-    return Setup(
-        # A results file counts the machine's GPUs, and a report only those that were used.
-        platform=known_values({"gpu": ", ".join(models) or None, "gpus_used": len(gpus) or None}),
-        settings=settings,
-        set_in={"environment": list(settings)} if environments else {},
-        gpu_memory=min((gpu.memory for gpu in gpus if gpu.memory), default=None),
-    )
+def time_outside(trace: Trace) -> float:
+    """How long a recording has no iteration. For a script that is before its first collect and after its last."""
+    if trace.windows.stretch:
+        return 0
+    recorded_ns = covered_ns(trace.recordings) + trace.bounds.start  # with no clock, it starts at its first event
+    if trace.is_whole_capture:
+        return (recorded_ns - sum(times_without_startup(trace))) / len(trace.recordings)
+    if trace.has_collects:
+        return recorded_ns / len(trace.recordings) - statistics.fmean(script_run(trace, Selection()).totals or [0])
+    return recorded_ns - covered_ns(trace.windows.distinct)
+
+
+def recording_notes(trace: Trace, selection: Selection) -> Iterator[Note]:
+    yield from run_notes(trace)
+    for caveat in (clipping_notes, missing_work_notes, window_doubts):
+        yield from caveat(trace, selection)
+    if len(cut_short := trace.select(selection).filter("unclosed")):
+        yield Note("cut-short", f"{windows_text(trace, cut_short)} was cut short", "it is ignored")
+    if trace.is_whole_capture:
+        effect = "a time runs from the first operator or GPU work to the last, without start-up and shut-down"
+        yield Note("no-windows", "There are no `Query N - Iteration M` ranges", effect, "--window chooses others")
 
 
 def run_of_trace(trace: Trace, selection: Selection, name: str, argument: str | None = None) -> Run:
@@ -10918,11 +10460,11 @@ def run_of_trace(trace: Trace, selection: Selection, name: str, argument: str | 
         spilled_bytes=pl.when(~in_windows(trace.outside_recording)).then("spilled_bytes"),
     )
     if trace.is_whole_capture:
-        windows = windows.with_columns(pl.col("duration_ns").clip(upper_bound=time_without_startup(trace)))
+        times = times_without_startup(trace) if windows["duration_ns"].item() else [0]
+        windows = windows[[0] * len(times)].with_columns(duration_ns=pl.Series(times))
     takes_cold = not selection.warm and (trace.has_collects or not trace.windows)
-    by_rank = dict(
-        grouped(trace.windows.occurrences.filter(unclosed=False), ["window"], times=pl.col("duration_ns")).rows()
-    )
+    finished = trace.windows.occurrences.filter(unclosed=False)
+    by_rank = dict(finished.group_by("window").agg("duration_ns").rows())
     iterations: dict[Query, list[Record]] = {query: [] for query in failed}
     samples: dict[Query, list[Record]] = {}
     for row in windows.to_dicts():
@@ -10937,12 +10479,14 @@ def run_of_trace(trace: Trace, selection: Selection, name: str, argument: str | 
     run = Run(name, argument, identity, started, ended, setup_of(trace), iterations, samples, failed, trace=trace)
     descriptions = dict(windows.drop_nulls("description").select("query", "description").rows())
     run_once = frozenset(samples.keys() - set(windows.filter("warm")["query"]))
-    run = run._replace(descriptions=descriptions, run_once=run_once, exception=script_exception(trace))
-    if not trace.has_collects:
-        return run
-    recordings = windows["recording"].n_unique()
-    collects = {query: round(len(records) / recordings, 1) for query, records in iterations.items()}
-    return run._replace(collects=collects, collects_on_cpu=collects_on_cpu(trace) / recordings)
+    return run._replace(
+        descriptions=descriptions,
+        run_once=run_once,
+        exception=script_exception(trace),
+        script=script_run(trace, selection._replace(iteration=())) if trace.has_collects else None,
+        outside_ns=time_outside(trace),
+        notes=list(recording_notes(trace, selection._replace(warm=False))),
+    )
 
 
 def run_of_line(file: ResultsFile, line: LoggedLine, selection: Selection, file_name: str) -> Run:
@@ -10988,13 +10532,11 @@ def runs_on_line(runs: Sequence[Run], file: ResultsFile, number: int | None) -> 
 class QueryNumbers:
     """Gives the queries of several runs of a script the same numbers: those of the first run, and then new ones.
 
-    Queries are matched by their description. An edit or a setting can change that, so a sweep also matches `loosely`:
-    a query that is left over goes with the only one that is left over and has its tables, or else its operators.
+    Queries are matched by their description. That only explains a change, as a script is judged by its whole time.
     """
 
     def __init__(self, tell: Tell) -> None:
         self.tell = tell
-        self.loosely = False
         self.numbers: dict[str, Query] = {}  # by description
         self.taken: set[Query] = set()
 
@@ -11002,35 +10544,19 @@ class QueryNumbers:
         if not trace.has_collects:
             return
         collects = trace.windows.occurrences
-        own = dict(collects.filter("is_numbered").select("description", "query").unique(maintain_order=True).rows())
+        numbered = dict(collects.filter("is_numbered").select("description", "query").rows())
         if not self.taken:
-            self.numbers = own
+            self.numbers = numbered
         self.taken |= {*self.numbers.values(), *collects.filter(is_numbered=False)["query"]}
-        if self.loosely:
-            self.match_by(list(own), lambda description: description.rpartition(": ")[0])
-            self.match_by(list(own), lambda description: description.rpartition(": ")[-1])
         free_numbers = (number for number in map(str, itertools.count(1)) if number not in self.taken)
-        for description in own:
+        for description in numbered:
             if description not in self.numbers:
                 self.numbers[description] = next(free_numbers)
-        if moved := [f"{query} is {self.numbers[text]}" for text, query in own.items() if self.numbers[text] != query]:
-            self.tell(Note(f"Queries have the first run's numbers. Of {trace.name}'s own, {listed(moved, 3)} here"))
-        trace.windows = trace.windows.renamed({query: self.numbers[description] for description, query in own.items()})
-
-    def match_by(self, descriptions: Sequence[str], part: Callable[[str], str]) -> None:
-        """Give each new description the number of the one left-over query that shares a part with it and no other."""
-        matched = {self.numbers.get(description) for description in descriptions}
-        left_over: dict[str, dict[Query, str]] = defaultdict(dict)
-        for description, query in self.numbers.items():
-            if query not in matched:
-                left_over[part(description)][query] = description
-        new = [description for description in descriptions if description not in self.numbers]
-        sharers = Counter(map(part, new))
-        for description in new:
-            if sharers[part(description)] == len(left_over[part(description)]) == 1:
-                ((query, before),) = left_over[part(description)].items()
-                self.numbers[description] = query
-                self.tell(Note(f"Query {query} is taken to be both `{before}` and `{description}`"))
+        new_numbers = {query: self.numbers[description] for description, query in numbered.items()}
+        if moved := [f"{query} is {number}" for query, number in new_numbers.items() if number != query]:
+            fact = f"Queries have the first run's numbers. Of {trace.name}'s own, {listed(moved, 3)} here"
+            self.tell(Note("renumbered", fact))
+        trace.windows = trace.windows.renamed(new_numbers)
 
 
 # ---- Which runs are the same
@@ -11083,7 +10609,7 @@ COST_MEASURES = (sum_of("ns"), sum_of("count"), sum_of("wall_ns"))
 def judge_runs(base: Run, new: Run, selection: Selection, drift: float) -> dict[Query, Judgement]:
     """The selected queries' judgements, in order. The whole suite is judged, so that `--query` changes no verdict."""
     base_times, new_times = ({query: run.times(query) for query in run.iterations} for run in (base, new))
-    judgements = judge(base_times, new_times, selection.threshold, drift)
+    judgements = judge(base_times, new_times, selection.threshold, drift, SCRIPT_ALPHA if new.script else ALPHA)
     judgements |= {query: Judgement("failed") for query in new.failed}
     if not judgements:
         raise CprError(f"{base.name} and {new.name} hold no query; give runs that finished")
@@ -11113,13 +10639,23 @@ class Costs(NamedTuple):
         return {(query, operator): walls for query, operator, walls in times.rows()}
 
 
+def active_causes(trace: Trace, windows: pl.DataFrame, by: Sequence[str]) -> pl.DataFrame:
+    """How long each `cause`, or each cause in an `operator`, is active in each of some windows: `ns`."""
+    if not len(windows):
+        return trace.windows.named(windows.select("window", cause=pl.lit(""), operator=pl.lit(""), ns=0))
+    spans = mean_spans(trace, windows)
+    rows = cause_times(trace, model=Model(trace, spans)).filter(by_operator="operator" in by).drop_nulls("active_ns")
+    rows = rows.join(spans.select("span", "window", "weight"), on="span")
+    recordings = len(spans) / len(windows)
+    return trace.windows.named(rows.select("window", "cause", "operator", ns=pl.col("active_ns") / recordings))
+
+
 def recorded_costs(trace: Trace, selection: Selection, by: Sequence[str]) -> Costs:
     """The `Costs` of all of a report's queries. `ns` is a kernel's device time, a cause's time, or else host time."""
     selection = selection._replace(query=())
-    windows = recorded_windows(trace, selection, on_gpu="kernel" in by or "cause" in by)
+    windows = recorded_windows(trace, measured_windows(trace, selection), on_gpu="kernel" in by or "cause" in by)
     if "cause" in by:
-        rows = gain_bounds(trace, by).drop_nulls("active_ns")
-        rows = rows.with_columns(ns="active_ns", count=unknown_integer(), wall_ns=unknown_integer())
+        rows = active_causes(trace, windows, by).with_columns(count=unknown_integer(), wall_ns=unknown_integer())
     elif "kernel" in by:
         rows = trace.windows.named(kernel_sums(trace, selection, by))
         rows = rows.with_columns(ns="device_time_ns", wall_ns=unknown_integer())
@@ -11163,12 +10699,7 @@ def cost_changes(base: Costs, new: Costs, by: Sequence[str]) -> pl.DataFrame:
     rows = side(base, "base").join(side(new, "new"), on=["query", *by], how="full", coalesce=True, nulls_equal=True)
     for costs in (base, new):
         rows = rows.join(costs.windows, on="query", how="semi", nulls_equal=True)
-    status = (
-        pl.when(pl.col("base_ns").is_null())
-        .then(pl.lit("appeared"))
-        .when(pl.col("new_ns").is_null())
-        .then(pl.lit("vanished"))
-    )
+    status = label_of({"appeared": pl.col("base_ns").is_null(), "vanished": pl.col("new_ns").is_null()}).cast(pl.String)
     rows = rows.with_columns(query_column(rows["query"]), pl.col("^(base|new)_.*$").fill_null(0), status=status)
     moved = pl.col("new_ns") - pl.col("base_ns")
     rows = rows.with_columns(change_ns=moved, change_pct=change("ns"), wall_change_pct=change("wall_ns"))
@@ -11193,18 +10724,6 @@ def strategy_changes(base: Traces, new: Traces) -> dict[Query, list[str]]:
         if before.get((query, keys), after) != after:
             changes[query].append(f"join on {keys}: {listed(before[query, keys])} -> {listed(after)}")
     return dict(changes)
-
-
-def reads_and_idle_times(trace: Trace, selection: Selection) -> dict[Query, Row]:
-    """For each query, the `bytes_read` of a warm iteration, and the `idle_ns` of an average GPU in one."""
-    reads = trace.windows.named(among(window_reads(trace), recorded_windows(trace, selection)))
-    idle = trace.windows.named(among(busy_times(trace), recorded_windows(trace, selection, on_gpu=True)))
-    rows = attach(
-        grouped(reads, ["query"], bytes_read=pl.mean("bytes_read")),
-        grouped(idle, ["query"], idle_ns=pl.mean("idle_ns")),
-        ["query"],
-    )
-    return {row["query"]: row for row in rows.to_dicts()}
 
 
 # ---- Many runs
@@ -11237,11 +10756,12 @@ def distinct_runs(runs: Iterable[Run], selection: Selection, tell: Tell) -> list
     logged = [run for run in kept if run.logged]
     for place, report in enumerate(kept):
         same_queries = (run for run in logged if run.iterations.keys() == report.iterations.keys())
-        if not report.logged and (its_own := logged_run_of(report, same_queries)):
-            kept[place] = report._replace(setup=its_own.setup)
-            repeats.append(its_own)
+        if not report.logged and (same_run := logged_run_of(report, same_queries)):
+            kept[place] = report._replace(setup=same_run.setup)
+            repeats.append(same_run)
     if repeats:
-        tell(Note(f"Left out: {listed((run.name for run in repeats), 3)}, as a run that is given twice counts once"))
+        fact = f"Left out: {listed((run.name for run in repeats), 3)}, as a run that is given twice counts once"
+        tell(Note("repeated-run", fact))
     kept = [run for run in kept if not any(run is repeat for repeat in repeats)]
     if all(run.started is not None for run in kept):
         kept.sort(key=lambda run: run.started or 0)
@@ -11276,6 +10796,25 @@ def queries_in(runs: Iterable[Run]) -> list[Query]:
     return sorted({query for run in runs for query in run.iterations}, key=query_order)
 
 
+def shared_notes(runs: Sequence[Run], titles: Sequence[str], selection: Selection) -> Iterator[Note]:
+    """What `compare`, `trend` and `sweep` say of their runs. A note that several runs have is given once."""
+    titles_by_note = defaultdict(list)
+    for run, title in zip(runs, titles, strict=True):
+        failure = Note("failed", f"Iterations of {queries_text(run.failed)} failed", "they count in no time")
+        for note in [failure] if run.logged and run.failed else run.notes:
+            titles_by_note[note].append(title)
+    yield from (note._replace(run=listed(its_titles, 3)) for note, its_titles in titles_by_note.items())
+    yield from unmatched_notes("query", selection.query, queries_in(runs))
+    platforms = [run.setup.platform for run in runs]
+    if names := [name for name in varying_names(platforms) if name.startswith("gpu")]:
+        gpus = unique(f"{name} {platform[name]}" for name in names for platform in platforms if name in platform)
+        yield Note("other-gpus", f"The GPUs differ ({listed(gpus)})", "they could explain a change")
+    collects = {run.script.collects: title for run, title in zip(runs, titles, strict=True) if run.script}
+    if len(collects) > 1:
+        counts = listed(f"{number_text(count)} in {title}" for count, title in collects.items())
+        yield Note("other-collects", f"The number of collects differs: {counts}")
+
+
 # ---- Many runs: steps in a history
 
 STEP_KEYS = keys_of("query run before_ns after_ns change_pct verdict top_operator changed")
@@ -11295,6 +10834,14 @@ def operator_that_moved(query: Query, before: Sequence[Run], after: Sequence[Run
 
     operators = sorted({operator for times in times_before + times_after for operator in times})
     return max((operator for operator in operators if move(operator) > 0), key=move, default=None)
+
+
+def with_whole_script(run: Run) -> Run:
+    """A run, where a script's totals are the samples of the query None. `trend` follows those like any others."""
+    if not run.script or not run.script.totals:
+        return run
+    records = [Record(None, None, time) for time in run.script.totals]
+    return run._replace(samples={None: records, **run.samples})
 
 
 class QueryHistory:
@@ -11334,20 +10881,13 @@ class QueryHistory:
         differences = setup_differences(self.runs[place - 1].setup, self.runs[place].setup)
         return ", ".join(map(str, differences)) or None
 
-    def late_change(self, threshold: float) -> LateChange | None:
-        return late_change(self.levels, max(self.step_places, default=0), threshold)
-
 
 def measured_drift(runs: Sequence[Run], queries: Sequence[Query]) -> float | None:
     """How much identical runs differ beyond what their iterations explain, as `compare --drift` takes it.
 
     Only neighbours with one set-up count. None if there are too few of those to tell.
     """
-    pairs = [
-        (earlier, later)
-        for earlier, later in itertools.pairwise(runs)
-        if not setup_differences(earlier.setup, later.setup)
-    ]
+    pairs = [pair for pair in itertools.pairwise(runs) if not setup_differences(*(run.setup for run in pair))]
     distances = [
         abs(later.level(query) - earlier.level(query))
         for earlier, later in pairs
@@ -11381,9 +10921,9 @@ class Candidate:
         self.values = values
         self.runs = with_parts_joined(runs, only_neighbours=False)
         self.failed: list[Query] = []
-        self.complete_runs: list[Run] = []  # those that have every query that counts; none if a query failed
-        self.medians: dict[Query, list[float]] = {}  # of each query that counts, in each run that has all of them
-        self.totals: list[float] = []  # of those runs; none if a query failed
+        self.complete_runs: list[Run] = []  # those that have a total; none if a query failed
+        self.medians: dict[Query, list[float]] = {}  # of each query that counts, in those runs
+        self.totals: list[float] = []
 
     def queries_run(self) -> set[Query]:
         """The queries of its fullest run that have a warm iteration."""
@@ -11391,12 +10931,11 @@ class Candidate:
         return set(fullest.samples)
 
     def measure(self, queries: Sequence[Query]) -> None:
-        """Find its medians and totals over the queries that count."""
-        if queries and not self.failed:
-            self.complete_runs = [run for run in self.runs if run.samples.keys() >= set(queries)]
+        """Find its totals, and its medians of the queries that count."""
+        self.complete_runs = [run for run in self.runs if run.totals(queries) and not self.failed]
+        self.totals = [time for run in self.complete_runs for time in run.totals(queries)]
         for query in queries:
-            self.medians[query] = [warm_median(run.times(query)) for run in self.complete_runs]
-        self.totals = [math.fsum(medians) for medians in zip(*self.medians.values(), strict=True)]
+            self.medians[query] = [warm_median(run.times(query)) for run in self.complete_runs if query in run.samples]
 
     def warm_durations(self) -> dict[Query, list[int]]:
         """For each query that counts, its warm iterations in all of the runs together."""
@@ -11405,7 +10944,7 @@ class Candidate:
 
     def spilled_bytes(self) -> int | None:
         """What one pass spills, as a mean over the runs that know it for every query."""
-        sizes = [[mean_spill(run.samples[query]) for query in self.medians] for run in self.complete_runs]
+        sizes = [run.spills(list(self.medians)) for run in self.complete_runs]
         totals = [sum(filter(None, run_sizes)) for run_sizes in sizes if None not in run_sizes]
         return round(statistics.fmean(totals)) if totals else None
 
@@ -11450,11 +10989,10 @@ class Sweep:
             candidate.measure(self.queries)
         timed = [candidate for candidate in in_order if candidate.totals]
         self.base = self.asked_base if self.asked_base.totals or not timed else timed[0]
-        has_repeats = any(len(candidate.totals) > 1 for candidate in timed)
-        assumed_drift = USUAL_DRIFT if has_repeats else UNREPEATED_DRIFT
-        self.drift = assumed_drift if selection.drift is None else selection.drift
-        self.noise = RunNoise.pooled([candidate.totals for candidate in timed], self.drift)
-        if timed and not self.noise.freedom:  # noisy iterations can show that --drift is too low
+        self.is_script = any(run.script for run in runs)
+        is_remote = any(run.setup.is_remote for run in runs)
+        self.noise = RunNoise.pooled([candidate.totals for candidate in timed], selection.drift, is_remote=is_remote)
+        if timed and not self.noise.freedom and not self.is_script:  # noisy iterations can show that --drift is too low
             from_iterations = total_noise([candidate.warm_durations().values() for candidate in timed])
             self.noise = self.noise._replace(sigma=max(self.noise.sigma, from_iterations))
         self.timed = sorted(timed, key=lambda candidate: log_mean(candidate.totals))
@@ -11476,8 +11014,8 @@ class Sweep:
             return {query: Judgement("failed" if query in candidate.failed else "unknown") for query in self.selected}
         if candidate is self.base:
             return dict.fromkeys(self.queries, Judgement("~", change=0.0))
-        limits = (self.selection.threshold, self.drift)
-        if len(candidate.totals) > 1 and len(self.base.totals) > 1:
+        limits = (self.selection.threshold, self.noise.drift)
+        if len(candidate.complete_runs) > 1 and len(self.base.complete_runs) > 1:
             return judge(self.base.medians, candidate.medians, *limits)
         return judge(self.base.warm_durations(), candidate.warm_durations(), *limits)
 
@@ -11516,8 +11054,8 @@ def own_traces(trace: Trace, *, results: Results) -> pl.DataFrame:
 class Results:
     """What a results file says of a report's run. It is cached with the report, as such a file is slow to parse."""
 
-    def __init__(self, trace: Trace, file: ResultsFile, number: int | None) -> None:
-        lines = [LoggedLine.from_json(json.loads(text)) for text in own_lines(trace, file=file, number=number)["line"]]
+    def __init__(self, trace: Trace, file: ResultsFile, stored_lines: pl.DataFrame) -> None:
+        lines = [LoggedLine.from_json(json.loads(text)) for text in stored_lines["line"]]
         self.trace = trace
         self.logged = RunInFile(file, lines)
         self.checksum = f"{file.checksum} {self.logged.numbers}"
@@ -11528,6 +11066,7 @@ class Results:
         self.exceptions = {record.query: record.exception for record in failed if record.exception}
         self.adds_failures = not set(failures) <= set(trace.failures)
         trace.add_failures(failures)
+        trace.results = self
 
     @cached_property
     def traces(self) -> Traces:
@@ -11694,11 +11233,8 @@ def plan_ids_of(
 
     def could_be(node: LoggedNode, plan_id: str) -> bool:
         same_shape = not (node.shapes and shapes.get(plan_id)) or bool(node.shapes & shapes[plan_id])
-        same_path = (
-            not node.files
-            or "Scan" not in node.type
-            or any(file.startswith(plan[plan_id].detail) for file in node.files)
-        )
+        has_path = node.files and "Scan" in node.type
+        same_path = not has_path or any(file.startswith(plan[plan_id].detail) for file in node.files)
         return plan_id not in taken and plan[plan_id].type == node.type and same_shape and same_path
 
     by_candidates: dict[frozenset[str], list[LoggedNode]] = defaultdict(list)
@@ -11850,13 +11386,7 @@ def node_outputs(plans: Plans, windows: pl.DataFrame) -> pl.DataFrame:
     place = ["query", "node"]
     actors = plans.on_plan(among(plans.with_windows(plans.traces.actors), windows))
     # A scan can log twice under one id.
-    by_rank = grouped(
-        actors,
-        ["window", *place, "pid"],
-        rows=pl.max("rows"),
-        duplicated=pl.max("duplicated"),
-        decision=pl.max("decision"),
-    )
+    by_rank = actors.group_by("window", *place, "pid").agg(pl.max("rows", "duplicated", "decision"))
     adds_up = ~pl.col("duplicated").any() & (pl.count("rows") > 0)
     produced = pl.when(adds_up).then(pl.sum("rows")).otherwise(pl.max("rows"))
     by_iteration = grouped(by_rank, ["window", *place], rows=produced, decision=pl.max("decision"))
@@ -11995,6 +11525,8 @@ def scope_footer(trace: Trace, selection: Selection, by: Sequence[str], *, has_m
     windows = trusted_windows(trace, selection) if selection.mean else trace.select(selection)
     if len(windows) <= 1 or "iteration" in by:
         return []
+    if selection.mean and trace.has_collects:
+        return [f"One pass of the script: sums over {counted(len(windows) // trace.windows.recordings, 'collect')}."]
     if selection.mean:
         line = f"One pass: each query's mean, summed. That is from {iterations_text(windows)}."
         return [f"{line} Max is averaged over the iterations too." if has_max else line]
@@ -12005,7 +11537,9 @@ def scope_footer(trace: Trace, selection: Selection, by: Sequence[str], *, has_m
 # ---- What the recording cannot show
 
 
-UNSEEN_OPTIONS = Note("A report records only variables", "options that were set in code or by flags cannot be seen")
+UNSEEN_OPTIONS = Note(
+    "unseen-options", "A report records only variables", "options that were set in code or by flags cannot be seen"
+)
 
 
 def domain_trouble(trace: Trace) -> Note | None:
@@ -12017,14 +11551,23 @@ def domain_trouble(trace: Trace) -> Note | None:
         remedy = f"Choose --domain from {listed(with_ranges)}"
         if len(with_ranges) == 1:
             remedy = f"Add `--domain {shell_word(listed(with_ranges))}`, its only one"
-        return Note(fact, "no operators are known", remedy)
+        return Note("no-domain", fact, "no operators are known", remedy)
     remedy = "Record with `nsys profile --trace=cuda,nvtx`"
-    return Note(f"{trace.name} has no NVTX ranges", "no operators are known", remedy)
+    return Note("no-domain", f"{trace.name} has no NVTX ranges", "no operators are known", remedy)
 
 
 def need_domain(trace: Trace) -> None:
     if trouble := domain_trouble(trace):
         raise CprError(f"{trouble.fact}; {trouble.remedy[0].lower()}{trouble.remedy[1:]}")
+
+
+def chosen_operators(trace: Trace, globs: str) -> list[str]:
+    """The operators that `--operator` means, for a command that cannot do without any."""
+    need_domain(trace)
+    operators = without_totals(trace.totals)["operator"].unique().sort()
+    if not (chosen := matching(operators, globs)):
+        raise CprError(f"{trace.name} has no operator '{globs}'; choose --operator from {listed(operators, 30)}")
+    return chosen
 
 
 def domain_notes(trace: Trace, _selection: Selection) -> list[Note]:
@@ -12062,7 +11605,7 @@ def missing_work_notes(trace: Trace, selection: Selection) -> Iterator[Note]:
     """Notes on GPU work that cpr cannot read, and on the processes whose CUDA records are absent or stop early."""
     if trace.unknown_work:
         fact = f"The report has GPU work that cpr cannot read ({listed(trace.unknown_work, 3)})"
-        yield Note(fact, "busy and device times are too low, and idle times too high")
+        yield Note("unknown-work", fact, "busy and device times are too low, and idle times too high")
     if trace.gpu_unknown.is_empty():
         return
     # A report that began late or ended early has a note of its own, in `window_doubts`.
@@ -12074,7 +11617,7 @@ def missing_work_notes(trace: Trace, selection: Selection) -> Iterator[Note]:
     if reasons := [f"process {listed(processes, 4)} has {reason}" for reason, processes in processes_by_reason.items()]:
         where = f" in {windows_text(trace, unknown)}" if trace.windows else ""
         effect = f"the GPU is unknown{where}, not idle. Its figures are null or too low"
-        yield Note(capitalised(listed(reasons, 3)), effect)
+        yield Note("gpu-unknown", capitalised(listed(reasons, 3)), effect)
 
 
 def records_stop_early(trace: Trace, selection: Selection) -> Note | None:
@@ -12088,17 +11631,19 @@ def records_stop_early(trace: Trace, selection: Selection) -> Note | None:
     later_ns = later.select(union_length()).item()
     if len(later) < enough_operators or later_ns <= NEGLIGIBLE * int(windows["duration_ns"].sum()):
         return None
-    return Note(f"CUDA records stop at {time_text(last)} while operators go on", "the GPU may not have been idle then")
+    fact = f"CUDA records stop at {time_text(last)} while operators go on"
+    return Note("records-stop", fact, "the GPU may not have been idle then")
 
 
 def gpu_notes(trace: Trace, selection: Selection, effect: str) -> list[Note]:
     """What is not known of the GPU. `effect` is what it means for this result if no CUDA was recorded at all."""
     if not trace.has_cuda:
-        return [Note("No CUDA activity was recorded", effect, "Record on a GPU, with `cuda` in nsys's --trace")]
+        remedy = "Record on a GPU, with `cuda` in nsys's --trace"
+        return [Note("no-cuda", "No CUDA activity was recorded", effect, remedy)]
     if notes := list(missing_work_notes(trace, selection)):
         return notes
     if not any(facts.counts["kernels"] for facts in trace.facts):
-        return [Note("The recording holds no kernels")]
+        return [Note("no-kernels", "The recording holds no kernels")]
     stop = records_stop_early(trace, selection)
     return [stop] if stop else []
 
@@ -12108,22 +11653,24 @@ def window_doubts(trace: Trace, selection: Selection) -> Iterator[Note]:
     windows = trace.select(selection)
     if failures := failures_in(trace, selection):
         fact = f"The runner reported failures in {queries_text(unique(failure.query for failure in failures))}"
-        yield Note(fact, "those iterations count in no warm time")
+        yield Note("failed", fact, "those iterations count in no warm time")
     if len(on_cpu := among(trace.on_cpu, windows)):
         fact = f"{windows_text(trace, on_cpu)} fell back to the CPU (ConvertIR ran without ExecuteIR)"
-        yield Note(fact, "no verdict or finding rests on it")
+        yield Note("on-cpu", fact, "no verdict or finding rests on it")
     if len(missed := among(trace.outside_recording, windows)):
         reports = listed((report.name for report in trace.reports if report.has_any_of(missed["process"])), 3)
         fact = f"{windows_text(trace, missed)} ran outside the recording of {reports}"
-        yield Note(fact, "that GPU is unknown there, not idle. Its figures are null or too low")
+        yield Note("outside-recording", fact, "that GPU is unknown there, not idle. Its figures are null or too low")
     if len(overlapping := among(trace.windows.overlapping, windows)):
         fact = f"Iterations overlap in time ({windows_text(trace, overlapping)})"
-        yield Note(fact, "work on other threads than an iteration's own may be counted for the wrong query")
+        effect = "work on other threads than an iteration's own may be counted for the wrong query"
+        yield Note("overlapping", fact, effect)
 
 
-def unmatched_notes(key: str, terms: Sequence[str], names: Sequence[object]) -> list[Note]:
-    unmatched = [term for term in terms if not picked([term], names)]
-    return [Note(f"--{key} '{term}' matches nothing", remedy=nearest_choice(term, names)) for term in unmatched]
+def unmatched_notes(key: str, terms: Sequence[str], names: Sequence[object]) -> Iterator[Note]:
+    for term in terms:
+        if not picked([term], names):
+            yield Note("unmatched", f"--{key} '{term}' matches nothing", remedy=nearest_choice(term, names))
 
 
 def operator_notes(selection: Selection, *traces: Trace) -> list[Note]:
@@ -12135,48 +11682,49 @@ def operator_notes(selection: Selection, *traces: Trace) -> list[Note]:
         return []
     names = listed((name for name in operators if name != TOTAL), 30)
     remedy = f"The operators are {names}; use * for any text" if names else ""
-    return [Note(f"--operator '{selection.operator}' matches nothing", remedy=remedy)]
+    return [Note("unmatched", f"--operator '{selection.operator}' matches nothing", remedy=remedy)]
 
 
 def selection_notes(trace: Trace, selection: Selection) -> list[Note]:
     """What any view should say of a selection: the terms that match nothing, and the `window_doubts`."""
-    notes = []
+    notes: list[Note] = []
     for key, terms in selection.terms.items():
         notes += unmatched_notes(key, terms, trace.windows.distinct[key].unique().to_list())
     return [*notes, *operator_notes(selection, trace), *window_doubts(trace, selection)]
 
 
-def window_notes(trace: Trace, _selection: Selection) -> list[Note]:
+def clipping_notes(trace: Trace, _selection: Selection) -> Iterator[Note]:
     """What bears on times that are clipped to the windows."""
+    occurrences = trace.windows.occurrences
+    with_longest = occurrences.join(trace.windows.distinct, on="window", suffix="_longest")
+    sticks_out = pl.max_horizontal(pl.col("start_longest") - pl.col("start"), pl.col("end") - pl.col("end_longest"))
+    if occurrences.select("window", "process").is_duplicated().any():
+        effect = "its duration is that of the longest repeat, while sums cover all"
+        yield Note("repeated-window", "A process repeats an iteration", effect)
+    elif len(with_longest.filter(sticks_out / pl.col("duration_ns_longest") > NEGLIGIBLE)):
+        effect = "times are clipped to each iteration's longest process, and miss some work"
+        yield Note("out-of-step", "Processes are out of step", effect)
+
+
+def window_notes(trace: Trace, selection: Selection) -> Iterator[Note]:
+    """The `clipping_notes`, and one if there are no windows."""
     if not trace.windows and not trace.rules.time:
         could_be_elsewhere = trace.rules.domain != OPERATOR_DOMAIN and OPERATOR_DOMAIN in trace.domains
         where = f" in '{trace.rules.domain}'" if could_be_elsewhere else ""
         fact = f"There are no `Query N - Iteration M` ranges{where}"
-        return [Note(fact, "the whole capture counts as one iteration", "--window or --time chooses others")]
-    occurrences = trace.windows.occurrences
-    if occurrences.select("window", "process").is_duplicated().any():
-        effect = "its duration is that of the longest repeat, while sums cover all"
-        return [Note("A process repeats an iteration", effect)]
-    with_longest = occurrences.join(trace.windows.distinct, on="window", suffix="_longest")
-    sticks_out = pl.max_horizontal(pl.col("start_longest") - pl.col("start"), pl.col("end") - pl.col("end_longest"))
-    if len(with_longest.filter(sticks_out / pl.col("duration_ns_longest") > NEGLIGIBLE)):
-        effect = "times are clipped to each iteration's longest process, and miss some work"
-        return [Note("Processes are out of step", effect)]
-    return []
+        yield Note("no-windows", fact, "the whole capture counts as one iteration", "--window or --time chooses others")
+    yield from clipping_notes(trace, selection)
+
+
+def path_notes(model: Model) -> Iterator[Note]:
+    if len(model.out_of_step):
+        fact = f"The ranks' clocks disagree in {windows_text(model.trace, model.out_of_step)}"
+        yield Note("rank-clocks", fact, "only the busiest rank is followed there")
 
 
 def between_text(trace: Trace) -> str:
     """`1.20 s (64%)`: the time between the windows, and its share of that from the first to the last."""
     return f"{time_text(time_between_windows(trace))} ({share_text(share_between_windows(trace))})"
-
-
-def script_lines(trace: Trace) -> Iterator[str]:
-    """For a script, a sentence on the time that is in no collect."""
-    if trace.has_collects and time_between_windows(trace):
-        yield f"Each collect is an iteration. The script's own code takes {between_text(trace)} between them."
-
-
-LABEL_THE_COLLECTS = 'put each in a range of its own: `with nvtx.annotate("load"): query.collect(...)`'
 
 
 # Of nsys's warnings, these say that events may be missing or wrong. Others are about what cpr does not read or notices.
@@ -12188,22 +11736,14 @@ BEARS_ON_FIGURES = (
 def nsys_notes(trace: Trace, _selection: Selection) -> Iterator[Note]:
     for text in unique(warning.text for facts in trace.facts for warning in facts.warnings):
         if re.search(BEARS_ON_FIGURES, text):
-            yield Note(f'nsys warned "{text.removesuffix(".")}"', "some events may be missing")
+            yield Note("nsys-warning", f'nsys warned "{text.removesuffix(".")}"', "some events may be missing")
 
 
-def coverage_notes(trace: Trace, selection: Selection) -> Iterator[Note]:
-    """Notes on windows that leave out most of the run, and on collects that may have been taken as one wrongly."""
-    if share_between_windows(trace) > 0.5 and not trace.has_collects:
-        yield Note(f"{between_text(trace)} of the run lies between its iterations", "that is in no figure")
-    counts = Counter(trace.select(selection._replace(warm=False))["query"]).values() if trace.has_collects else ()
-    if counts and max(counts) > 2 * min(counts):
-        fact = f"The script runs its queries from {min(counts)} to {max(counts):,} times, but one pass has each once"
-        yield Note(fact, remedy="For the shares of the whole script, add `--time all`")
-    unnamed = trace.select(selection).filter("warm", is_named=False)
-    durations = grouped(unnamed, ["query"], times=pl.col("duration_ns"))
-    if mixed_up := [query for query, times in durations.rows() if has_a_pattern(times)]:
-        fact = f"The collects of {queries_text(mixed_up)} take turns at being slow, as different queries would"
-        yield Note(fact, remedy=f"To tell them apart, {LABEL_THE_COLLECTS}")
+def coverage_notes(trace: Trace, _selection: Selection) -> Iterator[Note]:
+    """A note if the windows leave out most of the run."""
+    if share_between_windows(trace) > 0.5:
+        fact = f"{between_text(trace)} of the run lies between its iterations"
+        yield Note("between-windows", fact, "that is in no figure")
 
 
 def cold_notes(trace: Trace, selection: Selection, windows: pl.DataFrame) -> list[Note]:
@@ -12211,51 +11751,54 @@ def cold_notes(trace: Trace, selection: Selection, windows: pl.DataFrame) -> lis
     cold = windows.filter("measured", ~pl.col("warm"))
     if selection.iteration or not trace.windows or cold.is_empty():
         return []
-    return [Note(f"There is no warm iteration of {queries_text(unique(cold['query']))}", "those figures are cold")]
+    fact = f"There is no warm iteration of {queries_text(unique(cold['query']))}"
+    return [Note("cold", fact, "those figures are cold")]
 
 
 def byte_notes(trace: Trace, selection: Selection) -> Iterator[Note]:
     domain = trace.rules.kvikio_domain
     if not trace.domains[domain]:
         remedy = "Record that domain, or name it with --kvikio-domain"
-        yield Note(f"The NVTX domain '{domain}' has no ranges", "the bytes read from files are unknown", remedy)
+        fact = f"The NVTX domain '{domain}' has no ranges"
+        yield Note("no-kvikio", fact, "the bytes read from files are unknown", remedy)
         return
     if unsized := trace.table(READS).select(pl.col("bytes").null_count()).collect().item():
-        yield Note(
-            f"{counted(unsized, 'kvikio request has', 'kvikio requests have')} no size", "bytes read may be too low"
-        )
+        fact = f"{counted(unsized, 'kvikio request has', 'kvikio requests have')} no size"
+        yield Note("unsized-reads", fact, "bytes read may be too low")
     if names := reports_without_bytes(trace):
-        yield Note(f"There are scans but no '{domain}' ranges in {listed(names, 3)}", "bytes read are too low")
+        fact = f"There are scans but no '{domain}' ranges in {listed(names, 3)}"
+        yield Note("no-kvikio", fact, "bytes read are too low")
     is_cudf_polars = trace.rules.domain == OPERATOR_DOMAIN and OPERATOR_DOMAIN in trace.domains
     if is_cudf_polars and len(scanless := trace.keep(scanless_windows(trace), selection)):
         fact = f"{windows_text(trace, scanless)}: bytes were read with no Scan range, as in a native scan"
-        yield Note(fact, "there is no scan time or rate")
+        yield Note("scanless-reads", fact, "there is no scan time or rate")
 
 
 def stray_notes(trace: Trace, _selection: Selection) -> Iterator[Note]:
     """A note on the operator ranges that are in no window, if there are any."""
     for strays in stray_totals(trace).to_dicts():
         ranges = counted(strays["count"], "operator range")
-        yield Note(f"Left out: {ranges} outside every iteration, with {time_text(strays['host_time_ns'])} of host time")
+        fact = f"Left out: {ranges} outside every iteration, with {time_text(strays['host_time_ns'])} of host time"
+        yield Note("strays", fact)
 
 
 def attribution_notes(trace: Trace, _selection: Selection) -> Iterator[Note]:
     """Notes on the kernels and ranges that have no operator."""
     if outside := trace.kernel_ns - attributed_ns(trace):
-        fact = (
-            f"In the whole report, {time_and_share(outside, trace.kernel_ns)} of kernel time is outside every operator"
-        )
+        time = time_and_share(outside, trace.kernel_ns)
+        fact = f"In the whole report, {time} of kernel time is outside every operator"
         if unlaunched := sum(facts.unlaunched_ns for facts in trace.facts):
             fact += f", {time_text(unlaunched)} of it with no launch call recorded"
-        yield Note(fact, remedy="`cpr kernels` shows it")
+        yield Note("outside-operators", fact, remedy="`cpr kernels` shows it")
     if trace.rules.domain == trace.rules.kvikio_domain and any(facts.has_callbacks for facts in trace.facts):
-        yield Note("kvikio's callback ranges are never read", "they are not shown")
+        yield Note("callbacks", "kvikio's callback ranges are never read", "they are not shown")
 
 
 def unreadable_notes(trace: Trace, kind: Kind, what: str, effect: str) -> list[Note]:
     """A note if a kind that is read on demand cannot be, as when a report was copied with its cache alone."""
     obstacle = trace.obstacle(kind)
-    return [Note(f"{what} are not cached yet and cannot be read", effect, capitalised(obstacle))] if obstacle else []
+    fact = f"{what} are not cached yet and cannot be read"
+    return [Note("not-cached", fact, effect, capitalised(obstacle))] if obstacle else []
 
 
 Caveat = Callable[[Trace, Selection], Iterable[Note]]  # looks for what a run lacks of one thing that figures rest on
@@ -12279,13 +11822,13 @@ SHOWN_DETAILS = keys_of(
 )
 
 
-def process_table(rows: pl.DataFrame) -> Table:
-    """The totals of each process in one row, with its busiest operator."""
+def process_table(rows: pl.DataFrame, ranks: pl.DataFrame) -> Table:
+    """The totals of each process in one row, with its busiest operator, in the order of its `rank_times`."""
     busiest = ranked(without_totals(rows), "host_time_ns").unique("process", keep="first")
-    top_operator = dict(busiest.select("process", "operator").rows())
-    shown: list[str | Cell] = ["process", "count", "host_time_ns", "wall_time_ns", "device_time_ns"]
-    shown.append(computed_cell("Top operator", lambda row: top_operator.get(row["process"])))
-    return Table(rows.filter(operator=TOTAL), ["process"], shown=shown, bar=["host_time_ns"])
+    totals = attach(ranks.select("process", "duration_ns"), rows.filter(operator=TOTAL), ["process"])
+    totals = attach(totals, busiest.select("process", top_operator="operator"), ["process"])
+    shown = keys_of("process duration_ns count host_time_ns wall_time_ns device_time_ns top_operator")
+    return Table(totals, ["process"], [Column("duration_ns", "Mean iter", "ns", "")], shown=shown, bar=[WALL_TIME.key])
 
 
 def summary_table(trace: Trace, selection: Selection) -> Table:
@@ -12302,22 +11845,17 @@ def summary_table(trace: Trace, selection: Selection) -> Table:
     )
     if selection.detail:
         return table._replace(shown=SHOWN_DETAILS)
-    one_row_each = selection.by == ("process",) and (selection.total or selection.mean) and not selection.operator
-    return table._replace(shown=OPERATOR_KEYS, bar=["wall_pct"], digest=process_table(rows) if one_row_each else None)
+    if selection.by == ("process",) and (selection.total or selection.mean) and not selection.operator:
+        table = table._replace(digest=process_table(rows, rank_times(trace, trace.select(selection))))
+    return table._replace(shown=OPERATOR_KEYS, bar=["wall_pct"])
 
 
-def total_wall_lines(table: Table) -> Iterator[str]:
-    """Why a Total's wall time is more than its rows add up to, if any is."""
-    groups = [key for key in table.keys if key != "operator"]
-    wall = pl.col(WALL_TIME.key)
-    excess = wall.filter(pl.col("operator") == TOTAL).sum() - wall.filter(pl.col("operator") != TOTAL).sum()
-    is_shown = any(cell.column.key == WALL_TIME.key for cell in table.cells())
-    if is_shown and (grouped(table.rows, groups, excess=excess)["excess"] > 0).any():
-        yield "A Total's wall time runs from the first operator to the last, so it includes the gaps between them."
+TOTAL_WALL = "A Total's wall time runs from the first operator to the last, so it includes the gaps between them."
 
 
 def summary_footer(trace: Trace, selection: Selection, table: Table) -> Iterator[Block]:
-    yield from total_wall_lines(table)
+    if not selection.detail:
+        yield TOTAL_WALL
     if sums_iterations(selection):
         yield from scope_footer(trace, selection, selection.by)
     if "process" in table.keys:
@@ -12331,7 +11869,7 @@ def summary_view(trace: Trace, selection: Selection, display: Display) -> Docume
     table = summary_table(trace, selection)
     notes = []
     if not table.rows["count"].sum():
-        notes.append(Note("There are no operator ranges here"))
+        notes.append(Note("no-operators", "There are no operator ranges here"))
     if selection.detail:
         notes += unreadable_notes(trace, CUDA_CALLS, "The CUDA calls", "api_time_ns is unknown")
     return listing(table, display, notes, summary_footer(trace, selection, table))
@@ -12364,7 +11902,7 @@ def io_view(trace: Trace, selection: Selection, display: Display) -> Document:
     need_domain(trace)
     notes = []
     if selection.filtered and (strays := trace.scans["window"].null_count()):
-        notes.append(Note(f"Left out: {counted(strays, 'scan')} outside every iteration"))
+        notes.append(Note("strays", f"Left out: {counted(strays, 'scan')} outside every iteration"))
     table = arranged(Table(io_totals(trace, selection), ()), display._replace(limit=None))
     (row,) = table.rows.to_dicts()
     return Document(table, [table._replace(digest=as_list(row))], notes, single=True)
@@ -12374,6 +11912,7 @@ def io_view(trace: Trace, selection: Selection, display: Display) -> Document:
 
 
 MANY_QUERIES = 30  # a terminal shows no more of a script's queries, and a page has a section for no more
+QUERY_TOTAL = Column("total_ns", "Total", "ns", "sum of the durations of all its iterations")
 
 
 def spill_lines(row: Row) -> list[str]:
@@ -12386,7 +11925,7 @@ def spill_lines(row: Row) -> list[str]:
 def spill_notes(trace: Trace, selection: Selection) -> Iterator[Note]:
     if len(unsized := among(window_spills(trace), trace.select(selection)).filter("unsized")):
         fact = f"{windows_text(trace, unsized)} spilled without saying how much"
-        yield Note(fact, "spilled bytes are unknown or too low")
+        yield Note("unsized-spills", fact, "spilled bytes are unknown or too low")
 
 
 QUERIES_REST_ON = (
@@ -12404,7 +11943,8 @@ def iterations_view(trace: Trace, selection: Selection, display: Display) -> Doc
     windows = iteration_costs(trace, selection)
     notes = []
     if SHUFFLE_DOMAIN not in trace.domains:
-        notes.append(Note(f"The NVTX domain '{SHUFFLE_DOMAIN}' was not recorded", "spilled bytes are unknown"))
+        fact = f"The NVTX domain '{SHUFFLE_DOMAIN}' was not recorded"
+        notes.append(Note("no-rapidsmpf", fact, "spilled bytes are unknown"))
     table = Table(
         windows.select(ITERATION_KEYS),
         WINDOW,
@@ -12434,28 +11974,25 @@ def query_cells(trace: Trace, rows: pl.DataFrame, windows: pl.DataFrame) -> list
 
     if trace.has_collects:
         what = computed_cell("What it does", lambda row: short_description(row["description"]), key="description")
-        return ["query", what, "iterations", "cold_ns", "median_ns"]
+        return ["query", what, "iterations", "total_ns", "median_ns"]
     counts = ["iterations", "failed"] if rows["failed"].sum() else ["iterations"]
-    return [
-        "query",
-        *counts,
-        "cold_ns",
-        "median_ns",
-        computed_cell("Spread", spread, "pct"),
-        "bytes_read",
-        "top_operator",
-    ]
+    spread_cell = computed_cell("Spread", spread, "pct")
+    return ["query", *counts, "cold_ns", "median_ns", spread_cell, "bytes_read", "top_operator"]
 
 
-def queries_footer(trace: Trace, rows: pl.DataFrame) -> Iterator[str]:
+def queries_footer(trace: Trace, selection: Selection, rows: pl.DataFrame) -> Iterator[str]:
+    if trace.has_collects:
+        yield "Each collect is an iteration. Total sums all. Warm is the warm ones' median, and Split their mean."
+        script = script_run(trace, selection)
+        if trace.is_whole_script(selection) and script.between_ns:
+            whole = time_text(statistics.fmean(script.totals))
+            yield f"The script takes {whole}, of which {time_text(script.between_ns)} is between the collects."
+        return
     totals = rows.select(warm=whole_sum("median_ns"), cold=whole_sum("cold_ns")).row(0, named=True)
     times = [f"{time_text(time)} {name}" for name, time in totals.items() if time is not None]
     if len(rows) > 1 and times:
         yield f"Total of {len(rows)} queries: {', '.join(times)}."
-    if trace.has_collects:
-        yield "Warm is the median of the warm iterations, and Split their mean."
-        yield from script_lines(trace)
-    elif trace.windows:
+    if trace.windows:
         yield "Warm is the median of the warm iterations, and Spread their range. Read and Split are their means."
 
 
@@ -12466,12 +12003,14 @@ def queries_view(trace: Trace, selection: Selection, display: Display) -> Docume
     rows = query_costs(trace, selection, windows)
     notes = cold_notes(trace, selection._replace(iteration=()), windows)
     if windows["unclosed"].any():
-        notes.append(Note("An iteration was cut short", "it counts in `iterations` and in none of the times"))
-    table = Table(rows, ["query"], shown=query_cells(trace, rows, windows), bar=SPLIT, details=spill_lines)
-    if trace.has_collects and len(rows) > MANY_QUERIES:
-        table = table._replace(digest=table._replace(rows=ranked(rows, "median_ns"), default_limit=MANY_QUERIES))
+        effect = "it counts in `iterations` and in none of the times"
+        notes.append(Note("cut-short", "An iteration was cut short", effect))
+    shown = query_cells(trace, rows, windows)
+    table = Table(rows, ["query"], [QUERY_TOTAL], shown=shown, bar=SPLIT, details=spill_lines)
+    if "total_ns" in shown:
+        table = table._replace(digest=table._replace(rows=ranked(rows, "total_ns"), default_limit=MANY_QUERIES))
     next_step = Shell(display.suggest("diagnose", *selection.as_flags()), "For what to fix first:")
-    return listing(table, display, notes, [*queries_footer(trace, rows), next_step])
+    return listing(table, display, notes, [*queries_footer(trace, selection, rows), next_step])
 
 
 # ---- kernels and copies
@@ -12487,7 +12026,8 @@ RECORD_METRICS = "Record with `--gpu-metrics-devices=all`, which needs root, or 
 
 def metric_notes(trace: Trace, selection: Selection) -> Iterator[Note]:
     if selection.detail and not has_metrics(trace):
-        yield Note("No GPU metrics were recorded", "the distance from the hardware's limit is unknown", RECORD_METRICS)
+        effect = "the distance from the hardware's limit is unknown"
+        yield Note("no-metrics", "No GPU metrics were recorded", effect, RECORD_METRICS)
 
 
 def kernels_footer(trace: Trace, selection: Selection, by: Sequence[str], sums: pl.DataFrame) -> Iterator[Block]:
@@ -12508,33 +12048,32 @@ def kernel_name_notes(sums: pl.DataFrame) -> Iterator[Note]:
     top_kernel = ranked(added_up(sums, ["kernel"], KERNEL_MEASURES), "device_time_ns")["kernel"].first()
     if top_kernel and len(sums.filter(pl.col("functor") != top_kernel, kernel=top_kernel)):
         fact = f"The top kernel, {top_kernel!s}, is a generic one of Thrust or CUB"
-        yield Note(fact, remedy="`--by functor` says what it ran")
+        yield Note("generic-kernel", fact, remedy="`--by functor` says what it ran")
     elif sums["name_row"].n_unique() > 2 * sums["kernel"].n_unique():
-        yield Note("Many kernels share a short name here", remedy="--full-names tells them apart")
+        yield Note("shared-names", "Many kernels share a short name here", remedy="--full-names tells them apart")
 
 
 def kernel_notes(trace: Trace, selection: Selection, by: Sequence[str], sums: pl.DataFrame) -> Iterator[Note]:
     if sums.is_empty():
         if (selection.operator or selection.kernel) and trace.kernel_ns:
-            yield Note("No kernel passes the filters, which match whole names", remedy="Use * for any text")
+            fact = "No kernel passes the filters, which match whole names"
+            yield Note("unmatched", fact, remedy="Use * for any text")
         return
     if "kernel" in by and "functor" not in by and not selection.full_names:
         yield from kernel_name_notes(sums)
     if selection.pattern and not any(sums[key].count() for key in pattern_groups(selection.pattern)):
         remedy = "`cpr kernels --full-names` shows the names that it is tried on"
-        yield Note("--pattern matches no kernel", remedy=remedy)
+        yield Note("unmatched", "--pattern matches no kernel", remedy=remedy)
     if selection.detail and (sums["with_grid_ns"] < sums["device_time_ns"]).any():
         fact = "The grid of some work, or the size of its GPU, was not recorded"
-        yield Note(fact, "its SM fill is unknown, and a row's SM fill leaves it out")
+        yield Note("no-grid", fact, "its SM fill is unknown, and a row's SM fill leaves it out")
 
 
 def with_long_names(table: Table, traces: Iterable[Trace]) -> Table:
     """A table of demangled names, which can run to thousands of characters. A terminal has each under its functor."""
-    short_names = {
-        full: functor
-        for trace in traces
-        for full, functor in zip(trace.names["full_name"], functors(trace)["functor"], strict=True)
-    }
+    short_names: dict[str, str] = {}
+    for trace in traces:
+        short_names.update(zip(trace.names["full_name"], functors(trace)["functor"], strict=True))
     short_name = computed_cell("Kernel", lambda row: short_names.get(row["kernel"]), key="kernel")
     shown = [short_name if item == "kernel" else item for item in table.shown or table.rows.columns]
     digest = table._replace(shown=shown, details=lambda row: [row["kernel"]] if row.get("kernel") else [])
@@ -12566,9 +12105,9 @@ def kernels_view(trace: Trace, selection: Selection, display: Display) -> Docume
 
 def transfer_notes(trace: Trace, selection: Selection) -> Iterable[Note]:
     """As `gpu_notes`, for figures that do not rest on kernels."""
-    return (
-        missing_work_notes(trace, selection) if trace.has_cuda else gpu_notes(trace, selection, "there are no copies")
-    )
+    if trace.has_cuda:
+        return missing_work_notes(trace, selection)
+    return gpu_notes(trace, selection, "there are no copies")
 
 
 def copies_view(trace: Trace, selection: Selection, display: Display) -> Document:
@@ -12609,7 +12148,8 @@ def api_view(trace: Trace, selection: Selection, display: Display) -> Document:
     table = api_table(trace, selection, by)
     notes = []
     if not trace.recorded(CUDA_CALLS):
-        notes.append(Note("No CUDA calls were recorded", remedy="Record on a GPU, with `cuda` in nsys's --trace"))
+        remedy = "Record on a GPU, with `cuda` in nsys's --trace"
+        notes.append(Note("no-cuda", "No CUDA calls were recorded", remedy=remedy))
     return listing(table, display, notes, [*scope_footer(trace, selection, by, has_max=True), *api_footer(table.rows)])
 
 
@@ -12648,7 +12188,7 @@ def cpu_view(trace: Trace, selection: Selection, display: Display) -> Document:
     rows = ranked(event_totals(trace, selection, kind, by, measures), size)
     notes = []
     if lacking := [report.name for report in trace.reports if not report.facts.source_rows[kind.name]]:
-        notes.append(Note(f"{listed(lacking, 3)} has no such events", "its processes are missing here"))
+        notes.append(Note("no-events", f"{listed(lacking, 3)} has no such events", "its processes are missing here"))
     table = Table(rows, by, CPU_COLUMNS, bar=[size], default_limit=30)
     return listing(table, display, notes, [*scope_footer(trace, selection, by, has_max=selection.os), remark])
 
@@ -12656,13 +12196,14 @@ def cpu_view(trace: Trace, selection: Selection, display: Display) -> Document:
 def memory_notes(trace: Trace, peaks: pl.DataFrame) -> Iterator[Note]:
     using_cuda = [report for report in trace.reports if report.facts.cuda]
     if silent := [report.name for report in using_cuda if not report.facts.source_rows[ALLOCATIONS.name]]:
-        yield Note(f"{listed(silent, 3)} has no allocation events", "peaks may be too low")
+        yield Note("no-allocations", f"{listed(silent, 3)} has no allocation events", "peaks may be too low")
     if unmatched := unmatched_frees(trace).item():
-        yield Note(f"Ignored: {counted(unmatched, 'free')} with no recorded allocation", "peaks may be too low")
+        fact = f"Ignored: {counted(unmatched, 'free')} with no recorded allocation"
+        yield Note("unmatched-frees", fact, "peaks may be too low")
     pools = ranked(peaks.filter(pl.col("largest") >= POOL_SHARE * pl.col("peak_bytes")), "largest")
     for memory, size in pools.unique("memory", keep="first", maintain_order=True).select("memory", "largest").rows():
         fact = f"One block of {size_text(size)} is nearly all of a {memory} peak"
-        yield Note(f"{fact}. It looks like a pool, which nsys cannot see into")
+        yield Note("pool", f"{fact}. It looks like a pool, which nsys cannot see into")
 
 
 def holder_table(trace: Trace, selection: Selection, peaks: pl.DataFrame) -> Table:
@@ -12698,42 +12239,423 @@ def memory_view(trace: Trace, selection: Selection, display: Display) -> Documen
     return listing(table, display, notes, footer)
 
 
-# ---- diagnose: a cause, and the evidence on it
+# ---- What lies on the critical path
+
+PATH_STEPS = 1000  # to which a path is thinned for a page's chart
+# OS calls in which a thread only sleeps until it has something to do
+IDLE_WAITS = r"^(p?poll|p?select|epoll_p?wait|pthread_cond_\w*wait|sem_\w*wait|futex|\w*sleep|accept4?|sigtimedwait)$"
+HOST_KINDS = (CPU_SAMPLES, OS_CALLS, PROFILER_WORK)  # what says which host code ran
+NAME_KEYS = ["span", "cause", "operator", "noun", "name"]
 
 
-class Events(NamedTuple):
-    """Events of one noun and name behind a cause, in one pass of the suite. Figures are means over iterations."""
-
-    noun: str  # call, loading, kernel, small kernel, copy, scan, file, write, range, or one of HOST_NOUNS
-    name: str | None  # their function, functor, direction, transport, path or label
-    number: float
-    time_ns: int  # summed over threads and streams
-    max_ns: int
-    bytes: int
-    waited_ns: int  # what copy calls spent waiting for kernels, besides `time_ns`
-    startup_ns: int  # what they spent in start-up or shut-down, besides `time_ns`
-    exposed_ns: int  # of a copy's time, that in which no kernel ran
-    blocks: int  # of the longest small kernel
-    sms: int
-    threads: int
-    critical_ns: int  # of a kernel's time, that on the critical path
-    held_ns: int  # of a call's time, that in which it only waited
-    held_by: str | None  # the cause that it waited for; None for another thread's call
-
-    @property
-    def mean_bytes(self) -> float:
-        return self.bytes / self.number if self.number else 0
+def path_noun() -> pl.Expr:
+    """What sort of thing the `name` of a part of a path is. These are keys of SOURCES."""
+    nouns = {
+        "delay": pl.col("name") == GPU_DELAY,
+        "wait": pl.col("lane").is_null(),
+        "kernel": pl.col("name_row").is_not_null(),
+        "copy": pl.col("thread").is_null(),
+        "range": has_range_cause(),
+        "call": pl.lit(True),
+    }
+    return pl.when(pl.col("name").is_not_null()).then(label_of(nouns))
 
 
-LARGEST_GPU = 80 * 2**30  # bytes. Where the GPU's memory was not recorded, no advice needs more than this.
-HOST_NOUNS = ("sample", "os call", "call", "profiler", "gil holder")  # what can fill host, untraced and start-up time
+@remembered
+def path_sums(trace: Trace, *, model: Model) -> pl.DataFrame:
+    """The `critical_ns` of a model's paths by the NAME_KEYS, and the `alone_ns` that it takes with a GPU to itself."""
+    outside = outside_spans(model.spans).select("span", cause=pl.lit("startup"), critical_ns=length())
+    parts = [outside.with_columns(**dict.fromkeys(("operator", "noun", "name"), pl.lit(None, pl.String)), alone_ns=0.0)]
+    for path in model.paths:
+        migrating = length() * pl.col("migrating").cast(pl.Float64)
+        sums = path.group_by("span", "cause", "operator", "name", noun=path_noun()).agg(
+            critical_ns=(length() - migrating).sum(),
+            alone_ns=(length() * pl.col("alone").fill_null(1)).sum(),
+            migrating_ns=migrating.sum(),
+        )
+        apart = sums.filter(pl.col("migrating_ns") > 0)
+        apart = apart.select("span", "operator", cause=cause_code("migration"), critical_ns="migrating_ns")
+        parts.append(model.coder.named(pl.concat([sums.drop("migrating_ns"), apart], how="diagonal")))
+    return pl.concat(parts, how="diagonal_relaxed").sort(NAME_KEYS)
+
+
+@remembered
+def work_sums(trace: Trace, *, model: Model) -> pl.DataFrame:
+    """The `work_ns` of each `span`, `cause` and `operator`, on the path or not, summed over threads and streams."""
+    parts = []
+    for graph in model.graphs:
+        scope = pl.lit(graph.lanes["scope"]).gather(pl.col("start") // graph.width)
+        sums = graph.parts.group_by("cause", "operator", span=pl.lit(graph.spans["span"]).gather(scope))
+        parts.append(model.coder.named(sums.agg(work_ns=length().sum())))
+    return pl.concat(parts)
+
+
+@remembered
+def thinned_paths(trace: Trace, *, model: Model) -> pl.DataFrame:
+    """The paths as `span cause operator start_ns duration_ns`. In each of PATH_STEPS, a cause's parts are joined."""
+    origin = pl.lit(model.spans["start"]).gather("span")
+    duration = pl.lit(model.spans["end"]).gather("span") - origin
+    step = (pl.col("start") - origin) * PATH_STEPS // duration.clip(lower_bound=1)
+    parts = pl.concat(model.paths, how="vertical_relaxed").group_by("span", "cause", step=step)
+    steps = parts.agg(pl.col("operator").get(length().arg_max()), start_ns=pl.min("start"), duration_ns=length().sum())
+    return model.coder.named(steps.drop("step").sort("start_ns"))
+
+
+def sample_name() -> pl.Expr:
+    """`parse_dates (libdates.so)`. A sample with no symbol has no such name."""
+    has_symbol = ~pl.col("function").str.starts_with("(no symbol")
+    return pl.when(has_symbol).then(pl.format("{} ({})", "function", "module"))
+
+
+def gil_holders(trace: Trace) -> pl.DataFrame:
+    """The ranges in which a thread holds the GIL, each with the `name` of its operator or else of that thread."""
+    holds = trace.table(RANGES).filter(has_label(GIL_DOMAIN, GIL_HOLD_LABEL)).collect()
+    operators = trace.operators.sort("process", "thread", "row")
+    axis = ThreadAxis(operators)
+    middles = axis.place(holds.with_columns(middle=pl.col("start") + length() // 2), "middle")
+    rows = row_numbers(axis.innermost(np.ones(len(operators), bool), middles))
+    return holds.with_columns(name=pl.coalesce(operators["operator"].gather(rows), pl.format("thread {}", "thread")))
+
+
+def host_activity(trace: Trace, kinds: Sequence[str], startup: pl.DataFrame) -> pl.DataFrame:
+    """What can fill time that has no events of its own: `process thread start end noun name weight`.
+
+    `kinds` names those of HOST_KINDS that can be read. A CPU sample lasts 1 ns, and weighs as the time between two.
+    """
+    parts = {"profiler": PROFILER_WORK.empty().lazy().with_columns(name=pl.lit(""))}
+    if CPU_SAMPLES.name in kinds:
+        period = pl.col("time").diff().over("process", "thread").quantile(0.25).cast(pl.Int64)
+        samples = plain_text(trace.table(CPU_SAMPLES)).with_columns(start="time", end=pl.col("time") + 1, weight=period)
+        parts |= {"sample": samples.with_columns(name=sample_name()), "library": samples.with_columns(name="module")}
+    if OS_CALLS.name in kinds:
+        parts["os call"] = trace.table(OS_CALLS).with_columns(name="function")
+    if PROFILER_WORK.name in kinds:
+        parts["profiler"] = trace.table(PROFILER_WORK).with_columns(name=pl.lit(""))
+    if trace.domains[GIL_DOMAIN]:
+        parts["gil holder"] = gil_holders(trace).lazy()
+    if len(startup):  # no path has its CUDA calls
+        calls = trace.table(CUDA_CALLS).filter(length() >= LONG_PAUSE_NS).collect()
+        parts["call"] = calls.filter(coverage_of(startup).within(calls) > 0).with_columns(name="function").lazy()
+    columns = pl.col("process", "thread", "start", "end", "^weight$")
+    activity = [part.select(columns, pl.col("name").cast(pl.String), noun=pl.lit(noun)) for noun, part in parts.items()]
+    weights = pl.LazyFrame(schema={"weight": pl.Int64})
+    return pl.concat([*activity, weights], how="diagonal_relaxed").drop_nulls("name").collect()
+
+
+def parts_to_fill(model: Model) -> pl.DataFrame:
+    """The parts of the paths that have no events of their own, and start-up."""
+    filled = [CAUSE_CODES[name] for name, cause in CAUSES.items() if cause.has_fillers]
+    parts = [path.filter(pl.col("cause").is_in(filled), pl.col("name").ne_missing(GPU_DELAY)) for path in model.paths]
+    parts = [part.select("span", "cause", "operator", "process", "thread", "start", "end") for part in parts]
+    outside = outside_spans(model.spans).with_columns(cause=cause_code("startup"), operator=0)
+    return pl.concat([*parts, outside], how="diagonal_relaxed")
+
+
+@remembered
+def filler_sums(trace: Trace, *, model: Model, kinds: Sequence[str]) -> pl.DataFrame:
+    """The `critical_ns` of the `host_activity` during the `parts_to_fill`, by the NAME_KEYS.
+
+    A part on a thread is filled by what that thread did. Any other is by what any thread did, but for idle ones' sleep.
+    """
+    activity = host_activity(trace, kinds, outside_spans(model.spans))
+    parts = parts_to_fill(model).filter(len(activity) > 0)
+
+    def filled(rows: pl.DataFrame, fillers: pl.DataFrame, pairs: pl.DataFrame) -> pl.DataFrame:
+        found = fillers.select("noun", "name", "weight")[pairs["right"]].hstack(pairs.select(filled_ns=length()))
+        return rows.select("span", "cause", "operator")[pairs["left"]].hstack(found)
+
+    is_on_thread = pl.col("thread").is_not_null() & ~has_cause("gil")
+    on_threads = parts.filter(is_on_thread)
+    axis = ThreadAxis(on_threads)
+    by_same_thread = filled(on_threads, activity, overlaps(axis.spans(on_threads), axis.spans(activity)))
+    drivers = trace.windows.occurrences.select(ThreadAxis.thread_key().unique()).to_series()
+    is_main = ThreadAxis.thread_key().is_in(drivers.implode()) | (pl.col("thread") == pl.col("process") % PID_STRIDE)
+    awake = activity.filter(is_main | (pl.col("noun") != "os call") | ~pl.col("name").str.contains(IDLE_WAITS))
+    others = parts.filter(~is_on_thread)
+    found = pl.concat([by_same_thread, filled(others, awake, overlaps(others, awake))])
+    found = found.filter(~has_cause("gil") | (pl.col("noun") == "gil holder"))
+    weighted = pl.col("filled_ns") * pl.col("weight").fill_null(1)
+    return model.coder.named(grouped(found, NAME_KEYS, critical_ns=weighted.sum()))
+
+
+def gpu_is_known(trace: Trace, windows: pl.DataFrame) -> bool:
+    """Whether all of the GPUs' work in some windows was recorded and read."""
+    return trace.has_cuda and not trace.unknown_work and among(trace.gpu_unknown, windows).is_empty()
+
+
+def can_predict(trace: Trace, windows: pl.DataFrame) -> bool:
+    """Whether a replay can be trusted. One without any CUDA records can: it rests on the threads alone."""
+    return not trace.has_cuda or gpu_is_known(trace, windows)
+
+
+# ---- What a change would gain
+
+GAIN_KEYS = keys_of("speedup before_ns after_ns saved_ns saved_pct replay_error_pct")
+UNCHANGED = Change()
+
+
+def replayed(model: Model, changes: Sequence[Change], *, with_path: bool = False) -> pl.DataFrame:
+    """The rows of `Replay.run` for each `change`, by its place among them."""
+
+    def replay_all(replay: Replay) -> pl.DataFrame:
+        parts = []
+        for place, change in enumerate(changes):
+            check_stop()
+            parts.append(replay.run(change, with_path=with_path).with_columns(change=place))
+        return pl.concat(parts)
+
+    return pl.concat(in_parallel(replay_all, model.replays))
+
+
+@remembered
+def replays(trace: Trace, *, model: Model, changes: Sequence[Change], with_path: bool) -> pl.DataFrame:
+    return replayed(model, changes, with_path=with_path)
+
+
+@remembered
+def baselines(trace: Trace, *, model: Model) -> pl.DataFrame:
+    """Each `span`'s time without start-up: `before_ns` in the recording, and `base_ns` in a replay of no change."""
+    working = path_sums(trace, model=model).filter(pl.col("cause") != "startup")
+    recorded = grouped(working, ["span"], before_ns=pl.sum("critical_ns"))
+    rows = replayed(model, [UNCHANGED]).select("span", base_ns="after_ns")
+    return attach(rows, recorded, ["span"]).with_columns(pl.col("before_ns").fill_null(0))
+
+
+def longest_afterwards(model: Model, times: pl.DataFrame, keys: Sequence[str]) -> pl.DataFrame:
+    """For each row of some keys, the cause that is `then_longest` on the replayed path, and its `then_share`."""
+    on_path = grouped(model.per_pass(times.drop_nulls("cause"), "path_ns"), [*keys, "cause"], path_ns=pl.sum("path_ns"))
+    share = pl.col("path_ns") / pl.col("path_ns").clip(lower_bound=0).sum().over(keys)
+    on_path = ranked(on_path.with_columns(then_share=share.fill_nan(0)), "path_ns").unique(keys, keep="first")
+    return on_path.select(*keys, "then_share", then_longest=cause_name(pl.col("cause")))
+
+
+def gains(model: Model, changes: Sequence[Change], times: pl.DataFrame, by: Sequence[str] = ()) -> pl.DataFrame:
+    """For each `change` and each row of `by`, the GAIN_KEYS for one pass. `times` are the rows of `replayed`."""
+    rows = times.unique(["change", "span"]).join(baselines(model.trace, model=model), on="span").sort("change", "span")
+    speedups = pl.Series([None if change.limits else change.speedup for change in changes], dtype=pl.Float64)
+    speedup = pl.lit(speedups).gather("change")
+    # Faster work can change who comes first, and so lose time. That is luck, which a real run would not repeat.
+    share = (pl.col("after_ns") / pl.col("base_ns")).fill_nan(1)
+    share = pl.when(speedup >= 1).then(share.clip(0, 1)).when(speedup < 1).then(share.clip(1)).otherwise(share)
+    keys = ("before_ns", "base_ns", "saved_ns")
+    rows = model.per_pass(rows.with_columns(saved_ns=pl.col("before_ns") * (1 - share)), *keys)
+    totals = grouped(rows, ["change", *by], **{key: rounded(pl.sum(key)) for key in keys})
+    if "cause" in times:
+        totals = attach(totals, longest_afterwards(model, times, ["change", *by]), ["change", *by])
+    return totals.with_columns(
+        speedup=speedup,
+        after_ns=pl.col("before_ns") - pl.col("saved_ns"),
+        saved_pct=percent(pl.col("saved_ns"), pl.col("before_ns")),
+        replay_error_pct=percent(pl.col("base_ns") - pl.col("before_ns"), pl.col("before_ns")),
+    )
+
+
+WORTH_TRYING = 0.02  # the share of a pass that advice must be able to save
+MOST_OF_THE_GAIN = 0.8
+
+
+@remembered
+def fewest_limits(trace: Trace, *, model: Model, raised: Mapping[str, int]) -> pl.DataFrame:
+    """Of some raised limits, the fewest that give MOST_OF_THE_GAIN of all: each one's `name`, and their `saved_ns`.
+
+    The one that matters most is first. There is no row if all of them together are not WORTH_TRYING.
+    """
+    saved: dict[tuple[str, ...], int] = {(): 0}
+
+    def gain_of(names: tuple[str, ...]) -> int:
+        if names not in saved:
+            changes = [Change(limits={name: raised[name] for name in names})]
+            saved[names] = gains(model, changes, replayed(model, changes))["saved_ns"].item()
+        return saved[names]
+
+    most = gain_of(tuple(raised))
+    chosen: tuple[str, ...] = ()
+    pass_ns = total(model.per_pass(baselines(trace, model=model), "before_ns"), "before_ns")
+    if most >= WORTH_TRYING * pass_ns:
+        bests = (max(itertools.combinations(raised, count + 1), key=gain_of) for count in range(len(raised)))
+        chosen = next(names for names in bests if gain_of(names) >= MOST_OF_THE_GAIN * most)
+    by_weight = sorted(chosen, key=lambda name: gain_of(tuple(other for other in chosen if other != name)))
+    return frame_of(({"name": name, "saved_ns": gain_of(chosen)} for name in by_weight), ("name", "saved_ns"))
+
+
+def prediction_notes(model: Model, selection: Selection, windows: pl.DataFrame) -> Iterator[Note]:
+    """What bears on figures that come from the graph of some windows."""
+    trace = model.trace
+    if not trace.has_collects:
+        yield from cold_notes(trace, selection, windows)
+    if len(unused := pass_windows(trace, selection).filter(~in_windows(windows))):
+        yield Note("left-out", f"The figures leave out {windows_text(trace, unused)}")
+    yield from path_notes(model)
+
+
+# ---- diagnose: evidence
+# The path says what leads a cause. The figures on it are those of the command that looks deeper, so the two agree.
+
+FIGURES = (sum_of("count"), sum_of("time_ns"), sum_of("bytes"), Measure("max_ns", "max", ("max_ns",)))
+
+
+@remembered
+def launch_sums(trace: Trace) -> pl.DataFrame:
+    """The kernels by `window`, `operator` and `name`, with the `small_ns` of launches that cannot fill the GPU.
+
+    `blocks` and `sms` are those of the longest such launch.
+    """
+    kernels = trace.events(KERNELS, ["window", "operator", "name_row", "device", "duration_ns", "blocks"])
+    is_small = (known_blocks() < sm_count(trace)).fill_null(False)
+    kernels = kernels.with_columns(small_ns=pl.col("duration_ns") * is_small, sms=sm_count(trace))
+    sums = kernels.group_by("window", "operator", "name_row").agg(
+        pl.col("blocks", "sms").get(pl.col("small_ns").arg_max()),
+        pl.sum("small_ns"),
+        count=pl.len(),
+        time_ns=pl.sum("duration_ns"),
+        max_ns=pl.max("duration_ns"),
+    )
+    return plain_text(sums.collect()).with_columns(name=pl.lit(spoken_kernels(trace)["name"]).gather("name_row"))
+
+
+def call_figures(trace: Trace) -> pl.DataFrame:
+    """The CUDA calls, with their `kind`. As in `api`, the loading inside a call is apart from its other time."""
+    measures = [COUNT, total_time("time_ns"), LONGEST, sum_of("load_ns")]
+    sums = event_sums(trace, CUDA_CALLS.name, ["window", "operator", "function", "kind"], measures)
+    loading_inside = pl.col("load_ns") * (pl.col("kind") != "load")
+    return sums.with_columns(name="function", time_ns=pl.col("time_ns") - loading_inside)
+
+
+def loading_figures(trace: Trace) -> pl.DataFrame:
+    is_loading_call = pl.col("kind") == "load"
+    time = pl.when(is_loading_call).then("time_ns").otherwise("load_ns")
+    return call_figures(trace).with_columns(time_ns=time, count=pl.col("count") * is_loading_call)
+
+
+def copy_figures(trace: Trace) -> pl.DataFrame:
+    sums = event_sums(trace, COPIES.name, by_window(["operator", "direction", "memory"]), COPY_MEASURES)
+    return sums.with_columns(name=copy_name())
+
+
+@remembered
+def range_figures(trace: Trace) -> pl.DataFrame:
+    """The ranges that have a cause, with their `domain`."""
+    caused = trace.table(RANGES).filter(range_cause(trace.rules).is_not_null())
+    ranges = caused.select("process", "thread", "start", "end", "domain", name=short_label()).collect()
+    ranges = trace.windows.locate(ranges).with_columns(pl.col("start", "end").clip(*trace.windows.stretch or ALL_TIME))
+    ranges = ranges.with_columns(duration_ns=length())
+    return summed(ranges, ["window", "domain", "name"], [COUNT, total_time("time_ns")])
+
+
+@remembered
+def io_figures(trace: Trace, key: str, write: bool) -> pl.DataFrame:
+    count, amount = measure_keys(*(WRITE_MEASURES if write else READ_MEASURES))
+    sums = plain_text(io_sums(trace, Selection(), ["window", key]))
+    rows = sums.select("window", name=key, count=count, bytes=amount, time_ns=pl.when(not write).then(SCAN_WALL.key))
+    return rows.filter(pl.col("bytes") > 0).drop_nulls("name")
+
+
+def migration_figures(trace: Trace) -> pl.DataFrame:
+    return copy_figures(trace).filter(pl.col("direction").str.starts_with("unified"))
+
+
+def sample_figures(trace: Trace) -> pl.DataFrame:
+    keys = by_window(["operator", "module", "function"])
+    return event_sums(trace, CPU_SAMPLES.name, keys, SAMPLE_MEASURES).with_columns(name=sample_name(), count="samples")
+
+
+def library_figures(trace: Trace) -> pl.DataFrame:
+    return sample_figures(trace).with_columns(name="module")
+
+
+def os_call_figures(trace: Trace) -> pl.DataFrame:
+    sums = event_sums(trace, OS_CALLS.name, by_window(["operator", "function"]), OS_CALL_MEASURES)
+    return sums.with_columns(name="function", time_ns=HOST_TIME.key)
+
+
+class Source(NamedTuple):
+    """One sort of thing that can explain a cause."""
+
+    subject: str  # what to call one, with {} for its name
+    unit: str = ""  # what its events are called, in the singular and the plural
+    command: str = "timeline --path"  # that shows its figures
+    sums: Callable[[Trace], pl.DataFrame] | None = None  # any FIGURES of that, by `window`, `operator` and `name`
+    least: float = 0.25  # the share of a cause that one must have in order to be its evidence
+
+
+SOURCES = {  # by noun. The first that has enough of a cause is its evidence.
+    "delay": Source("the GPU's delay in starting work that was ready", least=0.5),
+    "wait": Source("the wait before a split starts, as for memory", least=0.5),
+    "file": Source("`{}`", "read reads", "io --by=file", lambda trace: io_figures(trace, "file", False)),
+    "read": Source("{} data", "read reads", "io --by=transport", lambda trace: io_figures(trace, "transport", False)),
+    "write": Source("{} data", "write writes", "io --by=transport", lambda trace: io_figures(trace, "transport", True)),
+    "sample": Source("`{}`", "sample samples", "cpu --by=module,function", sample_figures),
+    "library": Source("code in `{}`", "sample samples", "cpu --by=module", library_figures, 0.1),
+    "kernel": Source("`{}`", "launch launches", "kernels --by=functor --detail", launch_sums),
+    "copy": Source("transfers ({})", "copy copies", "copies", copy_figures),
+    "migration": Source("migrations ({})", "copy copies", "copies", migration_figures),
+    "loading": Source("loading in `{}`", "call calls", "api", loading_figures),
+    "call": Source("in `{}`", "call calls", "api", call_figures),
+    "profiler": Source("the profiler's own overhead"),
+    "os call": Source("the OS call `{}`", "call calls", "cpu --os --by=function", os_call_figures, 0.1),
+    "gil holder": Source("Python code in {}, which holds the GIL"),
+    "range": Source("in `{}`", "range ranges", "summary --total", range_figures),
+}
+LONGEST_NAME = 60  # characters
+
+
+class Leader(NamedTuple):
+    """Something that has a part of a cause's time."""
+
+    noun: str
+    name: str
+    share: float = 0  # of the cause's time on the path; 0 for what the path does not name
+    slowdown: float = 1  # how many times as long it took there as it would have alone
+
+
+class Evidence(NamedTuple):
+    text: str  # a sentence without its capital and its full stop
+    command: str  # shows its figures
+
+
+def short_name(name: str) -> str:
+    """A name that fits in a line. A path keeps its end, and any other name its start."""
+    if len(name) <= LONGEST_NAME:
+        return name
+    return f"...{name[3 - LONGEST_NAME :]}" if "/" in name else f"{name[: LONGEST_NAME - 3]}..."
+
+
+def figures_text(source: Source, figures: Row, critical_ns: float) -> str:
+    """`52 copies, 84.0 MiB, 36.0 ms`. It says so where the time is more than that on the path."""
+    singular, plural = source.unit.split()
+    parts = []
+    if count := figures["count"]:
+        parts.append(f"{number_text(count)} {singular if count == 1 else plural}")
+    if size := figures["bytes"]:
+        parts.append(size_text(size))
+    if time := figures["time_ns"]:
+        parts.append(f"{time_text(time)} in all" if time > 1.05 * critical_ns else time_text(time))
+    return ", ".join(parts)
+
+
+def families(key: str, group: str) -> pl.Expr:
+    """A column of names, where those of a group that differ only in a number have # for it."""
+    shape = pl.col(key).str.replace_all("[0-9]+", "#")
+    return pl.when(pl.n_unique(key).over(group, shape) > 1).then(shape).otherwise(key)
+
+
+def operator_flags(operator: str | None, trace: Trace) -> list[str]:
+    """The flag that chooses an operator, or a family of them."""
+    if operator is None:
+        return []
+    return [f"--operator={operator if operator in trace.totals['operator'] else operator.replace('#', '*')}"]
+
+
+def rows_of_kernel(trace: Trace, name: str) -> list[int]:
+    """The rows of `trace.names` that a finding calls by a name."""
+    return spoken_kernels(trace)["name"].eq_missing(name).arg_true().to_list()
 
 
 class Case(NamedTuple):
-    """One row of a diagnosis, and all that its advice can rest on."""
+    """One row of a diagnosis: a cause, in all of a pass or in one query or operator."""
 
-    row: Row  # of `savings`
-    events: list[Events]  # in the order of `leading_evidence`
+    row: Row  # with its keys, `critical_ns` and `critical_query`
+    leaders: list[Leader]  # on the path, the largest first
     run: Diagnosis
 
     @property
@@ -12741,653 +12663,422 @@ class Case(NamedTuple):
         return str(self.row["cause"])
 
     @property
-    def declared(self) -> Cause:
-        return CAUSES[self.cause]
-
-    @property
-    def active_ns(self) -> int:
-        return int(self.row["active_ns"] or 0)
-
-    @property
     def critical_ns(self) -> int:
         return int(self.row["critical_ns"] or 0)
 
-    @property
-    def weight_ns(self) -> int:
-        """What it is ranked by. Uneven ranks are on no path, and go by half their upper bound."""
-        return int(self.row["at_most_ns"] // 2 if self.row["critical_ns"] is None else self.critical_ns)
+    def leader(self, *nouns: str) -> Leader | None:
+        return next((leader for leader in self.leaders if leader.noun in nouns), None)
 
-    def all_of(self, *nouns: str) -> list[Events]:
-        return [events for events in self.events if events.noun in nouns]
+    def share_of(self, pattern: str, *nouns: str) -> float:
+        """The share of its time on the path that the names which match a pattern have."""
+        return sum(leader.share for leader in self.leaders if leader.noun in nouns and re.search(pattern, leader.name))
 
-    def leading(self, *nouns: str) -> Events | None:
-        return next(iter(self.all_of(*nouns)), None)
+    def table(self, noun: str, keys: Sequence[str] = ("query",)) -> dict[str, Row]:
+        """The figures of each name of a noun, in the rows that share some of this one's keys."""
+        values = {key: self.row[key] for key in keys if self.row.get(key)}
+        return self.run.figures(noun, tuple(values), self.cause == "startup").get(tuple(values.values()), {})
 
-    def leading_scans(self) -> Events | None:
-        """Its scans of one transport: that which takes longest in the query that would gain most."""
-        scans = self.all_of("scan")
-        if len(scans) < 2 or "query" in self.row:
-            return self.leading("scan")
-        in_critical_query = self.in_critical_query().leading("scan")
-        return next(
-            (events for events in scans if in_critical_query and events.name == in_critical_query.name), scans[0]
-        )
+    def evidence_leader(self) -> Leader | None:
+        """What explains it best."""
+        for noun, source in SOURCES.items():
+            if noun in CAUSES[self.cause].tables and (table := self.table(noun)):
+                sizes = {name: row["time_ns"] or row["bytes"] for name, row in table.items()}
+                name = max(sizes, key=sizes.__getitem__)
+                if sizes[name] >= source.least * sum(sizes.values()):
+                    return Leader(noun, name)
+            if (leader := self.leader(noun)) and leader.share >= source.least:
+                return leader
+        return next((leader for leader in self.leaders if leader.share >= 0.01), None)
 
-    def time_of(self, noun: str, name_pattern: str = "") -> int:
-        return sum(events.time_ns for events in self.all_of(noun) if re.search(name_pattern, events.name or ""))
+    def evidence(self, leader: Leader | None = None, whole: str = "it") -> Evidence:
+        """What the report shows of it, or of one of its leaders. `whole` is what to call its time."""
+        if self.cause == "imbalance":
+            return self.run.rank_evidence(self.row["critical_query"])
+        leader = leader or self.evidence_leader()
+        if leader is None:
+            text = "nothing that was recorded fills it" if self.critical_ns else "the run never waits for it"
+            return Evidence(text, self.command("timeline --path"))
+        source = SOURCES[leader.noun]
+        part = share_text(min(leader.share, 1)) if leader.share else "the largest part"
+        text = f"{part} of {whole} is {source.subject.format(short_name(leader.name))}"
+        in_operator = self.table(leader.noun, ["query", "operator"]).get(leader.name)
+        figures = in_operator or self.table(leader.noun).get(leader.name)
+        if not figures:
+            return Evidence(text, self.command("timeline --path"))
+        text = f"{text}: {figures_text(source, figures, self.critical_ns * (leader.share or 1))}"
+        flags = operator_flags(self.row.get("operator"), self.run.trace) if in_operator else []
+        if leader.noun == "kernel" and leader.name not in functors(self.run.trace)["functor"]:
+            flags.append(f"--kernel={leader.name}")
+        if leader.name == PLANNING_LABEL:
+            flags.append("--all-types")
+        return Evidence(text, self.command(source.command, *flags, domain=figures.get("domain")))
 
-    def windows(self) -> pl.DataFrame:
-        """The windows that its figures are of."""
-        return self.run.windows_of(self.row["query"]) if "query" in self.row else self.run.windows
-
-    def queries(self) -> list[Query]:
-        return [self.row["query"]] if "query" in self.row else self.run.queries
-
-    def figure(self, key: str) -> float:
-        """One of the `query_figures`, summed over its queries."""
-        return sum(self.run.query_figures[query][key] or 0 for query in self.queries())
-
-    def window_flags(self, *warm_flags: str) -> list[str]:
-        """The flags that choose its windows on another command. `warm_flags` leave out the warm-up there."""
-        selection = self.run.selection
+    def command(self, words: str, *flags: str, domain: str | None = None) -> str:
+        """A command on the same windows."""
+        run = self.run
+        name, *more_flags = re.split(" (?=--)", words)
+        display = run.display
+        if domain and domain != run.trace.rules.domain:
+            display = display.carrying("--domain", domain)
+        selection = run.selection
         query = self.row.get("query")
         if query is not None and re.fullmatch(r"\w[\w.-]*( [^\W\d][\w.-]*)*", query):  # else it would be read as a list
             selection = selection._replace(query=(query,))
-        if selection.iteration:
-            warm_flags = tuple(flag for flag in warm_flags if flag != "--warm")
-        return [*selection.as_flags(), *(warm_flags if len(self.run.trace.windows.distinct) > 1 else ())]
-
-    def whole_cause(self) -> Case:
-        """The case of its cause in all operators together."""
-        return self.run.case_of({key: self.row[key] for key in ("cause", "query") if key in self.row})
-
-    def in_critical_query(self) -> Case:
-        """The same case, in only the query that would gain most."""
-        names = {key: self.row[key] for key in ("cause", "operator") if key in self.row}
-        return self.run.case_of(names | {"query": self.row["critical_query"]})
-
-    def is_writing(self) -> bool:
-        """Whether a case of `scan` is more writes than reads. One with neither is judged by all operators together."""
-        if self.declared.evidence != Evidence.FILES:
-            return False
-        if not self.leading("scan", "write") and "operator" in self.row:
-            return self.whole_cause().is_writing()
-        return self.time_of("range", r"::p?write\b") > self.time_of("scan") + self.time_of("range", r"::p?read\b")
-
-
-class ReadLimits:
-    """The limits on reads in flight: the engine's pool of threads, and a scan's limit for each transport.
-
-    One variable gets one value in a report, so what to raise them to is settled here, for all queries together.
-    """
-
-    def __init__(self, diagnosis: Diagnosis) -> None:
-        setup = diagnosis.setup
-        names = [name for name in (POOL_THREADS, *IO_LIMITS.values()) if diagnosis.has_setting(name)]
-        self.in_force = {name: setup.number(name) for name in names}
-        if diagnosis.is_script and setup.current(POOL_THREADS):  # its engine may have ignored the variable
-            threads = diagnosis.trace.rank_operators.group_by("process").agg(pl.n_unique("thread"))["thread"]
-            if setup.default(POOL_THREADS) in threads:
-                self.in_force[POOL_THREADS] = int(setup.default(POOL_THREADS))
-        self.use = among(limit_use(diagnosis.trace, limits=self.in_force), diagnosis.windows)
-        # Reads that outnumber a limit show that a flag or an option has changed it. Then its value is not known.
-        if diagnosis.results is None:
-            exceeded = self.use.filter("exceeded")["limit"]
-            self.use = self.use.filter(~pl.col("limit").is_in(exceeded.to_list()))
-        self.memory_per_read = setup.number("target_partition_size")
-        self.gpu_memory = setup.gpu_memory
-        by_query = diagnosis.trace.windows.named(self.use).partition_by("query")
-        reached_anywhere = {name for use in by_query for name in self.shares_reached(use)}
-        self.raised: dict[str, Value] = {
-            name: 2 * self.in_force[name]
-            for name in IO_LIMITS.values()
-            if name in reached_anywhere and self.can_double(name)
-        }
-
-    @staticmethod
-    def shares_reached(use: pl.DataFrame) -> dict[str, float]:
-        """The limits that are reached for most of the scan time in some `limit_use`, each with that share."""
-        shares = grouped(use, ["limit"], share=pl.sum("reached_ns") / pl.sum("scan_ns").clip(lower_bound=1))
-        return dict(ranked(shares.filter(pl.col("share") > 0.5), "share").rows())
-
-    def can_double(self, name: str) -> bool:
-        """Whether the GPU can hold a partition for each read under twice the limit."""
-        return 2 * self.in_force[name] * self.memory_per_read <= (self.gpu_memory or LARGEST_GPU)
+        if selection.warm:
+            more_flags.append("--warm")
+        is_a_sum = name not in ("timeline", "whatif", "ncu command")
+        if is_a_sum and len(run.trace.windows.distinct) > 1:
+            more_flags.append("--mean")
+        if is_a_sum and self.cause != "startup" and (stretch := run.working_trace.rules.time):
+            display = display.carrying("--time", stretch_text(*stretch))
+        return display.suggest(name, *more_flags, *flags, *selection.as_flags())
 
 
 class Diagnosis:
-    """The cases of a run's selected windows, and what is known of the run as a whole."""
+    """One pass of a run: the `causes` on its critical path, and the `actions` on them."""
 
-    def __init__(self, trace: Trace, results: Results | None, selection: Selection, display: Display) -> None:
+    def __init__(self, trace: Trace, selection: Selection, display: Display) -> None:
         self.trace = trace
-        self.results = results
+        self.results = trace.results
         self.selection = selection
         self.display = display
         self.windows = trusted_windows(trace, selection)
+        self.model = Model(trace, pass_spans(trace, selection, self.windows))
         self.queries = unique(self.windows["query"])
-        self.descriptions = dict(self.windows.drop_nulls("description").select("query", "description").rows())
-        self.cases_by_keys: dict[tuple[str, ...], list[Case]] = {}
-        self.parts_by_keys: dict[tuple[str, ...], dict[tuple[object, ...], list[Case]]] = {}
-
-    def cases(self, by: Sequence[str]) -> list[Case]:
-        """A case for each row of `savings`."""
-        keys = tuple(sorted(by, key=("cause", "query", "operator").index))
-        if keys not in self.cases_by_keys:
-            events = defaultdict(list)
-            for row in leading_evidence(self.trace, self.windows, keys).rename({"count": "number"}).to_dicts():
-                events[tuple(row[key] for key in keys)].append(Events(*(row[field] for field in Events._fields)))
-            rows = savings(self.trace, self.windows, by).to_dicts()
-            self.cases_by_keys[keys] = [Case(row, events[tuple(row[key] for key in keys)], self) for row in rows]
-        return self.cases_by_keys[keys]
-
-    def selected_cases(self, by: Sequence[str]) -> list[Case]:
-        """The `cases` that pass `--operator`."""
-        globs = self.selection.operator
-        return [case for case in self.cases(by) if globs is None or matching([case.row["operator"]], globs)]
-
-    def parts(self, keys: Sequence[str]) -> dict[tuple[object, ...], list[Case]]:
-        """The cases by some keys and `operator`, under their values of those keys."""
-        if tuple(keys) not in self.parts_by_keys:
-            parts = self.parts_by_keys[tuple(keys)] = defaultdict(list)
-            for case in self.cases([*keys, "operator"]):
-                parts[tuple(case.row[key] for key in keys)].append(case)
-        return self.parts_by_keys[tuple(keys)]
-
-    def case_of(self, names: Row) -> Case:
-        """The case that has some values of `cause`, `query` and `operator`."""
-        return next(case for case in self.cases(list(names)) if names.items() <= case.row.items())
-
-    def windows_of(self, query: Query) -> pl.DataFrame:
-        return self.windows_by_query[query,]
+        self.figures = cache(self.find_figures)
+        # The `path_sums` as parts of one pass, and those of them that pass `--operator`
+        self.whole_path = self.model.per_pass(path_sums(trace, model=self.model), "critical_ns", "alone_ns")
+        self.path = of_operators(self.whole_path, selection.operator)
+        self.pass_ns = round(total(self.whole_path, "critical_ns"))
+        self.working_ns = round(total(self.whole_path.filter(pl.col("cause") != "startup"), "critical_ns"))
 
     @cached_property
-    def windows_by_query(self) -> dict[tuple[object, ...], pl.DataFrame]:
-        return self.windows.partition_by("query", as_dict=True)
+    def named_parts(self) -> pl.DataFrame:
+        """The parts of the path that have a name, and what fills the others."""
+        trace = self.trace
+        kinds = [kind.name for kind in HOST_KINDS if trace.recorded(kind) and not trace.obstacle(kind)]
+        fillers = self.model.per_pass(filler_sums(trace, model=self.model, kinds=kinds), "critical_ns")
+        rows = pl.concat([self.path, of_operators(fillers, self.selection.operator)], how="diagonal_relaxed")
+        return rows.drop_nulls("name").with_columns(
+            name=pl.when(noun="range").then(families("name", "noun")).otherwise("name"),
+            noun=pl.when(cause="load", noun="call").then(pl.lit("loading")).otherwise("noun"),
+        )
 
     @cached_property
-    def query_figures(self) -> dict[Query, Row]:
-        """For each query, the mean `duration_ns` of its iterations, and the `count` and `time_ns` of their kernels."""
-        kernels = evidence(self.trace, ["cause"]).filter(cause="kernel", noun="kernel")
-        means = query_means(kernels, self.windows, [], [sum_of("count"), sum_of("time_ns")])
-        durations = grouped(self.windows, ["query"], duration_ns=pl.mean("duration_ns"))
-        return {row["query"]: row for row in attach(durations, means, ["query"]).to_dicts()}
+    def working_trace(self) -> Trace:
+        """The run, where a whole capture is cut to the stretch between its start-up and its shut-down."""
+        spans = self.model.spans
+        bounds = bounds_of(spans)
+        if len(spans) != 1 or not len(outside_spans(spans)) or not bounds.duration:
+            return self.trace
+        return self.trace.under(self.trace.rules._replace(time=bounds))
+
+    def find_figures(self, noun: str, keys: Sequence[str], with_startup: bool) -> dict[object, dict[str, Row]]:
+        """A noun's FIGURES for one pass, under their values of some keys, and then by name."""
+        trace = self.trace if with_startup else self.working_trace
+        source = SOURCES[noun].sums
+        sums = source(trace) if source else None
+        if sums is None or ("operator" in keys and "operator" not in sums):
+            return {}
+        sums = sums.with_columns(unknown_integer().alias(key) for key in measure_keys(*FIGURES) if key not in sums)
+        by = [*keys, *(key for key in ("domain", "name") if key in sums)]
+        table: dict[object, dict[str, Row]] = defaultdict(dict)
+        one_pass = self.selection._replace(mean=True, operator=None)
+        for row in selected_totals(trace, one_pass, sums, by, FIGURES).to_dicts():
+            table[tuple(row[key] for key in keys)].setdefault(row["name"], row)
+        return table
+
+    def critical_times(self, by: Sequence[str]) -> pl.DataFrame:
+        """For each row of `by`, its `critical_ns`, and the `critical_query` that has the `query_share` of that."""
+        times = pl.col("critical_ns")
+        by_query = grouped(self.path, unique([*by, "query"]), critical_ns=times.sum()).filter(times > 0)
+        top = {"critical_query": pl.col("query").get(times.arg_max()), "query_share": times.max() / times.sum()}
+        return grouped(by_query, by, critical_ns=rounded(times.sum()), **top)
+
+    def cases(self, rows: pl.DataFrame, by: Sequence[str]) -> list[Case]:
+        """A case for each of some rows that have the keys of `by`, and a `critical_ns`."""
+        if rows.is_empty():
+            return []
+        sums = grouped(self.named_parts, [*by, "noun", "name"], time=pl.sum("critical_ns"), alone=whole_sum("alone_ns"))
+        is_leading = pl.col("time").rank("ordinal", descending=True).over(*by, "noun") <= 10
+        named = ranked(sums.filter(is_leading, pl.col("time") > 0), "time").partition_by(by, as_dict=True)
+        cases = []
+        for row in rows.to_dicts():
+            key = tuple(row[key] for key in by)
+            parts = named[key].drop(by).rows() if key in named and row["critical_ns"] else []
+            whole = row["critical_ns"]
+            leaders = [Leader(noun, name, ns / whole, ns / (alone or ns)) for noun, name, ns, alone in parts]
+            cases.append(Case(row, leaders, self))
+        return cases
+
+    def rank_evidence(self, query: Query) -> Evidence:
+        text = "one rank works longer than the others"
+        windows = self.windows.filter(pl.col("query").eq_missing(query))
+        for _, process, lag in slowest_processes(self.trace, windows).rows():
+            text = f"process {process} works {lag:.1f} times as long as the others"
+        flags = self.selection._replace(query=(query,) if query else ()).as_flags()
+        return Evidence(text, self.display.suggest("summary", "--by=process", "--mean", *flags))
+
+    def brackets(self, by: Sequence[str]) -> pl.DataFrame:
+        """For each row of `by`: the BRACKET_TIMES for one pass, and the `top_query` by the middle of the bracket."""
+        trace = self.trace
+        rows = cause_times(trace, model=self.model).filter(by_operator="operator" in by)
+        if not gpu_is_known(trace, self.windows):  # lost work may have run at any time, so nothing surely ran alone
+            lacks_kernels = not trace.has_cuda or trace.unknown_work or len(among(trace.kernels_unknown, self.windows))
+            is_certain = (pl.col("cause") == "copy") & (not lacks_kernels)
+            rows = rows.filter(pl.col("cause") != "imbalance").with_columns(pl.col("at_least_ns") * is_certain)
+        weights = self.model.spans.select("span", "query", "weight")
+        rows = of_operators(rows, self.selection.operator).join(weights, on="span")
+        weighted = {key: pl.sum(key) * pl.first("weight") for key in BRACKET_TIMES}
+        means = grouped(rows, unique([*by, "query"]), **weighted)
+        top_query = pl.col("query").get((pl.col("at_least_ns") + pl.col("at_most_ns")).arg_max())
+        return grouped(means, by, **{key: rounded(pl.sum(key)) for key in BRACKET_TIMES}, top_query=top_query)
 
     @cached_property
-    def gpu_delays(self) -> dict[tuple[str, Query], float]:
-        """For each cause and query, the critical time in which GPU work was ready to start, and had not."""
-        delays = critical_times(self.trace, self.windows).filter(name=GPU_DELAY)
-        delays = grouped(delays, ["cause", "query"], delay_ns=pl.sum("critical_ns"))
-        return {(cause, query): delay_ns for cause, query, delay_ns in delays.rows()}
+    def causes(self) -> list[Case]:
+        """A case for each cause on the path, the longest first, and one for uneven ranks."""
+        rows = ranked(self.critical_times(["cause"]), "critical_ns")
+        if len(rows) and len(self.trace.processes) > 1 and len(slowest_processes(self.trace, self.windows)):
+            uneven = self.brackets(["cause"]).filter(pl.col("at_most_ns") > 0, cause="imbalance")
+            rows = pl.concat([rows, uneven.select("cause", "at_most_ns", critical_query="top_query")], how="diagonal")
+        return self.cases(rows, ["cause"])
 
     @cached_property
-    def sync_counts(self) -> dict[Query, float]:
-        """For each query that has any, the mean number of synchronises in an iteration."""
-        calls = self.trace.windows.named(event_sums(self.trace, CUDA_CALLS.name, ["window", "kind"], [COUNT]))
-        return dict(query_means(calls.filter(kind="sync"), self.windows, [], [COUNT]).rows())
-
-    @cached_property
-    def pass_ns(self) -> int:
-        return pass_time(self.windows)
+    def actions(self) -> list[Action]:
+        return ranked_actions(self)
 
     @cached_property
     def setup(self) -> Setup:
         """What the run was made with: by its results file if there is one, and else by its reports."""
         recorded = setup_of(self.trace)
         setup = self.results.setup if self.results else recorded
-        return setup._replace(
-            gpu_memory=setup.gpu_memory or recorded.gpu_memory,
-            is_remote=self.transports == {"remote"} if self.transports else setup.is_remote,
-        )
+        limits = set(self.splits["limit"])
+        is_remote = limits == {IO_LIMITS["remote"]} if limits else setup.is_remote
+        return setup._replace(gpu_memory=setup.gpu_memory or recorded.gpu_memory, is_remote=is_remote)
 
-    def query_text(self, query: Query) -> str:
-        """`query 3`, with what it does if it is a script's."""
-        if query not in self.descriptions:
-            return f"query {query}"
-        return f"query {query} [{short_description(self.descriptions[query])}]"
+    @property
+    def gpu_memory(self) -> int:
+        return self.setup.gpu_memory or LARGEST_GPU
 
     @cached_property
-    def is_script(self) -> bool:
-        """Whether the program was anything but the benchmark runner."""
-        verdicts = {facts.is_runner for facts in self.trace.facts}
-        if self.results or True in verdicts:
-            return False
-        return False in verdicts or "window" not in self.trace.under(Rules()).landmarks["role"]
+    def splits(self) -> pl.DataFrame:
+        """The `scan_splits` in the pass."""
+        splits = scan_splits(self.trace.under(Rules()))
+        return splits.filter(coverage_of(self.model.spans).within(splits) > 0)
 
     @cached_property
-    def is_streaming(self) -> bool:
-        if "executor" in self.setup.settings:
-            return self.setup.settings["executor"] == "streaming"
-        return ran_on_streaming_engine(self.trace)
-
-    @cached_property
-    def read_limits(self) -> ReadLimits:
-        return ReadLimits(self)
+    def spills(self) -> float:
+        """How long its windows spill, in all."""
+        return total(among(window_spills(self.trace), self.windows), "spill_ns")
 
     def has_setting(self, name: str) -> bool:
         """Whether a setting exists for this run. An older cudf-polars lacks some, as its results file shows."""
-        if not self.is_streaming:
-            return False
         logged = self.results.setup.settings if self.results else {}
-        return not logged or name in logged or name.partition(".")[0] in logged
-
-    def has_cause(self, *causes: str) -> bool:
-        return any(case.cause in causes and case.row["at_most_ns"] for case in self.cases(["cause"]))
-
-    @cached_property
-    def spills(self) -> bool:
-        return any(case.cause == "spill" for case in self.cases(["cause"]))
-
-    @cached_property
-    def transports(self) -> set[str]:
-        """Which of local and remote files the scans read, as far as that is known."""
-        scans = [events for case in self.cases(["cause"]) for events in case.all_of("scan") if events.name]
-        return {"remote" if events.name == "remote" else "local" for events in scans}
-
-
-def count_text(events: Events, noun: str, plural: str = "") -> str:
-    """`3 calls`. An event that only some iterations have is a fraction, which rounding would hide."""
-    if events.number < 10 and abs(events.number - round(events.number)) > 1e-6:
-        return f"on average {events.number:.2g} {plural or noun + 's'}"
-    return counted(round(events.number), noun, plural)
-
-
-def duration_text(case: Case, events: Events, *, with_longest: bool = True) -> str:
-    """`53.0 ms summed over 4 threads, the longest 31.0 ms`. It says why, where that is more than the cause's time."""
-    text = time_text(events.time_ns)
-    if events.threads > 1:
-        text += f" summed over {events.threads} threads"
-    elif events.time_ns > 1.05 * case.active_ns:
-        on_gpu = events.noun in ("kernel", "copy")
-        text += " summed over streams or GPUs" if on_gpu else " including the work inside"
-    if with_longest and events.number > 1 and events.max_ns <= events.time_ns:
-        text += f", the longest {time_text(events.max_ns)}"
-    return text
-
-
-def call_text(case: Case, events: Events) -> str:
-    if events.noun == "loading":
-        return f"loading inside {events.name}: {duration_text(case, events)}"
-    text = f"{count_text(events, 'call')} of {events.name}: {duration_text(case, events)}"
-    if events.held_ns > NEGLIGIBLE * events.time_ns:
-        awaited = CAUSES[events.held_by].title.lower() if events.held_by else "another thread's CUDA call"
-        text += f", and {time_text(events.held_ns)} of that only waiting for {awaited}"
-    if events.waited_ns > NEGLIGIBLE * events.time_ns:
-        text += f", and {time_text(events.waited_ns)} more waiting for kernels"
-    if events.startup_ns > NEGLIGIBLE * events.time_ns:
-        text += f", and {time_text(events.startup_ns)} more in start-up or shut-down"
-    return text
-
-
-def file_text(case: Case, events: Events) -> str:
-    """A phrase on the slowest file, which follows one on the `leading_scans`. It does not repeat their time."""
-    paths = listed(str(events.name).split(", "), 2)
-    scans = case.leading_scans()
-    if scans and scans.time_ns == events.time_ns:
-        return f"the file is {paths}"
-    return f"the slowest file is {paths}: {duration_text(case, events, with_longest=False)}"
-
-
-def events_text(case: Case, events: Events) -> str:
-    """A phrase with the figures of some events."""
-    name = events.name or "unnamed"
-    match events.noun:
-        case "call" | "loading":
-            return call_text(case, events)
-        case "kernel":
-            return f"{count_text(events, 'launch', 'launches')} of {name}: {duration_text(case, events)}"
-        case "copy":
-            amount = f"{size_text(events.bytes)} in {duration_text(case, events, with_longest=False)}"
-            return f"{count_text(events, 'transfer')} ({name}): {amount}"
-        case "scan":
-            what = count_text(events, f"{events.name} scan" if events.name else "scan")
-            amount = f"{size_text(events.bytes)} in " if events.bytes else ""
-            return f"{what}: {amount}{duration_text(case, events, with_longest=False)}"
-        case "file":
-            return file_text(case, events)
-        case "write":
-            return f"{count_text(events, f'{name} write')}, {size_text(events.bytes)} in total"
-    if case.declared.evidence == Evidence.FILES and name == TASK_LABEL:
-        return f"{count_text(events, 'kvikio task')}: {duration_text(case, events)}"
-    return f"{count_text(events, 'range')} of {name}: {duration_text(case, events)}"
-
-
-def samples_text(case: Case, functions: Sequence[Events]) -> str:
-    """`of its 200 CPU samples, 60% are in f and 20% in g`."""
-    samples = sum(total.number for total in case.all_of("all samples"))
-    first, *others = functions
-    shares = [f"{first.number / samples:.0%} are in {first.name}"]
-    shares += [f"{events.number / samples:.0%} in {events.name}" for events in others]
-    how_many = f"{samples:,.0f}" if samples >= 10 else "few"  # it is a mean, and a small one would not fit the shares
-    return f"of its {how_many} CPU samples, {' and '.join(shares)}"
-
-
-def filler_text(case: Case, events: Events) -> str:
-    """A phrase on one thing, other than CPU samples, that fills host, untraced or start-up time."""
-    match events.noun:
-        case "os call":
-            what = f"in the OS call {events.name}"
-        case "call" if call_kind(events.name or "") == "sync" and case.cause != "startup":
-            what = f"waiting in {events.name} with no recorded GPU work"
-        case "call":
-            what = f"in {events.name}"
-        case "profiler":
-            what = "of the profiler's own overhead"
-        case _ if case.declared.has_operators:  # then the holder is its own thread
-            what = "in Python code, holding the GIL"
-        case _:
-            what = f"with the GIL held by {events.name}"
-    text = f"{time_text(events.time_ns)} {what}"
-    if events.held_ns > NEGLIGIBLE * events.time_ns:
-        text += f", of which {time_text(events.held_ns)} only waits for another thread's work"
-    return f"{text}, summed over {events.threads} threads" if events.threads > 1 else text
-
-
-def fillers(case: Case) -> list[Events]:
-    """The few things that fill a good part of a case's time, the longest first. A wait that is explained fills none."""
-    candidates = case.all_of(*HOST_NOUNS)
-    own_ns = case.active_ns - sum(events.held_ns for events in candidates)
-    least_ns = NEGLIGIBLE * max(own_ns, case.critical_ns, 1)
-    return [events for events in candidates if events.time_ns - events.held_ns >= least_ns][:3]
-
-
-def host_evidence(case: Case) -> list[str]:
-    phrases = [filler_text(case, events) for events in fillers(case) if events.noun != "sample"]
-    if sampled := [events for events in fillers(case) if events.noun == "sample"]:
-        phrases.insert(0, samples_text(case, sampled))
-    delay_ns = sum(case.run.gpu_delays.get((case.cause, query), 0) for query in case.queries())
-    if delay_ns > case.critical_ns / 2:
-        return [f"{time_text(delay_ns)} of it is the delay before GPU work that was ready to start"]
-    if phrases:
-        return phrases
-    ranges = case.leading("range")
-    if ranges and case.row.get("operator"):
-        return [f"this is the part of {count_text(ranges, f'{ranges.name} range')} outside CUDA calls"]
-    return [case.declared.if_unexplained]
-
-
-def gil_evidence(case: Case) -> list[str]:
-    phrases = [f"{count_text(waits, 'wait')}: {duration_text(case, waits)}" for waits in case.all_of("range")[:1]]
-    whole = case.whole_cause()
-    if holder := whole.leading("gil holder"):
-        share = min(holder.time_ns / max(whole.active_ns, 1), 1)
-        phrases.append(f"for {share_text(share)} of all waiting, the GIL is held by {holder.name}")
-    return phrases
-
-
-def imbalance_evidence(case: Case) -> list[str]:
-    phrases = [f"the slowest rank works {time_text(case.row['at_most_ns'])} longer than the average rank"]
-    for query, process, lag in slowest_processes(
-        case.run.trace, case.run.windows_of(case.row["critical_query"])
-    ).rows():
-        where = "" if query is None else f"in query {query}, "
-        phrases.append(f"{where}process {process} is in operators {lag:.1f} times as long as the others")
-    return phrases
-
-
-def telling_events(case: Case) -> list[Events]:
-    """The one or two kinds of events that say most about a case."""
-    if case.is_writing() and case.leading("write"):
-        chosen = [case.leading("write"), case.leading("range")]
-    elif case.leading("scan"):
-        chosen = [case.leading_scans(), case.leading("file")]
-    elif case.declared.evidence == Evidence.SPILLS:
-        chosen = [case.leading("range")]
-        inside = case.leading("call", "kernel", "copy")
-        if inside and inside.time_ns >= NEGLIGIBLE * case.active_ns:
-            chosen.append(inside)
-    elif case.declared.evidence == Evidence.COPIES:
-        both = sorted(filter(None, [case.leading("copy"), case.leading("call")]), key=lambda events: -events.time_ns)
-        chosen = [events for events in both if events.time_ns >= max(other.time_ns for other in both) / 4]
-    else:
-        chosen = [case.leading("call", "loading", "kernel", "copy", "range")]
-    return [events for events in chosen if events]
-
-
-def events_evidence(case: Case) -> list[str]:
-    """A phrase on each of the `telling_events`. A lone kernel, call or transfer says if it is only a part."""
-    focus = kernel_focus(case)
-    chosen = telling_events(focus)
-    phrases = [events_text(focus, events) for events in chosen]
-    if not chosen and case.declared.evidence == Evidence.FILES:
-        return ["the operator waits while another thread works on a file"] if case.critical_ns else []
-    if focus is not case:
-        return [f"in {focus.row['operator']} the leader is {phrase}" for phrase in phrases]
-    if len(chosen) == 1:
-        (events,) = chosen
-        is_a_part = events.time_ns < (1 - NEGLIGIBLE) * case.time_of(events.noun)
-        if is_a_part and events.noun in ("kernel", "call", "copy"):
-            phrases = [f"the largest part is {phrase}" for phrase in phrases]
-    held = [
-        events
-        for events in case.all_of("call")
-        if events not in chosen and events.held_ns > NEGLIGIBLE * case.active_ns
-    ]
-    return phrases + [events_text(case, events) for events in held[:1]]
-
-
-def parts_of(case: Case) -> list[Case]:
-    """The cases of each operator within a case that has none, the most critical first."""
-    keys = [key for key in ("cause", "query") if key in case.row]
-    return case.run.parts(keys)[tuple(case.row[key] for key in keys)]
-
-
-def operator_families(case: Case) -> dict[str | None, list[Case]]:
-    """The `parts_of` a case by operator, where labels that differ only in a number are one. The largest is first."""
-    by_shape: dict[str | None, list[Case]] = defaultdict(list)
-    for part in parts_of(case):
-        by_shape[part.row["operator"] and re.sub(r"[0-9]+", "#", part.row["operator"])].append(part)
-    families = {shape if len(parts) > 1 else parts[0].row["operator"]: parts for shape, parts in by_shape.items()}
-    return dict(sorted(families.items(), key=lambda item: -sum(part.critical_ns for part in item[1])))
-
-
-def kernel_focus(case: Case) -> Case:
-    """The case whose leading kernel is named. A finding has one first: that is the kernel of its first operator."""
-    kernel = case.leading("kernel")
-    if "operator" in case.row or not kernel or not case.declared.slows_kernels:
-        return case
-    first, *same_family = next(iter(operator_families(case).values()))
-    its_kernel = first.leading("kernel")
-    stands_out = first.row["operator"] and not same_family and first.critical_ns > NEGLIGIBLE * case.critical_ns
-    return first if stands_out and its_kernel and its_kernel.name != kernel.name else case
-
-
-EVIDENCE_WRITERS = {Evidence.FILLERS: host_evidence, Evidence.GIL: gil_evidence, Evidence.RANKS: imbalance_evidence}
-
-
-def evidence_text(case: Case) -> str:
-    """What the report shows of a case, as a sentence without its full stop."""
-    phrases = EVIDENCE_WRITERS.get(case.declared.evidence, events_evidence)(case)
-    text = "; ".join(phrases) or f"it is active for {time_text(case.active_ns)}"
-    if case.active_ns > 1.25 * case.row["at_most_ns"]:
-        active = time_text(case.active_ns)
-        text += f". It is active for {active}, but the gain is capped at the time in which no kernel runs"
-    return text
+        return self.model.is_streaming and (not logged or name in logged or name.partition(".")[0] in logged)
 
 
 # ---- diagnose: advice
+# For each cause, the first rule that holds gives the action. A rule's docstring is its condition, as `--help` has it.
+
+LARGEST_GPU = 80 * 2**30  # bytes. Where the GPU's memory was not recorded, no advice needs more than this.
+READS_IN_FLIGHT = 0.1  # the share of the GPU's memory that the scans may read at once
+AT_THE_LIMIT = 70  # percent of the hardware's peak. A link that is saturated reads about 75.
+LARGE_TRANSFER = 256 * 1024  # bytes
+TINY_KERNEL_NS = 50_000  # more blocks would hardly shorten such a kernel
+SLOW_LAUNCH_NS = 100_000  # a launch call that loads no code is far shorter
+REPLAYED_CAUSES = 5  # that get a gain however small they are
+SPEED_UP = "speed-up"  # the code of the action where no rule holds
 
 
 class Advice(NamedTuple):
-    """What to try. It is a setting, a command to run, or only words."""
+    """What a rule says in one case."""
 
-    text: str
-    setting: str | None = None
-    current: Value | None = None
-    proposed: Value | None = None
-    default: Value = DEFAULT  # what the setting is taken to be where `current` is unknown
-    env: str | None = None  # every variable that the change needs
-    code: str = ""  # the Python for a part of it that no variable can set
-    command: str = ""
+    title: str  # what to do
+    seen: str = ""  # the evidence for that, if it is other than the cause's own
+    settings: Mapping[str, Value] = {}  # the values to try, the one that matters most first
+    remark: str = ""  # what else to know before following it
+    command: str = ""  # to run next
     kernel: str | None = None  # the only one that it is about
-
-    @property
-    def sentences(self) -> str:
-        if not self.setting:
-            return self.text
-        now = f"{DEFAULT}, taken as {value_text(self.default)}" if self.current is None else value_text(self.current)
-        return f"{self.text} Try {self.setting} = {value_text(self.proposed)} (now: {now})."
+    gain_ns: int | None = None  # of settings that the replay knows
 
 
-def change_setting(case: Case, name: str, proposed: Value, text: str, also: Mapping[str, Value] = {}) -> Advice | None:
-    """Advice on a setting, if the run has it and it is not at this value already. The change may `also` need others."""
-    setup = case.run.setup
-    if not case.run.has_setting(name) or setup.current(name) == proposed:
-        return None
-    env = " ".join(assignments({name: proposed, **also}, setup))
-    shown_name = IO_TASKS if name in IO_LIMITS.values() else name
-    return Advice(text, shown_name, setup.current(name), proposed, setup.default(name), env)
+Adviser = Callable[[Case], Advice | None]  # gives None if the report does not show its condition
 
 
-def is_repeated(case: Case, call: Events) -> bool:
-    """Whether a long call has its like in another iteration of its query, or in any other warm one."""
-    trace = case.run.trace
-    like = evidence(trace, ["cause"]).filter(cause=case.cause, noun=call.noun, name=call.name)
-    longest = ranked(among(like, case.windows()), "max_ns").row(0, named=True)
-    others = trace.select(Selection(warmup=case.run.selection.warmup)).filter(pl.col("window") != longest["window"])
-    could_repeat = others.filter(pl.col("warm") | pl.col("query").eq_missing(longest["query"]))
-    return len(among(like, could_repeat).filter(pl.col("max_ns") >= longest["max_ns"] / 2)) > 0
+RULES: list[tuple[str, Sequence[str], Adviser]] = []  # each one's code, its causes and its test
 
 
+def declare_rule(code: str, *causes: str) -> Callable[[Adviser], Adviser]:
+    def add_rule(advise: Adviser) -> Adviser:
+        RULES.append((code, causes, advise))
+        return advise
+
+    return add_rule
+
+
+def warm_up(case: Case, seen: str) -> Advice:
+    title = f"Warm up first, to save on {uncapitalised(CAUSES[case.cause].title)}"
+    return Advice(title, seen, remark="It is paid once in a process, so time a second run.")
+
+
+@declare_rule("paid-once", *CALL_CAUSES)
 def paid_once(case: Case) -> Advice | None:
-    call = case.leading("call", "loading")
-    if not call or call.max_ns <= 0.8 * case.active_ns or is_repeated(case, call):
+    """One call takes over 80% of it, and no warm iteration repeats that."""
+    run = case.run
+    call = case.leader("call", "loading")
+    if not call or call.share <= 0.8:
         return None
-    if case.time_of("copy") > 0.2 * call.max_ns:
-        return None  # the call was long because data moved
-    if not case.run.trace.select(Selection())["warm"].any():
-        return Advice(
-            "One call is nearly all of it. That is probably paid once, as CUDA starts up or first uses something. "
-            "To check, time a second run in the same process."
-        )
-    seen = "One call is nearly all of it, and no other iteration has one like it."
-    return Advice(f"{seen} It is paid once: warm up before timing.")
-
-
-def loaded_on_first_use(case: Case) -> Advice | None:
-    if case.windows()["warm"].any():
+    longest_ns = case.table(call.noun).get(call.name, {}).get("max_ns") or 0
+    if not 0.8 * case.critical_ns < longest_ns < 1.25 * case.critical_ns:
         return None
-    trace = case.run.trace
-    warm = trace.select(Selection(warmup=case.run.selection.warmup)).filter("warm")
-    warm = warm.join(case.windows(), on="query", how="semi")
-    loading = per_pass(gain_bounds(trace, ["cause"]).filter(cause="load"), warm, ["cause"], [sum_of("active_ns")])
-    if loading["active_ns"].sum() > case.whole_cause().active_ns / 2:
-        return None  # the warm iterations load nearly as much
-    return Advice("GPU code is loaded when it is first used, so this is paid once in a process: warm up before timing.")
-
-
-def more_kvikio_threads(case: Case) -> Advice | None:
-    if case.is_writing() or not case.run.is_streaming:
+    alike = call_figures(run.trace).filter(pl.col("max_ns") >= longest_ns / 2, name=call.name)
+    windows = among(run.trace.select(Selection(warmup=run.selection.warmup)), alike.drop_nulls("window"))
+    is_of_same_query = pl.col("query").is_in(among(windows, run.windows)["query"].implode())
+    if len(windows.filter(pl.col("warm") | is_of_same_query)) > 1:
         return None
-    use = among(kvikio_pool_use(case.run.trace), case.windows())
-    threads, reading, full = use.select(pl.max("threads"), pl.sum("reading_ns"), pl.sum("pool_full_ns")).row(0)
-    configured = case.run.setup.current("kvikio_nthreads")
-    if not threads or full <= reading / 2 or configured not in (None, threads):
+    return warm_up(case, f"one `{call.name}` takes nearly all of it")
+
+
+@remembered
+def first_launches(trace: Trace) -> pl.DataFrame:
+    """For each `window`, the `time_ns` and `load_ns` of the calls that launch a kernel for the first time."""
+    kernels = trace.table(KERNELS).drop_nulls("thread").group_by("process", "name_row")
+    firsts = kernels.agg(pl.col("thread", "launch").get(pl.col("launch").arg_min())).collect()
+    calls = trace.events(CUDA_CALLS, ["process", "thread", "start", "duration_ns", "load_ns", "window"])
+    candidates = calls.filter(pl.col("start").is_in(firsts["launch"].to_list())).collect()
+    launches = candidates.join(firsts.rename({"launch": "start"}), on=["process", "thread", "start"], how="semi")
+    launches = launches.with_columns(pl.col("duration_ns") - pl.col("load_ns"))
+    return summed(launches, ["window"], [total_time("time_ns"), sum_of("load_ns")])
+
+
+@declare_rule("first-launches", "launch", "load")
+def lazy_loading(case: Case) -> Advice | None:
+    """Over 80% of what the launch calls spend on it is in each kernel's first launch."""
+    run = case.run
+    key = "load_ns" if case.cause == "load" else "time_ns"
+    calls = among(call_figures(run.trace).filter(kind="launch"), run.windows)
+    if not (calls["max_ns"] >= SLOW_LAUNCH_NS).any() or case.share_of("Launch", "call", "loading") < 0.5:
         return None
-    if case.run.results and threads < case.run.setup.number("kvikio_nthreads"):
-        return None  # some of the pool's threads never worked
-    pool = f"kvikio's pool of {counted(threads, 'thread')}"
-    text = f"All of {pool} is busy for {full / reading:.0%} of the reading, so reads wait for a free thread."
-    advice = change_setting(case, "kvikio_nthreads", 4 * threads, text)
-    return advice._replace(current=threads) if advice else None
+    share = min(total(among(first_launches(run.trace), run.windows), key) / max(total(calls, key), 1), 1)
+    seen = f"each kernel's first launch has {share_text(share)} of it, as GPU code loads when first used"
+    return warm_up(case, seen) if share > 0.8 else None
 
 
-def more_reads_at_once(case: Case) -> Advice | None:
-    """A read needs both a place under its scan's limit and a thread of the pool. Raising one alone may do nothing."""
-    if case.is_writing() or not case.run.is_streaming:
+@declare_rule("prefetch-footers", "scan")
+def prefetch_footers(case: Case) -> Advice | None:
+    """Opening remote files takes over a quarter of the scans' time."""
+    times = Counter({name: row["time_ns"] for name, row in case.table("range").items()})
+    scan_ns = sum(times[label] for label in SCAN_LABELS)
+    if not scan_ns or times[OPEN_NAME] <= scan_ns / 4:
         return None
-    limits = case.run.read_limits
-    query = case.row["critical_query"]
-    reached = limits.shares_reached(among(limits.use, case.run.windows_of(query)))
-    scan_time = f"query {query}'s scan time" if reached and len(case.run.queries) > 1 else "the scan time"
-    reached = reached or limits.shares_reached(among(limits.use, case.windows()))
-    pool_share = reached.pop(POOL_THREADS, None)
-    if not (pool_share or reached) or not limits.raised.keys() >= reached.keys():
+    seen = f"opening remote files takes {share_text(min(times[OPEN_NAME] / scan_ns, 1))} of the scans' time"
+    return Advice("Fetch the files' footers ahead of the scans", seen, {"prefetch_file_metadata": True})
+
+
+def has_room_for_twice(run: Diagnosis, in_flight: int) -> bool:
+    return 2 * in_flight <= READS_IN_FLIGHT * run.gpu_memory
+
+
+def limits_to_raise(case: Case) -> dict[str, int]:
+    """The limits that this run uses and can afford to raise, each with its raised value."""
+    run = case.run
+    size = pl.when(pl.col("bytes") > 0).then("bytes").otherwise(run.setup.number("target_partition_size"))
+    lacks_memory = run.spills or case.share_of("", "wait") >= 0.25
+    can_read_more = not lacks_memory and has_room_for_twice(run, most_at_once(run.splits, size))
+    seen = limits_seen(run.trace.under(Rules())).row(0, named=True)
+    names = [name for name in seen if seen[name] and (can_read_more or name == KVIKIO_THREADS)]
+    factors = {name: 4 if name == KVIKIO_THREADS else 2 for name in names if run.has_setting(name)}
+    return {name: factor * run.model.limits[name] for name, factor in factors.items()}
+
+
+@declare_rule("more-reads", "scan")
+def more_reads(case: Case) -> Advice | None:
+    """The replay gains from twice the max_concurrent_io_tasks or num_py_executors, or 4 times the kvikio_nthreads.
+
+    The first two need a run that neither spills nor waits for memory, and whose reads stay under a tenth of the GPU.
+    """
+    run = case.run
+    raised = limits_to_raise(case)
+    if not raised or not can_predict(run.trace, run.windows):
         return None
-    threads = limits.in_force.get(POOL_THREADS, FOREVER)
-    changes = dict(limits.raised) if reached else {}
-    if pool_share or any(int(limit) > threads for limit in changes.values()):
-        if not limits.can_double(POOL_THREADS):
-            return None
-        changes[POOL_THREADS] = 2 * threads
-    if pool_share:
-        name = POOL_THREADS
-        text = f"All {threads} of the engine's threads are busy for {pool_share:.0%} of {scan_time}, so reads wait."
-        if reached:
-            text += f" A scan is also at its limit, {IO_TASKS}, so both must rise."
-    else:
-        name, share = next(iter(reached.items()))
-        _, _, transport = name.partition(".")
-        reads = counted(limits.in_force[name], f"{transport} read")
-        text = f"A scan is at its limit of {reads} at a time for {share:.0%} of {scan_time}."
-        if POOL_THREADS in changes:
-            text += f" Each read needs one of the engine's {threads} threads, so {POOL_THREADS} must rise too."
-    text += " More reads at once can hide the wait, but take more GPU memory."
-    if case.run.is_script and POOL_THREADS in changes:
-        return more_threads_in_python(case, name, changes, text)
-    return change_setting(case, name, changes[name], text, also=changes)
-
-
-def more_threads_in_python(case: Case, name: str, changes: Mapping[str, Value], text: str) -> Advice:
-    """Advice to a script that needs more threads. Only the runner and `from_options` obey their variable."""
-    setup = case.run.setup
-    in_force = case.run.read_limits.in_force[name]
-    variables = assignments({key: value for key, value in changes.items() if key != POOL_THREADS}, setup)
-    engine = f'SPMDEngine(executor_options={{"{POOL_THREADS}": {changes[POOL_THREADS]}}})'
-    return Advice(
-        f'{text} With `engine="gpu"` no variable sets the threads, so make this engine and give it to each collect.',
-        setting=name if name == POOL_THREADS else IO_TASKS,
-        current=in_force if setup.current(name) == in_force else None,
-        proposed=changes[name],
-        default=in_force,
-        env=" ".join(variables) or None,
-        code=f"from cudf_polars.engine.spmd import SPMDEngine; engine = {engine}",
-    )
-
-
-def fewer_samples(case: Case) -> Advice | None:
-    row_groups = case.time_of("range", f"^{ROW_GROUP_SAMPLING_LABEL}$")
-    footers = case.time_of("range", f"^{FOOTER_SAMPLING_LABEL}$")
-    name = "max_row_group_samples" if row_groups > footers else "max_footer_samples"
-    in_force = case.run.setup.number(name)
-    if max(row_groups, footers) <= case.active_ns / 2 or in_force < 1:
+    chosen = fewest_limits(run.trace, model=run.model, raised=raised)
+    if chosen.is_empty():
         return None
-    sampled = "row groups" if row_groups > footers else "file footers"
-    text = (
-        f"Most of it is sampling {sampled} to estimate sizes. "
-        "Fewer samples are quicker, but make partition sizes less even."
-    )
-    return change_setting(case, name, in_force // 2, text)
+    name, gain_ns = chosen.row(0)
+    titles = {POOL_THREADS: "Give the engine {} threads", KVIKIO_THREADS: "Give kvikio {} threads"}
+    title = titles.get(name, "Read {} splits of a scan at once").format(raised[name])
+    remark = "Storage, memory and the GIL are not modelled, so the gain is a ceiling."
+    settings = {name: raised[name] for name in chosen["name"]}
+    return Advice(f"{title}, not {run.model.limits[name]}", settings=settings, remark=remark, gain_ns=gain_ns)
 
 
-def most_spilled(diagnosis: Diagnosis) -> int:
+@declare_rule("more-requests", "scan")
+def more_requests(case: Case) -> Advice | None:
+    """Remote scans are at their limit, and too large for more at once."""
+    run = case.run
+    remote = run.splits.filter(pl.col("bytes") > 0, limit=IO_LIMITS["remote"])
+    in_flight = most_at_once(remote, pl.col("bytes"))
+    is_at_limit = (remote["reach"] >= run.model.limits[IO_LIMITS["remote"]]).any()
+    if has_room_for_twice(run, in_flight) or not is_at_limit:
+        return None
+    settings = {name: 2 * run.setup.number(name) for name in ("kvikio_request_ceiling", "kvikio_reactor_count")}
+    seen = f"remote scans are at their limit, and too large for more: {size_text(in_flight)} at once"
+    return Advice("Let kvikio make more requests at once", seen, settings)
+
+
+@declare_rule("fewer-footers", "metadata")
+def fewer_footers(case: Case) -> Advice | None:
+    """Sampling footers leads."""
+    halved = case.run.setup.number("max_footer_samples") // 2
+    if not halved or case.share_of(f"^{FOOTER_SAMPLING_LABEL}$", "range") <= 0.5:
+        return None
+    remark = "Partition sizes get less even."
+    return Advice("Sample fewer file footers", settings={"max_footer_samples": halved}, remark=remark)
+
+
+@declare_rule("pinned-spills", "spill")
+def spill_to_pinned(case: Case) -> Advice | None:
+    """pinned_memory is off."""
+    advice = Advice("Spill to pinned memory, which is now off", settings={"pinned_memory": True})
+    return advice if case.run.setup.current("pinned_memory") is False else None
+
+
+def most_spilled(run: Diagnosis) -> int:
     """The most bytes that one process spilled in one of the diagnosed iterations, or 0 if nothing says."""
-    trace = diagnosis.trace
-    marks = among(trace.windows.locate(trace.table(SPILLS).filter("is_mark").collect()), diagnosis.windows)
+    trace = run.trace
+    marks = among(trace.windows.locate(trace.table(SPILLS).filter("is_mark").collect()), run.windows)
     sizes = list(marks.group_by("window", "process").agg(pl.sum("bytes"))["bytes"])
-    if diagnosis.results:
-        names = set(as_failures(diagnosis.windows))
-        workers = diagnosis.results.setup.work.get("n_workers")
-        for record in diagnosis.results.records:
+    if run.results:
+        names = set(as_failures(run.windows))
+        workers = run.results.setup.work.get("n_workers")
+        for record in run.results.records:
             if record.spilled_bytes and (record.query, record.iteration) in names:  # it is the sum over the workers
                 sizes.append(record.spilled_bytes // (workers if isinstance(workers, int) and workers > 0 else 1))
     return max(filter(None, sizes), default=0)
 
 
+@remembered
+def spill_allocations(trace: Trace) -> pl.DataFrame:
+    """For each `window`, the `time_ns` of the calls that allocate inside a spill."""
+    calls = trace.table(CUDA_CALLS).filter(pl.col("kind").is_in(["alloc", "pinned"])).collect()
+    spills = ThreadAxis(trace.table(SPILLS).filter(is_mark=False).collect().sort("process", "thread", "start"))
+    calls = trace.windows.locate(calls.filter(spills.holds(calls, "start")))
+    return summed(calls.with_columns(duration_ns=length()), ["window"], [total_time("time_ns")])
+
+
+@declare_rule("pinned-pool", "spill")
 def larger_pinned_pool(case: Case) -> Advice | None:
+    """Allocating takes over a quarter of it."""
+    run = case.run
     name = "pinned_initial_pool_size"
-    allocating = sum(call.time_ns for call in case.all_of("call") if call_kind(call.name or "") in ("alloc", "pinned"))
-    if (
-        allocating <= case.active_ns / 4
-        or not case.run.has_setting(name)
-        or case.run.setup.current("pinned_memory") is False
-    ):
+    share = total(among(spill_allocations(run.trace), run.windows), "time_ns") / max(run.spills, 1)
+    if share <= 0.25 or not run.has_setting(name):
         return None
-    seen = f"Allocation calls take {time_text(allocating)} of it, as the pinned pool grows to hold what is spilled."
-    if not (spilled := most_spilled(case.run)):
-        return Advice(f"{seen} Set {name} to that amount, which the runner gives with --rapidsmpf-statistics.")
-    if case.run.setup.number(name) >= spilled:
-        return None
-    return change_setting(case, name, spilled, f"{seen} It can start at that size, {size_text(spilled)}.")
+    seen = f"{share_text(min(share, 1))} of the spilling is allocation, as the pinned pool grows"
+    if not (spilled := most_spilled(run)):
+        return Advice(f"Set {name} to the bytes spilled", seen, remark="--rapidsmpf-statistics gives that figure.")
+    advice = Advice(f"Start the pinned pool at {size_text(spilled)}", seen, {name: spilled})
+    return advice if run.setup.number(name) < spilled else None
 
 
 def share_of_gpu(value: Value, gpu_memory: int | None) -> float | None:
@@ -13402,848 +13093,755 @@ def share_of_gpu(value: Value, gpu_memory: int | None) -> float | None:
     return float(float(match["number"]) * unit / gpu_memory) if gpu_memory else None
 
 
+@declare_rule("spill-limit", "spill")
 def default_spill_limit(case: Case) -> Advice | None:
+    """spill_device_limit is under its default."""
     name = "spill_device_limit"
     default = SETTINGS[name].default
     share = share_of_gpu(case.run.setup.current(name) or default, case.run.setup.gpu_memory)
     if share is None or share >= (share_of_gpu(default, None) or 0):
         return None
-    text = f"Spilling starts when {share:.0%} of the GPU's memory is in use, which is under the default."
-    return change_setting(case, name, default, text)
+    return Advice(f"Spill from {default} of the GPU's memory, not {share:.0%}", settings={name: default})
 
 
-def change_partition_size(case: Case, proposed: int, text: str) -> Advice | None:
-    """Advice on the size of partitions. That sizes the scans of remote files only if their footers are sampled."""
-    setup = case.run.setup
+def resized_partitions(run: Diagnosis, factor: float, advice: Advice) -> Advice | None:
+    """The setting sizes only the scans of parquet files, and those of remote ones only if their footers are sampled."""
+    if run.splits["file"].str.contains(r"(?i)\.(csv|tsv|txt|n?d?jsonl?)(\.\w+)?(,|$)").any():
+        return None
+    settings: dict[str, Value] = {"target_partition_size": int(factor * run.setup.number("target_partition_size"))}
     samples = "max_footer_samples"
-    if not setup.is_remote or setup.number(samples) or not case.run.has_setting(samples):
-        return change_setting(case, "target_partition_size", proposed, text)
-    text += f" For remote files that needs {samples} over 0."
-    return change_setting(case, "target_partition_size", proposed, text, also={samples: SETTINGS[samples].default})
+    if run.setup.is_remote and not run.setup.number(samples) and run.has_setting(samples):
+        settings[samples] = SETTINGS[samples].default
+    return advice._replace(settings=settings)
 
 
+@declare_rule("smaller-partitions", "spill")
 def smaller_partitions(case: Case) -> Advice | None:
-    text = "Smaller partitions need less GPU memory at once, at the price of more launches."
-    return change_partition_size(case, case.run.setup.number("target_partition_size") // 2, text)
+    """Otherwise, for parquet files."""
+    return resized_partitions(case.run, 0.5, Advice("Halve the partitions, to spill less"))
 
 
-def use_a_pool(case: Case) -> Advice | None:
-    without_a_pool = r"cuda(Malloc|Free)|cuMem(Alloc|Free)"
-    plain = [call for call in case.all_of("call") if re.fullmatch(without_a_pool, call.name or "")]
-    calls = sum(call.number for call in plain)
-    own_ns = sum(call.time_ns - call.held_ns for call in plain)  # a pool would not shorten what they waited for
-    if calls < 10 or own_ns <= sum(call.time_ns - call.held_ns for call in case.all_of("call")) / 2:
-        return None
-    return Advice(
-        f"In all, {calls:,.0f} calls of {' and '.join(str(call.name) for call in plain)} go straight to the driver. "
-        "Use a memory pool, such as RMM's CudaAsyncMemoryResource or cudaMallocAsync."
-    )
+@remembered
+def operator_sizes(trace: Trace) -> pl.DataFrame:
+    """For each `window`, the `count` of its operator ranges, and how many are `short`: under 1 ms."""
+    operators = trace.rank_operators.with_columns(short=(pl.col("duration_ns") < MS).cast(pl.Int64))
+    return summed(operators, ["window"], [COUNT, sum_of("short")])
 
 
-def presize_the_pool(case: Case) -> Advice | None:
-    call = case.leading("call")
-    is_of_a_pool = call and re.search(r"(Malloc|Alloc)(FromPool)?Async|^cuMem(Create|Map|SetAccess)", call.name or "")
-    if not call or not is_of_a_pool or call.max_ns < MS:  # a pool hands out what it has in microseconds
-        return None
-    return Advice(
-        "These calls already use a pool. They are this slow when the pool has to grow. "
-        "Give it an initial size (initial_pool_size in RMM), and let it keep what is freed."
-    )
-
-
-LARGE_TRANSFER = 256 * 1024  # bytes
-
-
-def large_transfers(case: Case, memory: str) -> Events | None:
-    """A case's leading transfers, if they are large, are between the GPU and this kind of host memory, and matter."""
-    transfers = case.leading("copy")
-    if not transfers or not re.fullmatch(rf"(HtoD|DtoH), {memory}", transfers.name or ""):
-        return None
-    return transfers if transfers.mean_bytes >= LARGE_TRANSFER and transfers.time_ns >= case.active_ns / 4 else None
-
-
-def pin_host_memory(case: Case) -> Advice | None:
-    if not large_transfers(case, "pageable"):
-        return None
-    return Advice(
-        "The driver copies pageable memory through a buffer of its own, and blocks the caller meanwhile. "
-        "Pin the host buffers, but only if you reuse them: pinning a buffer costs more than one copy saves."
-    )
-
-
-def overlap_transfers(case: Case) -> Advice | None:
-    transfers = large_transfers(case, "pinned")
-    if not transfers or transfers.exposed_ns <= transfers.time_ns / 2:
-        return None
-    kernel_ns = kernel_time(case.run, case.row.get("query"))
-    if kernel_ns < WORTH_TRYING * case_time(case):
-        return Advice(
-            f"The memory is pinned already, and {time_text(kernel_ns)} of kernels can hide little. Move less."
-        )
-    exposed = transfers.exposed_ns / transfers.time_ns
-    return Advice(
-        f"The memory is pinned already, but no kernel runs during {exposed:.0%} of these transfers. "
-        f"Overlap them with kernels on another stream, which can hide up to "
-        f"{time_text(min(kernel_ns, transfers.exposed_ns))}, or move less."
-    )
-
-
-def batch_transfers(case: Case) -> Advice | None:
-    small = [events for events in case.all_of("copy") if events.mean_bytes < LARGE_TRANSFER / 4]
-    count = sum(events.number for events in small)
-    if count < 100 or case.leading("copy") not in small or case.time_of("call") < case.time_of("copy") / 2:
-        return None
-    size = size_text(sum(events.bytes for events in small) / count)
-    seen = f"{count:,.0f} copies and memsets move only {size} each on average"
-    return Advice(f"{seen}, so the calls cost more than the bytes. Batch them.")
-
-
-TINY_KERNEL_NS = 50_000  # more blocks would hardly shorten such a kernel
-
-
-def fill_the_gpu(case: Case) -> Advice | None:
-    first = kernel_focus(case).leading("kernel")
-    smalls = {events.name: events for events in case.all_of("small kernel")}
-    kernels = sorted(case.all_of("kernel"), key=lambda kernel: not (first and kernel.name == first.name))
-    for kernel in kernels:
-        small = smalls.get(kernel.name)
-        is_large = (first and kernel.name == first.name) or kernel.time_ns >= NEGLIGIBLE * case.time_of("kernel")
-        if small and is_large and small.time_ns > kernel.time_ns / 2 and not re.search(NCCL_KERNEL, kernel.name or ""):
-            return small_grid_advice(case, kernel, small)._replace(kernel=kernel.name)
-    return None
-
-
-def small_grid_advice(case: Case, kernel: Events, small: Events) -> Advice:
-    part = "All" if small.time_ns >= 0.98 * kernel.time_ns else time_text(small.time_ns)
-    grid = f"the longest has {counted(small.blocks, 'block')} for {small.sms} SMs"
-    seen = (
-        f"{part} of the {time_text(kernel.time_ns)} of {kernel.name} is in launches too small to fill the GPU: {grid}."
-    )
-    in_a_reader = re.search(r"(?i)scan|parquet|page|string_dict", leading_operator(case, kernel) or "")
-    if in_a_reader and re.search(r"(?i)page|unsnap|inflate|decompress", kernel.name or ""):
-        remedy = "A parquet kernel takes one block for each page, so write the files with more, smaller pages."
-    elif in_a_reader and "Dictionary" in (kernel.name or ""):
-        remedy = "It takes one block for each column chunk, so write the files with more, smaller row groups."
-    elif small.max_ns >= TINY_KERNEL_NS:
-        remedy = "Give each launch more blocks, or run several at once on other streams."
-    elif small.number >= 10:
-        remedy = "They are also very short, so do the work in fewer, larger launches."
-    else:
-        return Advice(seen)
-    return Advice(f"{seen} {remedy}")
-
-
-def leading_operator(case: Case, kernel: Events) -> str | None:
-    """The operator of a case of kernels, or else the one in which a kernel leads most. `#` stands for any number."""
-    if "operator" in case.row:
-        return case.row["operator"] or None
-
-    def times_in(parts: Sequence[Case]) -> tuple[int, int]:
-        same = [events for part in parts for events in part.all_of("kernel") if events.name == kernel.name]
-        return sum(events.critical_ns for events in same), sum(events.time_ns for events in same)
-
-    families = operator_families(case)
-    return max(families, key=lambda name: times_in(families[name]))
-
-
-def operator_flags(operator: str | None, trace: Trace) -> list[str]:
-    """The flag that chooses an operator, or a family of them."""
-    if operator is None:
-        return []
-    return [f"--operator={operator if operator in trace.totals['operator'] else operator.replace('#', '*')}"]
-
-
-def profile_the_kernel(case: Case) -> Advice | None:
-    focus = kernel_focus(case)
-    kernel = focus.leading("kernel")
-    if not kernel or not kernel.name or kernel.name.startswith((GRAPH_NAME, DECOMPRESSION_NAME)):
-        return None
-    if re.search(NCCL_KERNEL, kernel.name):
-        return Advice("An NCCL kernel's time includes its wait for the other ranks, so look at the slowest rank.")
-    if kernel.max_ns < TINY_KERNEL_NS / 5:
-        return None  # that is little more than any kernel takes
-    flags = [*operator_flags(leading_operator(focus, kernel), case.run.trace), f"--kernel={kernel.name}"]
-    text = f"Nsight Compute can say why the kernel {kernel.name} is slow. For the ncu line that profiles it, run:"
-    command = case.run.display.suggest("ncu command", *flags, *case.window_flags("--warm"))
-    return Advice(text, command=command, kernel=kernel.name)
-
-
-AT_THE_LIMIT = 70  # percent of the hardware's peak. A link that is saturated reads about 75.
-
-
-def pooled_use(case: Case, sums: pl.DataFrame, measures: Sequence[Measure]) -> Row:
-    """Some measures over a case's windows and operator, from their sums by those."""
-    sums = among(sums, case.windows())
-    if "operator" in case.row:
-        sums = sums.filter(pl.col("operator").eq_missing(case.row["operator"]))
-    return added_up(sums, [], measures).row(0, named=True)
-
-
-def touch_fewer_bytes(case: Case) -> Advice | None:
-    trace = case.run.trace
-    focus = kernel_focus(case)
-    kernel = focus.leading("kernel")
-    if not kernel or not has_metrics(trace):
-        return None
-    sums = kernel_sums(trace, Selection(detail=True), ())
-    sums = sums.filter(spoken_kernels(trace)["name"].gather(sums["name_row"]).eq_missing(kernel.name))
-    bandwidth = pooled_use(focus, sums, sampled_measures("dram"))["dram_pct"]
-    if (bandwidth or 0) < AT_THE_LIMIT:
-        return None
-    return Advice(
-        f"{kernel.name} runs at {bandwidth:.0f}% of the memory's bandwidth, so tuning it gains little. "
-        "Touch fewer bytes: fewer rows or columns, narrower types, or steps fused into one pass.",
-        kernel=kernel.name,
-    )
-
-
-def move_fewer_bytes(case: Case) -> Advice | None:
-    trace = case.run.trace
-    transfers = case.leading("copy")
-    if not transfers or not has_metrics(trace):
-        return None
-    direction, _, _ = (transfers.name or "").partition(", ")
-    sums = link_sums(trace, by_window(["direction", "operator"])).filter(direction=direction)
-    throughput = pooled_use(case, sums, LINK_MEASURES)["pcie_pct"]
-    if (throughput or 0) < AT_THE_LIMIT:
-        return None
-    return Advice(
-        f"The link runs at {throughput:.0f}% of its peak in these transfers, which is its limit. "
-        "Move fewer bytes: compress them, or keep them on the GPU."
-    )
-
-
-def kernels_share_the_gpu(case: Case) -> Advice | None:
-    busiest_gpu_ns = kernel_time(case.run, case.row.get("query")) or FOREVER
-    at_once = case.figure("time_ns") / max(len(case.run.trace.gpus), 1) / busiest_gpu_ns
-    if at_once < 1.5:
-        return None
-    return Advice(
-        f"On average {at_once:.1f} kernels run side by side, so their durations include sharing the GPU. "
-        "Nsight Compute would time each alone. To find the slow one, record them one after another."
-    )
-
-
-def synchronise_less(case: Case) -> Advice | None:
-    count = case.figure("count")
-    time = case.figure("time_ns")
-    if count < 1000 or time / count >= TINY_KERNEL_NS:
-        return None
-    syncs = sum(case.run.sync_counts.get(query, 0) for query in case.queries())
-    if syncs < count / 2:
-        return None
-    return Advice(
-        f"{syncs:,.0f} synchronises go with {count:,.0f} kernels of only {time_text(time / count)} on average, so the "
-        "host and the GPU keep waiting for each other. Launch many kernels before each wait, or fewer and larger ones."
-    )
-
-
-def first_launches_load(case: Case) -> Advice | None:
-    launching = case.time_of("call")
-    longest = max((call.max_ns for call in case.all_of("call")), default=0)
-    if not launching or longest < 2 * LONG_CALL_NS:
-        return None
-    trace = case.run.trace
-    firsts = trace.windows.named(first_launches(trace))
-    if "operator" in case.row:
-        firsts = firsts.filter(pl.col("operator").eq_missing(case.row["operator"]))
-    in_firsts = per_pass(firsts, case.windows(), [], [sum_of("time_ns")])["time_ns"].item()
-    if in_firsts <= 0.8 * launching:
-        return None
-    return Advice(
-        f"Of these calls' time, {time_text(min(in_firsts, launching))} is in each kernel's first launch, which loads "
-        "its code. That is paid once in a process: warm up before timing."
-    )
-
-
+@declare_rule("larger-partitions", "launch", "host")
 def larger_partitions(case: Case) -> Advice | None:
-    name = "target_partition_size"
-    if not case.run.has_setting(name) or case.run.spills:  # larger partitions would spill more
+    """Hundreds of operators run on parquet files, most under 1 ms, and nothing spills."""
+    run = case.run
+    held_at_once = 2 * run.setup.number("target_partition_size") * run.model.limits[POOL_THREADS]
+    if not run.model.is_streaming or run.spills or held_at_once > run.gpu_memory:
         return None
-    setup = case.run.setup
-    proposed = 2 * setup.number(name)
-    if proposed * setup.number(POOL_THREADS) > (setup.gpu_memory or LARGEST_GPU):  # each thread holds a partition
-        return None
-    query = case.row["critical_query"]
-    sizes = among(operator_sizes(case.run.trace), case.run.windows_of(query))
-    count, short = sizes.select(pl.mean("count"), pl.mean("short")).fill_null(0).row(0)
+    windows = run.windows.filter(pl.col("query").eq_missing(case.row["critical_query"]))
+    sizes = among(operator_sizes(run.trace), windows)
+    count, short = sizes.select(pl.mean("count", "short")).fill_null(0).row(0)
     if count < 200 or short <= count / 2:
         return None
-    text = (
-        f"{query_name(query)} runs {count:,.0f} operator ranges, {short / count:.0%} of them under 1 ms. "
-        "Larger partitions mean fewer of them, and need more GPU memory."
-    )
-    return change_partition_size(case, proposed, text)
+    seen = f"an iteration runs {count:,.0f} operators, {short / count:.0%} of them under 1 ms"
+    advice = Advice("Double the partitions, to run fewer operators", seen, remark="They need more GPU memory.")
+    return resized_partitions(run, 2, advice)
 
 
-def shuffled_joins(case: Case) -> list[str]:
-    """The keys of the joins that shuffled in a case's queries, as far as a results file has traces."""
-    results = case.run.results
-    if results is None or not results.logged.has_traces:
-        return []
-    queries = set(case.windows()["query"])
-    shuffled = []
-    for (query, keys), strategies in join_strategies(results.traces).items():
-        if query in queries and any(strategy.startswith("shuffle") for strategy in strategies):
-            shuffled.append(keys)
-    return shuffled
-
-
-def broadcast_more(case: Case) -> Advice | None:
-    name = "broadcast_limit"
-    in_force = case.run.setup.number(name)
-    default = int(case.run.setup.default(name))
-    has_joined = len(among(case.run.trace.totals.filter(operator="Join"), case.windows())) > 0
-    if in_force < default and has_joined:
-        text = f"A join shuffles if both its sides are over {size_text(in_force)}, which is under the default."
-        return change_setting(case, name, default, text)
-    joins = shuffled_joins(case)
-    if not joins or case.run.spills or 2 * in_force > (case.run.setup.gpu_memory or LARGEST_GPU) / 2:
+@declare_rule("memory-pool", "alloc")
+def use_a_pool(case: Case) -> Advice | None:
+    """Many calls of cudaMalloc and cudaFree lead."""
+    without_a_pool = r"^(cuda(Malloc|Free)|cuMem(Alloc|Free))$"
+    calls = sum(row["count"] for name, row in case.table("call").items() if re.search(without_a_pool, name))
+    if calls < 10 or case.share_of(without_a_pool, "call") <= 0.5:
         return None
-    text = (
-        f"The join on {listed(unique(joins), 2)} shuffles. "
-        "With a higher limit it may broadcast its smaller side to every GPU instead."
-    )
-    return change_setting(case, name, 2 * in_force, text)
+    return Advice("Allocate from a memory pool", remark="RMM's CudaAsyncMemoryResource and cudaMallocAsync are pools.")
 
 
-def record_cpu_samples(case: Case) -> Advice | None:
+@declare_rule("pool-size", "alloc")
+def presize_the_pool(case: Case) -> Advice | None:
+    """A pool's calls lead, and some take a millisecond, as they do when it has to grow."""
+    call = case.leader("call")
+    if not call or not re.search(r"(Malloc|Alloc)(FromPool)?Async|^cuMem(Create|Map|SetAccess)", call.name):
+        return None
+    advice = Advice("Give the memory pool an initial size", remark="In RMM that is initial_pool_size.")
+    return advice if case.table("call").get(call.name, {}).get("max_ns", 0) >= MS else None
+
+
+def large_transfers(case: Case, pattern: str = ".*") -> str | None:
+    """The name of a case's longest transfers, if that matches a pattern, and they are large and a good part of it."""
+    transfers = case.table("copy").values()
+    longest = max(transfers, key=lambda row: row["time_ns"], default=None)
+    if not longest or longest["bytes"] < LARGE_TRANSFER * longest["count"] or longest["time_ns"] < case.critical_ns / 4:
+        return None
+    return str(longest["name"]) if re.fullmatch(pattern, longest["name"]) else None
+
+
+@declare_rule("link-limit", "copy")
+def move_fewer_bytes(case: Case) -> Advice | None:
+    """The link is at 70% of its peak or more."""
+    run = case.run
+    if not has_metrics(run.trace) or not (name := large_transfers(case)):
+        return None
+    direction, _, _ = name.partition(", ")
+    sums = link_sums(run.trace, by_window(["direction", "operator"])).filter(direction=direction)
+    throughput = added_up(among(sums, run.windows), [], LINK_MEASURES)["pcie_pct"].item() or 0
+    seen = f"the link runs at {throughput:.0f}% of its peak in {direction} transfers"
+    return Advice("Move fewer bytes: the link is at its limit", seen) if throughput >= AT_THE_LIMIT else None
+
+
+@declare_rule("pin-buffers", "copy")
+def pin_host_memory(case: Case) -> Advice | None:
+    """Large transfers use pageable memory. A result's copy to Polars does not count, as Polars owns those buffers."""
+    directions = "HtoD" if case.run.trace.domains[OPERATOR_DOMAIN] else "HtoD|DtoH"
+    advice = Advice("Pin the host buffers, and reuse them", remark="Pinning a buffer costs more than one copy saves.")
+    return advice if large_transfers(case, f"({directions}), pageable") else None
+
+
+@declare_rule("overlap-copies", "copy")
+def overlap_transfers(case: Case) -> Advice | None:
+    """The run waits both for large pinned transfers and for other GPU work."""
+    name = large_transfers(case, "(HtoD|DtoH), pinned")
+    other_work = case.run.whole_path.filter(pl.col("noun").is_in(["kernel", "copy"]), pl.col("name").ne_missing(name))
+    if not name or total(other_work, "critical_ns") < WORTH_TRYING * case.run.working_ns:
+        return None
+    remark = "On separate streams, kernels and both directions of copying can run at once."
+    return Advice("Overlap the transfers with the GPU's other work", remark=remark)
+
+
+@declare_rule("batch-copies", "copy")
+def batch_transfers(case: Case) -> Advice | None:
+    """The calls of many small transfers lead."""
+    transfers = case.table("copy").values()
+    small = [row for row in transfers if row["bytes"] < LARGE_TRANSFER / 4 * row["count"]]
+    count = sum(row["count"] for row in small)
+    are_most = count >= max(sum(row["count"] for row in transfers) / 2, 100)
+    if not are_most or large_transfers(case) or case.share_of("Memcpy", "call") < 0.25:
+        return None
+    size = size_text(sum(row["bytes"] for row in small) / count)
+    return Advice("Batch the small copies", f"{count:,.0f} copies move only {size} each on average")
+
+
+def kernel_operator(run: Diagnosis, kernel: str) -> str | None:
+    """The operator that launches most of a kernel's time. `#` stands for any number."""
+    launches = of_operators(among(launch_sums(run.trace), run.windows).filter(name=kernel), run.selection.operator)
+    times = grouped(launches.with_columns(families("operator", "name")), ["operator"], time=pl.sum("time_ns"))
+    return next(iter(ranked(times, "time")["operator"]), None)
+
+
+def faster_kernel(kernel: str) -> Advice:
+    return Advice(f"Make the kernel `{short_name(kernel)}` twice as fast", kernel=kernel)
+
+
+@declare_rule("memory-bound", "kernel")
+def touch_fewer_bytes(case: Case) -> Advice | None:
+    """The top kernel uses 70% of the memory's bandwidth or more, by samples from most of its time."""
     trace = case.run.trace
-    explained = sum(events.time_ns for events in fillers(case)) > case.active_ns / 2
-    if explained or trace.recorded(CPU_SAMPLES) or sampling_refusal(trace):
+    if not has_metrics(trace) or not (kernel := case.leader("kernel")):
         return None
-    remedy = "record with `--sample=process-tree`"
-    if not trace.recorded(OS_CALLS):
-        remedy += ", and add `osrt` to nsys's --trace"
-    return Advice(f"The report has no CPU samples. To see which code this is, {remedy}.")
-
-
-class Rule(NamedTuple):
-    """A piece of advice. `advise` has its condition, its words and its setting. It gives None if it does not hold."""
-
-    causes: Sequence[str]
-    doc: str
-    advise: Callable[[Case], Advice | None]
-
-
-WORTH_TRYING = 0.02  # the share of a run that advice must be able to save
-RULES = (  # for each case, the first that holds
-    Rule(CALL_CAUSES, "if one call takes over 80% of the time and never recurs: warm up before timing", paid_once),
-    Rule(["load"], "if no warm iteration was measured: warm up before timing", loaded_on_first_use),
-    Rule(["scan"], "if kvikio's threads are mostly all busy: multiply kvikio_nthreads by 4", more_kvikio_threads),
-    Rule(
-        ["scan"],
-        f"if the engine's threads are mostly all busy: double {POOL_THREADS}. If a scan is mostly at its limit: double "
-        f"{IO_TASKS} for that transport. Writes get no setting",
-        more_reads_at_once,
-    ),
-    Rule(["metadata"], "if sampling takes most: halve max_row_group_samples or max_footer_samples", fewer_samples),
-    Rule(
-        ["spill"],
-        "if allocating takes over a quarter: set pinned_initial_pool_size to the bytes spilled",
-        larger_pinned_pool,
-    ),
-    Rule(["spill"], "if spill_device_limit is under its default: restore the default", default_spill_limit),
-    Rule(["spill"], "otherwise: halve target_partition_size", smaller_partitions),
-    Rule(["alloc"], "if there are many calls of cudaMalloc and cudaFree: use a pool", use_a_pool),
-    Rule(["alloc"], "if a pool's calls are slow: give the pool an initial size", presize_the_pool),
-    Rule(["launch"], "if over 80% is in each kernel's first launch: warm up before timing", first_launches_load),
-    Rule(
-        ["launch", "kernel", "untraced", "host"],
-        "if thousands of tiny kernels are each followed by a synchronise: wait less often",
-        synchronise_less,
-    ),
-    Rule(["copy"], f"if the link is at {AT_THE_LIMIT}% of its peak or more: move less", move_fewer_bytes),
-    Rule(["copy"], "if large transfers use pageable memory: pin it, and reuse it", pin_host_memory),
-    Rule(["copy"], "if no kernel runs during large pinned transfers: overlap them, or move less", overlap_transfers),
-    Rule(["copy"], "if there are many small transfers: batch them", batch_transfers),
-    Rule(
-        ["kernel"],
-        f"if the top kernel uses {AT_THE_LIMIT}% of the memory's bandwidth: touch fewer bytes",
-        touch_fewer_bytes,
-    ),
-    Rule(
-        ["kernel"], "if one with a tenth of the time has fewer blocks than the GPU has SMs: launch more", fill_the_gpu
-    ),
-    Rule(["kernel"], "if kernels mostly run side by side: their durations include that", kernels_share_the_gpu),
-    Rule(["kernel"], "otherwise: profile the top kernel with Nsight Compute", profile_the_kernel),
-    Rule(
-        ["launch", "host"],
-        "if hundreds of operators run, most under 1 ms, and nothing spills: double target_partition_size",
-        larger_partitions,
-    ),
-    Rule(["shuffle"], "if a join shuffled, or ran with broadcast_limit under its default: raise that", broadcast_more),
-    Rule(["host", "untraced"], "if nothing shows what fills the time: record CPU samples", record_cpu_samples),
-)
-
-
-def advice_on(case: Case) -> Advice | None:
-    # Faster kernels also make room on the GPU, so they can gain more than their time on the path.
-    most_gain = case.row["at_most_ns"] if case.declared.slows_kernels else case.weight_ns
-    if most_gain < WORTH_TRYING * case_time(case):
+    sums = among(kernel_sums(trace, Selection(detail=True), ()), case.run.windows)
+    sums = sums.filter(pl.col("name_row").is_in(rows_of_kernel(trace, kernel.name)))
+    use = added_up(sums, [], (*KERNEL_MEASURES, *GRID_MEASURES)).row(0, named=True)
+    if (use["dram_pct"] or 0) < AT_THE_LIMIT or use["sampled_ns"] < use["device_time_ns"] / 2:
         return None
-    advised = (rule.advise(case) for rule in RULES if case.cause in rule.causes)
-    return next(filter(None, advised), None)
+    title = f"Touch fewer bytes in the kernel `{short_name(kernel.name)}`"
+    seen = f"it runs at {use['dram_pct']:.0f}% of the memory's bandwidth, so tuning gains little"
+    return Advice(title, seen, remark="Use fewer rows or columns, narrower types, or fused steps.", kernel=kernel.name)
 
 
-def case_time(case: Case) -> float:
-    """The time that a case is a part of: that of its query, or of the whole pass."""
-    return case.figure("duration_ns") if case.row.get("query") else working_ns(case.run)
+def small_grids(run: Diagnosis) -> dict[str, str]:
+    """For each kernel with a tenth of the kernel time that mostly cannot fill the GPU, a phrase on its grid."""
+    longest_small = pl.col("blocks", "sms").get(pl.col("small_ns").arg_max())
+    kernels = among(launch_sums(run.trace), run.windows).drop_nulls("name").sort("window", "name_row", "operator")
+    kernels = kernels.group_by("name").agg(longest_small, pl.sum("small_ns", "time_ns"), pl.max("max_ns"))
+    kernels = kernels.filter(
+        pl.col("small_ns") > pl.col("time_ns") / 2,
+        pl.col("time_ns") >= pl.sum("time_ns") / 10,
+        pl.col("max_ns") >= TINY_KERNEL_NS,
+        ~pl.col("name").str.contains(NCCL_KERNEL),
+    )
+    grids = ranked(kernels.sort("name"), "time_ns").select("name", "blocks", "sms").rows()
+    return {name: f"`{short_name(name)}` has {counted(blocks, 'block')} for {sms} SMs" for name, blocks, sms in grids}
 
 
-def kernel_time(diagnosis: Diagnosis, query: Query = None) -> int:
-    """How long kernels run on the busiest GPU, in one query or in the whole pass."""
-    cases = diagnosis.cases(["cause", "query"] if query else ["cause"])
-    rows = [case.row for case in cases if case.cause == "kernel" and case.row.get("query") == query]
-    return sum(row["busiest_gpu_ns"] or 0 for row in rows)
+@declare_rule("small-grid", "kernel")
+def fill_the_gpu(case: Case) -> Advice | None:
+    """A leading kernel mostly has fewer blocks than the GPU has SMs."""
+    grids = small_grids(case.run)
+    top = case.leader("kernel")
+    kernel = next((leader for leader in case.leaders if leader.name in grids), None)
+    if not top or not kernel or kernel.share < top.share / 2:
+        return None
+    title = "Give the kernel more blocks"
+    if re.search(r"(?i)scan|parquet|page|string_dict", kernel_operator(case.run, kernel.name) or ""):
+        if re.search(r"(?i)page|unsnap|inflate|decompress", kernel.name):
+            title = "Write the parquet files with more, smaller pages"
+        elif "Dictionary" in kernel.name:
+            title = "Write the parquet files with more row groups"
+    return Advice(title, f"the kernel {grids[kernel.name]}", kernel=kernel.name)
 
 
-# ---- diagnose: findings
+@declare_rule("shared-gpu", "kernel")
+def kernels_share_the_gpu(case: Case) -> Advice | None:
+    """The top kernel is slowed by others beside it."""
+    kernel = case.leader("kernel")
+    if not kernel or kernel.slowdown < 1.5:
+        return None
+    seen = f"beside other kernels it takes about {kernel.slowdown:.1f} times as long as alone"
+    return faster_kernel(kernel.name)._replace(seen=seen, remark="Nsight Compute would time it alone.")
+
+
+@declare_rule("slow-kernel", "kernel")
+def profile_the_kernel(case: Case) -> Advice | None:
+    """Otherwise, if Nsight Compute can profile it."""
+    run = case.run
+    kernel = case.leader("kernel")
+    if not kernel or kernel.name.startswith((GRAPH_NAME, DECOMPRESSION_NAME)) or re.search(NCCL_KERNEL, kernel.name):
+        return None
+    flags = [*operator_flags(kernel_operator(run, kernel.name), run.trace), f"--kernel={kernel.name}"]
+    if run.windows["warm"].all() and not (run.selection.warm or run.selection.iteration):
+        flags.append("--warm")
+    command = case.command("ncu command", *flags)
+    return faster_kernel(kernel.name)._replace(command=command, remark="Nsight Compute can say why it is slow.")
+
+
+def shuffled_joins(run: Diagnosis) -> list[str] | None:
+    """The keys of the joins that shuffled and could broadcast. None if there are no traces to tell."""
+    if run.results is None or not run.results.logged.has_traces:
+        return None
+    strategies = join_strategies(run.results.traces)
+    shuffled = [join for join in strategies if any(how.startswith("shuffle") for how in strategies[join])]
+    return [keys for query, keys in shuffled if query in run.queries and not keys.startswith("full ")]
+
+
+@declare_rule("broadcast", "shuffle")
+def broadcast_more(case: Case) -> Advice | None:
+    """A join that could broadcast shuffled, or a join ran and broadcast_limit is under its default."""
+    run = case.run
+    name = "broadcast_limit"
+    in_force = run.setup.number(name)
+    joins = shuffled_joins(run)
+    has_joined = len(among(run.trace.totals.filter(operator="Join"), run.windows)) > 0
+    title = "Let joins broadcast larger tables"
+    if in_force < int(run.setup.default(name)) and (has_joined if joins is None else joins):
+        seen = f"a join shuffles from {size_text(in_force)} on, which is under the default"
+        return Advice(title, seen, {name: run.setup.default(name)})
+    if not joins or run.spills or 2 * in_force > run.gpu_memory / 2:
+        return None
+    return Advice(title, f"the join on {short_name(joins[0])} shuffles", {name: 2 * in_force})
+
+
+# ---- diagnose: actions
+
+
+class Action(NamedTuple):
+    """What to do about one cause, and what that would save."""
+
+    case: Case
+    code: str | None  # of its rule; None for a cause that has no gain
+    advice: Advice
+    gain_ns: int | None = None
+
+    @property
+    def weight_ns(self) -> float:
+        """What it is ranked by. With no gain, that is half of its time."""
+        return (self.case.row.get("at_most_ns") or self.case.critical_ns) / 2 if self.gain_ns is None else self.gain_ns
+
+    @property
+    def is_worth_trying(self) -> bool:
+        return self.weight_ns >= WORTH_TRYING * self.case.run.working_ns > 0 and self.case.cause != "startup"
+
+    def change(self) -> Change:
+        """Its work, twice as fast."""
+        run = self.case.run
+        operators = run.path["operator"].unique().sort().to_list() if run.selection.operator else None
+        kernels = rows_of_kernel(run.trace, self.advice.kernel) if self.advice.kernel else None
+        return Change(2, [self.case.cause], operators, kernels)
+
+    def options(self) -> dict[str, Value]:
+        """Those of its settings that must be given in Python, as a script's engine ignores their variables."""
+        is_script = is_a_script(self.case.run.trace)
+        return {name: value for name, value in self.advice.settings.items() if is_script and name == POOL_THREADS}
+
+    def variables(self) -> list[str]:
+        """The `NAME=value` words of its other settings."""
+        run = self.case.run
+        settings = {name: value for name, value in self.advice.settings.items() if name not in self.options()}
+        return assignments(settings, run.setup._replace(settings={**run.setup.settings, **run.model.limits}))
+
+    def setting_keys(self) -> Row:
+        """Its `setting`, `current`, `proposed` and `env`. It has none of them if it changes no setting."""
+        if not self.advice.settings:
+            return {}
+        run = self.case.run
+        (name, proposed), *_ = self.advice.settings.items()
+        current = run.setup.current(name)
+        if name in run.model.limits:  # the report's events can show what no variable does
+            is_known = current or name == KVIKIO_THREADS or run.model.limits[name] != run.setup.default(name)
+            current = run.model.limits[name] if is_known else None
+        return {
+            "setting": IO_TASKS if name in IO_LIMITS.values() else name,
+            "current": None if current is None else value_text(current),
+            "proposed": value_text(proposed),
+            "env": " ".join(self.variables()) or None,
+        }
+
+
+def plain_action(case: Case) -> Action:
+    """The action where no rule holds. Of all the kernels, only the leading one can be sped up."""
+    cause = CAUSES[case.cause]
+    if not cause.has_gain:
+        return Action(case, None, Advice(f"Look into the {uncapitalised(cause.title)}"))
+    if cause.is_one_kernel and (kernel := case.leader("kernel")):
+        return Action(case, SPEED_UP, faster_kernel(kernel.name))
+    return Action(case, SPEED_UP, Advice(f"Halve the time spent on {uncapitalised(cause.title)}"))
+
+
+def first_action(case: Case) -> Action:
+    """The action of the first rule that holds. Its setting must exist in this run, and not be at that value already."""
+    run = case.run
+    if case.critical_ns < WORTH_TRYING * run.working_ns:
+        return plain_action(case)
+    for code, causes, advise in RULES:
+        if case.cause in causes and (advice := advise(case)):
+            leading = list(advice.settings.items())[:1]
+            if all(run.has_setting(name) and run.setup.current(name) != value for name, value in leading):
+                return Action(case, code, advice, advice.gain_ns)
+    return plain_action(case)
+
+
+def with_gains(run: Diagnosis, actions: Sequence[Action]) -> list[Action]:
+    """The actions, each with its gain. No gain exceeds its share of the path, so small causes need no replay."""
+    candidates = [action for action in actions if action.code]
+    large = [action for action in candidates if action.case.critical_ns >= WORTH_TRYING * run.working_ns]
+    asked = [action for action in candidates[: max(len(large), REPLAYED_CAUSES)] if action.gain_ns is None]
+    if not asked or not can_predict(run.trace, run.windows):
+        return list(actions)
+    changes = [action.change() for action in asked]
+    times = replays(run.trace, model=run.model, changes=changes, with_path=False)
+    causes = [action.case.cause for action in asked]
+    saved = dict(zip(causes, gains(run.model, changes, times)["saved_ns"], strict=True))
+    return [action._replace(gain_ns=saved.get(action.case.cause, action.gain_ns)) for action in actions]
+
+
+def ranked_actions(run: Diagnosis) -> list[Action]:
+    """What to do about each cause, the largest gain first. Start-up is last, and a small gain gets no advice."""
+    actions = [
+        action if action.is_worth_trying else plain_action(action.case)._replace(gain_ns=action.gain_ns)
+        for action in with_gains(run, list(map(first_action, run.causes)))
+    ]
+    return sorted(actions, key=lambda action: (action.case.cause == "startup", -action.weight_ns))
+
+
+# ---- diagnose: the screen, the details and the rows
 
 SAVING_KEYS = keys_of("at_least_ns at_most_ns at_least_pct at_most_pct top_query")
 ADVICE_KEYS = keys_of("evidence advice command setting current proposed env")
-
-
 CRITICAL_KEYS = keys_of("critical_ns critical_pct critical_query")
-MATTERS = 0.05  # the share of a run that a cause must have on the critical path for a table to show it
-GPU_BOUND = 0.7  # the share of a run in which kernels must run for the GPU to be called its limit
-ASSUMPTIONS = (
-    "The critical path is the chain of work that the run waited for, so its shares add up. Hand-offs between threads "
-    "are inferred. What removing a cause would save assumes that all other work keeps its order and length."
-)
-NOTHING_TO_DIAGNOSE = (
-    "There is nothing to diagnose: no selected iteration finished, on the GPU, and was recorded whole."
-)
-
-
-def command_for_evidence(case: Case) -> str | None:
-    """A command that fits what a case's evidence turned out to be better than its cause's own command does."""
-    match case.declared.evidence:
-        case Evidence.FILLERS:
-            by_filler = {"sample": "cpu", "os call": "cpu --os", "call": "api"}
-            return next((by_filler.get(filler.noun) for filler in fillers(case)), None)
-        case Evidence.FILES:
-            has_key = {"transport": len(case.run.trace.transfers), "file": case.leading("file")}
-            keys = [key for key, is_known in has_key.items() if is_known]
-            if not case.events and case.run.trace.recorded(OS_CALLS):
-                return "cpu --os"
-            return f"io --by {','.join(keys)}" if keys else None
-        case Evidence.COPIES if [events.noun for events in telling_events(case)][:1] == ["copy"]:
-            return "copies {by}direction,memory"
-    return None
-
-
-def deeper_command(case: Case) -> str:
-    """A command that shows a case's evidence in more detail: for the same windows, and so with the same figures."""
-    display = case.run.display
-    if case.declared.domain:
-        display = display.carrying("--domain", case.declared.domain)
-    command = command_for_evidence(case) or case.declared.command
-    if command.startswith("idle") and not case.run.trace.gpus:
-        command = "timeline"
-    focus = kernel_focus(case)
-    name, *flags = command.format(by="--by operator," if "operator" in focus.row else "--by ").split()
-    if focus is not case:
-        flags += operator_flags(focus.row["operator"], case.run.trace)
-    warm_flags = {"queries": [], "idle": ["--warm"], "timeline": ["--warm"]}.get(name, ["--mean"])
-    return display.suggest(name, *flags, *case.window_flags(*warm_flags))
-
-
-def operators_text(case: Case) -> str:
-    """`45% in Join, 20% in Scan`: the operators that have most of a whole cause's time on the critical path."""
-    families = operator_families(case)
-    on_path = case.critical_ns > 0  # otherwise they go by how long they are active
-    times = {
-        name: sum(part.critical_ns if on_path else part.active_ns for part in parts) for name, parts in families.items()
-    }
-    times = dict(Counter({name: time for name, time in times.items() if time}).most_common())
-    whole = sum(times.values())
-    leading = {name: time for name, time in itertools.islice(times.items(), 3) if time >= NEGLIGIBLE * whole}
-    if not any(times):
-        return ""
-    if not leading:
-        return f"spread over {len(times)} operators, none of which stands out"
-    if len(times) == 1:
-        return f"in {listed(times)}"
-    return listed(
-        f"{time / whole:.0%} {f'in {name}' if name else 'outside operators'}" for name, time in leading.items()
-    )
-
-
-def where_text(case: Case) -> str:
-    """A sentence that names a case's leading operators and query, as far as its title does not."""
-    phrases = []
-    if "operator" not in case.row and (operators := operators_text(case)):
-        phrases.append(operators)
-    if "query" not in case.row and len(case.run.queries) > 1 and case.weight_ns:
-        query = case.run.query_text(case.row["critical_query"])
-        share = case.row["critical_query_share"]
-        if share >= 0.995:
-            phrases.append(f"only in {query}")
-        elif share >= 1.5 / len(case.run.queries) or share >= NEGLIGIBLE:
-            phrases.append(f"most in {query} ({share_text(share)})")
-        else:
-            phrases.append(f"spread over {len(case.run.queries)} queries")
-    return f"{capitalised('; '.join(phrases))}." if phrases else ""
-
-
-def case_title(case: Case, *, with_query: bool = True) -> str:
-    title = "Writing data" if case.is_writing() else CAUSES[case.cause].title
-    if case.row.get("operator"):
-        title += f" in {case.row['operator']}"
-    elif "operator" in case.row and case.declared.has_operators:
-        title += " outside operators"
-    if with_query and case.row.get("query") is not None:
-        title += f", {case.run.query_text(case.row['query'])}"
-    return title
-
-
-def finding_of(case: Case, whole: int) -> Finding:
-    advice = advice_on(case) or Advice("")
-    return Finding(
-        cause=case.cause,
-        title=case_title(case),
-        critical=case.row["critical_ns"],
-        least=case.row["at_least_ns"],
-        most=case.row["at_most_ns"],
-        whole=whole,
-        query=case.row["critical_query"],
-        where=where_text(case),
-        evidence=f"{sentence(evidence_text(case))}.",
-        command=deeper_command(case),
-        advice=advice.sentences,
-        paste=tuple(filter(None, (advice.code, advice.env, advice.command))),
-        is_untested=bool(advice.setting),
-    )
-
-
-def findings_of(cases: Iterable[Case], whole: int) -> list[Finding]:
-    """The findings of some cases. Advice that would stand twice is given once, and then referred to."""
-    findings = []
-    first_with_advice: dict[tuple[str, Sequence[str]], Finding] = {}
-    for case in cases:
-        finding = finding_of(case, whole)
-        first = first_with_advice.setdefault((finding.advice, finding.paste), finding)
-        if finding.advice and first is not finding:
-            reference = f'The advice under "{first.title}" holds here too.'
-            finding = finding._replace(advice=reference, paste=(), is_untested=False)
-        findings.append(finding)
-    return findings
+DIAGNOSE_KEYS = (*SAVING_KEYS, *ADVICE_KEYS, *CRITICAL_KEYS, *keys_of("action gain_ns gain_pct"))
+ACTIONS_SHOWN = 3
+MATTERS = 0.05  # the share of the path from which a cause is named, even with no action on it
+NOTHING_TO_DIAGNOSE = "There is nothing to diagnose: no selected work finished, on the GPU, and was recorded whole."
+PREDICTED = "Gains are predicted by replay, and do not add up. Each is for halving that work, unless it says otherwise."
+NOT_PREDICTED = "There is no prediction, as not all of the GPU's work was recorded."
 
 
 def sentence(phrase: str) -> str:
-    """A phrase with a capital, unless it begins with a name."""
+    """A phrase with a full stop, and with a capital unless it begins with a name."""
     first_word, _, _ = phrase.partition(" ")
-    return capitalised(phrase) if first_word.isalpha() else phrase
+    return f"{capitalised(phrase) if first_word.isalpha() else phrase}."
 
 
-def finding_row(case: Case) -> Row:
-    """A case with its ADVICE_KEYS, for programs."""
-    advice = advice_on(case) or Advice("")
-    return case.row | {
-        "evidence": evidence_text(case),
-        "advice": f"{advice.sentences} {advice.code or advice.command}".strip() or None,
-        "command": deeper_command(case),
-        "setting": advice.setting,
-        "current": None if advice.current is None else value_text(advice.current),
-        "proposed": None if advice.proposed is None else value_text(advice.proposed),
-        "env": advice.env,
-    }
+def action_evidence(action: Action, whole: str = "it") -> Evidence:
+    """The evidence on an action's cause, or on the one kernel that it is about."""
+    kernels = (leader for leader in action.case.leaders if leader.name == action.advice.kernel)
+    return action.case.evidence(next(kernels, None), whole)
 
 
-def startup_case(diagnosis: Diagnosis) -> Case | None:
-    return next((case for case in diagnosis.cases(["cause"]) if case.cause == "startup"), None)
+def advice_text(action: Action) -> str | None:
+    """All that an action's rule says, but for the lines to paste."""
+    if action.code in (None, SPEED_UP):
+        return None
+    advice = action.advice
+    sentences = [f"{advice.title}.", advice.seen and sentence(advice.seen), advice.remark]
+    if keys := action.setting_keys():
+        name, *_ = advice.settings
+        default = f"{DEFAULT}, taken as {value_text(action.case.run.setup.default(name))}"
+        sentences.append(f"Try {keys['setting']} = {keys['proposed']} (now: {keys['current'] or default}).")
+    return " ".join(filter(None, sentences))
 
 
-def working_ns(diagnosis: Diagnosis) -> int:
-    """The time of one pass, less start-up and shut-down."""
-    startup = startup_case(diagnosis)
-    return diagnosis.pass_ns - (startup.critical_ns if startup else 0)
+def paste_lines(action: Action) -> Iterator[Shell]:
+    if variables := action.variables():
+        yield Shell(" ".join(["export", *variables]))
+    if options := action.options():
+        yield Shell(f"executor_options={json.dumps(options)}  # where the script makes its engine")
+    if action.advice.command:
+        yield Shell(action.advice.command)
 
 
-def is_mostly_startup(diagnosis: Diagnosis) -> bool:
-    return working_ns(diagnosis) < diagnosis.pass_ns / 2
+def gain_text(action: Action) -> str:
+    """`up to 15%`. The gain of a setting is a ceiling."""
+    if action.gain_ns is None:
+        return "unknown"
+    share = share_text(action.gain_ns / max(action.case.run.working_ns, 1))
+    return f"up to {share}" if action.advice.settings else share
 
 
-def pass_text(diagnosis: Diagnosis) -> str:
-    """A sentence on how long the run takes, and of what that is the mean."""
-    windows = diagnosis.windows
-    time = time_text(diagnosis.pass_ns)
-    if not diagnosis.trace.windows:
-        return f"The {'stretch' if diagnosis.trace.windows.stretch else 'capture'} takes {time}."
-    if len(diagnosis.queries) > 1:
-        text = f"One pass, which runs each of the {len(diagnosis.queries)} queries once, takes {time}"
-    else:
-        text = f"One iteration of {diagnosis.query_text(*diagnosis.queries)} takes {time}"
-    if len(windows) > len(diagnosis.queries):
-        return f"{text}. Figures are means, from {iterations_text(windows)}."
-    return f"{text} when warm." if windows["warm"].all() else f"{text}."
+def place_text(case: Case, *, with_description: bool = False) -> str:
+    """`most in query 2`, if one query stands out."""
+    run = case.run
+    query = case.row["critical_query"]
+    share = case.row.get("query_share") or 0
+    if query is None or "query" in case.row or len(run.queries) < 2 or share < min(1.5 / len(run.queries), 0.5):
+        return ""
+    text = f"{'all' if share >= 0.995 else 'most'} in query {query}"
+    descriptions = run.windows.filter(query=query)["description"].drop_nulls()
+    if with_description and len(descriptions):
+        return f"{text} [{short_name(short_description(descriptions[0]))}]"
+    return text
 
 
-def limit_text(diagnosis: Diagnosis, of_what: str) -> str:
-    """A sentence on whether the GPU is what limits the run. `of_what` is how to refer to its `working_ns`."""
-    trace = diagnosis.trace
-    if not gpu_is_known(trace, diagnosis.windows):
-        return "The GPU's work is not fully known, so cpr cannot say whether it is the limit."
-    working = working_ns(diagnosis)
-    kernel_ns = kernel_time(diagnosis)
-    share = kernel_ns / max(working, 1)
-    fact = f"Kernels run for {share_text(share)} of {of_what}"
-    if len(trace.gpus) > 1:
-        fact += " on the busiest GPU"
-    there = " there" if working < diagnosis.pass_ns else ""
-    if share >= 0.995 or (share >= GPU_BOUND and diagnosis.has_cause("imbalance", "migration")):  # these slow kernels
-        return f"{fact}, so the GPU is the limit{there}."
-    if share >= GPU_BOUND:
-        rest = time_text(working - kernel_ns)
-        return f"{fact}, so the GPU is the limit{there}: fixing all else saves at most {rest}."
-    if share >= 1 - GPU_BOUND:
-        return f"{fact}: both they and the gaps between them matter."
-    return f"{fact}, so the limit is elsewhere."
+def pass_time_text(run: Diagnosis) -> str:
+    """`One pass of 6 queries takes 394 ms`."""
+    trace = run.trace
+    time = time_text(run.working_ns)
+    collects = counted(len(run.windows) // trace.windows.recordings, "collect")
+    if trace.is_whole_script(run.selection):
+        return f"The script takes {time}, for {collects}"
+    if trace.has_collects:
+        return f"The choice of {collects} takes {time}"
+    if len(run.windows) > len(run.queries):
+        time += " on average"
+    if len(run.queries) > 1:
+        return f"One pass of {len(run.queries)} queries takes {time}"
+    return f"{capitalised(queries_text(run.queries)) if trace.windows else 'The work'} takes {time}"
 
 
-def diagnosis_leads(diagnosis: Diagnosis) -> Iterator[Block]:
-    """How long the run takes, how much of that is start-up, and whether the GPU limits the rest."""
-    yield pass_text(diagnosis)
-    yield from script_lines(diagnosis.trace)
-    if startup := startup_case(diagnosis):
-        amount = f"{time_text(startup.critical_ns)} ({share_text(startup.critical_ns / diagnosis.pass_ns)})"
-        text = f"Start-up and shut-down take {amount}: {evidence_text(startup)}."
-        yield Lead(text) if is_mostly_startup(diagnosis) else text
-        yield "The findings and their shares leave that out. The commands under them include it."
-    yield Lead(limit_text(diagnosis, f"the other {time_text(working_ns(diagnosis))}" if startup else "that time"))
+def pass_text(run: Diagnosis) -> str:
+    """How long one pass takes, and what its critical path consists of."""
+    text = pass_time_text(run)
+    startup_ns = run.pass_ns - run.working_ns
+    if startup_ns >= WORTH_TRYING * run.pass_ns:
+        text += f", besides {time_text(startup_ns)} of start-up and shut-down"
+    times = grouped(run.whole_path.filter(pl.col("cause") != "startup"), ["cause"], ns=pl.sum("critical_ns"))
+    parts = [
+        f"{uncapitalised(CAUSES[cause].title)} ({share_text(ns / run.working_ns)})"
+        for cause, ns in ranked(times, "ns").head(3).rows()
+        if ns >= MATTERS * run.working_ns > 0
+    ]
+    return f"{text}. It waits for {joined_by_and(parts)}." if parts else f"{text}."
 
 
-def cases_that_matter(cases: Sequence[Case], whole: int) -> list[Case]:
-    """The first case, and each other that has a good part of some time."""
-    ranked_cases = [case for case in cases if case.cause != "startup"]
-    return [case for place, case in enumerate(ranked_cases) if place == 0 or case.weight_ns >= MATTERS * whole]
+def action_finding(action: Action, rank: int) -> Finding:
+    """An action as the screen has it."""
+    case = action.case
+    cause = uncapitalised(CAUSES[case.cause].title)
+    evidence = action_evidence(action, "it" if cause in action.advice.title else f"the wait for {cause}")
+    text = "; ".join(filter(None, [action.advice.seen or evidence.text, place_text(case)]))
+    lines: list[str | Shell] = [sentence(text), *paste_lines(action)]
+    finding = Finding(case.cause, action.advice.title, case.row["critical_query"], lines)
+    return finding._replace(rank=rank, gain=gain_text(action), code=action.code or "")
 
 
-def next_steps(first: Case) -> Iterator[Block]:
-    """How to see what speeding up the first finding would gain, and how near the hardware's limit it is."""
-    trace = first.run.trace
-    if first.critical_ns and can_predict(trace, first.run.windows):
-        flags = [f"--cause={first.cause}", *operator_flags(first.row.get("operator"), trace), *first.window_flags()]
-        yield Shell(first.run.display.suggest("whatif", *flags), "For what speeding up the first finding would gain:")
-    kernel = first.leading("kernel")
-    has_long_kernel = first.declared.slows_kernels and kernel and kernel.time_ns >= MS
-    advice = advice_on(first)
-    is_unsettled = (has_long_kernel and (not advice or advice.command)) or large_transfers(first, "pinned")
-    was_refused = any("metric" in warning.text.lower() for facts in trace.facts for warning in facts.warnings)
-    if is_unsettled and not has_metrics(trace) and not was_refused:
-        yield f"GPU metrics would show whether it is at the hardware's limit. {RECORD_METRICS}."
-
-
-def cold_text(diagnosis: Diagnosis) -> Iterator[Block]:
-    """A sentence on what makes first iterations slower, if they are."""
-    if diagnosis.selection.iteration or not diagnosis.trace.windows:
+def screen_blocks(run: Diagnosis) -> Iterator[Block]:
+    """The answer on one screen."""
+    if not run.causes:
+        yield NOTHING_TO_DIAGNOSE
         return
-    excess = cold_excess(diagnosis.trace, diagnosis.selection)
-    if excess.total <= 0:
+    yield from (Lead(pass_text(run)), "")
+    titles = [action.advice.title for action in run.actions]  # two causes can have one remedy
+    actions = [run.actions[titles.index(title)] for title in unique(titles)]
+    actions = [action for action in actions if action.is_worth_trying]
+    shown = actions[: ACTIONS_SHOWN if run.display.limit is None else run.display.limit]
+    yield from (action_finding(action, rank) for rank, action in enumerate(shown, 1))
+    if not can_predict(run.trace, run.windows):
+        yield from ("", NOT_PREDICTED)
+    elif not actions:
+        yield f"No one action is predicted to save {WORTH_TRYING:.0%}."
+    elif any(action.gain_ns for action in shown):
+        yield from ("", PREDICTED)
+
+
+def operators_text(case: Case) -> str:
+    """`45% in Join, 20% in Scan`: the operators that have most of a case's time on the critical path."""
+    rows = case.run.path.filter(**{key: case.row[key] for key in ("cause", "query") if case.row.get(key)})
+    rows = rows.with_columns(families("operator", "cause"))
+    times = ranked(grouped(rows, ["operator"], share=pl.sum("critical_ns") / max(case.critical_ns, 1)), "share")
+    if not times["operator"].count():
+        return ""
+    parts = [
+        f"{share:.0%} in {short_name(name)}" if name else f"{share:.0%} outside operators"
+        for name, share in times.filter(pl.col("share") >= NEGLIGIBLE).head(3).rows()
+    ]
+    return listed(parts) or f"spread over {len(times)} operators"
+
+
+def cause_finding(case: Case, whole_ns: int, evidence: Evidence, more: Iterable[str | Shell] = ()) -> Finding:
+    """A case with its share of the path, where that lies, the evidence, and some more lines."""
+    title = CAUSES[case.cause].title
+    if case.critical_ns:
+        title += f": {time_text(case.critical_ns)} ({share_text(case.critical_ns / max(whole_ns, 1))})"
+    where = "; ".join(filter(None, [operators_text(case), place_text(case, with_description=True)]))
+    sentences = map(sentence, filter(None, [where, evidence.text]))
+    return Finding(case.cause, title, case.row["critical_query"], [*sentences, Shell(evidence.command), *more])
+
+
+def whatif_line(action: Action) -> Shell:
+    """The `whatif` that gives an action's gain."""
+    case = action.case
+    run = case.run
+    flags = [f"--cause={case.cause}", "--faster=2"]
+    condition = "that work twice as fast"
+    if action.advice.kernel:
+        flags.append(f"--kernel={action.advice.kernel}")
+        condition = f"`{short_name(action.advice.kernel)}` twice as fast"
+    if run.selection.operator:
+        flags.append(f"--operator={run.selection.operator}")
+    if action.advice.gain_ns is not None:
+        flags = [f"--set={name}={value}" for name, value in action.advice.settings.items()]
+        condition = "that change"
+    if run.results and run.results.logged.file.piped is None and "--results" not in run.display.carried:
+        flags.append(f"--results={run.results.logged.file.path}:{run.results.logged.numbers[0]}")
+    if action.gain_ns is None:
+        return Shell(case.command("whatif", *flags), "For what halving it would save:")
+    gain = f"{time_text(action.gain_ns)} ({gain_text(action)})"
+    return Shell(case.command("whatif", *flags), f"With {condition}, the replay saves {gain}:")
+
+
+def action_lines(action: Action) -> Iterator[str | Shell]:
+    """What `--detail` says of an action: its advice and its lines to paste, and its gain."""
+    run = action.case.run
+    cause = CAUSES[action.case.cause]
+    if advice := advice_text(action):
+        yield advice
+    if action.advice.settings:
+        yield f"On a real GPU, {REAL_EFFECTS[action.setting_keys()['setting']]}."
+    yield from paste_lines(action)
+    grids = small_grids(run).values() if cause.is_one_kernel else []
+    if others := [grid for grid in grids if grid not in action.advice.seen]:
+        yield f"Too small to fill the GPU: {listed(others, 3)}."
+    if cause.can_be_faster and can_predict(run.trace, run.windows):
+        yield whatif_line(action)
+
+
+def cold_blocks(run: Diagnosis) -> Iterator[Block]:
+    """What makes a benchmark's first iterations slower, if they are."""
+    trace = run.trace
+    if trace.has_collects or run.selection.iteration or not run.windows["warm"].all():
         return
-    leading = dict(itertools.islice(excess.by_cause.items(), 3))
-    leading = {cause: time for cause, time in leading.items() if time > NEGLIGIBLE * excess.total}
-    text = f"The cold first pass takes {time_text(excess.total)} longer"
-    if sum(leading.values()) > excess.total:  # they overlap other work, so their figures would seem too large
-        text += f", with more time in {' and '.join(CAUSES[cause].title for cause in leading)}"
-    elif leading:
-        parts = [f"{CAUSES[cause].title} (+{time_text(time)})" for cause, time in leading.items()]
-        text += f", with more time in {' and '.join(parts)}"
-    firsts = diagnosis.trace.select(diagnosis.selection._replace(warm=False)).filter(turn=0)["iteration"]
-    flags = diagnosis.selection._replace(iteration=tuple(map(str, firsts.unique().sort()))).as_flags()
-    yield Shell(diagnosis.display.suggest("diagnose", *flags), f"{text}. To diagnose it:")
+    firsts = trace.select(run.selection._replace(warm=False)).filter(turn=0)["iteration"]
+    selection = run.selection._replace(warm=False, iteration=tuple(map(str, firsts.unique().sort())))
+    cold = Diagnosis(trace, selection, run.display)
+    excess_ns = cold.pass_ns - run.pass_ns
+    if cold.queries != run.queries or excess_ns < WORTH_TRYING * run.pass_ns:
+        return
+    excess = Counter(dict(cold.critical_times(["cause"]).select("cause", "critical_ns").rows()))
+    excess.subtract({case.cause: case.critical_ns for case in run.causes})
+    parts = [
+        f"{uncapitalised(CAUSES[cause].title)} (+{time_text(ns)})"
+        for cause, ns in excess.most_common(3)
+        if ns > NEGLIGIBLE * excess_ns
+    ]
+    text = f"The cold first pass takes {time_text(excess_ns)} longer: {joined_by_and(parts)}. To diagnose it:"
+    yield from ("", Shell(run.display.suggest("diagnose", *selection.as_flags()), text))
 
 
-def recorded_command(trace: Trace) -> ProfiledCommand:
-    """The command that made a run's first report. No export is made for this."""
-    capture = trace.first_report.capture
+def recording_hints(trace: Trace, action: Action) -> Iterator[str]:
+    """What a recording with more in it would show of an action."""
+    warned = " ".join(warning.text.lower() for facts in trace.facts for warning in facts.warnings)
+    if action.advice.command and not has_metrics(trace) and "metric" not in warned:
+        yield f"GPU metrics would show whether that kernel is at the hardware's limit. {RECORD_METRICS}."
+    leader = action.case.evidence_leader()
+    is_unexplained = CAUSES[action.case.cause].has_fillers and (not leader or leader.noun == "range")
+    if is_unexplained and not trace.recorded(CPU_SAMPLES) and not sampling_refusal(trace):
+        yield "CPU samples would show which code that is. Record with `--sample=process-tree`."
+
+
+def mattering_actions(run: Diagnosis) -> list[Action]:
+    """The actions that are worth trying or whose cause is large, or else as many as `--limit` says."""
+    actions = [action for action in run.actions if action.case.cause != "startup"]
+    if run.display.limit is not None:
+        return actions[: run.display.limit]
+    large_ns = MATTERS * run.working_ns
+    return [action for action in actions if action.is_worth_trying or action.case.critical_ns >= large_ns]
+
+
+def detail_blocks(run: Diagnosis) -> Iterator[Block]:
+    """Every cause that matters, and start-up."""
+    for place, action in enumerate(mattering_actions(run)):
+        hints = recording_hints(run.trace, action) if place == 0 else ()
+        yield cause_finding(action.case, run.working_ns, action_evidence(action), [*action_lines(action), *hints])
+    for case in run.causes:
+        if case.cause == "startup":
+            yield cause_finding(case, run.pass_ns, case.evidence(), ["The other shares leave this out."])
+    yield "Shares are of the critical path: the chain of work that the run waited for. Hand-offs in it are inferred."
+    if len(run.model.spans) > len(run.queries) and not run.trace.has_collects:
+        yield f"Figures are means, from {iterations_text(run.windows)}."
+    yield from cold_blocks(run)
+
+
+def recorded_command(run: Diagnosis) -> ProfiledCommand:
+    """The command that made a run's first report, or else a stand-in. No export is made for this."""
+    capture = run.trace.first_report.capture
     with suppress(CprError):
-        return profiled_command(capture.source, capture.storage._replace(no_export=True, tell=lambda _: None))
-    return ProfiledCommand([], None)
+        program = profiled_command(capture.source, capture.storage._replace(no_export=True, tell=lambda _: None))
+        if program.words:
+            return program
+    words = ["YOUR_SCRIPT.py"] if is_a_script(run.trace) else ["-m", RUNNER_MODULE, "YOUR_ARGUMENTS"]
+    return ProfiledCommand(["python", *words], None)
 
 
-def script_steps(diagnosis: Diagnosis, advice: Advice | None) -> Iterator[Block]:
-    """The lines that record a script twice before a change and twice after it, and then judge that change."""
-    program = recorded_command(diagnosis.trace)
-    command = " ".join(map(shell_word, program.words or ["python", "YOUR_SCRIPT.py"]))
-    in_force = assignments(diagnosis.setup.settings, diagnosis.setup)
-    changed = [advice.env] if advice and advice.env else []  # of two values for one variable, a shell takes the later
-    is_an_edit = not advice or bool(advice.code)
+def trial_line(run: Diagnosis, name: str, variables: Sequence[str], words: Sequence[str]) -> str:
+    """The line that runs one side of a trial. A script is recorded, and the runner writes its results."""
+    command = " ".join(map(shell_word, words))
+    traced = "cuda,nvtx,osrt" if run.trace.recorded(OS_CALLS) else "cuda,nvtx"
+    line = f"{command} -o trial.jsonl"
+    if is_a_script(run.trace):
+        line = f"nsys profile --trace={traced} --force-overwrite true -o cpr-{name}-$n {command}"
+    return " ".join(["env", *variables, line]) if variables else line
 
-    def recordings(name: str, variables: Sequence[str]) -> str:
-        traced = "cuda,nvtx,osrt" if diagnosis.trace.recorded(OS_CALLS) else "cuda,nvtx"
-        profile = f"nsys profile --trace={traced} --force-overwrite true -o cpr-{name}-$n"
-        return f"for n in 1 2; do {' '.join([*variables, profile, command])}; done"
 
-    question = "To see whether an edit helps"
-    if advice:
-        question = f"The effect of a setting is untested. To see whether {advice.setting} helps"
-    yield Shell(recordings("before", in_force), f"{question}, record the script twice as it is:")
-    then = "Make the edit, and record it twice more:" if is_an_edit else "Then twice with the setting:"
-    yield Shell(recordings("after", in_force + changed), then)
-    labels = {name: f"{name}=" if is_an_edit else "" for name in ("before", "after")}
-    reports = [f"{label}cpr-{name}-{n}.nsys-rep" for name, label in labels.items() for n in (1, 2)]
-    for_new_reports = {
-        flag: value for flag, value in diagnosis.display.carried.items() if flag not in ("--sqlite", "--time")
-    }
-    yield Shell(diagnosis.display._replace(carried=for_new_reports).suggest("sweep", inputs=reports), "Then judge it:")
+def confirming_steps(run: Diagnosis) -> Iterator[Block]:
+    """The lines that run the program without a change and with it, in turns, and then judge that change."""
+    action = next((action for action in run.actions if action.advice.settings), None)
+    if not action and not run.trace.has_collects:
+        return
+    program = recorded_command(run)
+    earlier_words = program.words
+    yield ""
+    if not action or action.options():
+        script = next((word for word in program.words if word.endswith(".py")), "YOUR_SCRIPT.py")
+        kept = str(Path(script).with_name(f"cpr-before-{Path(script).name}"))
+        earlier_words = [kept if word == script else word for word in program.words]
+        yield Shell(shlex.join(["cp", script, kept]), "To confirm an edit, keep a copy before you make it:")
+    changed = action.variables() if action else []
+    in_force = assignments(setup_of(run.trace).settings, run.setup)
+    unset = [f"-u {variable.partition('=')[0]}" for variable in changed]  # it may have been exported
+    before = trial_line(run, "before", unset + in_force, earlier_words)
+    after = trial_line(run, "after", in_force + changed, program.words)
+    yield Shell(f"for n in 1 2; do {before}; {after}; done", "Run it without the change and with it, in turns:")
+    runs = ["trial.jsonl"]
+    carried = {}
+    if is_a_script(run.trace):
+        runs = [f"{name}=cpr-{name}-{n}.nsys-rep" for name in ("before", "after") for n in (1, 2)]
+        carried = {flag: value for flag, value in run.display.carried.items() if flag not in ("--sqlite", "--time")}
+    yield Shell(run.display._replace(carried=carried).suggest("sweep", inputs=runs), "Then judge it:")
     if program.lacks_secrets:
         yield str(SECRETS_LEFT_OUT)
 
 
-def how_to_confirm(diagnosis: Diagnosis, cases: Sequence[Case], *, for_others: bool) -> Iterator[Block]:
-    """The steps that test the first advised setting. A page is `for_others`, who must not see the script's command."""
-    advice = next((advice for case in cases if (advice := advice_on(case)) and advice.setting), None)
-    if advice and not diagnosis.is_script:
-        yield Shell(
-            diagnosis.display._replace(carried={}).suggest("sweep", inputs=["trial.jsonl"]),
-            "The effect of a setting is untested. To see whether it helps, run the benchmark twice with it and twice "
-            "without, each time with `-o trial.jsonl` and without nsys. Then:",
-        )
-    elif advice and for_others:
-        command = diagnosis.display.suggest("diagnose", *diagnosis.selection.as_flags())
-        yield Shell(command, "The effect of a setting is untested. For the steps that test it:")
-    elif (advice or diagnosis.trace.has_collects) and not for_others:
-        yield from script_steps(diagnosis, advice)
+def action_keys(action: Action) -> Row:
+    """The keys that stand on the first row of an action's cause."""
+    pasted = [shell.line for shell in paste_lines(action) if not shell.line.startswith("export")]
+    advice = advice_text(action)
+    return action.setting_keys() | {
+        "advice": advice and " ".join([advice, *pasted]),
+        "action": action.code,
+        "gain_ns": action.gain_ns,
+        "gain_pct": action.gain_ns and 100 * action.gain_ns / action.case.run.working_ns,
+    }
 
 
-def burst_blocks(diagnosis: Diagnosis) -> Iterator[Block]:
-    """Where nearly all of a long capture's kernels run in one burst, the command that diagnoses only that."""
-    trace = diagnosis.trace
-    for start, end in gpu_burst(trace).rows() if trace.is_whole_capture else ():
-        if MS < end - start < working_stretch(trace).duration / 3:
-            step = 10 ** (len(str(end - start)) - 3)  # keeps three digits of its length
-            stretch = stretch_text(start // step * step, math.ceil(end / step) * step)
-            command = diagnosis.display.carrying("--time", stretch).suggest("diagnose")
-            yield Shell(
-                command, f"95% of the kernel time lies in one burst of {time_text(end - start)}. For only that:"
-            )
+def diagnosis_rows(run: Diagnosis, by: Sequence[str]) -> pl.DataFrame:
+    """The DIAGNOSE_KEYS of each row of `by`. Causes are in the order of their actions."""
+    if not len(run.model.spans):
+        return frame_of([], (*by, *DIAGNOSE_KEYS))
+    rows = run.brackets(by).join(run.critical_times(by), on=by, how="full", coalesce=True, nulls_equal=True)
+    # Work for another thread is on the path under that thread's operator, where it may have no bracket of its own.
+    rows = rows.with_columns(
+        pl.col("at_least_ns").fill_null(0),
+        at_most_ns=pl.coalesce("at_most_ns", "critical_ns"),
+        critical_ns=pl.when(pl.col("cause") != "imbalance").then(pl.col("critical_ns").fill_null(0)),
+        top_query=pl.when(pl.col("at_most_ns").is_null()).then("critical_query").otherwise("top_query"),
+        critical_query=pl.when(pl.col("critical_ns").is_null()).then("top_query").otherwise("critical_query"),
+    )
+    for name in ("at_least", "at_most", "critical"):
+        rows = rows.with_columns(percent(pl.col(f"{name}_ns"), pl.lit(run.pass_ns)).alias(f"{name}_pct"))
+    actions = {action.case.cause: action for action in run.actions}
+    places = {cause: place for place, cause in enumerate(actions)} | {"startup": len(CAUSES) + 1}
+    place = pl.col("cause").replace_strict(places, default=len(CAUSES), return_dtype=pl.Int64)
+    order = [place, -pl.sum("at_most_ns").over("cause"), "cause", -pl.col("critical_ns"), -pl.col("at_most_ns"), *by]
+    records = []
+    for case in run.cases(rows.sort(order, nulls_last=True), by):
+        action = actions.pop(case.cause, None)
+        evidence = action_evidence(action) if action and list(by) == ["cause"] else case.evidence()
+        record = case.row | {"evidence": evidence.text, "command": evidence.command}
+        records.append(record | action_keys(action) if action else record)
+    return frame_of(records, (*by, *DIAGNOSE_KEYS))
 
 
-def diagnosis_footer(diagnosis: Diagnosis, cases: Sequence[Case], *, for_others: bool = False) -> Iterator[Block]:
-    yield ASSUMPTIONS
-    steps = how_to_confirm(diagnosis, cases, for_others=for_others)
-    for paragraph in (next_steps(cases[0]) if cases else (), cold_text(diagnosis), burst_blocks(diagnosis), steps):
-        if blocks := list(paragraph):
-            yield from ("", *blocks)
+def diagnosis_blocks(run: Diagnosis) -> Iterator[Block]:
+    yield from screen_blocks(run)
+    if run.causes and run.selection.detail:
+        yield from ("", *detail_blocks(run), *confirming_steps(run))
+    elif run.causes:
+        yield "For the evidence, and how to confirm a change, add --detail."
 
 
-def in_order_of(cases: Sequence[Case], by: Sequence[str], sort: str) -> list[Case]:
-    """Some cases in the order that `--sort` gives their rows."""
-    table = Table(frame_of(map(finding_row, cases), (*by, *SAVING_KEYS, *ADVICE_KEYS, *CRITICAL_KEYS)), by)
-    order = sort_order(table, sort)
-    places = sorted_table(table._replace(rows=table.rows.with_row_index(), shown=by), order).rows["index"]
-    return [cases[place] for place in places]
-
-
-def cases_to_show(diagnosis: Diagnosis, by: Sequence[str]) -> list[Case]:
-    return [case for case in diagnosis.selected_cases(by) if case.cause != "startup" and case.row["at_most_ns"]]
-
-
-def diagnosis_blocks(diagnosis: Diagnosis, by: Sequence[str]) -> Iterator[Block]:
-    """What limits the run, the findings that matter, how to confirm one, and what makes a cold pass slower."""
-    display = diagnosis.display
-    cases = cases_to_show(diagnosis, by)
-    if not cases:
-        yield NOTHING_TO_DIAGNOSE
+def detail_notes(trace: Trace, selection: Selection) -> Iterator[Note]:
+    """The caveats that seldom change how the screen is read."""
+    if not selection.detail:
         return
-    shown = cases if display.limit is not None else cases_that_matter(cases, working_ns(diagnosis))
-    if display.sort is not None:
-        shown = in_order_of(shown, by, display.sort)
-    findings = findings_of(shown[: display.limit], working_ns(diagnosis))
-    yield from diagnosis_leads(diagnosis)
-    yield ""
-    yield from findings
-    if len(findings) < len(cases):
-        yield f"Showing {len(findings)} of {len(cases):,} findings; --limit sets how many."
-    yield from diagnosis_footer(diagnosis, shown[: display.limit])
-
-
-FINDINGS_REST_ON = (
-    window_notes,
-    domain_notes,
-    on_gpu_work("waiting for the GPU cannot be told from host work, and no saving is certain"),
-    stray_notes,
-    coverage_notes,
-    nsys_notes,
-)
-
-
-def diagnosis_notes(diagnosis: Diagnosis) -> Iterator[Note]:
-    trace = diagnosis.trace
-    selection = diagnosis.selection
-    windows = diagnosis.windows
-    yield from cold_notes(trace, selection, windows)
-    yield from replay_notes(trace, windows)
-    if len(unused := measured_windows(trace, selection).filter(~in_windows(windows))):
-        yield Note(f"Left out of the findings, for the reasons above: {windows_text(trace, unused)}")
-    if diagnosis.results is None and diagnosis.is_streaming and setup_of(trace).set_in:
+    for caveat in (window_notes, domain_notes, stray_notes, nsys_notes):
+        yield from caveat(trace, selection)
+    if not trace.results and is_streaming(trace) and setup_of(trace).set_in:
         yield UNSEEN_OPTIONS
-    if len(windows) and trace.has_cuda and not gpu_is_known(trace, windows):
-        yield Note("Without all of the GPU's work no saving is certain", "lower bounds fall to 0")
-    for kind, what in ((CPU_SAMPLES, "The CPU samples"), (OS_CALLS, "The OS calls")):
+    for kind, what in ((CPU_SAMPLES, "The CPU samples"), (OS_CALLS, "The OS calls"), (CALL_SUBJECTS, "The streams")):
         if trace.recorded(kind):
             yield from unreadable_notes(trace, kind, what, "no finding uses them")
 
 
-class Recording(NamedTuple):
-    """A run's reports, and what its results file says of it if the user gave one."""
-
-    trace: Trace
-    results: Results | None
+GPU_WAITS = on_gpu_work("waiting for the GPU cannot be told from host work")
+FINDINGS_REST_ON = (clipping_notes, GPU_WAITS, coverage_notes, detail_notes)
 
 
-def diagnose_view(recording: Recording, selection: Selection, display: Display) -> Document:
-    asked = unique([*selection.by, "operator"]) if selection.operator else list(selection.by)
-    if asked and "cause" not in asked:
-        asked.insert(0, "cause")
-    by = asked or ["cause", "operator"]
-    diagnosis = Diagnosis(recording.trace, recording.results, selection, display)
-    keys = (*by, *SAVING_KEYS, *ADVICE_KEYS, *CRITICAL_KEYS)
-    cases = diagnosis.selected_cases(by)
+def diagnose_view(trace: Trace, selection: Selection, display: Display) -> Document:
+    by = list(selection.by) if "cause" in selection.by else ["cause", *selection.by]
+    if selection.operator or not selection.by:
+        by = unique([*by, "operator"])
+    run = Diagnosis(trace, selection, display)
 
-    def rows() -> pl.DataFrame:
-        return arranged(Table(frame_of(map(finding_row, cases), keys), by), display).rows
+    @cache
+    def table() -> Table:
+        rows = Table(diagnosis_rows(run, by), by, shown=[*by, "critical_ns", "critical_pct"], default_limit=20)
+        return arranged(rows._replace(details=lambda row: [sentence(row["evidence"])]), display)
 
-    table = Table(frame_of([], keys), by, matched=len(cases), all_rows=rows)
-    sorts_by_operator = display.sort is not None and sort_order(table, display.sort).cell.column.key == "operator"
-    for_people = by if asked or sorts_by_operator else ["cause"]
-    return Document(table, diagnosis_blocks(diagnosis, for_people), list(diagnosis_notes(diagnosis)))
+    blocks: Iterable[Block] = diagnosis_blocks(run)
+    if (set(selection.by) - {"cause"} or display.sort is not None) and run.causes:
+        blocks = [Lead(pass_text(run)), "", table()]
+    data = Table(frame_of([], (*by, *DIAGNOSE_KEYS)), by, all_rows=table)
+    return Document(data, blocks, list(prediction_notes(run.model, selection, run.windows)))
 
 
 # ---- whatif
 
 GAIN_COLUMNS = (
     Column("before_ns", "Before", "ns", "time of one pass as recorded, without start-up"),
-    Column("after_ns", "After", "ns", "its time with the chosen work faster"),
+    Column("after_ns", "After", "ns", "its time with the change"),
+    *(Column(name, name, "id", "with --set, the value of this setting") for name in SET_NAMES),
 )
 REPLAY_ERROR_SHOWN = 3  # percent
-WHATIF_ASSUMPTIONS = (
-    "This assumes that nothing else changes, and that work stays on its thread. Hand-offs between threads are inferred."
-)
-NO_SUCH_WORK = Note("The selected iterations have none of that work", urgent=True)
+GAIN_SHOWN = 0.5  # percent
+TOO_SMALL_TO_REPLAY = 0.0025  # work under this share of every span saves its share of the path, near enough
+WHATIF_ASSUMPTIONS = "This is a prediction: nothing else changes, and hand-offs between threads are inferred."
+SETTING_ASSUMPTIONS = "A real run gains at most this much, as storage, memory and the GIL are not modelled."
+FASTER_CAUSES = [name for name, cause in CAUSES.items() if cause.can_be_faster]
 
 
-def speed_text(speedup: float) -> str:
-    return {2: "twice as fast", 0.5: "half as fast"}.get(speedup, f"{speedup:g} times as fast")
+def chosen_causes(words: str) -> list[str]:
+    """The causes that `--cause` means. It takes their titles too."""
+    spellings = {spelling: name for name in FASTER_CAUSES for spelling in (name, CAUSES[name].title)}
+    chosen = []
+    for word in comma_separated(words) or [""]:
+        if not (matches := matching(FASTER_CAUSES, word) or matching(spellings, word)):
+            raise UsageError(f"--cause does not know '{word}'; choose from {', '.join(FASTER_CAUSES)}")
+        chosen += [spellings[match] for match in matches]
+    return [name for name in FASTER_CAUSES if name in chosen]
 
 
 def chosen_work(trace: Trace, selection: Selection) -> Change:
     """The work that `--cause`, `--operator` and `--kernel` choose. A flag that matches nothing is an error."""
-    change = Change(1)
-    if selection.cause is not None:
-        names = [name for name in CAUSES if name not in ("startup", "imbalance")]
-        for word in comma_separated(selection.cause) or [""]:
-            if not matching(names, word):
-                raise UsageError(f"--cause does not know '{word}'; choose from {', '.join(names)}")
-        change = change._replace(causes=matching(names, selection.cause))
+    change = Change(causes=None if selection.cause is None else chosen_causes(selection.cause))
     if selection.operator is not None:
-        operators = without_totals(trace.totals)["operator"].unique().sort()
-        if not (chosen := matching(operators, selection.operator)):
-            need_domain(trace)
-            raise CprError(f"{trace.name} has no operator '{selection.operator}'; choose from {listed(operators, 30)}")
-        change = change._replace(operators=chosen)
+        change = change._replace(operators=chosen_operators(trace, selection.operator))
     if selection.kernel is not None:
         if change.causes is not None and not {"kernel", "spill"} & set(change.causes):
             raise UsageError(f"no kernel has the cause {selection.cause}; leave out --cause or --kernel")
@@ -14253,108 +13851,136 @@ def chosen_work(trace: Trace, selection: Selection) -> Change:
     return change
 
 
-def work_rows(trace: Trace, windows: pl.DataFrame, work: Change, keys: Sequence[str]) -> list[Row]:
-    """Each `cause` or `operator`, or pair of them, that some windows have among the chosen work."""
-    if not keys:
-        return [{}]
-    rows = savings(trace, windows, unique(["cause", *keys, *(["operator"] if work.operators else [])]))
-    rows = rows.filter(~pl.col("cause").is_in(["startup", "imbalance"]))
-    if work.causes is not None:
-        rows = rows.filter(pl.col("cause").is_in(work.causes))
+def work_parts(model: Model, work: Change, keys: Sequence[str]) -> pl.DataFrame:
+    """Each row of some keys among the chosen work, by `span`: its `critical_ns`, and whether it `is_tiny` in all."""
+    causes = set(work.causes or FASTER_CAUSES)
+    if work.kernels is not None:
+        causes &= {"kernel", "spill"}
+    if "cause" not in keys and work.causes is None:
+        causes -= set(GAP_CAUSES)
+    rows = pl.concat([sums(model.trace, model=model) for sums in (path_sums, work_sums)], how="diagonal_relaxed")
+    rows = rows.filter(pl.col("cause").is_in(causes))
     if work.operators is not None:
         rows = rows.filter(pl.col("operator").is_in(work.operators))
-    if work.kernels is not None:
-        rows = rows.filter(pl.col("cause").is_in(["kernel", "spill"]))
-    if "cause" not in keys:
-        rows = rows.filter(pl.col("cause") != "untraced")
-    return rows.select(keys).unique(maintain_order=True).to_dicts()
+    sums = grouped(rows, [*keys, "span"], critical_ns=pl.sum("critical_ns"), work_ns=pl.sum("work_ns"))
+    span_ns = pl.lit(model.spans["end"] - model.spans["start"]).gather("span")
+    is_tiny = (pl.max_horizontal("work_ns", "critical_ns") < TOO_SMALL_TO_REPLAY * span_ns) & (work.kernels is None)
+    return sums.with_columns(is_tiny=is_tiny.all().over(keys) if keys else False)
 
 
-def work_title(selection: Selection) -> str:
-    """`kernels in Join`: the chosen work, in words."""
-    causes = matching(CAUSES, selection.cause) if selection.cause else []
-    what = " and ".join(CAUSES[cause].title[0].lower() + CAUSES[cause].title[1:] for cause in causes)
+def change_of(work: Change, row: Row) -> Change:
+    """The chosen work at a row's speed, and narrowed to that row's `cause` and `operator` if it has them."""
+    causes = [row["cause"]] if "cause" in row else work.causes
+    operators = [row["operator"]] if "operator" in row else work.operators
+    return Change(row["factor"], causes, operators, work.kernels)
+
+
+def speedup_rows(model: Model, selection: Selection, work: Change, by: Sequence[str]) -> pl.DataFrame:
+    """The `gains` of each speed-up of each row of `by`, the largest first."""
+    keys = [key for key in by if key != "query"]
+    parts = work_parts(model, work, keys)
+    names = parts.select(*keys, "is_tiny").unique().sort("is_tiny", *keys) if keys else pl.DataFrame({"is_tiny": False})
+    factors = pl.DataFrame({"factor": selection.faster}, {"factor": pl.Float64})
+    asked = names.join(factors, how="cross", maintain_order="left_right").with_row_index("change")
+    changes = [change_of(work, row) for row in asked.to_dicts()]
+    count = len(asked.filter(is_tiny=False))
+    times = replays(model.trace, model=model, changes=changes[:count] or [UNCHANGED], with_path=True)
+    tiny = asked.filter("is_tiny").join(baselines(model.trace, model=model), how="cross")
+    saved = pl.col("critical_ns").fill_null(0) * (1 - 1 / pl.col("factor"))
+    estimates = attach(tiny, parts, [*keys, "span"]).select("span", "change", after_ns=pl.col("base_ns") - saved)
+    times = pl.concat([times.filter(pl.col("change") < count), estimates], how="diagonal_relaxed")
+    rows = gains(model, changes, times, [key for key in by if key == "query"])
+    rows = rows.hstack(asked.drop("change")[rows["change"]])
+    return rows.sort(-pl.col("saved_ns").abs().max().over(by), *by, "change") if by else rows
+
+
+def setting_rows(model: Model, selection: Selection) -> pl.DataFrame:
+    """The `gains` of each combination of the values of `--set`, with those values."""
+    trace = model.trace
+    if selection.cause or selection.operator or selection.kernel or set(selection.by) - {"query"}:
+        raise UsageError("--set asks about a setting, and the other flags about faster work; drop one or the other")
+    if not model.is_streaming:
+        raise CprError(f"{trace.name} is not of cudf-polars' streaming engine, whose settings these are; drop --set")
+    if not coverage_of(model.spans).within(scan_splits(trace.under(Rules()))).sum():
+        raise CprError(f"no scan of {trace.name} ran on the engine's threads in the selected iterations; drop --set")
+    choices = [[choice for choice in unique(selection.set) if choice[0] == name] for name in dict(selection.set)]
+    combinations = list(map(dict, itertools.product(*choices)))
+    changes = []
+    for limits in map(dict.copy, combinations):
+        both = dict.fromkeys(IO_LIMITS.values(), limits.pop(IO_TASKS)) if IO_TASKS in limits else {}
+        changes.append(Change(limits=both | limits))
+    rows = gains(model, changes, replays(trace, model=model, changes=changes, with_path=True), selection.by)
+    return rows.hstack(pl.DataFrame(combinations)[rows["change"]])
+
+
+def change_text(row: Row, selection: Selection) -> str:
+    """`kernels in Join twice as fast`, or `num_py_executors=16`."""
+    if selection.set:
+        return joined_by_and([f"{name}={row[name]}" for name in dict(selection.set)])
+    causes = row.get("cause", selection.cause)
+    what = joined_by_and([uncapitalised(CAUSES[cause].title) for cause in chosen_causes(causes)]) if causes else ""
     if selection.kernel:
-        what = f"the kernel {selection.kernel}"
-    if selection.operator:
-        return f"{what} in {selection.operator}" if what else f"all the work of {selection.operator}"
-    return what or "all work"
+        what = f"the kernel `{selection.kernel}`"
+    if operator := row.get("operator", selection.operator):
+        what = f"{what} in {operator}" if what else f"all the work of {operator}"
+    elif "operator" in row:
+        what = f"{what or 'all work'} outside operators"
+    speed = {2: "twice as fast", 0.5: "half as fast"}.get(row["speedup"], f"{row['speedup']:g} times as fast")
+    return f"{what or 'all work'} {speed}"
 
 
-def pass_name(trace: Trace, windows: pl.DataFrame) -> str:
-    """What to call the time that a prediction is about."""
-    if windows["query"].n_unique() > 1:
-        return "one pass"
-    return "an iteration" if trace.windows else "the work"
-
-
-def gain_sentence(row: Row, what: str, subject: str) -> str:
+def gain_sentence(row: Row, trace: Trace, selection: Selection) -> str:
     """`With kernels twice as fast, one pass would take 300 ms instead of 400 ms: 25% less.`"""
-    condition = f"With {what} {speed_text(row['speedup'])}, {subject} would"
-    if abs(row["saved_pct"]) < 0.05:
-        return f"{condition} still take {time_text(row['before_ns'])}."
-    change = f"{share_text(abs(row['saved_pct']) / 100)} {'less' if row['saved_ns'] > 0 else 'more'}"
+    subject = "one pass" if trace.windows else "the work"
+    if row.get("query") is not None:
+        subject = f"query {row['query']}"
+    elif trace.is_whole_script(selection):
+        subject = "the script"
+    condition = f"With {change_text(row, selection)}, {subject} would"
+    if abs(row["saved_pct"]) < GAIN_SHOWN:
+        return f"{condition} still take about {time_text(row['before_ns'])}."
+    change = f"{abs(row['saved_pct']):.0f}% {'less' if row['saved_ns'] > 0 else 'more'}"
+    if selection.set and row["saved_ns"] > 0:
+        change = f"at most {change}"
     return f"{condition} take {time_text(row['after_ns'])} instead of {time_text(row['before_ns'])}: {change}."
 
 
 def then_longest_text(row: Row) -> str | None:
-    if row["then_longest"] is None:
-        return None
-    return f"{CAUSES[row['then_longest']].title} ({share_text(row['then_share'])})"
+    return row["then_longest"] and f"{CAUSES[row['then_longest']].title} ({share_text(row['then_share'])})"
 
 
-def replay_notes(trace: Trace, windows: pl.DataFrame) -> Iterator[Note]:
-    """What bears on figures that come from the graph of some windows."""
-    if len(replayed_windows(trace, windows)) < len(windows):
-        yield Note("The run is large", "the critical path is that of each query's median iteration, scaled to its mean")
-    if len(among(windows, trace.windows.overlapping)):
-        yield Note("While iterations overlap, the figures of each take in all that runs, whichever query it is for")
-    if trace.domains[SHUFFLE_DOMAIN] and len(trace.processes) > 1 and trace.rank_operators["process"].n_unique() > 1:
-        yield Note(
-            "Waits between ranks are not recorded", "the critical path leaves them out, though these ranks may shuffle"
-        )
-    yield from unreadable_notes(trace, CALL_SUBJECTS, "The streams of the synchronises", "they are inferred")
+def gain_table(selection: Selection, table: Table) -> Iterator[Block]:
+    """The rows that change enough to matter, or every combination of settings."""
+    shown: list[str | Cell] = [key for key in table.keys if key != "speedup"]
+    if not selection.set:
+        shown.append(computed_cell("Faster", lambda row: f"{row['speedup']:g}x", "id", "speedup"))
+    if "query" in table.keys:
+        shown.append("before_ns")
+    shown += ["after_ns", "saved_pct", computed_cell("Longest on the path then", then_longest_text)]
+    least_pct = 0 if selection.set else GAIN_SHOWN
+    table = table._replace(shown=shown, brief=True, is_unchanged=lambda row: abs(row["saved_pct"]) < least_pct)
+    large = table.rows.filter(pl.col("saved_pct").abs() >= least_pct)
+    small = len(table.rows) - len(large)
+    digest = table._replace(rows=large, matched=(table.matched or 0) - small, default_limit=40)
+    yield from ("", table._replace(digest=digest))
+    if small:
+        yield f"Folded away: {counted(small, 'row')} with a change of under {GAIN_SHOWN:g}%."
 
 
-def replay_error_notes(rows: Iterable[Row]) -> Iterator[Note]:
-    """A note if any row of `gains` rests on a poor replay."""
-    error = max((row["replay_error_pct"] or 0 for row in rows), key=abs)
-    if abs(error) > REPLAY_ERROR_SHOWN:
-        fact = f"With nothing changed, the replay is {error:+.0f}% off the recording"
-        yield Note(fact, "the predictions may be as far off", urgent=True)
-
-
-def whatif_blocks(
-    trace: Trace, windows: pl.DataFrame, selection: Selection, table: Table, rows: pl.DataFrame
-) -> Iterator[Block]:
-    """A sentence for each speed-up of the chosen work, or else a table. `rows` are those of `gains`."""
-    subject = pass_name(trace, windows)
-    if not table.keys[:-1]:
-        for row in (
-            table.rows.select("speedup").join(rows.unique("speedup"), on="speedup", maintain_order="left").to_dicts()
-        ):
-            yield Lead(gain_sentence(row, work_title(selection), subject))
+def whatif_blocks(trace: Trace, selection: Selection, table: Table) -> Iterator[Block]:
+    """A sentence for each speed-up of the chosen work, or else one for the largest gain and a table."""
+    rows = table.rows
+    if len(table.keys) == 1 or len(rows) <= 1:
+        for row in rows.to_dicts():
+            yield Lead(gain_sentence(row, trace, selection))
             if longest := then_longest_text(row):
                 yield f"Longest on the critical path then: {longest}."
     else:
-        at_first_speed = rows.filter(speedup=rows["speedup"].first())
-        best = at_first_speed.sort(-pl.col("saved_ns").abs(), maintain_order=True).row(0, named=True)
-        chosen = selection._replace(**{key: best[key] for key in ("cause", "operator") if best.get(key)})
-        if "query" in best:
-            subject = queries_text([best["query"]])
-        what = work_title(chosen) + (" outside operators" if best.get("operator", "") is None else "")
-        yield Lead(gain_sentence(best, what, subject))
-        yield ""
-        limits = {tuple(row[key] for key in table.keys): then_longest_text(row) for row in rows.to_dicts()}
-        speed = computed_cell("Faster", lambda row: f"{row['speedup']:g}x", "id", "speedup")
-        longest_then = computed_cell(
-            "Longest on the path then", lambda row: limits[tuple(row[key] for key in table.keys)]
-        )
-        before = ["before_ns"] if "query" in best else []
-        yield table._replace(
-            shown=[*table.keys[:-1], speed, *before, "after_ns", "saved_ns", "saved_pct", longest_then]
-        )
-    yield WHATIF_ASSUMPTIONS
+        at_first_speed = rows.filter(pl.col("speedup").eq_missing(rows["speedup"].first()))
+        size = pl.col("saved_ns") if selection.set else pl.col("saved_ns").abs()
+        yield Lead(gain_sentence(at_first_speed.sort(-size, maintain_order=True).row(0, named=True), trace, selection))
+        yield from gain_table(selection, table)
+    yield SETTING_ASSUMPTIONS if selection.set else WHATIF_ASSUMPTIONS
 
 
 def whatif_view(trace: Trace, selection: Selection, display: Display) -> Document:
@@ -14362,40 +13988,25 @@ def whatif_view(trace: Trace, selection: Selection, display: Display) -> Documen
     windows = trusted_windows(trace, selection)
     if not len(windows):
         raise CprError("no selected iteration finished on the GPU and was recorded whole; see `cpr info`")
-    by = list(selection.by)
-    if work == Change(1) and set(by) <= {"query"}:
+    model = Model(trace, pass_spans(trace, selection, windows))
+    by = [*dict(selection.set), *selection.by]
+    if work == UNCHANGED and set(by) <= {"query"}:
         by.append("cause")
-    names = work_rows(trace, windows, work, [key for key in by if key != "query"])
-    parts = [{f"{key}s": [value] for key, value in row.items()} for row in names]
-    changes = [work._replace(speedup=speedup, **part) for part in parts for speedup in selection.faster]
-    keys = (*by, "speedup")
-    notes = [*cold_notes(trace, selection, windows), *replay_notes(trace, windows)]
-    if not changes:
-        notes.append(NO_SUCH_WORK)
-        return listing(Table(frame_of([], (*by, *GAIN_KEYS)), keys, GAIN_COLUMNS), display, notes)
-
-    rows = gains(trace, windows, changes, ["query"] if "query" in by else [], asker="whatif")
-    work_of_change = frame_of((row for row in names for _ in selection.faster), [key for key in by if key != "query"])
-    rows = rows.with_columns(column.gather(rows["change"]) for column in work_of_change)
-    group = [key for key in by if key != "query"]
-    order = [-pl.col("saved_ns").abs().max().over(by), *group] if group else []
-    rows = rows.sort([*(["query"] if "query" in by else []), *order, "change"], maintain_order=True)
+    rows = setting_rows(model, selection) if selection.set else speedup_rows(model, selection, work, by)
+    notes = list(prediction_notes(model, selection, windows))
+    if not selection.set and not len(work_parts(model, work, ["cause"])):
+        notes.append(Note("no-such-work", "The selected iterations have none of that work", urgent=True))
+    error = max(rows["replay_error_pct"].drop_nulls(), key=abs, default=0)
+    if abs(error) > REPLAY_ERROR_SHOWN:
+        fact = f"With nothing changed, the replay is {error:+.0f}% off the recording"
+        notes.append(Note("poor-replay", fact, "the predictions may be as far off", urgent=True))
     is_lost = not can_predict(trace, windows)
     if is_lost:
         rows = rows.with_columns(pl.when(False).then(key).alias(key) for key in ("after_ns", "saved_ns", "saved_pct"))
-    if lost := unique(
-        measured_windows(trace, selection).join(windows, on="query", how="anti", nulls_equal=True)["query"]
-    ):
-        notes.append(Note(f"Left out, for the reasons above: {queries_text(lost)}"))
-    if not rows["has_work"].any() and set(selection.faster) != {1}:
-        notes.append(NO_SUCH_WORK)
-    if rows["is_merged"].any():
-        notes.append(Note("There are very many kernels", "runs of them on one stream are replayed as one"))
-    notes += replay_error_notes(rows.select("replay_error_pct").to_dicts())
-    table = arranged(Table(rows.select(*by, *GAIN_KEYS), keys, GAIN_COLUMNS, default_limit=40), display)
-    if is_lost:
-        return Document(table, [Lead("There is no prediction, as not all of the GPU's work was recorded.")], notes)
-    return Document(table, whatif_blocks(trace, windows, selection, table, rows), notes)
+    data = arranged(Table(rows.select(*by, *GAIN_KEYS), (*by, "speedup"), GAIN_COLUMNS), display)
+    afterwards = rows.select(*data.keys, "then_longest", "then_share")
+    for_people = data._replace(rows=attach(data.rows, afterwards, data.keys))
+    return Document(data, [Lead(NOT_PREDICTED)] if is_lost else whatif_blocks(trace, selection, for_people), notes)
 
 
 # ---- idle
@@ -14425,30 +14036,19 @@ def gaps_view(trace: Trace, selection: Selection, display: Display) -> Document:
     matched = int(trace.keep(gaps, selection).unique("window")["in_window"].sum())
     table = table._replace(rows=listed_rows(gaps).head(count), matched=matched)
     if display.limit is None and len(table.rows) != matched:
-        table = table._replace(all_rows=all_rows)
+        described = table
+        table = table._replace(all_rows=lambda: arranged(described._replace(rows=all_rows()), display))
     return listing(table, display, notes)
-
-
-def unowned_gaps_text(trace: Trace, selection: Selection) -> str:
-    """What can be said of the selected gaps that no operator's work ended."""
-    unowned = gap_sums(trace).filter(pl.col("operator").is_null())
-    times = selected_totals(trace, selection, unowned, [], [sum_of("in_scan_ns"), sum_of("trailing_ns")])
-    parts = {"had a scan open": times["in_scan_ns"].sum(), "ran to the end of an iteration": times["trailing_ns"].sum()}
-    phrases = [f"{time_text(int(time))} {what}" for what, time in parts.items() if time]
-    text = "A gap counts for the operator whose work ended it. Shuffles and kvikio's copies have no operator."
-    return f"{text} Of the idle time with none, {' and '.join(phrases)}." if phrases else text
 
 
 def idle_by_operator_view(trace: Trace, selection: Selection, display: Display, by: Sequence[str]) -> Document:
     rows = ranked(selected_totals(trace, selection, gap_sums(trace), by, GAP_MEASURES), "idle_ns")
-    footer = []
-    if len(rows):
-        footer = [
-            *scope_footer(trace, selection, by),
-            unowned_gaps_text(trace, selection),
-            "Many short gaps mean that launches cannot keep up; --gaps describes the long ones.",
-        ]
-    return listing(Table(rows, by, bar=["idle_pct"], default_limit=40), display, footer=footer)
+    footer = [
+        *scope_footer(trace, selection, by),
+        "A gap counts for the operator whose work ended it. Shuffles, kvikio's copies and an iteration's end are none.",
+        "Many short gaps mean that launches cannot keep up; --gaps describes the long ones.",
+    ]
+    return listing(Table(rows, by, bar=["idle_pct"], default_limit=40), display, footer=footer if len(rows) else ())
 
 
 def idle_view(trace: Trace, selection: Selection, display: Display) -> Document:
@@ -14465,6 +14065,8 @@ def idle_view(trace: Trace, selection: Selection, display: Display) -> Document:
 
 # ---- timeline and sql
 
+STEPS_SHOWN = 40  # of a path, by default
+
 
 def only_window(trace: Trace, selection: Selection, window: Row) -> Selection:
     """A selection narrowed to one row of `Trace.select`."""
@@ -14473,9 +14075,10 @@ def only_window(trace: Trace, selection: Selection, window: Row) -> Selection:
     return selection._replace(query=(str(window["query"]),), iteration=(str(window["iteration"]),))
 
 
-@remembered
-def timeline_spans(trace: Trace, *, bounds: Bounds, with_memory: bool) -> pl.DataFrame:
-    return window_spans(trace, bounds, with_memory=with_memory)
+def longest_steps(path: Table, count: int) -> Table:
+    """A path cut to its longest steps, in their order."""
+    longest = ranked(path.rows, "duration_ns").head(min(count, len(path.rows)))
+    return path._replace(rows=longest.sort("start_ns"), matched=len(path.rows))
 
 
 def timeline_view(trace: Trace, selection: Selection, display: Display) -> Document:
@@ -14487,34 +14090,42 @@ def timeline_view(trace: Trace, selection: Selection, display: Display) -> Docum
     if len(windows) > 1:
         which = "slowest warm" if window["warm"] else "slowest"
         fact = f"{title} is the {which} of {len(windows)} iterations"
-        notes.append(Note(fact, remedy="Choose with --query and --iteration"))
-    bounds = Bounds(window["start"], window["end"])
-    spans = timeline_spans(trace, bounds=bounds, with_memory=has_memory_lanes(trace))
+        notes.append(Note("one-of-many", fact, remedy="Choose with --query and --iteration"))
+    bounds = window_bounds(trace, window["window"])
+    model = Model(trace, mean_spans(trace, windows.filter(window=window["window"])))
 
-    def chart(shown_spans: pl.DataFrame) -> Iterator[Block]:
+    def chart(chosen: Table | None = None) -> Iterator[Block]:
+        shown_spans = chosen.rows if chosen else window_spans(trace, window["window"])
         if obstacle := trace.obstacle(CUDA_CALLS):
             yield Chart(title, *bounds, shown_spans)
             yield f"The critical path is not drawn: {obstacle}."
         else:
-            yield Chart(title, *bounds, with_path(shown_spans, window_path(trace, window=window["window"])))
+            yield Chart(title, *bounds, with_path(shown_spans, named_path(trace, model=model)))
         if bounds.start >= 1000:
             yield f"Times count from the chart's start, which is {bounds.start / 1e9:.6f}s for --time."
 
     if selection.path:
-        path = window_path(trace, window=window["window"])
+        path = named_path(trace, model=model)
         hidden = ["start_ns"] if len(trace.processes) > 1 else ["start_ns", "process"]
         since_start = computed_cell("Start", lambda row: row["start_ns"] - bounds.start, "ns", "start_ns")
         shown: list[str | Cell] = [since_start, *(key for key in PATH_KEYS if path[key].count() and key not in hidden)]
-        table = arranged(Table(path, ("start_ns",), shown=shown, default_limit=40), display)
-        notes += replay_notes(trace, windows.filter(window=window["window"]))
-        return Document(table, itertools.chain(chart(spans), ["", table]), notes, about=about)
+        table = Table(path, ("start_ns",), shown=shown, matched=len(path))
+        if display.sort is not None:
+            table = arranged(table._replace(default_limit=STEPS_SHOWN), display)
+        elif display.limit is not None:
+            table = longest_steps(table, display.limit)
+        else:
+            table = table._replace(digest=longest_steps(table, STEPS_SHOWN))
+        notes += path_notes(model)
+        return Document(table, itertools.chain(chart(), ["", table]), notes, about=about)
+    spans = window_spans(trace, window["window"])
     for_drawing = [Column(key, key, "text", "") for key in ("group", "nests")]
     table = arranged(Table(spans, ("lane", "process", "start_ns"), for_drawing), display)
     if len(table.rows) < len(spans):
         fact = f"--limit keeps {len(table.rows):,} of {len(spans):,} spans"
-        notes.append(Note(fact, "a chart's lanes show too little"))
+        notes.append(Note("spans-cut", fact, "a chart's lanes show too little"))
     data = table._replace(rows=table.rows.select(TIMELINE_KEYS), shown=())
-    return Document(data, chart(table.rows), notes, about=about)
+    return Document(data, chart(table), notes, about=about)
 
 
 def sql_column(key: str, dtype: pl.DataType, computed: set[str]) -> Column:
@@ -14535,7 +14146,8 @@ def sql_table_notes(trace: Trace, selection: Selection) -> Iterator[Note]:
     if any(kind.anchor for kind in kinds):
         yield from gpu_notes(trace, selection, "its tables are empty")
     if ALLOCATIONS in kinds and not trace.recorded(ALLOCATIONS):
-        yield Note("No allocations were recorded", remedy="Record with `nsys profile --cuda-memory-usage=true`")
+        remedy = "Record with `nsys profile --cuda-memory-usage=true`"
+        yield Note("no-allocations", "No allocations were recorded", remedy=remedy)
 
 
 def sql_view(trace: Trace, selection: Selection, display: Display) -> Document:
@@ -14623,13 +14235,13 @@ def trouble_facts(trace: Trace) -> Iterator[Fact]:
 def info_view(trace: Trace, selection: Selection, display: Display) -> Document:
     notes = []
     if any(facts.has_callbacks for facts in trace.facts):
-        notes.append(Note("kvikio's callback ranges are never read", "they are not counted"))
+        notes.append(Note("callbacks", "kvikio's callback ranges are never read", "they are not counted"))
     rows = [*report_facts(trace), *event_facts(trace, selection), *trouble_facts(trace)]
     return listing(fact_table(rows), display, notes)
 
 
 def clean_view(removed: Sequence[Row], _selection: Selection, display: Display) -> Document:
-    notes = [] if removed else [Note("There was no cache to remove")]
+    notes = [] if removed else [Note("no-cache", "There was no cache to remove")]
     return listing(Table(frame_of(removed, ("path", "bytes")), ["path"]), display, notes)
 
 
@@ -14658,8 +14270,18 @@ class Side:
         return logged.file.traces(logged.numbers) if logged and logged.has_traces else None
 
     @cached_property
-    def reads_and_idle_times(self) -> dict[Query, Row]:
-        return reads_and_idle_times(self.run.trace, self.selection) if self.run.trace else {}
+    def bytes_read(self) -> dict[Query, float | None]:
+        """By a warm iteration of each query."""
+        if not (trace := self.run.trace):
+            return {}
+        reads = among(window_reads(trace), recorded_windows(trace, measured_windows(trace, self.selection)))
+        return dict(trace.windows.named(reads).group_by("query").agg(pl.mean("bytes_read")).rows())
+
+    @cached_property
+    def slowest_processes(self) -> dict[Query, tuple[int | None, float]]:
+        trace = self.run.trace
+        rows = slowest_processes(trace, measured_windows(trace, self.selection)).rows() if trace else []
+        return {query: (process, lag) for query, process, lag in rows}
 
     def costs(self, by: Sequence[str]) -> Costs | None:
         if self.run.trace:
@@ -14720,15 +14342,35 @@ class Comparison:
         self.measured_drift = None
         if selection.drift is None and len(self.history) >= 2 * SHORTEST_STRETCH:
             self.measured_drift = measured_drift(self.history, queries_in(self.history))
-        self.drift = max(self.measured_drift or 0, USUAL_DRIFT) if selection.drift is None else selection.drift
+        assumed_drift = REMOTE_DRIFT if base.setup.is_remote or new.setup.is_remote else USUAL_DRIFT
+        if self.measured_drift is not None:
+            assumed_drift = max(self.measured_drift, USUAL_DRIFT)
+        self.drift = assumed_drift if selection.drift is None else selection.drift
         self.judgements = judge_runs(base, new, self.selection, self.drift)
-        self.suite = None  # a query that failed leaves no whole suite
-        if not self.queries_judged("failed"):
-            self.suite = judge_suite(self.judgements.values(), selection.threshold)
+        self.scripts = [run.script for run in (base, new) if run.script and run.script.totals]
+        self.is_script = len(self.scripts) == len(self.sides)
         self.differences = setup_differences(base.setup, new.setup)
         self.different_work = [] if selection.ignore_setup else work_differences(base.setup, new.setup)
-        self.unmatched = unmatched_notes("query", selection.query, list(self.judgements))
         self.traces = [run.trace for run in (base, new) if run.trace]
+
+    @cached_property
+    def whole(self) -> Judgement | None:
+        """The judgement on the script's whole time, or on the suite. A query that failed leaves neither."""
+        if self.queries_judged("failed"):
+            return None
+        if not self.is_script:
+            return judge_suite(self.judgements.values(), self.selection.threshold)
+        base, new = (script.totals for script in self.scripts)
+        return RunNoise.pooled([base, new], self.selection.drift).judge(base, new, self.selection.threshold)
+
+    @cached_property
+    def totals(self) -> Row:
+        """The `base_ns`, `new_ns` and `change_pct` of one pass: of the script, or of the queries in both runs."""
+        rows = [row for row in self.rows if row["change_pct"] is not None]
+        before, after = (sum(row[key] for row in rows) for key in ("base_ns", "new_ns"))
+        if self.is_script:
+            before, after = (geometric_mean(script.totals) for script in self.scripts)
+        return {"base_ns": before, "new_ns": after, "change_pct": 100 * (after / before - 1) if before else None}
 
     @cached_property
     def other_work(self) -> list[Comparison]:
@@ -14756,9 +14398,10 @@ class Comparison:
                 continue
             if not trace.has_cuda and ("kernel" in by or ("cause" in by and other.has_cuda)):
                 what = "kernels" if "kernel" in by else "causes"
-                yield Note(f"{side.title} has no CUDA activity", f"{what} cannot be compared")
+                yield Note("no-cuda", f"{side.title} has no CUDA activity", f"{what} cannot be compared")
             elif "cause" in by and other.domains[GIL_DOMAIN] and not trace.domains[GIL_DOMAIN]:
-                yield Note(f"Only {side.title} was recorded without --trace=python-gil", "causes cannot be compared")
+                fact = f"Only {side.title} was recorded without --trace=python-gil"
+                yield Note("no-gil-trace", fact, "causes cannot be compared")
             elif "kernel" not in by and "cause" not in by and (trouble := domain_trouble(trace)):
                 yield trouble._replace(effect="operators cannot be compared")
 
@@ -14812,11 +14455,6 @@ class Comparison:
             rows.append(dict.fromkeys(COMPARE_KEYS) | row | judged.interval())
         return rows
 
-    def largest_change(self) -> Row | None:
-        """The row of the query that got slower by most, or else of the one that got faster by most."""
-        moved = [row for row in self.rows if row["verdict"] in ("slower", "faster")]
-        return max(moved, key=lambda row: (row["verdict"] == "slower", abs(row["change_pct"])), default=None)
-
 
 def moved_with(changes: Iterable[Row], direction: float) -> list[Row]:
     """Of some `cost_changes`, those that go the same way as a query's change."""
@@ -14859,266 +14497,210 @@ def explanation(comparison: Comparison, row: Row) -> list[str]:
         lines.insert(0, short_description(row["description"]))
     if row["verdict"] not in MOVED_VERDICTS:
         return lines
-    for change in moved_with(comparison.cause_changes.get(query, []), row["change_pct"])[:1]:
-        lines.append(f"leading cause: {CAUSES[change['cause']].title}, {times_text(change)}")
+    (_, lag_before), (process, lag) = (side.slowest_processes.get(query, (None, 1)) for side in comparison.sides)
+    if row["change_pct"] > 0 and lag / lag_before - 1 > row["change_pct"] / 100 / 2:
+        lags = f"{lag:.1f} times as long as the others, and the slowest in BASE {lag_before:.1f}"
+        lines.append(f"leading cause: {CAUSES['imbalance'].title}; process {process} works {lags}")
+    else:
+        for change in moved_with(comparison.cause_changes.get(query, []), row["change_pct"])[:1]:
+            lines.append(f"leading cause: {CAUSES[change['cause']].title}, {times_text(change)}")
     operators = comparison.operator_changes.get(query, [])
     lines += operator_lines(moved_with(operators, row["change_pct"]) or operators)
-    for title, key, unit in (("bytes read", "bytes_read", "bytes"), ("GPU idle", "idle_ns", "ns")):
-        before, after = (side.reads_and_idle_times.get(query, {}).get(key) for side in comparison.sides)
-        if before is not None and after is not None and abs(after - before) > 0.01 * before:
-            lines.append(f"{title}: {from_to(before, after, unit)}")
+    before, after = (side.bytes_read.get(query) for side in comparison.sides)
+    if before is not None and after is not None and abs(after - before) > 0.01 * before:
+        lines.append(f"bytes read: {from_to(before, after, 'bytes')}")
     return lines
 
 
 # ---- compare: the gate
-# It passes only on evidence. Each function here looks for one thing that must be shown, and yields a phrase for each
-# way in which it is not: what was seen, and what to do.
+# It passes only on evidence. Each condition here yields a doubt, as a `Note`, for each way in which it is not shown.
 
 
-def is_another_recording(comparison: Comparison) -> Iterator[str]:
-    if is_same_recording(comparison.base.run, comparison.new.run):
-        yield "BASE and NEW are the same recording, so record NEW again"
-
-
-def did_the_same_work(comparison: Comparison) -> Iterator[str]:
-    if comparison.different_work:
-        yield f"the runs did different work ({listed(comparison.different_work)}); --ignore-setup compares them anyway"
+def is_the_right_pair(comparison: Comparison) -> Iterator[Note]:
+    """NEW is another recording than BASE, did the same work, and is the latest. No kind of work is left out."""
     runs = comparison.runs
+    if is_same_recording(runs.base, runs.new):
+        yield Note("same-recording", "BASE and NEW are the same recording, so record NEW again")
+    if work := listed(comparison.different_work):
+        yield Note("other-work", f"the runs did different work ({work}); --ignore-setup compares them anyway")
     base_kinds = by_work(runs.base_choices)
-    if len(by_work(runs.new_choices)) > 1:
-        for kind, title in zip(base_kinds, work_titles(base_kinds), strict=True):
-            if len(base_kinds) > 1 and not last_of_work(runs.new_choices, kind.runs[-1]):
-                yield f"NEW has no run with {title}, so run that, or name the runs as FILE:LINE"
+    for kind, title in zip(base_kinds, work_titles(base_kinds), strict=True):
+        if len(base_kinds) > 1 and not last_of_work(runs.new_choices, kind.runs[-1]):
+            yield Note("missing-work", f"NEW has no run with {title}, so run that, or name the runs as FILE:LINE")
+    judged = [runs.new, *(other.new.run for other in comparison.other_work)]
+    for run in runs.new_choices:
+        taken = last_of_work(judged, run) or runs.new
+        if run.started and taken.started and run.started > taken.started:
+            yield Note("not-latest", f"{run.title} is more recent than {taken.title}, so name the runs as FILE:LINE")
+            break
+    if any(unmatched_notes("query", comparison.selection.query, list(comparison.judgements))):
+        yield Note("unmatched", "--query names a query that neither run has, so correct it")
 
 
-def ran_the_same_collects(comparison: Comparison) -> Iterator[str]:
-    """More rounds of a script's loop are the same work. Fewer can be a crash, and another mix is other work."""
-    base = comparison.base.run
-    new = comparison.new.run
+def hides_no_time(comparison: Comparison) -> Iterator[Note]:
+    """Verdicts leave out spikes, warm-ups and the time in no iteration. None of these may hold much added time."""
+    base, new = (side.run for side in comparison.sides)
+    queries = [query for query in comparison.judgements if query in base.samples and query in new.samples]
+    warm = [query for query in queries if not comparison.is_script or query not in base.run_once | new.run_once]
+    before, after = ({query: statistics.fmean(run.times(query)) for query in warm} for run in (base, new))
+    remedy = "so see if that recurs"
+    if doubled := [query for query in warm if after[query] >= 2 * before[query]]:
+        yield Note("doubled", f"with spikes counted, {queries_text(doubled)} took twice as long, {remedy}")
+    elif sum(after.values()) > (1 + 3 * comparison.selection.threshold) * sum(before.values()):
+        times = from_to(sum(before.values()), sum(after.values()), "ns")
+        yield Note("sum-grew", f"with spikes counted, the warm iterations got slower ({times}), {remedy}")
+
+    def unjudged_ns(run: Run) -> float:
+        outside = 0 if base.outside_ns is None or new.outside_ns is None else run.outside_ns or 0
+        if comparison.is_script:
+            return outside
+        return outside + sum(iterations_ns(run, query) - sum(run.times(query)) for query in queries)
+
+    recording_ns = (base.outside_ns or 0) + sum(iterations_ns(base, query) for query in base.iterations)
+    if comparison.is_script:
+        recording_ns = (base.outside_ns or 0) + comparison.totals["base_ns"]
+    if unjudged_ns(new) - unjudged_ns(base) > recording_ns / 2:
+        times = from_to(unjudged_ns(base), unjudged_ns(new), "ns")
+        where = "before the first collect and after the last" if comparison.is_script else "outside the warm iterations"
+        yield Note("outside-grew", f"the time {where} grew ({times}), so find out why")
+
+
+def iterations_ns(run: Run, query: Query) -> int:
+    return sum(record.duration_ns or 0 for record in run.iterations[query])
+
+
+def whole_is_not_slower(comparison: Comparison) -> Iterator[Note]:
+    whole = comparison.whole
+    if whole and whole.verdict == "unclear" and (whole.change or 0) > 0:
+        what = "the script" if comparison.is_script else "the suite"
+        yield Note("whole-unclear", f"{what} may be slower ({times_text(comparison.totals)}), so record it again")
+
+
+def script_did_its_work(comparison: Comparison) -> Iterator[Note]:
+    base, new = comparison.scripts
     if new.collects_on_cpu > base.collects_on_cpu:
-        yield "more collects fell back to the CPU in NEW, so find out why with `raise_on_fail=True`"
-    changes = {query: text for query, text in new.collect_changes(base).items() if query in comparison.judgements}
-    factors = {new.collects[query] / base.collects[query] for query in changes}
-    repeated = [query for query, count in base.collects.items() if count > 1 and query in new.collects]
-    has_more_rounds = (
-        len(factors) == 1 and min(factors) > 1 and changes.keys() >= comparison.judgements.keys() & repeated
-    )
-    if changes and not has_more_rounds and not comparison.selection.ignore_setup:
-        counts = listed(changes.values(), 3)
-        yield f"the script collected other numbers of times ({counts}), which --ignore-setup allows"
+        yield Note("on-cpu", "more collects fell back to the CPU in NEW, so find out why with `raise_on_fail=True`")
+    elif new.collects < base.collects and not comparison.selection.ignore_setup:
+        counts = from_to(base.collects, new.collects, "number")
+        yield Note("fewer-collects", f"NEW collected fewer times ({counts}), which --ignore-setup allows")
 
 
-def is_the_latest_run(comparison: Comparison) -> Iterator[str]:
-    new = comparison.new.run
-    judged = [other.new.run for other in comparison.other_work]
-    for run in comparison.runs.new_choices:
-        newest_judged = last_of_work([new, *judged], run) or new
-        if run.started and newest_judged.started and run.started > newest_judged.started:
-            yield f"{run.title} is more recent than {newest_judged.title}, so name BASE and NEW as FILE:LINE"
-            return
+def every_query_is_judged(comparison: Comparison) -> Iterator[Note]:
+    base, new = (side.run for side in comparison.sides)
+    mended = mended_queries(comparison)
+    on_cpu = queries_on_cpu(comparison)
+    few = [query for query in comparison.queries_judged("unknown") if query not in (*mended, *on_cpu)]
+    if mended:
+        yield Note("failed-in-base", f"{queries_text(mended)} failed in BASE, so take a BASE in which it ran")
+    if on_cpu:
+        yield Note("on-cpu", f"{queries_text(on_cpu)} fell back to the CPU, so find out why")
+    if few == [None]:
+        yield Note("too-few", "each side has one time, so record twice into a folder for each, or mark iterations")
+    elif few:
+        yield Note("too-few", f"{queries_text(few)} had too few warm iterations, so record more")
+    if missing := [query for query in comparison.judgements if query not in new.iterations]:
+        yield Note("missing", f"NEW lacks {queries_text(missing)}, so run it, or leave it out with --query")
+    elif len(comparison.queries_judged("missing")) == len(comparison.judgements):
+        yield Note("missing", "the runs have no query in common")
+    judged = [query for query in comparison.queries_judged("~", *MOVED_VERDICTS) if query not in on_cpu]
+    if unfinished := unfinished_queries(base, new, judged):
+        yield Note("cut-short", f"NEW was cut short in {queries_text(unfinished)}, so find out why")
+    limit = 300 * comparison.selection.threshold
+    if large := [row["query"] for row in comparison.rows if row["verdict"] == "unclear" and row["change_pct"] > limit]:
+        yield Note("large-estimate", f"{queries_text(large)} may be over {limit:g}% slower, so record more iterations")
 
 
-def has_every_verdict(comparison: Comparison) -> Iterator[str]:
-    unknown = comparison.queries_judged("unknown")
-    if mended := mended_queries(comparison):
-        yield f"{queries_text(mended)} failed in BASE, so take a BASE in which it ran"
-    if unknown == [None] and any(trace.rules.time for trace in comparison.traces):
-        yield "--time leaves one iteration on each side, so leave it out"
-    elif unknown == [None]:
-        yield "there are no iterations, so mark some, or choose them with --window"
-    elif few := [query for query in unknown if query not in mended]:
-        remedy = "record the script 3 times into a folder for each side" if comparison.descriptions else "record more"
-        yield f"{queries_text(few)} had too few warm iterations, so {remedy}"
-    if missing := [query for query in comparison.judgements if query not in comparison.new.run.iterations]:
-        yield f"NEW lacks {queries_text(missing)}, so run it, or leave it out with --query"
-    if comparison.unmatched:
-        yield "--query names a query that neither run has, so correct it"
-    if len(comparison.queries_judged("missing")) == len(comparison.judgements):
-        yield "the runs have no query in common"
-
-
-def ran_to_the_end(comparison: Comparison) -> Iterator[str]:
+def unfinished_queries(base: Run, new: Run, queries: Iterable[Query]) -> list[Query]:
     """A query that hangs may leave no open range. It then has fewer iterations than the others, which it had not."""
-    base = comparison.base.run.iterations
-    new = comparison.new.run.iterations
-    most_in_base = max(map(len, base.values()), default=0)
-    most_in_new = max(map(len, new.values()), default=0)
+    most_in_base, most_in_new = (max(map(len, run.iterations.values()), default=0) for run in (base, new))
 
     def is_unfinished(query: Query) -> bool:
-        has_fewer = len(new[query]) < most_in_new and len(new[query]) < len(base[query]) == most_in_base
-        return has_fewer or any(record.duration_ns is None for record in new[query])
+        records = new.iterations[query]
+        has_fewer = len(records) < most_in_new and len(records) < len(base.iterations[query]) == most_in_base
+        return has_fewer or any(record.duration_ns is None for record in records)
 
-    if unfinished := list(filter(is_unfinished, comparison.queries_judged("~", *MOVED_VERDICTS))):
-        yield f"NEW was cut short in {queries_text(unfinished)}, or ran it on the CPU, so find out why"
-
-
-def has_no_large_estimate(comparison: Comparison) -> Iterator[str]:
-    limit = 3 * comparison.selection.threshold
-    unclear = {query: comparison.judgements[query].change or 0 for query in comparison.queries_judged("unclear")}
-    if large := [query for query, change in unclear.items() if math.expm1(change) > limit]:
-        yield f"{queries_text(large)} may be over {100 * limit:g}% slower, so record more iterations"
-    suite = comparison.suite
-    if suite and suite.verdict == "unclear" and (suite.change or 0) > 0:
-        yield f"the suite as a whole may be {as_percent(suite.change or 0):.0f}% slower, so record it again"
+    return list(filter(is_unfinished, queries))
 
 
-def has_steady_iterations(comparison: Comparison) -> Iterator[str]:
-    def differ_twofold(durations: Sequence[float]) -> bool:
-        return bool(durations) and max(durations) >= 2 * min(durations)
-
-    judgements = comparison.judgements.items()
-    if unsteady := [query for query, judged in judgements if differ_twofold(judged.base) or differ_twofold(judged.new)]:
-        yield f"the warm iterations of {queries_text(unsteady)} differ twofold, so record more, on a quiet machine"
-
-
-def has_no_more_spikes(comparison: Comparison) -> Iterator[str]:
-    rows = [row for row in comparison.rows if row["low_pct"] is not None]
-    if not rows:
-        return
-    before, after, base_n, new_n = (
-        sum(row[key] for row in rows) for key in ("base_spikes", "new_spikes", "base_n", "new_n")
-    )
-    is_clear = sign_test(after, before + after, chance=new_n / (base_n + new_n)) < SPIKE_ALPHA
-    # A few queries are too few for that test, even if each has a spike.
-    is_in_every_query = len(rows) > 1 and before < len(rows) / 2 and all(row["new_spikes"] for row in rows)
-    if is_clear or is_in_every_query:
-        yield f"NEW has {after} very slow iterations and BASE has {before}, so see if they recur"
-
-
-def can_tell_collects_apart(comparison: Comparison) -> Iterator[str]:
-    """Different queries can look alike. Pooled, they hide each other's changes, as noise or as spikes."""
-    unnamed = set()
-    for trace in comparison.traces:
-        unnamed |= set(trace.windows.distinct.filter(is_named=False)["query"])
-        if at_once := picked(comparison.selection.query, trace.windows.overlapping.filter(is_named=False)["query"]):
-            yield f"the collects of {queries_text(at_once)} run at the same time, so {LABEL_THE_COLLECTS}"
-
-    def has_odd_warm_up(query: Query) -> bool:
-        """Whether what was left out as the warm-up may be a query of its own: it is half of all, or got far slower."""
-        before, after = (
-            [record.duration_ns or 0 for record in side.run.iterations[query] if record not in side.run.samples[query]]
-            for side in comparison.sides
-        )
-        is_half = len(after) >= len(comparison.new.run.samples[query]) and comparison.selection.warmup == 1
-        return is_half or bool(before and after and min(after) > 2 * max(before))
-
-    def may_be_several(query: Query) -> bool:
-        judged = comparison.judgements[query]
-        before, after = (side.run.times(query) for side in comparison.sides)
-        in_turn = zip(before, after, strict=False)
-        share_a_spike = any(one not in judged.base and other not in judged.new for one, other in in_turn)
-        may_be_slower = judged.verdict == "unclear" and (judged.change or 0) > 0
-        return share_a_spike or may_be_slower or has_a_pattern(before) or has_a_pattern(after) or has_odd_warm_up(query)
-
-    judged_queries = comparison.queries_judged("~", *MOVED_VERDICTS)
-    if doubtful := [query for query in judged_queries if query in unnamed and may_be_several(query)]:
-        yield f"the collects of {queries_text(doubtful)} vary as different queries would, so {LABEL_THE_COLLECTS}"
-
-
-GATE_CONDITIONS = (
-    is_another_recording,
-    did_the_same_work,
-    ran_the_same_collects,
-    is_the_latest_run,
-    has_every_verdict,
-    can_tell_collects_apart,
-    ran_to_the_end,
-    has_no_large_estimate,
-    has_steady_iterations,
-    has_no_more_spikes,
-)
-
-
-def slow_downs(comparison: Comparison) -> Iterator[str]:
-    if comparison.different_work:
-        return  # more work takes longer
-    if slower := comparison.queries_judged("slower"):
-        yield f"{queries_text(slower)} got slower"
-    elif comparison.suite and comparison.suite.verdict == "slower":
-        yield "the suite as a whole got slower"
-
-
-def failure_phrases(comparison: Comparison) -> Iterator[str]:
-    """`query 3 failed in NEW (MemoryError)`, for each class of exception."""
-    by_exception = defaultdict(list)
-    for query in comparison.queries_judged("failed"):
-        by_exception[comparison.new.run.failed[query]].append(query)
-    for exception, queries in by_exception.items():
-        yield f"{queries_text(queries)} failed in NEW" + (f" ({exception})" if exception else "")
+def queries_on_cpu(comparison: Comparison) -> list[Query]:
+    """The selected queries that fell back to the CPU in NEW, or that have no verdict as they did in BASE."""
+    in_base, in_new = (set(side.run.trace.on_cpu["query"] if side.run.trace else ()) for side in comparison.sides)
+    unjudged = in_base.intersection(comparison.queries_judged("unknown"))
+    return [query for query in comparison.judgements if query in in_new | unjudged]
 
 
 def mended_queries(comparison: Comparison) -> list[Query]:
     """The queries that failed in BASE, and that NEW ran."""
-    new = comparison.new.run
-    return [
-        query
-        for query in comparison.queries_judged("unknown")
-        if query in comparison.base.run.failed and query in new.samples
-    ]
+    base, new = (side.run for side in comparison.sides)
+    return [query for query in comparison.queries_judged("unknown") if query in base.failed and query in new.samples]
 
 
-def gate_on(comparison: Comparison) -> tuple[int, str]:
-    """The gate's exit status, and a sentence that says why. It covers every kind of work that both sides have."""
+def other_doubts(comparison: Comparison) -> Iterator[Note]:
+    """All that is not shown, besides failures."""
+    of_its_kind = script_did_its_work if comparison.is_script else every_query_is_judged
+    for condition in (is_the_right_pair, of_its_kind, whole_is_not_slower, hides_no_time):
+        yield from condition(comparison)
 
-    def phrases(*finders: Callable[[Comparison], Iterator[str]]) -> list[str]:
-        found = [phrase for finder in finders for phrase in finder(comparison)]
+
+def slow_downs(comparison: Comparison) -> Iterator[Note]:
+    if comparison.different_work:
+        return  # more work takes longer
+    if slower := comparison.queries_judged("slower"):
+        yield Note("slower", f"{queries_text(slower)} got slower")
+    elif comparison.whole and comparison.whole.verdict == "slower":
+        yield Note("slower", f"the {'script' if comparison.is_script else 'suite'} as a whole got slower")
+
+
+def new_failures(comparison: Comparison) -> Iterator[Note]:
+    """`query 3 failed in NEW (MemoryError)`, for each class of exception."""
+    by_exception = defaultdict(list)
+    for query, exception in comparison.new.run.failed.items():
+        if query in comparison.judgements or comparison.is_script:
+            by_exception[exception].append(query)
+    for exception, queries in by_exception.items():
+        text = f"{queries_text(sorted(queries, key=query_order))} failed in NEW"
+        yield Note("failed", f"{text} ({exception})" if exception else text)
+
+
+def gate_on(comparison: Comparison) -> tuple[int, list[Note]]:
+    """The gate's exit status, and the reasons for it. It covers every kind of work that both sides have."""
+
+    def found_by(finder: Callable[[Comparison], Iterator[Note]]) -> list[Note]:
+        found = list(finder(comparison))
         for other in comparison.other_work:
-            found += [f"in {other.new.run.name}, {phrase}" for finder in finders for phrase in finder(other)]
+            found += [doubt._replace(fact=f"in {other.new.run.name}, {doubt.fact}") for doubt in finder(other)]
         return found
 
-    if phrases(slow_downs):
-        return GATE_SLOWER, f"The gate failed: {'; '.join(phrases(failure_phrases, slow_downs))}."
-    if doubts := phrases(failure_phrases, *GATE_CONDITIONS):
-        return GATE_UNKNOWN, f"The gate cannot tell: {'; '.join(doubts)}."
-    if unclear := comparison.queries_judged("unclear"):
-        return 0, f"The gate passed, with {counted(len(unclear), 'query', 'queries')} unclear."
-    return 0, "The gate passed."
+    if slower := found_by(slow_downs):
+        return GATE_SLOWER, found_by(new_failures) + slower
+    doubts = found_by(new_failures) + found_by(other_doubts)
+    return GATE_UNKNOWN if doubts else 0, doubts
+
+
+def gate_text(status: int, doubts: Sequence[Note]) -> str:
+    if not doubts:
+        return "The gate passed."
+    outcome = "failed" if status == GATE_SLOWER else "cannot tell"
+    return f"The gate {outcome}: {'; '.join(doubt.fact for doubt in doubts)}."
 
 
 # ---- compare: in words
 
 
-def side_notes(comparison: Comparison, side: Side) -> Iterator[Note]:
-    """What one of the two runs lacks, or cannot show."""
-    queries = [query for query in comparison.judgements if query is not None]
-    if absent := [query for query in queries if query not in side.run.iterations]:
-        yield Note(f"Missing from {side.title}: {queries_text(absent)}")
-    trace = side.run.trace
-    if trace is None:
-        if failed := [query for query in queries if query in side.run.failed]:
-            yield Note(f"Iterations of {queries_text(failed)} failed", "they are ignored", run=side.title)
-        return
-    selection = comparison.selection
-    if len(cut_short := trace.select(selection).filter("unclosed")):
-        yield Note(f"{side.title} was cut short in {windows_text(trace, cut_short)}", "that iteration is ignored")
-    notes = [note for caveat in (window_notes, missing_work_notes, window_doubts) for note in caveat(trace, selection)]
-    for note in (*run_notes(trace), *notes):
-        yield note._replace(run=side.title)
-
-
 def iteration_notes(comparison: Comparison) -> Iterator[Note]:
-    """Notes on the queries with too few iterations, with new spikes or with an unclear change, and what would help."""
+    """Notes on a benchmark's queries with too few iterations, new spikes or an unclear change, and what would help."""
     warmup = comparison.selection.warmup
-    if few := [query for query in comparison.queries_judged("unknown") if query not in mended_queries(comparison)]:
+    explained = (*mended_queries(comparison), *queries_on_cpu(comparison))
+    if few := [query for query in comparison.queries_judged("unknown") if query not in explained]:
         fact = f"Too few iterations to judge {counted(len(few), 'query', 'queries')}: a verdict needs 2 warm ones a run"
         remedy = f"Record at least {warmup + 2} iterations, and better {warmup + 5}"
-        if comparison.descriptions:
-            remedy = "Record the script 3 times into a folder for each side, and compare the folders"
-            remedy += f". If one query stands for different collects, {LABEL_THE_COLLECTS}"
-        yield Note(f"{fact}. A run with none shows its cold time", remedy=remedy)
+        yield Note("too-few", f"{fact}. A run with none shows its cold time", remedy=remedy)
     if spiky := [row["query"] for row in comparison.rows if row["new_spikes"] > row["base_spikes"]]:
         fact = f"NEW has more spikes than BASE in {queries_text(spiky)}"
-        yield Note(f"{fact}. Such slow iterations are ignored, but could be the change")
-    for query in comparison.queries_judged("unclear")[:MANY_QUERIES]:
-        judged = comparison.judgements[query]
-        if judged.noise and judged.change:
-            remedy = "At this --drift, more iterations will not tell"
-            if enough := judged.noise.iterations_to_show(judged.change):
-                remedy = f"About {enough} warm iterations in each run would tell"
-            yield Note(f"Query {query} is unclear: its change is within the noise", remedy=remedy)
-
-
-PER_COLLECT = "its whole time changed in a way that these times of single collects do not show"
+        yield Note("spikes", f"{fact}. Such slow iterations are in no verdict, but could be the change")
+    if unclear := comparison.queries_judged("unclear"):
+        fact = f"The change of {queries_text(unclear)} is within the noise"
+        yield Note("unclear", fact, remedy="More iterations may tell, unless --drift is as large")
 
 
 def comparison_notes(comparison: Comparison, by: Sequence[str]) -> Iterator[Note]:
@@ -15126,42 +14708,37 @@ def comparison_notes(comparison: Comparison, by: Sequence[str]) -> Iterator[Note
     new = comparison.new.run
     if comparison.different_work:
         fact = f"The runs did different work ({listed(comparison.different_work)})"
-        yield Note(fact, "the verdicts do not say whether the code got better or worse")
-    if gpus := [difference for difference in comparison.differences if difference.name.startswith("gpu")]:
-        yield Note(f"The GPUs differ ({listed(gpus)})", "they could explain a change")
+        yield Note("other-work", fact, "the verdicts do not say whether the code got better or worse")
+    yield from shared_notes([base, new], [side.title for side in comparison.sides], comparison.selection)
     if base.trace and new.trace and len(base.trace.processes) != len(new.trace.processes):
         counts = f"{len(base.trace.processes)} in BASE, {len(new.trace.processes)} in NEW"
-        yield Note(f"The number of processes differs: {counts}")
+        yield Note("other-processes", f"The number of processes differs: {counts}")
     if is_same_recording(base, new):
-        yield Note("BASE and NEW are the same recording")
+        yield Note("same-recording", "BASE and NEW are the same recording")
     for side in comparison.sides:
-        yield from side_notes(comparison, side)
-    if changes := new.collect_changes(base):
-        yield Note(f"The script collected other numbers of times ({listed(changes.values(), 3)})", PER_COLLECT)
+        if absent := [query for query in comparison.judgements if query and query not in side.run.iterations]:
+            yield Note("missing", f"Missing from {side.title}: {queries_text(absent)}")
     shares = [share_between_windows(trace) for trace in comparison.traces]
     if shares and (max(shares) > 0.5 or max(shares) - min(shares) > 2 * comparison.selection.threshold):
         times = [f"{between_text(side.run.trace)} of {side.title}" for side in comparison.sides if side.run.trace]
         fact = f"Time between the iterations is not compared: {', and '.join(times)}"
-        yield Note(f"{fact}. Work may only have moved there", urgent=not comparison.descriptions)
-    yield from (Note(capitalised(phrase)) for phrase in can_tell_collects_apart(comparison))
-    if any(trace.is_whole_capture for trace in comparison.traces):
-        yield Note("Start-up and shut-down are left out: times run from the first operator or GPU work to the last")
+        yield Note("between-windows", f"{fact}. Work may only have moved there", urgent=True)
     if "setup" in by and comparison.traces:
         yield UNSEEN_OPTIONS
     if "cause" in by and base.trace and not any(trace.has_cuda for trace in comparison.traces):
-        yield from gpu_notes(base.trace, comparison.selection, "waiting for the GPU cannot be told from host work")
+        yield from GPU_WAITS(base.trace, comparison.selection)
     for other in comparison.other_work:
         fact = f"The rows leave out {other.new.run.name} ({work_text(other.new.run.setup.work)})"
-        yield Note(fact, remedy=f"Against {other.base.run.name}: {headline(other).removesuffix('.')}")
+        yield Note("other-kind", fact, remedy=f"Against {other.base.run.name}: {headline(other).removesuffix('.')}")
     runs = comparison.runs
     if runs.base_choices and not comparison.other_work:
         for side, choices in zip(comparison.sides, (runs.base_choices, runs.new_choices), strict=True):
             if len(by_work(choices)) > 1:
-                yield Note(f"{side.title}'s file has runs of other work too, which are not judged")
-    yield from comparison.unmatched
+                yield Note("other-kind", f"{side.title}'s file has runs of other work too, which are not judged")
     yield from operator_notes(comparison.selection, *comparison.traces)
     yield from comparison.obstacles(by)
-    yield from iteration_notes(comparison)
+    if not comparison.is_script:
+        yield from iteration_notes(comparison)
 
 
 def moved_text(rows: Sequence[Row], verdict: str) -> Iterator[str]:
@@ -15176,27 +14753,27 @@ def moved_text(rows: Sequence[Row], verdict: str) -> Iterator[str]:
         yield f"{len(moved)} queries are {verdict}: {listed(changes, 6)}."
 
 
-def suite_text(comparison: Comparison) -> Iterator[str]:
-    """A sentence on the suite as a whole, if that moved."""
-    suite = comparison.suite
-    if suite and suite.change and suite.verdict in MOVED_VERDICTS:
-        how = f"{abs(as_percent(suite.change)):.0f}% {'slower' if suite.change > 0 else 'faster'}"
-        yield f"The suite as a whole {'may be' if suite.verdict == 'unclear' else 'is'} {how}."
+def whole_text(comparison: Comparison) -> Iterator[str]:
+    """A sentence on a script's whole time, or on the suite's if that moved. Its percentage is of the total time."""
+    whole = comparison.whole
+    if not whole or not (comparison.is_script or whole.verdict in MOVED_VERDICTS):
+        return
+    totals = comparison.totals
+    direction = "slower" if (whole.change or 0) > 0 else "faster"
+    verdict = {"~": "is about as fast", "unclear": f"may be {direction}"}.get(whole.verdict, f"is {direction}")
+    subject = "The script" if comparison.is_script else "The suite as a whole"
+    yield f"{subject} {verdict}: {times_text(totals)} ({totals['change_pct']:+z.1f}%)."
 
 
 def headline(comparison: Comparison) -> str:
     """The news of a comparison, in a few sentences. A failure comes first."""
-    failures = [f"{capitalised(phrase)}." for phrase in failure_phrases(comparison)]
-    if comparison.different_work:
-        differences = listed(comparison.different_work)
-        return " ".join(
-            [*failures, f"The runs did different work, so neither is a baseline for the other: {differences}."]
-        )
-    sentences = [
-        *moved_text(comparison.rows, "slower"),
-        *moved_text(comparison.rows, "faster"),
-        *suite_text(comparison),
-    ]
+    failed = [f"{capitalised(doubt.fact)}." for doubt in new_failures(comparison)]
+    if work := listed(comparison.different_work):
+        return " ".join([*failed, f"The runs did different work, so neither is a baseline for the other: {work}."])
+    sentences = [*moved_text(comparison.rows, "slower"), *moved_text(comparison.rows, "faster")]
+    if comparison.is_script:
+        return " ".join([*failed, *whole_text(comparison), *sentences])
+    sentences += whole_text(comparison)
     mended = mended_queries(comparison)
     others = {
         f"failed in BASE, and now {'runs' if len(mended) == 1 else 'run'}": mended,
@@ -15205,12 +14782,12 @@ def headline(comparison: Comparison) -> str:
         "ran on one side only": comparison.queries_judged("missing"),
     }
     if not sentences and comparison.queries_judged("~") and not comparison.queries_judged("unclear"):
-        which = "No judged query" if failures or any(others.values()) else "No query"
+        which = "No judged query" if failed or any(others.values()) else "No query"
         sentences.append(f"{which} changed by more than {100 * comparison.selection.threshold:g}%.")
     for what, queries in others.items():
         if queries:
             sentences.append(f"{capitalised(queries_text(queries))} {what}.")
-    return " ".join([*failures, *sentences])
+    return " ".join([*failed, *sentences])
 
 
 def work_text(work: Mapping[str, Value]) -> str:
@@ -15246,16 +14823,20 @@ def setup_lines(comparison: Comparison, *, with_differences: bool = True) -> Ite
 
 def totals_lines(comparison: Comparison) -> Iterator[str]:
     rows = [row for row in comparison.rows if row["change_pct"] is not None]
-    if len(rows) > 1:
-        before = sum(row["base_ns"] for row in rows)
-        after = sum(row["new_ns"] for row in rows)
+    if comparison.is_script:
+        before, after = (script.between_ns for script in comparison.scripts)
+        if before or after:
+            between = from_to(before, after, "ns")
+            yield f"A script is timed from its first collect to its last. Between the collects: {between}."
+    elif len(rows) > 1:
+        totals = comparison.totals
         mean = as_percent(log_mean([row["new_ns"] / row["base_ns"] for row in rows]))
         yield (
-            f"One pass of {len(rows)} queries: {from_to(before, after, 'ns')} ({100 * (after / before - 1):+.1f}%). "
+            f"One pass of {len(rows)} queries: {times_text(totals)} ({totals['change_pct']:+.1f}%). "
             f"Geometric mean of their changes: {mean:+.1f}%."
         )
     threshold = f"{100 * comparison.selection.threshold:g}%"
-    yield f"Times are geometric means of the warm iterations. ~ is a change of under {threshold}."
+    yield f"A query's time is the geometric mean of its warm iterations. ~ is a change of under {threshold}."
 
 
 def likely_range(row: Row) -> str | None:
@@ -15266,21 +14847,10 @@ def verdict_table(comparison: Comparison) -> Table:
     def is_unchanged(row: Row) -> bool:
         return row["verdict"] == "~" and not strategy_and_spill_lines(comparison, row)
 
-    table = Table(
-        frame_of(comparison.rows, COMPARE_KEYS),
-        ["query"],
-        shown=[
-            "query",
-            "base_ns",
-            "new_ns",
-            "change_pct",
-            computed_cell("Likely range", likely_range, "id"),
-            "verdict",
-        ],
-        details=partial(explanation, comparison),
-        brief=True,
-        fold=Fold("unchanged", is_unchanged),
-    )
+    range_cell = computed_cell("Likely range", likely_range, "id")
+    shown: list[str | Cell] = ["query", "base_ns", "new_ns", "change_pct", range_cell, "verdict"]
+    table = Table(frame_of(comparison.rows, COMPARE_KEYS), ["query"], shown=shown, brief=True)
+    table = table._replace(details=partial(explanation, comparison), is_unchanged=is_unchanged)
     if not comparison.descriptions or len(table.rows) <= MANY_QUERIES:
         return table
     most_moved = table.rows.sort(pl.col("verdict") == "~", -pl.col("change_pct").abs())
@@ -15330,17 +14900,9 @@ def changes_table(comparison: Comparison, by: Sequence[str]) -> tuple[Table, str
         return table, "Device time and calls, as means of the warm iterations. The largest change is first."
     rows = rows.select(*keys, *MOVED_KEYS, *WALL_KEYS, operator_verdicts(comparison, rows))
     host = computed_cell("Host", lambda row: row["change_pct"], "change")
-    shown: list[str | Cell] = [
-        *keys,
-        "base_wall_ns",
-        "new_wall_ns",
-        change_cell("wall_change_pct"),
-        "verdict",
-        host,
-        calls,
-    ]
+    wall_times: list[str | Cell] = ["base_wall_ns", "new_wall_ns", change_cell("wall_change_pct"), "verdict"]
     remark = "Means of the warm iterations. Host is the change in time summed over threads, and orders the rows."
-    return table._replace(rows=rows, shown=shown), remark
+    return table._replace(rows=rows, shown=[*keys, *wall_times, host, calls]), remark
 
 
 def compare_view(runs: TwoRuns, selection: Selection, display: Display) -> Document:
@@ -15368,12 +14930,14 @@ def compare_view(runs: TwoRuns, selection: Selection, display: Display) -> Docum
         table = verdict_table(comparison)
         footer = list(totals_lines(comparison))
     table = arranged(table, display)
-    status, gate_text = gate_on(comparison) if selection.gate else (0, "")
-    leads = [Lead(text) for text in (gate_text, headline(comparison)) if text]
+    status, doubts = gate_on(comparison) if selection.gate else (0, [])
+    leads = [Lead(gate_text(status, doubts))] if selection.gate else []
+    leads.append(Lead(headline(comparison)))
     for other in comparison.other_work:
         leads.append(Lead(f"Also, with {work_text(other.new.run.setup.work)}: {headline(other)}"))
     blocks = [*leads, *setup_lines(comparison, with_differences=by != ["setup"]), "", table, *footer]
-    return Document(table, blocks, list(comparison_notes(comparison, by)), status)
+    codes = [doubt.code for doubt in doubts] if selection.gate else None
+    return Document(table, blocks, list(comparison_notes(comparison, by)), status, gate=codes)
 
 
 # ---- trend
@@ -15402,10 +14966,13 @@ class History:
     """The runs of one kind of work, and each selected query's levels in them."""
 
     def __init__(self, group: SameWork, title: str, selection: Selection) -> None:
-        self.runs = group.runs
+        self.is_script = all(run.script for run in group.runs)
+        self.runs = list(map(with_whole_script, group.runs)) if self.is_script else group.runs
         self.title = title
         self.threshold = selection.threshold
         self.selected = picked(selection.query, queries_in(self.runs))
+        if self.is_script and not selection.query:
+            self.selected.insert(0, None)
         histories = (QueryHistory(query, self.runs) for query in self.selected)
         self.queries = {history.query: history for history in histories if history.runs}
 
@@ -15429,7 +14996,7 @@ def work_titles(groups: Sequence[SameWork]) -> list[str]:
 def late_change_notes(history: History) -> Iterator[Note]:
     changes = defaultdict(list)  # by the first run that has them
     for query, levels in history.queries.items():
-        if late := levels.late_change(history.threshold):
+        if late := late_change(levels.levels, max(levels.step_places, default=0), history.threshold):
             first = len(levels.runs) - late.runs
             since = (levels.runs[first].title, levels.changed_at(first))
             changes[since].append(f"{queries_text([query])} ({as_percent(late.change):+.0f}%)")
@@ -15438,30 +15005,21 @@ def late_change_notes(history: History) -> Iterator[Note]:
         if changed:
             fact += f". Changed there: {changed}"
         why = f"A step needs {SHORTEST_STRETCH} runs on each side"
-        yield Note(f"{fact}. {why}", remedy="`cpr compare` can judge it now")
+        yield Note("late-change", f"{fact}. {why}", remedy="`cpr compare` can judge it now")
 
 
 def history_notes(history: History) -> Iterator[Note]:
-    runs = history.runs
     needed = 2 * SHORTEST_STRETCH
-    if without_windows := [run.name for run in runs if None in run.iterations]:
-        fact = f"There are no iterations in {listed(without_windows, 3)}"
-        yield Note(fact, "each has one time, without start-up and shut-down", "See --window")
     long_enough = {query for query, levels in history.queries.items() if len(levels.runs) >= needed}
-    short = [query for query in history.selected if query not in long_enough]
-    if len(runs) < needed:
-        fact = f"A step needs {needed} runs to show, and this history has {len(runs)}"
-        yield Note(fact, remedy="Use `cpr compare` instead")
-    elif short:
-        yield Note(f"Too few runs have a warm iteration of {queries_text(short)}", "no step can be seen there")
-    if failing_runs := [run.title for run in reversed(runs) if not run.failed.keys().isdisjoint(history.selected)]:
-        failed = [query for query in history.selected if any(query in run.failed for run in runs)]
-        yield Note(f"Iterations of {queries_text(failed)} failed in {listed(failing_runs, 3)}", "they are ignored")
-    if len({run.setup.platform["gpu"] for run in runs if "gpu" in run.setup.platform}) > 1:
-        yield Note("The GPUs differ between the runs", "they could explain a step")
+    if len(history.runs) < needed:
+        fact = f"A step needs {needed} runs to show, and this history has {len(history.runs)}"
+        yield Note("too-few-runs", fact, remedy="Use `cpr compare` instead")
+    elif short := [query for query in history.selected if query not in long_enough]:
+        fact = f"Too few runs have a warm iteration of {queries_text(short)}"
+        yield Note("too-few-runs", fact, "no step can be seen there")
     if settings_keep_changing(history.runs):
         fact = "The settings keep changing from run to run"
-        yield Note(fact, "steps and levels mix set-ups", "`cpr sweep` ranks them")
+        yield Note("changing-settings", fact, "steps and levels mix set-ups", "`cpr sweep` ranks them")
     yield from late_change_notes(history)
 
 
@@ -15477,6 +15035,8 @@ def history_table(history: History, steps: Sequence[Row], *, in_order_of_steps: 
     """A sparkline for each query, over those of its steps that are shown."""
     lines: dict[Query, list[str]] = defaultdict(list)
     descriptions = {query: text for run in history.runs for query, text in run.descriptions.items()}
+    if history.is_script:
+        descriptions[None] = "the whole script"
     run_titles = {run.name: run.title for run in history.runs}
     for step in steps:
         lines[step["query"]] += step_lines(step, run_titles[step["run"]])
@@ -15498,14 +15058,14 @@ def history_table(history: History, steps: Sequence[Row], *, in_order_of_steps: 
 def history_footer(history: History, shown: int) -> Iterator[str]:
     if not history.queries:
         return
-    yield "Each time is the median of a run's warm iterations."
+    yield "A query's time is the median of a run's warm iterations."
     if len(history.runs) < 2 * SHORTEST_STRETCH:
         return
     steps = f"{counted(len(history.steps), 'step')} of over {100 * history.threshold:g}%"
     if shown < len(history.steps):
         steps = f"Showing {shown} of {steps}"
     yield f"{steps}. A change is reported once it has lasted {SHORTEST_STRETCH} runs."
-    drift = measured_drift(history.runs, list(history.queries))
+    drift = measured_drift(history.runs, [None] if None in history.queries else list(history.queries))
     if drift is None:
         yield "Too few neighbouring runs have one set-up to measure how much identical runs differ."
     else:
@@ -15528,9 +15088,10 @@ def trend_view(runs: Iterable[Run], selection: Selection, display: Display) -> D
     runs = distinct_runs(runs, selection, notes.append)
     groups = by_work(runs)
     histories = [History(group, title, selection) for group, title in zip(groups, work_titles(groups), strict=True)]
-    notes += unmatched_notes("query", selection.query, queries_in(runs))
+    notes += shared_notes(runs, [run.title for run in runs], selection)
     if len(histories) > 1:
-        notes.append(Note(f"The runs did {len(histories)} kinds of work", "each has a history of its own"))
+        fact = f"The runs did {len(histories)} kinds of work"
+        notes.append(Note("other-work", fact, "each has a history of its own"))
     notes += [note._replace(run=history.title) for history in histories for note in history_notes(history)]
     if "run" in selection.by:
         rows = frame_of((row for history in histories for row in history.levels()), ("query", "run", "median_ns"))
@@ -15645,9 +15206,11 @@ def ranking_table(sweep: Sweep, rows: Mapping[Candidate, Row]) -> Table:
 
     def unless_base(title: str, text: Callable[[Row], str | None], unit: str, key: str = "") -> Cell:
         """A cell that is blank for the base, which alone has a total and no likely range."""
-        return computed_cell(
-            title, lambda row: "" if row["total_ns"] and row["low_pct"] is None else text(row), unit, key
-        )
+
+        def text_or_blank(row: Row) -> str | None:
+            return "" if row["total_ns"] and row["low_pct"] is None else text(row)
+
+        return computed_cell(title, text_or_blank, unit, key)
 
     shown: list[str | Cell] = [
         setup_column(sweep),
@@ -15745,15 +15308,23 @@ def winner_blocks(sweep: Sweep, display: Display) -> Iterator[Block]:
     before = sweep.base.complete_runs[-1].argument
     after = best.complete_runs[-1].argument
     if before and after:
-        were_edited = sweep.base.complete_runs[-1].descriptions != best.complete_runs[-1].descriptions
-        flags = ["--ignore-setup"] if sweep.selection.ignore_setup or were_edited else []
+        flags = ["--ignore-setup"] if sweep.selection.ignore_setup else []
         command = display.suggest("compare", *sweep.selection.as_flags(), *flags, inputs=[before, after])
         yield Shell(command, "For each query's change:")
 
 
+def total_name(sweep: Sweep) -> str:
+    if sweep.is_script:
+        is_whole = not (sweep.selection.query or sweep.selection.warm)
+        return "the time from the first collect to the last" if is_whole else "the time of the selected collects"
+    if sweep.queries == [None]:
+        return "the time without start-up"
+    return f"the sum of the warm medians of {counted(len(sweep.queries), 'query', 'queries')}"
+
+
 def run_noise_text(sweep: Sweep) -> str:
     sigma = f"{sweep.noise.sigma:.1%}"
-    if sweep.noise.sigma == sweep.drift:
+    if sweep.noise.sigma == sweep.noise.drift:
         return f"Identical runs are taken to differ by {sigma}; --drift sets that."
     if sweep.noise.freedom:
         return f"Repeated runs differ by about {sigma}."
@@ -15779,75 +15350,44 @@ def sweep_blocks(sweep: Sweep, title: str, rows: Mapping[Candidate, Row], displa
         return
     if len(base_values) == 2:
         yield from grid_blocks(sweep, *base_values)
-    queries = counted(len(sweep.queries), "query", "queries")
-    if sweep.queries:
-        what = "the time without start-up" if sweep.queries == [None] else f"the sum of the warm medians of {queries}"
-        total = f"Total is {what}, as a geometric mean over the runs."
-        if any(run.run_once - {None} for run in sweep.base.runs):
-            total += " A query that runs once counts with that one time."
-        yield f"{total} {run_noise_text(sweep)}"
+    if sweep.timed:
+        yield f"Total is {total_name(sweep)}, as a geometric mean over the runs. {run_noise_text(sweep)}"
         yield ""
     yield from winner_blocks(sweep, display)
     yield ""
 
 
-def candidate_note(sweep: Sweep, candidate: Candidate) -> Note | None:
-    """Why a set-up has no total, or why some of its runs do not count."""
-    runs = listed((run.name for run in candidate.runs), 3)
-    failing_runs = listed((run.title for run in candidate.runs if run.failed), 3)
-    if candidate.failed:
-        fact = f"{capitalised(queries_text(candidate.failed))} failed in {failing_runs}"
-        return Note(fact, "that set-up has no total and cannot win")
-    if failed_elsewhere := sorted({query for each in candidate.runs for query in each.failed}, key=query_order):
-        return Note(
-            f"{capitalised(queries_text(failed_elsewhere))}, which --query leaves out, failed in {failing_runs}"
-        )
-    if not sweep.queries and candidate.queries_run():
-        return None  # the set-ups have no query in common, which another note says
-    if not candidate.totals:
-        fact = f"Not every query has a warm iteration in {runs}"
-        return Note(fact, "that set-up has no total", "Record at least 2 iterations")
-    partial_runs = [run.name for run in candidate.runs if not run.samples.keys() >= set(sweep.queries)]
-    return Note(f"Left out: {listed(partial_runs, 3)}, which did not run every query") if partial_runs else None
-
-
 def sweep_notes(sweep: Sweep) -> Iterator[Note]:
-    yield from filter(None, (candidate_note(sweep, candidate) for candidate in sweep.candidates))
-    if left_out := [query for query in sweep.selected if query not in sweep.queries]:
+    finished = [run for candidate in sweep.candidates if not candidate.failed for run in candidate.runs]
+    if sweep.queries and (lacking := [run.name for run in finished if not run.totals(sweep.queries)]):
+        fact = f"Not every query has a warm iteration in {listed(lacking, 3)}"
+        yield Note("partial-run", fact, "there is no total from there", "Record at least 2 iterations of each")
+    left_out = [query for query in sweep.selected if query not in sweep.queries]
+    if left_out and not sweep.is_script:
         fact = f"Not every set-up ran {queries_text(left_out)}"
-        yield Note(f"{fact}. The totals cover only the queries that all ran, so check the best set-up on the rest")
+        yield Note("missing", fact, "the totals cover only the queries that all ran", "Check the best on the rest")
     if not all(run.logged for candidate in sweep.candidates for run in candidate.runs) and LABEL not in sweep.names:
         yield UNSEEN_OPTIONS
-    for candidate in sweep.timed:
-        if changes := candidate.runs[0].collect_changes(sweep.base.runs[0]):
-            fact = f"{candidate.runs[0].name} collected other numbers of times ({listed(changes.values(), 3)})"
-            yield Note(fact, PER_COLLECT)
     if sweep.base is not sweep.asked_base:
-        yield Note("The base set-up has no total", f"changes are against that of {sweep.base.runs[0].title}")
+        effect = f"changes are against that of {sweep.base.runs[0].title}"
+        yield Note("other-base", "The base set-up has no total", effect)
 
 
-class SweepRuns(NamedTuple):
-    runs: Iterable[Run]
-    base: Run | None
-
-
-def sweep_view(inputs: SweepRuns, selection: Selection, display: Display) -> Document:
+def sweep_view(inputs: tuple[Iterable[Run], Run | None], selection: Selection, display: Display) -> Document:
     notes: list[Note] = []
-    runs = distinct_runs(inputs.runs, selection, notes.append)
-    base = None
-    if inputs.base:
-        base = next((run for run in runs if run.identity == inputs.base.identity), None)
-        if base is None:
-            base = without_trace(inputs.base, selection)
-            runs.insert(0, base)
+    given_runs, given_base = inputs
+    runs = distinct_runs(given_runs, selection, notes.append)
+    if given_base and all(run.identity != given_base.identity for run in runs):
+        runs.insert(0, without_trace(given_base, selection))
+    base = next((run for run in runs if given_base and run.identity == given_base.identity), None)
     queries = queries_in(runs)
     if selection.query and not picked(selection.query, queries):
         raise CprError(f"no run has query {','.join(selection.query)}; choose --query from {listed(queries, 30)}")
-    notes += unmatched_notes("query", selection.query, queries)
+    notes += shared_notes(runs, [run.title for run in runs], selection)
     groups = [SameWork({}, runs)] if selection.ignore_setup else by_work(runs)
     if len(groups) > 1:
         fact = f"The runs did different work ({listed(varying_names([group.work for group in groups]))})"
-        notes.append(Note(fact, "each kind is ranked on its own", "--ignore-setup ranks them together"))
+        notes.append(Note("other-work", fact, "each kind is ranked on its own", "--ignore-setup ranks them together"))
     names, sweeps = sweeps_of(groups, base, selection)
     titles = work_titles(groups)
     titled = list(zip(sweeps, titles, strict=True))
@@ -15914,9 +15454,8 @@ def plan_table(rows: pl.DataFrame) -> Table:
     if rows["wait_ns"].sum() >= 0.01 * max(int(rows["wall_time_ns"].sum()), 1):
         times.append("wait_ns")
     cost = "device_time_ns" if rows["device_time_ns"].sum() else "wall_time_ns"
-    return Table(
-        rows, ("query", "node"), PLAN_COLUMNS, shown=[computed_cell("Node", node_text), "rows", *times], bar=[cost]
-    )
+    shown: list[str | Cell] = [computed_cell("Node", node_text), "rows", *times]
+    return Table(rows, ("query", "node"), PLAN_COLUMNS, shown=shown, bar=[cost])
 
 
 def plan_tree_table(rows: pl.DataFrame, plan: Mapping[str, PlanNode]) -> Table:
@@ -15936,21 +15475,23 @@ def plan_tree_table(rows: pl.DataFrame, plan: Mapping[str, PlanNode]) -> Table:
 def plan_notes(plans: Plans, samples: pl.DataFrame, latest: QueryPlans) -> Iterator[Note]:
     trace = plans.trace
     if lacking := [query for query, plan in latest.by_query.items() if not plan]:
-        yield Note(f"No plan was logged for {queries_text(lacking)}")
+        yield Note("no-plan", f"No plan was logged for {queries_text(lacking)}")
     if len(others := samples.filter(~in_windows(latest.windows))):
-        yield Note(f"Left out: {windows_text(trace, others)}, whose plan is not that of the last iteration")
+        fact = f"Left out: {windows_text(trace, others)}, whose plan is not that of the last iteration"
+        yield Note("other-plan", fact)
     ranges = among(plans.operators, latest.windows)
     if len(nodeless := ranges.filter(pl.col("node").is_null())):
         labels = listed(ranked(summed(nodeless, ["operator"], [HOST_TIME]), HOST_TIME.key)["operator"], 3)
-        yield Note(f"{len(nodeless):,} of {counted(len(ranges), 'operator range')} found no node: {labels}")
+        yield Note("no-node", f"{len(nodeless):,} of {counted(len(ranges), 'operator range')} found no node: {labels}")
     ids = among(plans.other_ranks_ids, latest.windows)["plan_id"]
     if types := sorted({node.removeprefix(AMBIGUOUS) for node in ids if node.startswith(AMBIGUOUS)}):
         fact = f"Only rank 0 logs its plan, and some {listed(types)} nodes of the other ranks cannot be told apart"
-        yield Note(fact, "their time has a row of its own. Nodes of those types show too little time, and no rows")
+        effect = "their time has a row of its own. Nodes of those types show too little time, and no rows"
+        yield Note("alike-nodes", fact, effect)
 
 
-def plan_view(recording: Recording, selection: Selection, display: Display) -> Document:
-    trace, results = recording
+def plan_view(trace: Trace, selection: Selection, display: Display) -> Document:
+    results = trace.results
     assert results is not None  # --results is required
     if results.why_no_plans:
         raise CprError(results.why_no_plans)
@@ -15979,88 +15520,81 @@ def plan_view(recording: Recording, selection: Selection, display: Display) -> D
 # ---- html: the other views, on one page
 
 
-def window_tables(trace: Trace, selection: Selection) -> Iterator[tuple[str, Table]]:
-    """The tables of one selected window, each with its title."""
+PAGE_PROGRAM = "uv run cpr.py"  # its reader may have nothing installed, and another path to the file
+PAGE_ROWS = 12  # of a long list
+
+
+def window_tables(trace: Trace, selection: Selection) -> Iterator[tuple[str, Table, Iterable[str]]]:
+    """The tables of one selected window, each with its title and its remarks."""
     if not domain_trouble(trace):
         operators = summary_table(trace, selection)
         if not trace.has_cuda:  # an unknown device time is 0 in these rows
             operators = operators._replace(shown=[key for key in OPERATOR_KEYS if not key.startswith("device")])
         operators = operators._replace(heading=None, bar=[HOST_TIME.key])
-        yield "Operators", sorted_table(operators, sort_order(operators, HOST_TIME.key))
+        yield "Operators", sorted_table(operators, sort_order(operators, HOST_TIME.key)), [TOTAL_WALL]
     by = ("operator", "functor")
-    yield "Kernels", kernel_table(trace, selection, kernel_sums(trace, selection, by), by)
-    yield "CUDA calls", api_table(trace, selection, ("operator", "kind", "function"))
-    yield "I/O", io_table(trace, selection, ["file"])
+    yield "Kernels", kernel_table(trace, selection, kernel_sums(trace, selection, by), by), ()
+    yield "CUDA calls", api_table(trace, selection, ("operator", "kind", "function")), ()
+    yield "I/O", io_table(trace, selection, ["file"]), ()
     if trace.recorded(ALLOCATIONS):
-        yield "Memory", holder_table(trace, selection, memory_use(trace, trace.select(selection)))
+        peaks = memory_use(trace, trace.select(selection))
+        sizes = peaks.select("peak_bytes", *POOL).rows()
+        remarks = [f"The peak of {kind} memory on GPU {device} is {size_text(size)}." for size, device, kind in sizes]
+        yield "Memory", holder_table(trace, selection, peaks), remarks
 
 
-PAGE_PROGRAM = "uv run cpr.py"  # its reader may have nothing installed, and another path to the file
-FINDINGS_WITH_GAINS = 3  # each costs a replay
+def rank_blocks(trace: Trace, windows: pl.DataFrame) -> Iterator[Block]:
+    """If a query has several ranks: each one's mean time in some of its windows, and which is the slowest."""
+    rows = rank_times(trace, windows)
+    custom = [Column("duration_ns", "Iteration", "ns", ""), Column(WALL_TIME.key, "In operators", "ns", "")]
+    if len(rows) > 1:
+        slowest = f"Process {rows['process'][0]} is the slowest. These are means over {iterations_text(windows)}."
+        yield Section("Ranks", [Table(rows, ["process"], custom, bar=[WALL_TIME.key]), slowest])
 
 
-def advised_work(case: Case) -> dict[str, Change]:
-    """If a case's advice is about one kernel only: its name in words, and that kernel twice as fast."""
-    advice = advice_on(case)
-    if not advice or not advice.kernel:
-        return {}
-    rows = spoken_kernels(case.run.trace)["name"].eq_missing(advice.kernel).arg_true().to_list()
-    return {f"the kernel {advice.kernel}": Change(2, kernels=rows)}
+def for_a_reader(display: Display) -> Display:
+    """How to suggest commands to someone who has cpr.py and the reports in one folder."""
+    files = {flag: Path(path).name for flag, path in display.carried.items() if flag in ("--results", "--sqlite")}
+    inputs = tuple(os.path.basename(os.path.abspath(typed_path(name))) for name in display.inputs)
+    return Display(program=PAGE_PROGRAM, inputs=inputs, carried={**display.carried, **files})
 
 
 class Page:
     """The parts of a page. Each analysis runs once, and each query's section takes its own rows."""
 
-    def __init__(self, recording: Recording, base: Run | None, selection: Selection, display: Display) -> None:
-        self.trace = recording.trace
-        self.results = recording.results
+    def __init__(self, trace: Trace, base: Run | None, selection: Selection, display: Display) -> None:
+        self.trace = trace
         self.selection = selection
-        self.display = display._replace(sort=None, limit=None, program=PAGE_PROGRAM)
-        self.diagnosis = Diagnosis(self.trace, self.results, selection, self.display)
-        self.cases = cases_that_matter(self.diagnosis.cases(["cause"]), working_ns(self.diagnosis))
-        self.findings = findings_of(self.cases, working_ns(self.diagnosis))
-        self.first_step = next(iter(self.findings), None)
-        self.paths: dict[tuple[object, ...], pl.DataFrame] = {}
-        if self.findings:
-            self.paths = thinned_paths(self.trace, self.diagnosis.windows).partition_by("window", as_dict=True)
-        self.comparison = None
-        if base:
-            new = run_of_trace(self.trace, selection, self.trace.name)
-            if self.results:
-                new = new._replace(setup=self.results.setup, failed=new.failed | self.results.exceptions)
-            self.comparison = Comparison(TwoRuns(base, new), selection._replace(iteration=()))
-        self.queries = queries_view(self.trace, selection, self.display)
+        self.display = for_a_reader(display)
+        self.diagnosis = Diagnosis(trace, selection, self.display)
+        self.queries = queries_view(trace, selection, self.display)
+        self.notes = run_notes(trace)
+        self.notes += caveats(trace, selection._replace(detail=True), (*FINDINGS_REST_ON, *QUERIES_REST_ON))
+        self.notes += [*prediction_notes(self.diagnosis.model, selection, self.diagnosis.windows), *self.queries.notes]
+        self.comparison: Comparison | None = None
+        self.moved_queries: dict[Query, Row] = {}  # their rows of the comparison
+        self.change_tables: dict[str, tuple[Table, str]] = {}
         self.plan_tables: dict[Query, Table] = {}
-        self.notes = [*run_notes(self.trace), *caveats(self.trace, selection, (*FINDINGS_REST_ON, *QUERIES_REST_ON))]
-        self.notes += [*diagnosis_notes(self.diagnosis), *self.queries.notes]
-        if self.comparison:
-            self.notes += comparison_notes(self.comparison, ())
-        if self.results:
-            self.add_plans(self.results)
-        if self.findings and can_predict(self.trace, self.diagnosis.windows):
-            self.add_gains()
+        if base:
+            self.add_comparison(base)
+        if trace.results:
+            self.add_plans(trace.results)
+        if trace.recorded(ALLOCATIONS):
+            self.notes += memory_notes(trace, memory_use(trace, trace.select(selection)))
 
-    def add_gains(self) -> None:
-        """Give the first findings their gain at twice the speed, and the `first_step` that of the work it is about."""
-        windows = self.diagnosis.windows
-        cases = [case for case in self.cases[:FINDINGS_WITH_GAINS] if case.critical_ns]
-        works = {work_title(Selection(cause=case.cause)): Change(2, causes=[case.cause]) for case in cases}
-        first_work = advised_work(self.cases[0])
-        works |= first_work
-        rows = gains(self.trace, windows, list(works.values()), [], asker="html").to_dicts()
-        self.notes += replay_error_notes(rows)
-        subject = pass_name(self.trace, windows)
-        sentences = {title: gain_sentence(row, title, subject) for title, row in zip(works, rows, strict=True)}
-        for place, case in enumerate(self.cases):
-            gain = sentences.get(work_title(Selection(cause=case.cause)), "")
-            self.findings[place] = self.findings[place]._replace(twice_as_fast=gain)
-        self.first_step = self.findings[0]
-        for title in first_work:
-            self.first_step = self.first_step._replace(twice_as_fast=sentences[title])
+    def add_comparison(self, base: Run) -> None:
+        new = run_of_trace(self.trace, self.selection, self.trace.name)
+        if results := self.trace.results:
+            new = new._replace(setup=results.setup, failed=new.failed | results.exceptions)
+        self.comparison = Comparison(TwoRuns(base, new), self.selection._replace(iteration=()))
+        self.notes += comparison_notes(self.comparison, ())
+        if not self.comparison.different_work:
+            self.moved_queries = {row["query"]: row for row in self.comparison.rows if row["verdict"] in MOVED_VERDICTS}
+            self.change_tables = {key: changes_table(self.comparison, [key]) for key in ("operator", "kernel")}
 
     def add_plans(self, results: Results) -> None:
         if results.why_no_plans:
-            self.notes.append(Note(f"There are no plans: {results.why_no_plans}"))
+            self.notes.append(Note("no-plan", f"There are no plans: {results.why_no_plans}"))
             return
         plans = Plans(self.trace, results)
         samples = measured_windows(self.trace, self.selection)
@@ -16073,47 +15607,40 @@ class Page:
         """Each fact once, though the views give it different effects. The comparison calls this run NEW."""
         by_fact: dict[tuple[str, str], Note] = {}
         for note in self.notes:
-            by_fact.setdefault((note.fact, "" if note.run == "NEW" else note.run), note)
+            by_fact.setdefault((note.fact, "" if note.run.endswith("NEW") else note.run), note)
         return list(by_fact.values())
 
+    @cached_property
     def failed_queries(self) -> dict[Query, str]:
         """For each query that failed, `failed`, with the class of its exception if that is known."""
-        exceptions = self.results.exceptions if self.results else {}
+        exceptions = self.trace.results.exceptions if self.trace.results else {}
         queries = self.queries.data.rows.filter(pl.col("failed") > 0)["query"]
         return {query: f"failed ({exceptions[query]})" if exceptions.get(query) else "failed" for query in queries}
 
-    def overview(self) -> Overview:
-        """The news, and what to fix first. A change from the base stands alone, as the reader came for that."""
-        overview = Overview(len(self.distinct_notes()))
-        failed = self.failed_queries()
-        if failed:
-            first, *others = failed
-            news = f"{capitalised(queries_text(list(failed)))} {'failed' if others else failed[first]}."
-            overview = overview._replace(news=news, query=first)
-        if comparison := self.comparison:
-            overview = overview._replace(news=headline(comparison))
-            if not comparison.different_work:
-                row = comparison.largest_change()
-                overview = overview._replace(explanation=list(self.change_sentences(comparison, row)))
-                if failed:
-                    return overview
-                if row:
-                    return overview._replace(query=row["query"])
-        if not self.first_step:
+    def change_overview(self, comparison: Comparison, overview: Overview) -> Overview:
+        """The query that got slower by most, or else faster, stands alone, as the reader came for that."""
+        overview = overview._replace(news=headline(comparison))
+        moved = [row for row in self.moved_queries.values() if row["verdict"] != "unclear"]
+        if not moved:
             return overview
-        limit = limit_text(self.diagnosis, of_what=f"the {time_text(working_ns(self.diagnosis))} of work")
-        if is_mostly_startup(self.diagnosis):
-            limit = f"Start-up and shut-down take most of the capture. {limit}"
-        return overview._replace(limit=limit, finding=self.first_step)
-
-    @staticmethod
-    def change_sentences(comparison: Comparison, row: Row | None) -> Iterator[str]:
-        """What explains the row of the query that changed most, and how the set-up changed."""
-        if row:
-            yield f"Query {row['query']}: {times_text(row)}."
-            yield from (f"{sentence(line)}." for line in explanation(comparison, row)[:3])
+        row = max(moved, key=lambda row: (row["verdict"] == "slower", abs(row["change_pct"])))
+        lines = [f"the likely range of query {row['query']}'s change is {likely_range(row)}"]
+        lines += explanation(comparison, row)[:3]
         if comparison.differences:
-            yield f"The set-up changed: {listed(comparison.differences, 3)}."
+            lines.append(f"the set-up changed: {listed(comparison.differences, 3)}")
+        return overview._replace(blocks=list(map(sentence, lines)), query=row["query"], is_bad=row["change_pct"] > 0)
+
+    def overview(self) -> Overview:
+        """The news, and the screen of `diagnose`."""
+        overview = Overview(len(self.distinct_notes()), list(screen_blocks(self.diagnosis)))
+        if self.comparison:
+            overview = self.change_overview(self.comparison, overview)
+        if not self.failed_queries:
+            return overview
+        (first, trouble), *others = self.failed_queries.items()
+        news = f"{capitalised(queries_text(self.failed_queries))} {'failed' if others else trouble}."
+        why = "" if self.trace.results else "With `--results FILE`, the runner's results file, this page says why."
+        return overview._replace(news=overview.news or news, query=first, is_bad=True, blocks=[why, *overview.blocks])
 
     def run_text(self) -> str:
         trace = self.trace
@@ -16125,77 +15652,82 @@ class Page:
             parts.append(f"operators from the NVTX domain {trace.rules.domain}")
         return " · ".join(parts)
 
-    def diagnosis_blocks(self) -> Iterator[Block]:
-        if not self.findings:
-            yield NOTHING_TO_DIAGNOSE
-            return
-        yield from diagnosis_leads(self.diagnosis)
-        yield from self.findings
-        if (count := len(cases_to_show(self.diagnosis, ["cause"]))) > len(self.findings):
-            command = self.display.suggest("diagnose", *self.selection.as_flags(), "--limit", count)
-            yield Shell(command, f"Showing {len(self.findings)} of {count} findings. For all:")
-        yield from diagnosis_footer(self.diagnosis, self.cases, for_others=True)
+    @cached_property
+    def linked_causes(self) -> list[tuple[Query, str]]:
+        """The query and the cause to which each of the page's own findings links."""
+        return [(action.case.row["critical_query"], action.case.cause) for action in mattering_actions(self.diagnosis)]
 
-    def query_findings(self, query: Query, windows: pl.DataFrame) -> list[Finding]:
-        """The first few findings of one query, and those that the page's own findings link to."""
-        cases = [case for case in self.diagnosis.cases(["cause", "query"]) if case.row["query"] == query]
-        whole = pass_time(among(self.diagnosis.windows, windows))
-        causes = {case.cause for case in cases_that_matter(cases, whole)[:3]}
-        causes |= {finding.cause for finding in self.findings if finding.query == query}
-        chosen = [case for case in cases if case.cause in causes]
-        return [finding_of(case, whole)._replace(title=case_title(case, with_query=False)) for case in chosen]
+    @cached_property
+    def query_cases(self) -> list[Case]:
+        """The causes of each query that has a section, the longest on its path first."""
+        by = ["cause", "query"]
+        rows = ranked(self.diagnosis.critical_times(by), "critical_ns")
+        return self.diagnosis.cases(rows.filter(pl.col("query").is_in(self.detailed_queries)), by)
 
-    def change_blocks(self, query: Query) -> tuple[list[str], list[Block]]:
-        """How a query changed from the base: a few words for its title, and its blocks. Nothing if it did not."""
-        if not self.comparison or self.comparison.different_work:
-            return [], []
-        moved = {row["query"]: row for row in self.comparison.rows if row["verdict"] in MOVED_VERDICTS}
-        if query not in moved:
-            return [], []
-        row = moved[query]
-        words = f"{row['verdict']}, {row['change_pct']:+.0f}%"
-        lead = Lead(f"Against the base: {words} ({times_text(row)}, as geometric means).")
-        return [words], [lead, *(f"{sentence(line)}." for line in explanation(self.comparison, row))]
+    def query_findings(self, query: Query) -> list[Finding]:
+        """The first few causes of one query, and those that are linked to."""
+        cases = [case for case in self.query_cases if case.row["query"] == query]
+        whole_ns = sum(case.critical_ns for case in cases)
+        first = [case.cause for case in cases[:ACTIONS_SHOWN] if case.critical_ns >= MATTERS * whole_ns]
+        shown = [case for case in cases if case.cause in first or (query, case.cause) in self.linked_causes]
+        return [cause_finding(case, whole_ns, case.evidence()) for case in shown]
+
+    def change_blocks(self, comparison: Comparison, row: Row) -> Iterator[Block]:
+        """How a query changed from the base, with its operators and kernels beside the base's."""
+        yield Lead(f"Against the base: {row['verdict']}, {times_text(row)} ({likely_range(row)}).")
+        yield from map(sentence, explanation(comparison, row))
+        for key, (table, remark) in self.change_tables.items():
+            rows = table.rows.filter(pl.col("query").eq_missing(row["query"]))
+            if len(rows):
+                shown = [item for item in table.shown if item != "query"]
+                cut = table._replace(rows=rows.head(PAGE_ROWS), matched=len(rows), shown=shown, keys=[key])
+                rest = f"The other {len(rows) - PAGE_ROWS:,} moved less." if len(rows) > PAGE_ROWS else ""
+                yield Section(f"{capitalised(key)}s against the base", [cut, remark, rest])
+
+    def timeline(self, window: Row, selection: Selection) -> Iterator[Block]:
+        spans = window_spans(self.trace, window["window"])
+        model = self.diagnosis.model
+        if len(its_spans := model.spans.filter(window=window["window"])):
+            spans = with_path(spans, thinned_paths(self.trace, model=model).join(its_spans, on="span", how="semi"))
+        title = window_name(window["query"], window["iteration"])
+        command = self.display.suggest("timeline", *selection.as_flags(), "--path")
+        more = Shell(command, "For each step of its path, or with `--format perfetto` every span:")
+        if len(spans):
+            yield Section("Timeline", [Chart(title, *window_bounds(self.trace, window["window"]), spans), more])
 
     def window_blocks(self, window: Row, among_how_many: int) -> Iterator[Block]:
         """The timeline and the tables of one iteration. A page's size must not follow the events."""
         iteration = f"iteration {window['iteration']}"
         if not window["sound"]:
-            yield Lead(
-                f"The figures below are no result: they show {iteration} up to where it failed or was cut short."
-            )
+            yield Lead(f"The figures below are no result: they show {iteration} up to where it failed or was cut.")
         elif among_how_many > 1:
-            duration = time_text(window["duration_ns"])
-            yield f"From here on, figures are of {iteration} ({duration}), the nearest to the median."
-        bounds = Bounds(window["start"], window["end"])
-        spans = window_spans(self.trace, bounds, with_memory=has_memory_lanes(self.trace))
-        if (window["window"],) in self.paths:
-            spans = with_path(spans, self.paths[window["window"],])
-        if len(spans):
-            yield Section("Timeline", [Chart(window_name(window["query"], window["iteration"]), *bounds, spans)])
-        for title, table in window_tables(self.trace, only_window(self.trace, self.selection, window)):
+            time = time_text(window["duration_ns"])
+            yield f"From here on, figures are of {iteration} ({time}), the nearest to the median."
+        selection = only_window(self.trace, self.selection, window)
+        yield from self.timeline(window, selection)
+        for title, table, remarks in window_tables(self.trace, selection):
             if len(table.rows):
-                yield Section(title, [table, *total_wall_lines(table)])
+                yield Section(title, [table, *remarks])
 
     def query_section(self, windows: pl.DataFrame) -> QuerySection:
         samples = windows.filter("measured") if windows["measured"].any() else windows
-        trusted = among(samples, self.diagnosis.windows)
-        middle = median_windows(trusted if len(trusted) else samples).row(0, named=True)
+        has_path = in_windows(self.diagnosis.model.replayed.drop_nulls("window"))
+        distance = (pl.col("duration_ns") - pl.median("duration_ns")).abs()
+        middle = samples.sort(~has_path, distance, -pl.col("duration_ns"), maintain_order=True).row(0, named=True)
         query = middle["query"]
-        trouble = self.failed_queries().get(query, "" if middle["sound"] else "cut short")
-        if not middle["sound"]:
-            summary = []
-        elif len(samples) > 1:
-            summary = [f"median {time_text(warm_median(samples['duration_ns'].to_list()))}"]
-        else:
-            summary = [time_text(middle["duration_ns"])]
-        if middle["description"]:
-            summary.insert(0, short_description(middle["description"]))
-        change_words, blocks = self.change_blocks(query)
-        summary += change_words
-        if len(self.diagnosis.queries) > 1 and (findings := self.query_findings(query, windows)):
+        trouble = self.failed_queries.get(query, "" if middle["sound"] else "cut short")
+        summary = [short_description(middle["description"])] if middle["description"] else []
+        if middle["sound"]:
+            median = time_text(warm_median(samples["duration_ns"].to_list()))
+            summary.append(f"median {median}" if len(samples) > 1 else median)
+        blocks: list[Block] = []
+        if self.comparison and (row := self.moved_queries.get(query)):
+            summary.append(f"{row['verdict']}, {row['change_pct']:+.0f}%")
+            blocks += self.change_blocks(self.comparison, row)
+        if len(self.diagnosis.queries) > 1 and (findings := self.query_findings(query)):
             blocks.append(Section("Findings", findings))
-            summary += [f"top finding: {finding.title}" for finding in findings[:1]]
+            summary.append(f"top finding: {CAUSES[findings[0].cause].title}")
+        blocks += rank_blocks(self.trace, samples)
         if query in self.plan_tables:
             blocks.append(Section("Plan", [self.plan_tables[query], f"Means over {iterations_text(samples)}."]))
         blocks += self.window_blocks(middle, len(samples))
@@ -16205,45 +15737,38 @@ class Page:
             notes = []  # they are the page's own
         return QuerySection(query, " · ".join(summary), blocks, notes, trouble)
 
+    @cached_property
     def detailed_queries(self) -> list[Query]:
-        """The queries that get a section: those of the findings, those that failed or changed, and the slowest."""
-        rows = self.queries.data.rows
-        changes = [row for row in self.comparison.rows if row["verdict"] in MOVED_VERDICTS] if self.comparison else []
-        in_order = [
-            *(finding.query for finding in self.findings),
-            *(row["query"] for row in sorted(changes, key=lambda row: -row["change_pct"])),
-            *rows.filter(pl.col("failed") > 0)["query"],
-            *ranked(rows, "median_ns")["query"],
-        ]
-        return unique(in_order)[:MANY_QUERIES]
+        """The queries that get a section: those of the findings, those that changed or failed, and the slowest."""
+        linked = [query for query, _ in self.linked_causes]
+        moved = sorted(self.moved_queries, key=lambda query: -self.moved_queries[query]["change_pct"])
+        slowest = ranked(self.queries.data.rows, "total_ns")["query"]
+        return unique(filter(None, [*linked, *moved, *self.failed_queries, *slowest]))[:MANY_QUERIES]
+
+    def query_sections(self) -> Iterator[Block]:
+        windows = self.trace.select(self.selection)
+        has_a_section = pl.col("query").is_in(self.detailed_queries).fill_null(True)
+        yield from map(self.query_section, windows.filter(has_a_section).partition_by("query"))
+        if others := unique(windows.filter(~has_a_section)["query"]):
+            command = self.display.suggest("html", "--query", others[0], "-o", "one-query.html")
+            yield Shell(command, f"{counted(len(others), 'query has', 'queries have')} only a row above. For one:")
 
     def blocks(self) -> Iterator[Block]:
-        yield self.run_text()
-        yield self.overview()
+        overview = self.overview()
+        yield from (self.run_text(), overview)
         if notes := self.distinct_notes():
             yield Section("What cannot be trusted", [], notes)
         if comparison := self.comparison:
             lines: list[Block] = [Lead(headline(comparison)), *setup_lines(comparison)]
             yield Section("What changed", [*lines, verdict_table(comparison), *totals_lines(comparison)])
-        yield Section("What to fix first", list(self.diagnosis_blocks()))
+        if self.diagnosis.causes:
+            is_above = any(isinstance(block, Lead) for block in overview.blocks)
+            screen = () if is_above else screen_blocks(self.diagnosis)
+            yield Section("What to fix first", [*screen, *detail_blocks(self.diagnosis)])
         without_suggestions = [block for block in self.queries.blocks if not isinstance(block, Shell)]
         yield Section("Queries" if self.trace.windows else "Where the time went", without_suggestions)
-        windows = self.trace.select(self.selection)
-        by_query = windows.filter(pl.col("query").is_in(self.detailed_queries()).fill_null(True)).partition_by("query")
-        details: list[Block] = [self.query_section(query_windows) for query_windows in by_query]
-        if others := unique(windows.filter(~pl.col("query").is_in(self.detailed_queries()))["query"]):
-            command = self.display.suggest("html", "--query", others[0], "-o", "one-query.html")
-            purpose = f"{counted(len(others), 'query has', 'queries have')} only a row above. For one of them:"
-            details.append(Shell(command, purpose))
-        yield Section("In detail", details)
+        yield Section("In detail", list(self.query_sections()))
         yield "The commands on this page run wherever uv is installed, in a folder that has cpr.py and the report."
-
-
-def page_view(recording: Recording, base: Run | None, selection: Selection, display: Display) -> Document:
-    page = Page(recording, base, selection, display)
-    if recording.trace.recorded(ALLOCATIONS):
-        page.notes += memory_notes(page.trace, memory_use(page.trace, page.trace.select(selection)))
-    return Document(page.queries.data, [Section(page.trace.name, list(page.blocks()))], page.distinct_notes())
 
 
 # ==== Nsight Compute ==================================================================================================
@@ -16569,15 +16094,15 @@ class Profile(CachedTables):
 
 INSPECT_KEYS = (*INFO_KEYS, "unit", "scope", "speedup_pct", "message")
 NCU_COMPARE_KEYS = keys_of("kernel new_kernel base_launch new_launch counter base new change_pct unit")
-NO_ESTIMATES = Note("No rule estimates a speed-up here", remedy="Record with `--set full` and a recent ncu")
+NO_ESTIMATES = Note(
+    "no-estimate", "No rule estimates a speed-up here", remedy="Record with `--set full` and a recent ncu"
+)
 
 
 def operator_of(stack: Iterable[Sequence[str]], operator_domain: str) -> str | None:
     """The innermost operator in a launch's NVTX stack."""
     labels = [label for domain, label in stack if domain == operator_domain and label not in DEFAULT_EXCLUDE]
-    operators = [
-        label for label in labels if not (re.match(WINDOW_LABEL, label) or re.match(KNOWN_WRAPPER_LABEL, label))
-    ]
+    operators = [label for label in labels if not re.match(f"{WINDOW_LABEL}|{KNOWN_WRAPPER_LABEL}", label)]
     return operators[-1] if operators else None
 
 
@@ -16608,7 +16133,8 @@ def one_launch(profile: Profile, selection: LaunchSelection, tell: Tell) -> int:
         raise CprError("no launch passes the filters; `cpr ncu launches` lists them all")
     launch, kernel = rows.select("launch", "kernel").row(0)
     if len(rows) > 1:
-        tell(Note(f"Launch {launch} ({kernel}) is the longest of {len(rows)}", remedy="Choose with --launch"))
+        fact = f"Launch {launch} ({kernel}) is the longest of {len(rows)}"
+        tell(Note("one-of-many", fact, remedy="Choose with --launch"))
     return int(launch)
 
 
@@ -16625,7 +16151,7 @@ def counters_in(profile: Profile, names: Sequence[str], globs: str, tell: Tell, 
             fact = f"{profile.source.name} has no metric '{wanted}'"
             if not counters:
                 raise CprError(f"{fact}; {remedy or how_to_collect(wanted)}")
-            tell(Note(fact, remedy=capitalised(remedy or how_to_collect(wanted))))
+            tell(Note("no-counter", fact, remedy=capitalised(remedy or how_to_collect(wanted))))
     return counters
 
 
@@ -16633,7 +16159,7 @@ def missing_headlines(keys: Sequence[str]) -> list[Note]:
     if not keys:
         return []
     metrics = ",".join(HEADLINES[key] for key in keys)
-    return [Note(f"Missing: {listed(keys)}", remedy=capitalised(how_to_collect(metrics)))]
+    return [Note("no-counter", f"Missing: {listed(keys)}", remedy=capitalised(how_to_collect(metrics)))]
 
 
 def no_workloads_note(workload: str, others: int) -> Note:
@@ -16642,7 +16168,7 @@ def no_workloads_note(workload: str, others: int) -> Note:
         remedies.append(f"ncu records them with {flag}")
     if others:
         remedies.append(f"`cpr ncu summary` counts the {counted(others, 'other workload')}")
-    return Note(f"No {workload} workloads match", remedy=". ".join(remedies))
+    return Note("unmatched", f"No {workload} workloads match", remedy=". ".join(remedies))
 
 
 def ncu_launches_view(
@@ -16654,7 +16180,8 @@ def ncu_launches_view(
     if not len(rows):
         notes.append(no_workloads_note(workload, len(all_workloads)))
     elif not rows["nvtx"].count():
-        notes.append(Note("No launch has NVTX ranges", "operators are unknown", "Record with `ncu --nvtx`"))
+        fact = "No launch has NVTX ranges"
+        notes.append(Note("no-ranges", fact, "operators are unknown", "Record with `ncu --nvtx`"))
     if_known = keys_of("occupancy_pct sm_pct memory_pct top_rule grid block registers nvtx operator")
     shown = ["launch", "kernel", "duration_ns", *(key for key in if_known if rows[key].count())]
     return listing(Table(rows, ["launch"], shown=shown, default_limit=40), display, notes)
@@ -16803,7 +16330,8 @@ def ncu_compare_view(profiles: Sequence[Profile], selection: LaunchSelection, di
     if not len(rows):
         raise CprError("the reports have no kernel in common; pair two launches with --launch and --new-launch")
     if unpaired := base["launch"].n_unique() + new["launch"].n_unique() - 2 * rows["base_launch"].n_unique():
-        notes.append(Note(f"Left out: {counted(unpaired, 'launch', 'launches')} with no partner of the same kernel"))
+        fact = f"Left out: {counted(unpaired, 'launch', 'launches')} with no partner of the same kernel"
+        notes.append(Note("unpaired", fact))
     table = Table(
         rows,
         ["base_launch", "counter"],
@@ -16823,7 +16351,9 @@ NOT_ISSUED = "_not_issued"
 NOT_ADDITIVE = r"_nway$|avg_thread_executed"
 RECORD_SOURCE = "record with `ncu --section SourceCounters` or `--set full`"
 NO_LINES = Note(
-    "The report has no line information", remedy="Compile with -lineinfo, and record with `--import-source yes`"
+    "no-lines",
+    "The report has no line information",
+    remedy="Compile with -lineinfo, and record with `--import-source yes`",
 )
 
 
@@ -16868,10 +16398,10 @@ def ncu_source_metrics_view(profile: Profile, selection: LaunchSelection, displa
     values = code.per_instruction(counters)
     if not len(values):
         fact = f"No values are kept by instruction for {listed(counters, 3)}"
-        notes.append(Note(fact, remedy="`cpr ncu metrics` has the totals"))
+        notes.append(Note("no-counter", fact, remedy="`cpr ncu metrics` has the totals"))
     keys = [*place_keys(code, by, notes.append), "counter"]
-    total = pl.when(pl.first("counter").str.contains(NOT_ADDITIVE)).then(pl.max("value")).otherwise(pl.sum("value"))
-    rows = ranked(grouped(values, keys, value=total), "value").sort("counter", maintain_order=True)
+    combined = pl.when(pl.first("counter").str.contains(NOT_ADDITIVE)).then(pl.max("value")).otherwise(pl.sum("value"))
+    rows = ranked(grouped(values, keys, value=combined), "value").sort("counter", maintain_order=True)
     rows = rows.with_columns(value=pl.Series(map(mixed, rows["value"]), dtype=pl.String))
     return listing(source_table(rows, keys)._replace(heading=lambda row: row["counter"]), display, notes)
 
@@ -16896,7 +16426,7 @@ def ncu_stalls_view(profile: Profile, selection: LaunchSelection, display: Displ
         rows = ranked(grouped(rows.filter(pl.col("samples") > 0), keys, reason=pl.first("reason"), **sums), "samples")
     if not values["not_issued"].any():
         rows = rows.with_columns(not_issued_samples=unknown_integer())
-        notes.append(Note("Samples without an issue are unknown", remedy=capitalised(RECORD_SOURCE)))
+        notes.append(Note("no-counter", "Samples without an issue are unknown", remedy=capitalised(RECORD_SOURCE)))
     return listing(source_table(rows, keys or ["reason"])._replace(bar=["samples"]), display, notes)
 
 
@@ -16929,7 +16459,8 @@ def ncu_sources_view(profile: Profile, selection: LaunchSelection, display: Disp
             embedded[file] |= bool(code.sources.get(file))
     notes = [] if embedded else [NO_LINES]
     if not all(embedded.values()):
-        notes.append(Note("Not every file's text is in the report", remedy="Record with `--import-source yes`"))
+        fact = "Not every file's text is in the report"
+        notes.append(Note("no-source", fact, remedy="Record with `--import-source yes`"))
     rows = frame_of(({"file": file, "embedded": embedded[file]} for file in sorted(embedded)), ("file", "embedded"))
     return listing(Table(rows, ["file"]), display, notes)
 
@@ -16944,12 +16475,7 @@ def costliest_launch(trace: Trace, selection: Selection) -> Row:
     keys = ["window", "operator", "operator_row", "name_row", "process", "launch", "duration_ns"]
     launches = trace.keep(trace.events(KERNELS, keys), selection)
     if selection.operator is not None:
-        need_domain(trace)
-        choices = trace.operators["operator"].unique().sort()
-        if not (operators := matching(choices, selection.operator)):
-            remedy = f"choose --operator from {listed(choices, 30)}"
-            raise CprError(f"{trace.name} has no operator '{selection.operator}'; {remedy}")
-        launches = launches.filter(pl.col("operator").is_in(operators))
+        launches = launches.filter(pl.col("operator").is_in(chosen_operators(trace, selection.operator)))
     no_true_kernel = pl.col("kernel").str.starts_with(GRAPH_NAME) | (pl.col("kernel") == DECOMPRESSION_NAME)
     names = kernel_names(trace, selection).filter(~no_true_kernel.fill_null(False))
     candidates = launches.collect().join(names, on="name_row", how="semi")
@@ -16960,28 +16486,21 @@ def costliest_launch(trace: Trace, selection: Selection) -> Row:
     return candidates.sort(-kernel_total, -pl.col("duration_ns"), "launch").row(0, named=True)
 
 
-class NvtxFilter(NamedTuple):
-    """The operator range to which ncu is confined."""
-
-    label: str
-    stacked: bool
-
-    def flags(self, domain: str) -> list[str]:
-        def escaped(text: str) -> str:
-            return re.sub(r"([\\@,\[\]/*+])", r"\\\1", text)
-
-        prefix = "" if domain == UNNAMED_DOMAIN else f"{escaped(domain)}@"
-        suffix = "/" if self.stacked else ""  # which means push/pop
-        return ["--nvtx", "--nvtx-include", prefix + escaped(self.label) + suffix]
+def nvtx_filter(domain: str, label: str, *, stacked: bool) -> list[str]:
+    """The flags that confine ncu to an operator's range."""
+    domain_name, range_name = (re.sub(r"([\\@,\[\]/*+])", r"\\\1", text) for text in (domain, label))
+    prefix = "" if domain == UNNAMED_DOMAIN else f"{domain_name}@"
+    suffix = "/" if stacked else ""  # which means push/pop
+    return ["--nvtx", "--nvtx-include", prefix + range_name + suffix]
 
 
-def launches_ncu_counts(trace: Trace, process: int, name_rows: pl.Series, inside: NvtxFilter | None) -> pl.DataFrame:
+def launches_ncu_counts(trace: Trace, process: int, name_rows: pl.Series, inside: str | None) -> pl.DataFrame:
     """The `thread` and `launch` of each launch of a process that passes ncu's filters."""
     kernels = trace.events(KERNELS, ["name_row", "process", "thread", "launch"])
     launches = kernels.filter(pl.col("name_row").is_in(name_rows.to_list()), process=process).collect()
     if inside is None:
         return launches
-    ranges = trace.labelled([inside.label]).filter(process=process).sort("thread", "start", -pl.col("end"))
+    ranges = trace.labelled([inside]).filter(process=process).sort("thread", "start", -pl.col("end"))
     return launches.filter(ThreadAxis(ranges).holds(launches, "launch"))
 
 
@@ -16989,7 +16508,8 @@ def program_to_profile(trace: Trace, process: int, tell: Tell) -> ProfiledComman
     capture = next(report.capture for report in trace.reports if report.has_any_of([process]))
     program = profiled_command(capture.source, capture.storage)
     if not program.words:
-        tell(Note("The export does not say what was profiled", remedy="Put your command in place of PROGRAM"))
+        fact = "The export does not say what was profiled"
+        tell(Note("no-command", fact, remedy="Put your command in place of PROGRAM"))
     elif program.lacks_secrets:
         tell(SECRETS_LEFT_OUT)
     return program._replace(words=program.words or ["PROGRAM"])
@@ -16999,10 +16519,8 @@ def ncu_command_view(trace: Trace, selection: Selection, display: Display) -> Do
     if selection.operator is None and selection.kernel is None:
         raise UsageError("`cpr ncu command` needs --operator or --kernel; `cpr kernels` lists them")
     launch = costliest_launch(trace, selection)
-    inside = None
-    if launch["operator_row"] is not None:
-        operator_range = trace.table(RANGES).filter(row=launch["operator_row"]).select("label", "stacked")
-        inside = NvtxFilter(*operator_range.collect().row(0))
+    operator_range = trace.table(RANGES).filter(pl.col("row").eq_missing(launch["operator_row"])).collect()
+    inside, stacked = operator_range.select(pl.first("label", "stacked")).row(0)
     names = trace.names.row(launch["name_row"], named=True)
     name_key = "mangled" if names["mangled"] else "kernel"
     same_name = trace.names.filter(pl.col(name_key) == names[name_key])["name_row"]
@@ -17011,11 +16529,11 @@ def ncu_command_view(trace: Trace, selection: Selection, display: Display) -> Do
     program = program_to_profile(trace, launch["process"], notes.append)
     if counted_by_ncu["thread"].n_unique() > 1 or len(trace.processes) > 1:
         effect = "--launch-skip may reach another launch of this one"
-        notes.append(Note("Several threads or processes launch kernels", effect))
-    output = re.sub(r"[^A-Za-z0-9_]+", "-", f"{inside.label if inside else ''}-{names['kernel']}").strip("-")
+        notes.append(Note("several-launchers", "Several threads or processes launch kernels", effect))
+    output = re.sub(r"[^A-Za-z0-9_]+", "-", f"{inside or ''}-{names['kernel']}").strip("-")
     words = [
         *("ncu", "--target-processes", "all"),
-        *(inside.flags(trace.rules.domain) if inside else ()),
+        *(nvtx_filter(trace.rules.domain, inside, stacked=stacked) if inside else ()),
         *("--kernel-name-base", "mangled" if names["mangled"] else "function", "--kernel-name", names[name_key] or ""),
         *("--launch-skip", str((counted_by_ncu["launch"] < launch["launch"]).sum()), "--launch-count", "1"),
         *("--set", "full", "--import-source", "yes", "-o", output[:80] or "profile"),
@@ -17052,11 +16570,8 @@ def json_object(rows: pl.DataFrame) -> pl.Expr:
         return as_text
     are_numbers = pl.all_horizontal(pl.col(key).str.contains(QUERY_NUMBER).fill_null(True) for key in keys)
     numbers = [pl.col(key).cast(pl.Int64, strict=False) for key in keys]
-    return (
-        pl.when(are_numbers)
-        .then(pl.struct(pl.all()).struct.with_fields(numbers).struct.json_encode())
-        .otherwise(as_text)
-    )
+    with_numbers = pl.struct(pl.all()).struct.with_fields(numbers).struct.json_encode()
+    return pl.when(are_numbers).then(with_numbers).otherwise(as_text)
 
 
 def json_lines(rows: pl.DataFrame, mixed_keys: Sequence[str] = ()) -> Iterator[str]:
@@ -17104,7 +16619,11 @@ def row_keys(table: Table, *, single: bool) -> pl.Series:
 
 def render_envelope(outcome: Document | CprError, command: str, reports: Sequence[str], notes: Sequence[Note]) -> str:
     head = json.dumps({"schema": "v1", "command": command, "reports": reports}).removesuffix("}")
-    tail = f'"notes": {json.dumps(unique(map(str, notes)))}}}'
+    codes = {str(note): note.code for note in notes}
+    remarks = {"notes": list(codes), "note_codes": list(codes.values())}
+    if isinstance(outcome, Document) and outcome.gate is not None:
+        remarks["gate_codes"] = list(outcome.gate)
+    tail = json.dumps(remarks).removeprefix("{")
     if isinstance(outcome, CprError):
         return f'{head}, "error": {json.dumps({"message": str(outcome)})}, {tail}'
     table = outcome.data.whole()
@@ -17196,17 +16715,16 @@ class Paint(NamedTuple):
     colour: str  # on a page
     style: str  # in a terminal
     glyph: str = ""  # in a terminal's stacked bar
-    ascii_glyph: str = ""
 
 
 SPLIT_PAINTS = {
-    "kernel_ns": Paint("kernel on any GPU", "#4c9a2a", "green", "█", "#"),
-    "copy_ns": Paint("copy", "#1a9aa0", "cyan", "▓", "c"),
-    "planning_ns": Paint("planning", "#a869c7", "magenta", "p", "p"),
-    "metadata_ns": Paint("metadata", "#d0679d", "magenta", "m", "m"),
-    "scan_ns": Paint("scan", "#3d84dc", "blue", "▒", "s"),
-    "operator_ns": Paint("operator", "#d98e04", "yellow", "░", "o"),
-    "other_ns": Paint("other", "#8c959f", "dim", "·", "."),
+    "kernel_ns": Paint("kernel on any GPU", "#4c9a2a", "green", "█"),
+    "copy_ns": Paint("copy", "#1a9aa0", "cyan", "▓"),
+    "planning_ns": Paint("planning", "#a869c7", "magenta", "p"),
+    "metadata_ns": Paint("metadata", "#d0679d", "magenta", "m"),
+    "scan_ns": Paint("scan", "#3d84dc", "blue", "▒"),
+    "operator_ns": Paint("operator", "#d98e04", "yellow", "░"),
+    "other_ns": Paint("other", "#8c959f", "dim", "·"),
 }
 VERDICT_STYLES = {"slower": "bold red", "failed": "bold red", "faster": "bold green", "unclear": "yellow"}
 
@@ -17252,7 +16770,7 @@ def plain_grid(table: Table, cells: Sequence[Cell]) -> Grid:
         style = "bold" if is_total(table, row) else VERDICT_STYLES.get(row.get("verdict") or "", "")
         margin = table.margin(row) if table.margin else Margin()
         lines.append(Line([cell_text(row, cell, table) for cell in cells], row, style, margin))
-    return Grid([cell.column for cell in cells], lines)
+    return Grid([cell.column._replace(title=printable(cell.column.title)) for cell in cells], lines)
 
 
 def tree_grid(table: Table) -> Grid:
@@ -17273,7 +16791,7 @@ def tree_grid(table: Table) -> Grid:
             yield Line(cells, row, "" if path else "bold", Margin("  " * len(path)))
             yield from lines_under((*path, row[key]))
 
-    tree = Column(keys[0], " > ".join(table.column(key).title for key in keys), "text", "")
+    tree = Column(keys[0], printable(" > ".join(table.column(key).title for key in keys)), "text", "")
     return Grid([tree, *(cell.column for cell in measures)], list(lines_under(())))
 
 
@@ -17317,6 +16835,7 @@ def limit_remarks(table: Table) -> list[str]:
 # ---- For a terminal
 
 GAP = 2  # between columns
+ACTION_INDENT = 14  # leaves room for an action's rank and gain
 WORD = r" *[^ /]*[ /]+|[^ /]+"
 UNIT_AFTER_NUMBER = r"(?<=\d) (?:[num]?s|(?:[KMGT]i)?B)\b"
 Panel = dict[int, int]  # some columns of a table that stand side by side: the width of each, by its place
@@ -17327,23 +16846,13 @@ class Screen(NamedTuple):
 
     width: int | None = None
     colour: bool = False
-    unicode: bool = True
 
     def paint(self, text: str, style: str) -> str:
         return rich_style.Style.parse(style).render(text) if self.colour and style and text else text
 
-    def glyphs(self, fancy: str, plain: str) -> str:
-        return fancy if self.unicode else plain
-
-    def spell(self, text: str) -> str:
-        """Text as this screen will show it, so that it can be measured."""
-        if self.unicode:
-            return text
-        return text.translate(str.maketrans(f"{SPARKS}│├└", "_.-~=+*#||`")).encode("ascii", "backslashreplace").decode()
-
     def wrap(self, text: str, indent: int = 0, style: str = "") -> list[str]:
         room = self.width and max(self.width - indent, 20)
-        return [" " * indent + self.paint(line, style) for line in wrapped(self.spell(printable(text)), room)]
+        return [" " * indent + self.paint(line, style) for line in wrapped(printable(text), room)]
 
 
 def cell_width(text: str) -> int:
@@ -17374,12 +16883,12 @@ def wrapped(text: str, width: int | None) -> list[str]:
 
 def split_glyph(key: str, screen: Screen, count: int = 1) -> str:
     paint = SPLIT_PAINTS[key]
-    return screen.paint(screen.glyphs(paint.glyph, paint.ascii_glyph) * count, paint.style)
+    return screen.paint(paint.glyph * count, paint.style)
 
 
 def split_bar(row: Row, width: int, screen: Screen) -> str:
-    total = max(sum(row[key] or 0 for key in SPLIT), 1)
-    exact = {key: width * (row[key] or 0) / total for key in SPLIT}
+    whole = max(sum(row[key] or 0 for key in SPLIT), 1)
+    exact = {key: width * (row[key] or 0) / whole for key in SPLIT}
     sizes = {key: int(size) for key, size in exact.items()}
     spare = round(sum(exact.values())) - sum(sizes.values())
     for key in sorted(SPLIT, key=lambda key: -(exact[key] % 1))[:spare]:  # the largest remainders get the spare cells
@@ -17390,7 +16899,7 @@ def split_bar(row: Row, width: int, screen: Screen) -> str:
 def plain_bar(value: float, whole: float, width: int, screen: Screen) -> str:
     eighths = round(8 * width * max(value, 0) / whole) if whole else 0
     last_cell = " ▏▎▍▌▋▊▉"[eighths % 8].strip()
-    return screen.paint(screen.glyphs("█" * (eighths // 8) + last_cell, "#" * round(eighths / 8)), "cyan")
+    return screen.paint("█" * (eighths // 8) + last_cell, "cyan")
 
 
 def bars_for(table: Table, lines: Sequence[Line], panel: Panel, screen: Screen) -> list[str]:
@@ -17422,10 +16931,8 @@ class ColumnFitter:
 
     @cached_property
     def longest_words(self) -> list[int]:
-        return [
-            max((cell_width(word) for text in texts for word in re.findall(WORD, text)), default=0)
-            for texts in self.texts
-        ]
+        words = ([word for text in texts for word in re.findall(WORD, text)] for texts in self.texts)
+        return [max(map(cell_width, its_words), default=0) for its_words in words]
 
     def unwrapped(self, places: Iterable[int]) -> Panel:
         return {at: self.widths[at] for at in places}
@@ -17524,20 +17031,10 @@ def panel_text(table: Table, grid: Grid, panel: Panel, screen: Screen) -> Iterat
     yield ""
 
 
-def spelled_grid(grid: Grid, screen: Screen) -> Grid:
-    columns = [column._replace(title=screen.spell(printable(column.title))) for column in grid.columns]
-    if screen.unicode:
-        return Grid(columns, grid.lines)
-    lines = [
-        line._replace(cells=list(map(screen.spell, line.cells)), margin=Margin(*map(screen.spell, line.margin)))
-        for line in grid.lines
-    ]
-    return Grid(columns, lines)
-
-
 def table_text(table: Table, screen: Screen) -> Iterator[str]:
-    table = (table.digest or table).shortened()
-    grid = spelled_grid(tree_grid(table) if table.branches else plain_grid(table, table.cells()), screen)
+    table = table.digest or table
+    table = table._replace(rows=table.rows[: table.default_limit])
+    grid = tree_grid(table) if table.branches else plain_grid(table, table.cells())
     *earlier_panels, last_panel = ColumnFitter(grid).panels(table, screen.width)
     for panel in earlier_panels:
         yield from panel_text(table._replace(bar=(), details=None), grid, panel, screen)
@@ -17546,30 +17043,29 @@ def table_text(table: Table, screen: Screen) -> Iterator[str]:
         yield from screen.wrap(remark)
 
 
-def findings_header(screen: Screen) -> list[str]:
-    left = "Cause"
-    right = "On the critical path"
-    padding = max((screen.width or 80) - len(left) - len(right), GAP)
-    return screen.wrap(left + " " * padding + right, style="underline")
+def action_text(action: Finding, screen: Screen) -> Iterator[str]:
+    """An action's first lines: its rank, its gain and its title, with its code at the right."""
+    if action.rank == 1:
+        yield screen.paint("   Saves".ljust(ACTION_INDENT) + "Action", "underline")
+    room = (screen.width or 80) - ACTION_INDENT - len(action.code)
+    first, *rest = wrapped(printable(action.title), screen.width and max(room - GAP, 20))
+    code = " " * max(room - cell_width(first), GAP) + action.code if action.code else ""
+    head = f"{action.rank:<3}{action.gain}".ljust(ACTION_INDENT)
+    yield screen.paint(head + first, "bold") + screen.paint(code, "dim")
+    yield from (" " * ACTION_INDENT + screen.paint(line, "bold") for line in rest)
 
 
 def finding_text(finding: Finding, screen: Screen) -> Iterator[str]:
-    title = screen.spell(printable(finding.title))
-    padding = (screen.width or 80) - cell_width(title) - len(finding.share)
-    if padding >= GAP:
-        yield screen.paint(title + " " * padding + finding.share, "bold")
-    else:
-        yield from screen.wrap(finding.title, style="bold") + screen.wrap(finding.share, 2, "bold")
-    for text in filter(None, (finding.where, finding.evidence)):
-        yield from screen.wrap(text, 2)
-    if finding.bracket:
-        yield from screen.wrap(finding.bracket, 2, "dim")
-    yield screen.paint(f"  {printable(finding.command)}", "dim")
-    if finding.advice:
-        yield from screen.wrap(finding.advice, 2)
-    for line in finding.paste:
-        yield "    " + screen.paint(printable(line), "bold cyan")
-    yield ""
+    indent = ACTION_INDENT if finding.rank else 2
+    yield from action_text(finding, screen) if finding.rank else screen.wrap(finding.title, style="bold")
+    for line in finding.lines:
+        text = line.purpose if isinstance(line, Shell) else line
+        if text:
+            yield from screen.wrap(text, indent)
+        if isinstance(line, Shell):
+            yield " " * max(indent, 4) + screen.paint(printable(line.line), "cyan")
+    if not finding.rank:
+        yield ""
 
 
 def block_text(block: Block, screen: Screen, *, alone: bool) -> Iterable[str]:
@@ -17590,12 +17086,7 @@ def block_text(block: Block, screen: Screen, *, alone: bool) -> Iterable[str]:
 
 def render_text(document: Document, screen: Screen) -> str:
     blocks = list(document.blocks)
-    first_finding = next((block for block in blocks if isinstance(block, Finding)), None)
-    lines: list[str] = []
-    for block in blocks:
-        if block is first_finding:
-            lines += findings_header(screen)
-        lines += block_text(block, screen, alone=len(blocks) == 1)
+    lines = [line for block in blocks for line in block_text(block, screen, alone=len(blocks) == 1)]
     return "\n".join(lines).rstrip("\n")
 
 
@@ -17651,13 +17142,13 @@ def markdown_table(table: Table) -> Iterator[str]:
     table = table.whole()
     cells = table.cells() if table.brief else [table.cell(key) for key in table.rows.columns]
     columns, lines = plain_grid(table, cells)
-    folded = [line for line in lines if table.fold and table.fold.holds(line.row)]
-    in_view = [line for line in lines if not (table.fold and table.fold.holds(line.row))]
+    folded = [line for line in lines if table.is_unchanged(line.row)]
+    in_view = [line for line in lines if not table.is_unchanged(line.row)]
     if in_view or not folded:
         yield from markdown_rows(columns, in_view)
         yield from markdown_details(table, in_view)
-    if table.fold and folded:
-        yield from ("", f"<details><summary>{len(folded)} {table.fold.title}</summary>", "")
+    if folded:
+        yield from ("", f"<details><summary>{len(folded)} unchanged</summary>", "")
         yield from markdown_rows(columns, folded)
         yield from ("", "</details>")
     for remark in limit_remarks(table):
@@ -17669,6 +17160,14 @@ def markdown_code(line: str) -> str:
     return f"{fence}sh\n{printable(line)}\n{fence}"
 
 
+def finding_heading(finding: Finding) -> str:
+    """A finding's title as one line. An action has its rank and its gain there."""
+    if not finding.rank:
+        return finding.title
+    gain = f": predicted to save {finding.gain}" if finding.gain.endswith("%") else ""
+    return f"{finding.rank}. {finding.title}{gain}"
+
+
 def markdown_paragraphs(block: Block, document: Document) -> list[str]:
     """A block as paragraphs, of which some may be empty."""
     match block:
@@ -17678,13 +17177,8 @@ def markdown_paragraphs(block: Block, document: Document) -> list[str]:
             is_path = "inferred" in document.data.rows  # then the table follows anyway
             return [] if is_path else markdown_paragraphs(document.data, document)
         case Finding():
-            return [
-                f"**{markdown_text(block.title)}: {block.share}{' on the critical path' if block.critical else ''}**",
-                markdown_text(f"{block.where} {block.evidence} {block.bracket}".strip()),
-                markdown_code(block.command),
-                markdown_sentence(block.advice),
-                *map(markdown_code, block.paste),
-            ]
+            lines = (text for line in block.lines for text in markdown_paragraphs(line, document))
+            return [f"**{markdown_sentence(finding_heading(block))}**", *lines]
         case Lead():
             return [f"**{markdown_text(block.text)}**"]
         case Shell():
@@ -17769,16 +17263,10 @@ class Lanes:
         def on_axis(time: pl.Expr) -> pl.Expr:
             return (time - chart.start).clip(0, self.duration) + pl.col("place").cast(pl.Int64) * (self.duration + 1)
 
-        self.spans = spans.join(kept.select(*keys, "place", "peak"), on=keys).select(
-            pl.col("name").fill_null("unknown"),
-            "place",
-            "group",
-            "duration_ns",
-            "bytes",
-            "peak",
-            start=on_axis(pl.col("start_ns")),
-            end=on_axis(pl.col("start_ns") + pl.col("duration_ns")),
-        )
+        spans = spans.join(kept.select(*keys, "place", "peak"), on=keys)
+        spans = spans.with_columns(pl.col("name").fill_null("unknown"))
+        start = pl.col("start_ns")
+        self.spans = spans.with_columns(start=on_axis(start), end=on_axis(start + pl.col("duration_ns")))
         self.covered = coverage_of(self.spans)
         wall_times = self.covered.within(self.bins(len(kept), 1))
         self.lanes = [
@@ -17807,27 +17295,22 @@ class Lanes:
         bins = self.bins(len(self.lanes), steps)
         quarters = (4 * self.covered.within(bins) / (bins["end"] - bins["start"])).ceil().cast(pl.Int64).to_list()
         pairs = overlaps(bins, self.spans)
-        leading = (
-            pairs.hstack(self.spans.select("name", "bytes", "peak")[pairs["right"]])
-            .group_by("left", "name")
-            .agg(pl.max("bytes", "peak"), filled=length().sum())
-            .sort(-pl.col("filled"), "name")
-            .unique("left", keep="first")
-        )
+        pairs = pairs.hstack(self.spans.select("name", "bytes", "peak")[pairs["right"]])
+        filling = pairs.group_by("left", "name").agg(pl.max("bytes", "peak"), filled=length().sum())
+        leading = filling.sort(-pl.col("filled"), "name").unique("left", keep="first")
         cells = [Step()] * len(bins)
         for at, name, level, peak in leading.select("left", "name", "bytes", "peak").rows():
-            cells[at] = (
-                Step(quarters[at], name) if peak is None else Step(math.ceil(4 * level / peak), size_text(level))
-            )
+            is_memory = peak is not None
+            cells[at] = Step(math.ceil(4 * level / peak), size_text(level)) if is_memory else Step(quarters[at], name)
         return [cells[at : at + steps] for at in range(0, len(cells), steps)]
 
     def longest_spans(self) -> Row:
         """What a page's script can name: the `names`, and for each of the `lanes` its longest spans, by start.
 
         A span is its start and its end in the chart, its whole duration, and the place of its name. The lanes of
-        memory and of the critical path have none, as their spans are levels or are joined.
+        memory have none, as their spans are levels.
         """
-        spans = self.spans.filter(~pl.col("group").is_in([LaneGroup.MEMORY.value, LaneGroup.PATH.value]))
+        spans = self.spans.filter(pl.col("group") != LaneGroup.MEMORY.value)
         spans = spans.filter(length().rank("ordinal", descending=True).over("place") <= NAMED_SPANS).sort("start")
         names = {name: place for place, name in enumerate(spans["name"].unique(maintain_order=True))}
         lanes: list[list[tuple[int, int, float, int]]] = [[] for _ in self.lanes]
@@ -17835,6 +17318,12 @@ class Lanes:
         for place, start, end, duration, name in spans.select("place", in_chart, "duration_ns", "name").rows():
             lanes[place].append((start, end, duration, names[name]))
         return {"points": CHART_POINTS, "names": list(map(printable, names)), "lanes": lanes}
+
+    def unnamed_remarks(self) -> Iterator[str]:
+        """What a page says of the spans that are not among the `longest_spans`."""
+        counts = self.spans.filter(pl.col("group") != LaneGroup.MEMORY.value).group_by("place").len()
+        if unnamed := counts.select((pl.col("len").cast(pl.Int64) - NAMED_SPANS).clip(lower_bound=0).sum()).item():
+            yield f"Each lane's {NAMED_SPANS} longest spans have a duration. The other {unnamed:,} are only drawn."
 
     def remarks(self) -> list[str]:
         remarks = ["A stronger shade is busy for more of its time. Each lane's figure is its wall time, or its peak."]
@@ -17846,22 +17335,20 @@ class Lanes:
 
 def chart_text(chart: Chart, screen: Screen) -> Iterator[str]:
     lanes = Lanes(chart)
-    label_width = max((cell_width(screen.spell(lane.name)) for lane in lanes.lanes), default=0)
+    label_width = max((cell_width(lane.name) for lane in lanes.lanes), default=0)
     steps = 60
     if screen.width:
         label_width = min(label_width, 24)
         steps = max(screen.width - label_width - 12, 10)
-    shades = screen.glyphs(" ░▒▓█", " .:+#")
-    edge = screen.glyphs("│", "|")
-    total = time_text(chart.end - chart.start)
-    yield from screen.wrap(f"{chart.title}: {total}", style="bold")
+    duration = time_text(chart.end - chart.start)
+    yield from screen.wrap(f"{chart.title}: {duration}", style="bold")
     for lane, cells in zip(lanes.lanes, lanes.in_steps(steps), strict=True):
-        strip = screen.paint("".join(shades[step.shade] for step in cells), lane.paint.style)
-        first, *rest = wrapped(screen.spell(lane.name), label_width)
-        yield f"{first}{' ' * (label_width - cell_width(first))} {edge}{strip}{edge}{lane.figure:>9}"
+        strip = screen.paint("".join(" ░▒▓█"[step.shade] for step in cells), lane.paint.style)
+        first, *rest = wrapped(lane.name, label_width)
+        yield f"{first}{' ' * (label_width - cell_width(first))} │{strip}│{lane.figure:>9}"
         yield from rest
     middle = time_text((chart.end - chart.start) // 2).center(steps).rstrip()
-    yield " " * (label_width + 1) + "0" + middle.ljust(steps + 1 - len(total)) + total
+    yield " " * (label_width + 1) + "0" + middle.ljust(steps + 1 - len(duration)) + duration
     yield ""
     for remark in lanes.remarks():
         yield from screen.wrap(remark)
@@ -17945,16 +17432,13 @@ def on_tracks(spans: pl.DataFrame) -> pl.DataFrame:
     """The spans with the `pid`, `tid` and `track` of their thread or stream, and whether each `nests` on that track."""
     on_gpu = pl.col("device").is_not_null()
     end = pl.col("start_ns") + pl.col("duration_ns")
-    track = pl.coalesce(
-        pl.format("GPU {} stream {}", "device", "stream"), pl.format("thread {}", "thread"), pl.lit("critical path")
-    )
+    stream = pl.format("GPU {} stream {}", "device", "stream")
+    track = pl.coalesce(stream, pl.format("thread {}", "thread"), pl.lit("critical path"))
     overlaps_earlier = (pl.col("start_ns") < end.cum_max().shift().over("tid")).fill_null(False)
-    return (
-        spans.sort("start_ns", -end)
-        .with_columns(track=track, pid=pl.col("process").fill_null(FOREVER).rank("dense"))
-        .with_columns(tid=pl.struct("pid", on_gpu, "track").rank("dense") + pl.col("pid").max())
-        .with_columns(nests=pl.col("nests") & ~(on_gpu & overlaps_earlier))
-    )
+    pid = pl.col("process").fill_null(FOREVER).rank("dense")
+    spans = spans.sort("start_ns", -end).with_columns(track=track, pid=pid)
+    spans = spans.with_columns(tid=pl.struct("pid", on_gpu, "track").rank("dense") + pl.col("pid").max())
+    return spans.with_columns(nests=pl.col("nests") & ~(on_gpu & overlaps_earlier))
 
 
 def render_perfetto(document: Document) -> str:
@@ -18007,16 +17491,12 @@ h3 { display: inline; font-size: 1rem; }
 h4 { margin: 1.5rem 0 .4rem; font-size: 1rem; }
 p { margin: .35rem 0; }
 a { color: var(--accent); }
-section > p, .where, .key, summary span, output, .axis { color: var(--soft); }
+section > p, .key, summary span, output, .axis { color: var(--soft); }
 p.lead { color: var(--ink); font-weight: 600; }
 code, pre { font: .85rem ui-monospace, monospace; }
 code { display: inline-block; }  /* so a line breaks inside a word only if that is longer than the line */
 pre code { white-space: pre-wrap; }
-pre { margin: .4rem 0; white-space: pre-wrap; color: var(--soft); }
-pre.deeper::before { content: "For the figures: "; font-family: system-ui, sans-serif; }
-pre.paste {
-  padding: .4rem .6rem; border: 1px solid var(--accent); border-radius: 6px; color: var(--ink); user-select: all;
-}
+pre { margin: .4rem 0; white-space: pre-wrap; color: var(--soft); user-select: all; }
 .notes {
   margin: .5rem 0; padding: .4rem .8rem .4rem 1.8rem; border-left: 3px solid var(--warn); background: var(--card);
 }
@@ -18025,11 +17505,12 @@ pre.paste {
 /* Findings, bars and their keys */
 article, .overview { margin: .6rem 0; padding: .6rem .9rem; border-radius: 8px; background: var(--card); }
 .overview { border-left: 4px solid var(--accent); }
+.overview article { padding: 0; }
+.bad { border-color: var(--bad); }
+.bad strong { color: var(--bad); }
 article header { font-weight: 600; }
 .bar { display: flex; height: .65rem; min-width: 5rem; }
 .bar i, .key i { background: var(--accent); }
-article .bar { margin: .3rem 0 .1rem; height: .45rem; background: var(--line); }
-.faint { opacity: .35; }
 .key span { display: inline-block; margin-right: .8em; font-size: .85rem; }
 .key i { display: inline-block; width: .7em; height: .7em; margin-right: .3em; }
 
@@ -18240,7 +17721,6 @@ ZOOM_CONTROLS = (
     '<button value="0.5" aria-label="Zoom out">-</button><button value="0" aria-label="Reset the zoom">Reset</button>'
     "<output>Point at a span, or use the arrow keys.</output></div>"
 )
-PAGE_ROWS = 12  # of a long list
 
 
 # ---- The page: tables and charts
@@ -18263,18 +17743,10 @@ def as_code(markup: str) -> str:
     return re.sub(r"[^ ]+", r"<code>\g<0></code>", markup)
 
 
-def html_command(line: str, style: str = "") -> str:
-    return f'<pre class="{style}">{as_code(markup_text(line))}</pre>'
-
-
 def anchor_id(query: object, cause: str = "") -> str:
     """The id of a query's section, or of a finding in it."""
     name = re.sub(r"[^A-Za-z0-9]", lambda match: f"_{ord(match.group()):x}", str(query))
     return f"query-{name}-{cause}" if cause else f"query-{name}"
-
-
-def html_link(markup: str, target: str, anchors: set[str]) -> str:
-    return f'<a href="#{target}">{markup}</a>' if target in anchors else markup
 
 
 def swatch(style: str = "", classes: str = "") -> str:
@@ -18320,7 +17792,7 @@ def page_rows(table: Table) -> PageRows:
     totals = table.rows.filter(is_total_row).to_dicts()
     rows = listed_rows.to_dicts()
     if not table.measures or listed_rows.schema[last_key] != pl.String or len(rows) <= PAGE_ROWS + 1:
-        return PageRows(sorted(rows, key=table.fold.holds) if table.fold else rows, totals=totals)
+        return PageRows(sorted(rows, key=table.is_unchanged), totals=totals)
     leaders: set[int] = set()
     for cell in table.cells():
         values = [sort_value(row, cell) for row in rows]
@@ -18339,8 +17811,8 @@ def html_cell(table: Table, row: Row, cell: Cell, anchors: set[str], guide: str 
     column = cell.column
     value = cell.value(row)
     content = guide + html_prose(cell_text(row, cell, table))
-    if column.key == "query" and value is not None:
-        content = html_link(content, anchor_id(value), anchors)
+    if column.key == "query" and value is not None and anchor_id(value) in anchors:
+        content = f'<a href="#{anchor_id(value)}">{content}</a>'
     names_the_row = column.unit == "text" and (column.key in table.keys or bool(guide))
     classes = {
         "text": column.unit == "text",
@@ -18372,9 +17844,8 @@ def html_bar(table: Table, row: Row, longest: float) -> str:
 def html_rows(table: Table, rows: PageRows, anchors: set[str]) -> Iterator[str]:
     """A `<tbody>` for each row, so that the row's details move with it when the table is sorted."""
     first_cell, *other_cells = table.cells()
-    longest = max(
-        (sum(row[key] or 0 for key in table.bar) for row in (*rows.shown, *rows.hidden, *rows.rest)), default=0
-    )
+    with_bars = (*rows.shown, *rows.hidden, *rows.rest)
+    longest = max((sum(row[key] or 0 for key in table.bar) for row in with_bars), default=0)
     parts = {"": rows.shown, " hidden": rows.hidden, ' class="rest"': rows.rest, ' class="total"': rows.totals}
     for marking, part in parts.items():
         for row in part:
@@ -18422,43 +17893,10 @@ def html_chart(chart: Chart) -> Iterator[str]:
     yield f'<div class="scroll" tabindex="0"><svg height="{height}" role="img" aria-label="{label}">'
     yield svg_lanes(lanes, top=0, longest_label=28)  # a longer one would run off a phone
     yield '<rect class="chosen" height="14"/></svg></div></figure>'
-    yield from (f"<p>{html_sentence(remark)}</p>" for remark in lanes.remarks())
+    yield from (f"<p>{html_sentence(remark)}</p>" for remark in (*lanes.remarks(), *lanes.unnamed_remarks()))
 
 
 # ---- The page: findings and sections
-
-
-def html_finding_title(finding: Finding, anchors: set[str]) -> str:
-    """A finding's title, and the query that would gain most. That links to the same finding in the query's section."""
-    title = markup_text(finding.title)
-    if finding.query is None:
-        return title
-    query = markup_text(f"query {finding.query}")
-    target = anchor_id(finding.query, finding.cause)
-    if target not in anchors:  # the page has only this query
-        return f"{title}, {query}"
-    return f"{title} (most in {html_link(query, target, anchors)})"
-
-
-def html_advice(finding: Finding) -> Iterator[str]:
-    if finding.advice:
-        yield f"<p>{html_sentence(finding.advice)}</p>"
-    if finding.is_untested:
-        yield '<p class="unclear">The effect of this setting is untested.</p>'
-    for line in finding.paste:
-        yield html_command(line, "paste")
-
-
-def html_gain(finding: Finding) -> Iterator[str]:
-    """The bar of a finding's share, its key, and what making it faster would gain."""
-    phrases = [html_prose(finding.bracket)]
-    if finding.critical is not None:
-        yield f'<div class="bar">{swatch(width_style(finding.critical, finding.whole))}</div>'
-        share = f"{finding.share} of the {time_text(finding.whole)} on the critical path."
-        phrases.insert(0, swatch() + html_prose(share))
-    yield f'<p class="key">{" ".join(f"<span>{phrase}</span>" for phrase in phrases if phrase)}</p>'
-    if finding.twice_as_fast:
-        yield f'<p class="lead">{html_prose(finding.twice_as_fast)}</p>'
 
 
 class Place(NamedTuple):
@@ -18470,36 +17908,32 @@ class Place(NamedTuple):
     only_query: bool = False  # whether the page has a single query, whose section is then open
 
 
+def query_link(query: Query, target: str, place: Place) -> str:
+    """A link to a place in a query's section, or else to that section, if the page has it."""
+    target = target if target in place.anchors else anchor_id(query)
+    return f'<a href="#{target}">See query {markup_text(query)}</a>' if query and target in place.anchors else ""
+
+
 def html_finding(finding: Finding, place: Place) -> Iterator[str]:
+    """Outside a query's section, it links to the same cause in the query that has most of it."""
+    target = anchor_id(finding.query, finding.cause)
+    heading = html_sentence(finding_heading(finding))
     if place.in_query:
-        yield f'<article id="{anchor_id(finding.query, finding.cause)}"><header>{markup_text(finding.title)}</header>'
+        yield f'<article id="{target}"><header>{heading}</header>'
     else:
-        yield f"<article><header>{html_finding_title(finding, place.anchors)}</header>"
-    yield from html_gain(finding)
-    if finding.where:
-        yield f'<p class="where">{html_prose(finding.where)}</p>'
-    yield f"<p>{html_prose(finding.evidence)}</p>"
-    yield from html_advice(finding)
-    yield html_command(finding.command, "deeper")
+        yield f"<article><header>{heading} {query_link(finding.query, target, place)}</header>"
+    for line in finding.lines:
+        yield from block_html(line, place)
     yield "</article>"
 
 
 def html_overview(overview: Overview, place: Place) -> Iterator[str]:
-    yield '<div class="overview">'
+    yield '<div class="overview bad">' if overview.is_bad else '<div class="overview">'
     if overview.news:
-        link = ""
-        if anchor_id(overview.query) in place.anchors and overview.query is not None:
-            link = html_link(markup_text(f"See query {overview.query}."), anchor_id(overview.query), place.anchors)
+        link = query_link(overview.query, anchor_id(overview.query), place)
         yield f"<p><strong>{html_prose(overview.news)}</strong> {link}</p>"
-        yield from (f"<p>{html_prose(line)}</p>" for line in overview.explanation)
-    if finding := overview.finding:
-        if not (overview.news or finding.paste):  # there is no room for everything on a phone's first screen
-            yield f"<p>{html_prose(overview.limit)}</p>"
-        gain = finding.twice_as_fast or f"It takes {finding.share} of the critical path."
-        yield f'<p class="lead">Fix first: {html_finding_title(finding, place.anchors)}. {html_prose(gain)}</p>'
-        if not finding.advice:
-            yield f"<p>{html_prose(finding.evidence)}</p>"
-        yield from html_advice(finding)
+    for block in overview.blocks:
+        yield from block_html(block, place)
     if overview.caveats:
         yield f'<p class="unclear">{counted(overview.caveats, "caveat follows", "caveats follow")}.</p>'
     yield "</div>"
@@ -18540,7 +17974,7 @@ def block_html(block: Block, place: Place) -> Iterable[str]:
         case Lead():
             return [f'<p class="lead">{html_prose(block.text)}</p>']
         case Shell():
-            return [*block_html(block.purpose, place), html_command(block.line)]
+            return [*block_html(block.purpose, place), f"<pre>{as_code(markup_text(block.line))}</pre>"]
     return [f"<p>{html_sentence(block)}</p>"] if block else []
 
 
@@ -18552,8 +17986,8 @@ def all_blocks(blocks: Iterable[Block]) -> Iterator[Block]:
             yield from all_blocks(block.blocks)
 
 
-def render_html(document: Document, title: str) -> str:
-    sections = [block for block in all_blocks(document.blocks) if isinstance(block, QuerySection)]
+def render_html(page: Section) -> str:
+    sections = [block for block in all_blocks(page.blocks) if isinstance(block, QuerySection)]
     anchors = {anchor_id(section.query) for section in sections}
     anchors |= {anchor_id(block.query, block.cause) for block in all_blocks(sections) if isinstance(block, Finding)}
     place = Place(anchors, only_query=len(sections) == 1)
@@ -18561,8 +17995,8 @@ def render_html(document: Document, title: str) -> str:
         f'<!doctype html><html lang="en"><meta charset="utf-8">{PAGE_MARK}',
         f'<meta http-equiv="Content-Security-Policy" content="{PAGE_POLICY}"><link rel="icon" href="data:,">',
         '<meta name="viewport" content="width=device-width, initial-scale=1">',
-        f"<title>cpr: {markup_text(title)}</title><style>{PAGE_STYLE}</style><main>",
-        *(line for block in document.blocks for line in block_html(block, place)),
+        f"<title>cpr: {markup_text(page.title)}</title><style>{PAGE_STYLE}</style><main>",
+        *block_html(page, place),
         f"</main><script>{PAGE_SCRIPT}</script></html>\n",
     ]
     return "\n".join(parts)
@@ -18628,6 +18062,23 @@ def speedups(text: str) -> tuple[float, ...]:
     return tuple(values)
 
 
+def setting_values(text: str) -> list[tuple[str, int]]:
+    """`NAME=4,8`, by a setting's name or its variable, or several such. JSON can set each limit on reads."""
+    spellings = {SETTINGS[name].variable.lower(): name for name in SET_NAMES} | {name: name for name in SET_NAMES}
+    settings: list[tuple[str, int]] = []
+    for assignment in re.split(r"[,; ]+(?=[a-z][\w.-]*=)", text.strip().lower()):
+        typed_name, _, values = assignment.partition("=")
+        name = spellings.get(typed_name.strip().replace("-", "_"))
+        if name is None:
+            raise argparse.ArgumentTypeError(f"cannot predict '{printable(typed_name)}'; choose {REPLAYED_SETTINGS}")
+        if name == IO_TASKS and (parts := re.findall(r'(local|remote)"?\s*:\s*([1-9]\d{0,5})\b', values)):
+            settings += [(IO_LIMITS[transport], int(value)) for transport, value in parts]
+        else:
+            typed_like(r"[1-9]\d{0,5}([,; ]+[1-9]\d{0,5})*,?", f"{name}=4,8", values)
+            settings += [(name, int(value)) for value in re.findall(r"\d+", values)]
+    return settings
+
+
 def dimensions(text: str) -> tuple[str, ...]:
     return tuple(text.replace(",", " ").split())
 
@@ -18662,7 +18113,8 @@ class KeepLast(argparse.Action):
     def __call__(self, _: object, options: argparse.Namespace, value: Any, flag: str | None = None) -> None:
         if getattr(options, self.dest, value) != value:
             remedy = "Separate several values with commas" if isinstance(value, tuple) else ""
-            vars(options).setdefault("notes", []).append(Note(f"{flag} was repeated", "only the last counts", remedy))
+            fact = f"{flag} was repeated"
+            vars(options).setdefault("notes", []).append(Note("repeated-flag", fact, "only the last counts", remedy))
         setattr(options, self.dest, value)
 
 
@@ -18681,7 +18133,7 @@ FLAGS = {
     "--iteration": option("only these iterations: 1 or 1,3-5", "LIST", iteration_terms),
     "--warm": switch("leave out the warm-up, and iterations that failed or were cut short"),
     "--warmup": option("how many of each query's first iterations are warm-up (default: 1)", "N", whole_number),
-    "--mean": switch("show one pass, as `diagnose` does: each query's mean over its warm iterations, summed"),
+    "--mean": switch("show one pass, as `diagnose` does: each query's warm mean, or all of a script's collects"),
     # How labels are read
     "--window": option(
         "take the ranges that match as iterations, in place of `Query N - Iteration M`. Groups called query and "
@@ -18701,6 +18153,7 @@ FLAGS = {
     "--kernel": option("only kernels whose short or demangled name matches", "GLOB"),
     "--cause": option("speed up these causes, such as kernel or scan,host", "LIST"),
     "--faster": option("how many times as fast: 2, 2x or 0.5 (default: 2,10)", "LIST", speedups),
+    "--set": option(f"try a setting instead: {REPLAYED_SETTINGS}", "NAME=LIST", setting_values, action="extend"),
     "--path": switch("list the critical path: the chain of work that the iteration waited for"),
     "--pattern": option("group by the named groups that match in each demangled name", "REGEX", regular_expression),
     "--full-names": switch("show demangled kernel names"),
@@ -18709,12 +18162,10 @@ FLAGS = {
     "--gate": switch("exit 3 if a query or the suite is slower, and 4 if the gate cannot tell"),
     "--threshold": option("the smallest change that counts (default: 5%%)", "PCT", percentage),
     "--drift": option(
-        "how much identical runs differ (default: as measured where that is possible, else 1%%)", "PCT", percentage
+        "how much identical runs differ (default: as measured, 1%%, or 4%% if remote)", "PCT", percentage
     ),
     "--ignore-setup": switch("judge runs against each other even if they did different work"),
-    "--results": option(
-        "the benchmark runner's results file for this run, which has its failures and settings", "FILE"
-    ),
+    "--results": option("the benchmark runner's results file, which has this run's failures and settings", "FILE"),
     "--base": option("an earlier report, folder or results file to compare with", "BASE"),
     "--output": option("where to write the page, or - for stdout (default: beside the report)", "FILE"),
     # Of Nsight Compute reports
@@ -18732,7 +18183,7 @@ FLAGS = {
     "--no-export": switch("never run nsys; the export must exist"),
     "--force-export": switch("export again, even if the export is up to date"),
     "--export-type": option(
-        "sqlite (default), or parquetdir, which nsys writes twice as fast", "TYPE", choice_word, choices=EXPORT_SUFFIXES
+        "sqlite (default), or parquetdir: twice as fast", "TYPE", choice_word, choices=EXPORT_SUFFIXES
     ),
     "--parquet-cache": switch("write the cache (default: yes)", argparse.BooleanOptionalAction),
     "--use-cache": switch("read the cache if it is up to date (default: yes)", argparse.BooleanOptionalAction),
@@ -18830,7 +18281,7 @@ class Request:
         trace = open_trace(self.find(names), self.build(Rules), self.storage(), borrow=borrow, guess=guess)
         if guess and trace.rules.domain != OPERATOR_DOMAIN:
             fact = f"The operators are taken from the NVTX domain '{trace.rules.domain}'"
-            self.notes.append(Note(fact, remedy="--domain chooses another"))
+            self.notes.append(Note("guessed-domain", fact, remedy="--domain chooses another"))
             self.options["domain"] = trace.rules.domain
         return trace
 
@@ -18863,7 +18314,8 @@ def one_run(request: Request, *, guess: bool = False) -> Trace:
     if "results" in request.options:
         trace.check(Selection())
         name = RunName.parse(request.options["results"])
-        request.results = Results(trace, request.results_file(name), name.line)
+        file = request.results_file(name)
+        request.results = Results(trace, file, own_lines(trace, file=file, number=name.line))
     trace.check(selection)
     request.notes += run_notes(trace)
     return trace
@@ -18876,13 +18328,9 @@ def one_run_or_whole_script(request: Request) -> Trace:
     if not trace.has_collects or selection.filtered or not set(WINDOW).isdisjoint(selection.by):
         return trace
     remedy = "`--by query` or `--query N` takes them apart, and `cpr queries` lists them"
-    request.notes.append(Note("This is the whole script, with all its collects together", remedy=remedy))
+    fact = "This is the whole script, with all its collects together"
+    request.notes.append(Note("whole-script", fact, remedy=remedy))
     return trace.under(trace.rules._replace(time=ALL_TIME))
-
-
-def one_recording(request: Request, *, guess: bool = True) -> Recording:
-    trace = one_run(request, guess=guess)
-    return Recording(trace, request.results)
 
 
 def runs_named(request: Request, text: str, title: str = "", *, guess: bool = False) -> list[Run]:
@@ -18892,7 +18340,6 @@ def runs_named(request: Request, text: str, title: str = "", *, guess: bool = Fa
         request.reports.append(name.path)
         return request.logged_runs(name, title)
     trace = request.trace([text], borrow=True, guess=guess)
-    request.query_numbers.loosely |= "ignore_setup" in request.options
     request.query_numbers.renumber(trace)
     trace.check(Selection())
     return [run_of_trace(trace, request.build(Selection), title or text, text)]
@@ -18904,7 +18351,7 @@ def last_of(request: Request, runs: Sequence[Run]) -> Run:
     newest = max([last, *earlier], key=lambda run: run.started or 0)
     if newest is not last and last.started is not None:
         fact = f"The last run in its file, {last.title}, was taken, but {newest.title} is more recent"
-        request.notes.append(Note(fact, remedy="Name a run as FILE:LINE"))
+        request.notes.append(Note("not-latest", fact, remedy="Name a run as FILE:LINE"))
     return last
 
 
@@ -18935,11 +18382,11 @@ def with_run_before(request: Request, text: str) -> TwoRuns:
     same_work = [run for run in earlier if not work_differences(run.setup, new.setup)]
     if same_work and same_work[-1] is not base:
         fact = f"The latest earlier run that did the same work is {same_work[-1].name}"
-        request.notes.append(Note(fact, remedy="Name it as BASE"))
+        request.notes.append(Note("other-base", fact, remedy="Name it as BASE"))
     compared = {*base.iterations, *new.iterations}
     if others := unique(query for run in same_work for query in run.iterations if query not in compared):
         fact = f"Only earlier runs in {name.file} have {queries_text(sorted(others, key=query_order))}"
-        request.notes.append(Note(fact, "nothing here is said of that"))
+        request.notes.append(Note("missing", fact, "nothing here is said of that"))
     return TwoRuns(base, new, new_choices=[base, *choices], earlier=earlier)
 
 
@@ -18959,11 +18406,8 @@ def distinct_inputs(texts: Sequence[str]) -> list[str]:
     """The arguments, less any export whose report is among them too. An export of an older run stays."""
     paths = {typed_path(text): text for text in texts if not is_ours(typed_path(text))}
     reports = {stem_of(path): path for path in paths if sniff(path) == "report"}
-    older = [
-        path
-        for path in paths
-        if stem_of(path) in reports and export_state(path, reports[stem_of(path)]) == ExportState.STALE
-    ]
+    siblings = {path: reports[stem_of(path)] for path in paths if stem_of(path) in reports}
+    older = [path for path, report in siblings.items() if export_state(path, report) == ExportState.STALE]
     return [paths[path] for path in unique([*older, *without_own_exports(list(paths))])]
 
 
@@ -18978,9 +18422,6 @@ def many_runs(request: Request, labels: Mapping[str, str] | None = None) -> Iter
     for text, path in zip(texts, paths, strict=True):
         title = path_text(path.name if path.name and files_by_name[path.name] == 1 else path)
         for run in runs_named(request, text, title, guess=True):
-            if run.trace:
-                notes = [*run_notes(run.trace), *window_doubts(run.trace, Selection())]
-                request.notes += [note._replace(run=title) for note in notes]
             if labels:
                 run = run._replace(setup=run.setup._replace(platform={LABEL: labels[text], **run.setup.platform}))
             yield run
@@ -19004,15 +18445,14 @@ def labelled_inputs(texts: Sequence[str]) -> dict[str, str] | None:
     return None if set(labels.values()) <= {NO_LABEL} else labels
 
 
-def sweep_runs(request: Request) -> SweepRuns:
-    request.query_numbers.loosely = True
+def sweep_runs(request: Request) -> tuple[Iterable[Run], Run | None]:
     base_name = request.options.get("base")
     if labels := labelled_inputs(request.names):
         request.options["reports"] = list(labels)
         base_name = next((text for text, label in labels.items() if label == base_name), base_name)
         base_name = base_name or next(iter(labels))
     base = last_run(request, base_name) if base_name else None
-    return SweepRuns(many_runs(request, labels), base)
+    return many_runs(request, labels), base
 
 
 def one_profile(request: Request) -> Profile:
@@ -19080,19 +18520,19 @@ def page_target(request: Request) -> Path | None:
 def write_page(request: Request, selection: Selection, _display: Display) -> Document:
     """The view of `html`. Its one row says what was written."""
     target = page_target(request)
-    recording = one_recording(request)
-    request.query_numbers.renumber(recording.trace)  # first, so that it keeps the numbers that its commands take
+    trace = one_run(request, guess=True)
+    request.query_numbers.renumber(trace)  # first, so that it keeps the numbers that its commands take
     base = last_run(request, request.options["base"]) if "base" in request.options else None
     display = request.display()  # only now does it have the domain that was guessed
-    page = page_view(recording, base, selection, display)
-    text = render_html(page, recording.trace.name)
+    page = Page(trace, base, selection, display)
+    text = render_html(Section(trace.name, list(page.blocks())))
     if target is None:
         request.verbatim = text.removesuffix("\n")
     else:
         save_page(target.resolve(), text)
     row: Row = {"path": path_text(target or "-"), "bytes": len(text.encode(errors="backslashreplace"))}
     table = Table(frame_of([row], ("path", "bytes")), ["path"])
-    return Document(arranged(table, display), [Shell(row["path"])], page.notes)
+    return Document(arranged(table, display), [Shell(row["path"])], page.distinct_notes())
 
 
 class Argument(NamedTuple):
@@ -19114,26 +18554,17 @@ class Inputs(NamedTuple):
 
 ANY_REPORTS = Argument("[REPORT ...]", "reports, exports or a folder, read as one run (default: the only report here)")
 ONE_RUN = Inputs(one_run, [ANY_REPORTS], f"--sqlite {EXPORT_FLAGS}")
-ONE_RECORDING = ONE_RUN._replace(open=one_recording)
-TWO_RUNS = Inputs(
-    two_runs,
-    [
-        Argument("BASE", "the earlier run: a report, a folder, FILE:LINE, or a results file's last run", "earlier"),
-        Argument("[NEW]", "the later run. If BASE is given alone, its last two runs are compared", "later"),
-    ],
-    EXPORT_FLAGS,
-)
-ANY_RUNS = "results files, FILE:LINE, reports, or folders that are each one run"
-MANY_RUNS = Inputs(many_runs, [Argument("RUN ...", ANY_RUNS)], EXPORT_FLAGS)
-ONE_PROFILE = Inputs(
-    one_profile, [Argument("[REPORT ...]", "an .ncu-rep (default: the only one here)")], CACHE_FLAGS, LaunchSelection
-)
-TWO_PROFILES = Inputs(
-    two_profiles,
-    [Argument("BASE", "the earlier .ncu-rep", "earlier"), Argument("NEW", "the later one", "later")],
-    CACHE_FLAGS,
-    LaunchSelection,
-)
+ANY_PROGRAM = ONE_RUN._replace(open=partial(one_run, guess=True))
+SQL_QUERY = Argument("QUERY", "a SELECT over the tables below", "statement")
+BASE_RUN = Argument("BASE", "the earlier run: a report, a folder, FILE:LINE, or a results file's last run", "earlier")
+NEW_RUN = Argument("[NEW]", "the later run. If BASE is given alone, its last two runs are compared", "later")
+TWO_RUNS = Inputs(two_runs, [BASE_RUN, NEW_RUN], EXPORT_FLAGS)
+ANY_RUNS = Argument("RUN ...", "results files, FILE:LINE, reports, or folders that are each one run")
+LABELLED_RUNS = ANY_RUNS._replace(doc=f"{ANY_RUNS.doc}. LABEL=RUN names an edit, which no recording shows")
+ANY_PROFILE = Argument("[REPORT ...]", "an .ncu-rep (default: the only one here)")
+ONE_PROFILE = Inputs(one_profile, [ANY_PROFILE], CACHE_FLAGS, LaunchSelection)
+PROFILE_PAIR = [Argument("BASE", "the earlier .ncu-rep", "earlier"), Argument("NEW", "the later one", "later")]
+TWO_PROFILES = Inputs(two_profiles, PROFILE_PAIR, CACHE_FLAGS, LaunchSelection)
 
 
 # ---- What the help says besides flags and keys
@@ -19148,7 +18579,8 @@ TERMS = {
     "query": "in a script, the collects that scan the same tables with the same kinds of operator. Digits in paths are "
     "ignored. An NVTX range of your own around a collect names its query",
     "warm": "after a query's first iteration (--warmup), and neither failed nor cut short",
-    "one pass": "each query once: the mean of its warm iterations, summed over the queries",
+    "one pass": "of a benchmark, each query once: the mean of its warm iterations. Of a script, all of it, from its "
+    "first collect to its last. --query, --iteration and --warm choose among its collects",
     "critical path": "the chain of work that an iteration waited for. Its parts add up to the iteration",
     "host time": "the time of an operator's ranges, summed over threads. A nested operator counts in its parent too",
     "wall time": "the time in which at least one of those ranges was open",
@@ -19172,48 +18604,47 @@ EXIT_STATUSES = {
 FORMAT_HELP = {
     "json, csv": "times in ns and sizes in bytes. What is unknown is null. Notes go to stderr",
     "markdown": "for a comment or a CI summary; it includes the notes",
-    "envelope": "JSON that holds the rows, each with a stable key, and the notes or the error",
+    "envelope": "JSON that holds the rows, each with a stable key, and the notes or the error. `note_codes` and "
+    "`gate_codes` stay the same when the words change",
 }
 DIAGNOSE_TOPICS: Topics = {
     "causes (for a thread, the first that applies wins)": {
         name: f"{cause.title}: {cause.doc}" for name, cause in CAUSES.items()
     },
     "figures": {
-        "critical path": "findings are ranked by their time on it. `cpr whatif --help` says how it is found",
-        "would save": "at least the time in which nothing else runs, and at most all the time in which it does. Tables "
-        "leave these bounds out where the critical path contradicts them",
+        "the gain": "what `cpr whatif` predicts: for a setting that it knows, at the proposed value; for kernels, with "
+        "the named one twice as fast; else with the whole cause twice as fast. Causes are ranked by it, and those "
+        "without one by half their time",
+        "json, csv": "have a row for each cause and operator. A cause's first row has its action. `--by cause` gives "
+        "the screen's figures",
     },
-    "grouping": {
-        "tables": "have one finding for each cause, unless you give --by",
-        "json, csv": "have a row for each cause and operator. A cause's parts can hide each other, so their lower "
-        "bounds may sum to less than its own. `--by cause` gives the table's figures",
+    "actions (for each cause, the first whose condition holds and that saves 2%)": {
+        **{code: f"{', '.join(causes)}: {' '.join(str(advise.__doc__).split())}" for code, causes, advise in RULES},
+        SPEED_UP: "any cause: No other rule holds.",
     },
-    "advice (the first rule that applies; if none does, nothing is suggested)": {
-        f"{number}. {'a CUDA call' if rule.causes == CALL_CAUSES else ', '.join(rule.causes)}": rule.doc
-        for number, rule in enumerate(RULES, 1)
-    },
-    "settings": {
-        "source": "cudf-polars 26.10 and 26.12. They are given only for its streaming engine, and their effects are "
-        "untested",
+    "settings (of the streaming engine in cudf-polars 26.10 and 26.12)": {
         "now": "the current value comes from --results, or from the report. Otherwise the default is assumed",
-        "trying one": "put the variable before your command. The runner's own flag for the same setting wins over it",
-        "limits": "one is raised only where the report shows that it was reached, and never past what the GPU can hold",
+        "trying one": f"paste its line. The runner's own flag wins over a variable. In a script, {POOL_THREADS} is an "
+        "option of the engine",
     },
+    "what others have measured on a real GPU": REAL_EFFECTS,
 }
 WHATIF_TOPICS: Topics = {
-    "causes": {name: cause.doc for name, cause in CAUSES.items() if name not in ("startup", "imbalance")},
+    "causes": {name: CAUSES[name].doc for name in FASTER_CAUSES},
     "how it predicts": {
         "the graph": "each thread's work is in order. A kernel or copy waits for its launch, its stream, the events of "
-        "that stream and its turn on the GPU. A synchronise waits for its stream, event or GPU",
-        "inferred": "an operator waits for whatever ended last before it began. So does a long call such as cudaFree, "
-        "and a wait in the OS. An operator's first range also waits for any operator that had ended with no successor. "
-        "A scan waits for kvikio's tasks, and with no OS calls recorded, a pause for the copy of another thread that "
-        "ends it. Where nothing synchronises, an operator that ends just after its kernel has waited for it",
+        "that stream, the legacy stream and its turn on the GPU. A synchronise waits for its stream, event or GPU, a "
+        "scan for kvikio's tasks, and a shuffle's unpacking for every rank's packing",
+        "inferred": "a thread that pauses has waited for the last thing that finished before it went on, if it went on "
+        "soon after. That is so before an operator, in a long call such as cudaFree, and in a wait in the OS",
         "the GPU": "a kernel needs the share of the SMs that its blocks fill, and all slow down where together they "
         "need more than the GPU. If none overlapped in the recording, they queue",
-        "the replay": "plays that graph with the chosen work faster. Gaps keep their length. In a large run, each "
-        "query's median iteration stands for the others",
-        "not seen": "waits between ranks, and whatever else your change would alter",
+        "the pools": "operators and splits take the engine's threads, and tasks take kvikio's, first come first "
+        "served. An operator runs one range at a time. A split waits until those a limit before it are read and taken",
+        "the replay": "plays that graph with the change. Gaps keep their length. In a large run, iterations within 5% "
+        "of each other share a replay, and short kernels on one stream are merged. Work under 0.25% of the time is "
+        "not replayed: it saves its part of the critical path",
+        "not seen": "storage, memory and the GIL, and whatever else your change would alter",
     },
 }
 
@@ -19261,23 +18692,26 @@ COMPARE_TOPICS: Topics = {
         "failed": "an iteration failed in NEW",
         "unknown": "a run has fewer than 2 warm iterations",
         "the suite": "is judged too, by the mean of its queries' changes",
-        "drift": "is measured from the earlier runs in the files given, if there are 6 or more. It is at least 1%",
+        "a script": "is judged by its whole time, with each recording as one sample. Its queries explain a change",
+        "drift": "is measured from the earlier runs in the files given, if there are 6 or more. Else it is 1%, or 4% "
+        "on remote data, or 3% for a script that was recorded once",
     },
     "the gate exits 3 on a slow-down, and 4 unless all this is shown": {
         "the runs": "NEW is another recording than BASE, did the same work, and is the latest in its file. If both "
         "files have several kinds of work, each is judged",
-        "a script": "printed no new traceback, had no more collects fall back to the CPU, and ran each query as often "
-        "as before, or all in more rounds",
-        "verdicts": "no query of BASE is failed, unknown or missing, and NEW was not cut short",
-        "estimates": "no query's is over three times --threshold, however unsure, and the suite's is not over it",
-        "noise": "no query's warm iterations differ twofold, spikes aside, and NEW has not clearly more spikes",
+        "no hidden time": "with spikes counted, no query has doubled, and their sum has not grown by three times "
+        "--threshold. The time in no warm iteration has not grown by half of BASE's whole recording",
+        "the whole": "the estimate for the suite, or for the script, is not over --threshold",
+        "a benchmark": "no query of BASE is failed, unknown or missing, NEW was not cut short, and no query's estimate "
+        "is over three times --threshold",
+        "a script": "printed no new traceback, had no more collects fall back to the CPU, and collected no less often",
     },
     "a run's set-up": SETUP_HELP,
 }
 TREND_TOPICS: Topics = {
     "how steps are found": {
-        "runs": "each gives its median warm duration. They are ordered by their start if all record one, and else as "
-        "given. A run that is given twice counts once. Each kind of work has its own history",
+        "runs": "each gives its queries' warm medians, and a script its whole time too, with no query. They are "
+        "ordered by their start if all record one. A run counts once, and each kind of work has its own history",
         "steps": "a change is reported once it has lasted 3 runs, so one bad night is no step. A longer history needs "
         "stronger evidence (a penalty of 2 ln N). If the last two runs are far off, a note says so",
         "drift": "how much neighbouring runs with one set-up differ, less the noise of their iterations",
@@ -19286,7 +18720,7 @@ TREND_TOPICS: Topics = {
 }
 SWEEP_TOPICS: Topics = {
     "how set-ups are ranked": {
-        "total": "the sum of the warm medians of the queries that every set-up ran. The names that vary lead each row",
+        "total": "a script's whole time, or the sum of the warm medians of the queries that every set-up ran",
         "noise": "runs are the samples. Their noise is measured on the set-ups that were repeated, and is at least "
         "--drift (default: 1%). With no repeats it is --drift (default: 3%), or more if the iterations are noisy. So "
         "run each set-up twice",
@@ -19348,12 +18782,10 @@ class Command(NamedTuple):
 
 
 def ncu_verb(
-    name: str, question: str, view: Callable[..., Document], keys: Sequence[str], example: str, **more: Any
+    name: str, question: str, view: Callable[..., Document], keys: Sequence[str], example: str = ""
 ) -> Command:
-    flags = f"{more.pop('flags', '')} {LAUNCH_FLAGS}"
-    reports, _, _ = example.partition(" --")
-    examples = [example, f"{reports} --format csv"]
-    return Command(f"ncu {name}", question, view, keys, flags, examples, inputs=ONE_PROFILE)._replace(**more)
+    examples = [f"kernel.ncu-rep {example}".strip(), "kernel.ncu-rep --format csv"]
+    return Command(f"ncu {name}", question, view, keys, LAUNCH_FLAGS, examples, inputs=ONE_PROFILE)
 
 
 RULE_PATTERN = r"'JitRunner_(?P<rule>\w+)::kernel_(?P<phase>\w+)'"
@@ -19361,32 +18793,27 @@ PLACE_KEYS = keys_of("offset sass file line source")
 COMMANDS = [
     Command(
         "diagnose",
-        "What should I fix first, and what should I try?",
+        "What should I do first, and what would it save?",
         diagnose_view,
-        ("cause", "query", "operator", *SAVING_KEYS, *ADVICE_KEYS, *CRITICAL_KEYS),
-        SELECTION_FLAGS,
-        ["report.nsys-rep --results pdsh_results.jsonl", "report.nsys-rep --query 3 --by operator", "--iteration 0"],
+        ("cause", "query", "operator", *DIAGNOSE_KEYS),
+        f"--detail {SELECTION_FLAGS}",
+        ["report.nsys-rep --detail", "report.nsys-rep --query 3 --by operator", "--results pdsh_results.jsonl"],
+        flag_help={"--detail": "add every cause that matters, its evidence, and how to confirm a change"},
         by=("cause", "query", "operator"),
         rests_on=FINDINGS_REST_ON,
-        inputs=ONE_RECORDING,
+        inputs=ANY_PROGRAM,
         topics=DIAGNOSE_TOPICS,
     ),
     Command(
         "whatif",
-        "What would I gain if this work were faster?",
+        "What would I gain from faster work, or from a setting?",
         whatif_view,
-        ("cause", "operator", "query", *GAIN_KEYS),
-        f"--cause --kernel --faster {SELECTION_FLAGS}",
-        ["report.nsys-rep", "report.nsys-rep --operator Join --cause kernel --faster 2", "--by query --cause scan"],
+        (*SET_NAMES, "cause", "operator", "query", *GAIN_KEYS),
+        f"--cause --kernel --faster --set {SELECTION_FLAGS}",
+        ["report.nsys-rep --operator Join --cause kernel --faster 2", f"report.nsys-rep --set {IO_TASKS}=4,8"],
         by=("cause", "operator", "query"),
-        rests_on=(
-            window_notes,
-            grouping_notes,
-            on_gpu_work("the prediction rests on the threads alone"),
-            coverage_notes,
-            nsys_notes,
-        ),
-        inputs=ONE_RUN._replace(open=partial(one_run, guess=True)),
+        rests_on=(clipping_notes, grouping_notes, on_gpu_work("only the threads are replayed"), coverage_notes),
+        inputs=ANY_PROGRAM,
         custom=GAIN_COLUMNS,
         flag_help={
             "--operator": "speed up the work of the operators that match: on the host, the GPU and threads they wait "
@@ -19404,6 +18831,7 @@ COMMANDS = [
         ["report.nsys-rep", "report.nsys-rep --by iteration --query 3"],
         by=WINDOW,
         rests_on=QUERIES_REST_ON,
+        custom=[QUERY_TOTAL],
         contrast="It has a row for each query, whose parts add up to its time. For a row for each operator, use "
         "`summary`.",
     ),
@@ -19522,11 +18950,7 @@ COMMANDS = [
         compare_view,
         (*COMPARE_KEYS, "operator", "kernel", "cause", *MOVED_KEYS, *WALL_KEYS, "name", "base", "new"),
         f"--gate --threshold --drift --ignore-setup --warm --warmup --full-names --query {LABEL_FLAGS}",
-        [
-            "pdsh_results.jsonl",
-            "base.nsys-rep new.nsys-rep --by kernel --query 3",
-            "base/ new/ --gate --format markdown",
-        ],
+        ["pdsh_results.jsonl", "base.nsys-rep new.nsys-rep --by kernel", "base/ new/ --gate --format markdown"],
         by=("query", "operator", "kernel", "cause", "setup"),
         flag_help={"--warm": "never show a cold time in place of a warm one"},
         inputs=TWO_RUNS,
@@ -19541,7 +18965,7 @@ COMMANDS = [
         f"--threshold --warm --warmup --query {LABEL_FLAGS}",
         ["pdsh_results.jsonl", "nights/*.nsys-rep --query 9", "pdsh_results.jsonl --by run --format csv"],
         by=("query", "run"),
-        inputs=MANY_RUNS,
+        inputs=Inputs(many_runs, [ANY_RUNS], EXPORT_FLAGS),
         topics=TREND_TOPICS,
     ),
     Command(
@@ -19552,11 +18976,7 @@ COMMANDS = [
         f"--base --threshold --drift --ignore-setup --warm --warmup --query {LABEL_FLAGS}",
         ["before='old-*.nsys-rep' after='new-*.nsys-rep'", "pdsh_results.jsonl --base pdsh_results.jsonl:3 --by query"],
         by=["query"],
-        inputs=Inputs(
-            sweep_runs,
-            [Argument("RUN ...", f"{ANY_RUNS}. LABEL=RUN names an edit, which no recording shows")],
-            EXPORT_FLAGS,
-        ),
+        inputs=Inputs(sweep_runs, [LABELLED_RUNS], EXPORT_FLAGS),
         custom=[Column(LABEL, "Label", "text", "what was written before `=` in the run's argument")],
         open_ended=True,
         flag_help={
@@ -19575,7 +18995,6 @@ COMMANDS = [
         PLAN_KEYS,
         SELECTION_FLAGS,
         ["report.nsys-rep --results pdsh_results.jsonl", "report.nsys-rep --results pdsh_results.jsonl --query 5"],
-        inputs=ONE_RUN._replace(open=partial(one_recording, guess=False)),
         rests_on=[on_gpu_work("device times are unknown")],
         custom=PLAN_COLUMNS,
         required="--results",
@@ -19599,14 +19018,8 @@ COMMANDS = [
         sql_view,
         (),
         SELECTION_FLAGS,
-        [
-            '"select kernel, count(*) from kernels group by kernel"',
-            '"select * from copies order by bytes desc limit 5" report.nsys-rep',
-        ],
-        inputs=ONE_RUN._replace(
-            open=partial(one_run, guess=True),
-            arguments=[Argument("QUERY", "a SELECT over the tables below", "statement"), ANY_REPORTS],
-        ),
+        ['"select kernel, count(*) from kernels group by kernel"', '"select * from copies limit 5" report.nsys-rep'],
+        inputs=ANY_PROGRAM._replace(arguments=[SQL_QUERY, ANY_REPORTS]),
         rests_on=(domain_notes, sql_table_notes),
         open_ended=True,
         topics=SQL_TOPICS,
@@ -19638,79 +19051,41 @@ COMMANDS = [
         f"--operator --kernel {SELECTION_FLAGS}",
         ["report.nsys-rep --operator Join", "report.nsys-rep --kernel 'decode*'"],
     ),
-    ncu_verb("summary", "Totals, and the findings worth most.", ncu_summary_view, INFO_KEYS, "kernel.ncu-rep"),
-    ncu_verb(
-        "launches", "List the kernel launches.", ncu_launches_view, LAUNCH_KEYS, "kernel.ncu-rep --kernel 'insert*'"
-    ),
-    ncu_verb(
-        "ranges",
-        "List the range workloads.",
-        partial(ncu_launches_view, workload="range"),
-        LAUNCH_KEYS,
-        "kernel.ncu-rep",
-    ),
-    ncu_verb(
-        "graphs",
-        "List the graph workloads.",
-        partial(ncu_launches_view, workload="graph"),
-        LAUNCH_KEYS,
-        "kernel.ncu-rep",
-    ),
-    ncu_verb(
-        "inspect", "What to fix first in one launch.", ncu_inspect_view, INSPECT_KEYS, "kernel.ncu-rep --launch 0"
-    ),
+    ncu_verb("summary", "Totals, and the findings worth most.", ncu_summary_view, INFO_KEYS),
+    ncu_verb("launches", "List the kernel launches.", ncu_launches_view, LAUNCH_KEYS, "--kernel 'insert*'"),
+    ncu_verb("ranges", "List the range workloads.", partial(ncu_launches_view, workload="range"), LAUNCH_KEYS),
+    ncu_verb("graphs", "List the graph workloads.", partial(ncu_launches_view, workload="graph"), LAUNCH_KEYS),
+    ncu_verb("inspect", "What to fix first in one launch.", ncu_inspect_view, INSPECT_KEYS, "--launch 0"),
     ncu_verb(
         "metrics",
         "Any metric of any launch; by default the main ones.",
         ncu_metrics_view,
         (*METRIC_KEYS, "kernel"),
-        "kernel.ncu-rep --counter 'dram__bytes*' --per-launch",
-        flags="--counter --per-launch",
-        open_ended=True,
-    ),
+        "--counter 'dram__bytes*' --per-launch",
+    )._replace(flags=f"--counter --per-launch {LAUNCH_FLAGS}", open_ended=True),
     ncu_verb(
         "source-metrics",
         "A metric by source line or instruction; by default inst_executed.",
         ncu_source_metrics_view,
         (*PLACE_KEYS, "counter", "value"),
-        "kernel.ncu-rep --counter '*excessive' --by line",
-        flags="--counter",
-        by=tuple(PLACES),
-        default_by=["line"],
-    ),
+        "--counter '*excessive' --by line",
+    )._replace(flags=f"--counter {LAUNCH_FLAGS}", by=tuple(PLACES), default_by=["line"]),
     ncu_verb(
         "warp-stalls",
         "Why, and where, warps stalled.",
         ncu_stalls_view,
         (*PLACE_KEYS, "reason", *STALL_COUNTS),
-        "kernel.ncu-rep --by line",
-        by=("reason", "line", "sass"),
-        default_by=["reason"],
-    ),
-    ncu_verb(
-        "disasm",
-        "One launch's SASS, with its PTX and source.",
-        ncu_disasm_view,
-        (*PLACE_KEYS, "ptx"),
-        "kernel.ncu-rep --launch 0",
-    ),
-    ncu_verb(
-        "sources",
-        "The source files, and whether the report has their text.",
-        ncu_sources_view,
-        ("file", "embedded"),
-        "kernel.ncu-rep",
-    ),
-    ncu_verb(
-        "compare",
-        "The metrics of two reports, side by side.",
-        ncu_compare_view,
-        NCU_COMPARE_KEYS,
-        "before.ncu-rep after.ncu-rep",
-        flags="--counter --new-launch",
+        "--by line",
+    )._replace(by=("reason", "line", "sass"), default_by=["reason"]),
+    ncu_verb("disasm", "One launch's SASS, with its PTX and source.", ncu_disasm_view, (*PLACE_KEYS, "ptx")),
+    ncu_verb("sources", "The source files, and which the report embeds.", ncu_sources_view, ("file", "embedded")),
+    ncu_verb("compare", "The metrics of two reports, side by side.", ncu_compare_view, NCU_COMPARE_KEYS)._replace(
+        flags=f"--counter --new-launch {LAUNCH_FLAGS}",
+        examples=["before.ncu-rep after.ncu-rep", "before.ncu-rep after.ncu-rep --format csv"],
         inputs=TWO_PROFILES,
     ),
 ]
+
 
 QUESTIONS = {  # how `cpr --help` groups the commands
     "what should I fix?": "diagnose whatif html",
@@ -19753,9 +19128,8 @@ def topic_lines(title: str, entries: Mapping[str, str]) -> Iterator[str]:
         if len(label) + 2 > indent:
             yield label
             label = ""
-        yield from textwrap.wrap(
-            doc, 78, initial_indent=label.ljust(indent), subsequent_indent=" " * indent, break_on_hyphens=False
-        )
+        margins: Row = {"initial_indent": label.ljust(indent), "subsequent_indent": " " * indent}
+        yield from textwrap.wrap(doc, 78, break_on_hyphens=False, **margins)
     yield ""
 
 
@@ -19783,15 +19157,9 @@ def short_help(command: Command) -> str:
             flags[f"{name} {how.get('metavar', '')}".strip()] = how["help"].replace("%%", "%")
     examples = (f"{command.name} {example}" for example in command.examples[:2])
     others = ", ".join([*shared[:3], "--format"])
-    return "\n".join(
-        [
-            f"usage: {command.usage()}",
-            command.description(),
-            "",
-            epilog(examples, {"options": flags}),
-            textwrap.fill(f"For {others} and the rest: cpr {command.name} --help", 78, break_on_hyphens=False),
-        ]
-    )
+    last_line = textwrap.fill(f"For {others} and the rest: cpr {command.name} --help", 78, break_on_hyphens=False)
+    head = f"usage: {command.usage()}\n{command.description()}\n"
+    return "\n".join([head, epilog(examples, {"options": flags}), last_line])
 
 
 class ShowShortHelp(argparse.Action):
@@ -19891,7 +19259,7 @@ def with_lists_joined(words: Sequence[str]) -> list[str]:
     joined_words: list[str] = []
     for word in words:
         flag, value = ["", "", *joined_words][-2:]
-        takes_a_list = flag in ("--query", "--iteration", "--exclude", "--cause", "--faster")
+        takes_a_list = flag in ("--query", "--iteration", "--exclude", "--cause", "--faster", "--set")
         continues_a_list = takes_a_list and value.endswith(",")
         if continues_a_list and not word.startswith("-") and not os.path.exists(word):
             joined_words[-1] += word
@@ -19962,18 +19330,16 @@ INTERRUPTED = 130  # the exit status after Ctrl-C
 
 
 def screen_of(stream: Any) -> Screen:
-    is_terminal = stream.isatty()
-    has_width = is_terminal or os.environ.get("COLUMNS", "").isdigit()
-    return Screen(
-        width=shutil.get_terminal_size().columns if has_width else None,
-        colour=is_terminal and not os.environ.get("NO_COLOR") and os.environ.get("TERM") != "dumb",
-        unicode="utf" in (stream.encoding or "utf-8").lower(),
-    )
+    has_width = stream.isatty() or os.environ.get("COLUMNS", "").isdigit()
+    has_colour = stream.isatty() and not os.environ.get("NO_COLOR") and os.environ.get("TERM") != "dumb"
+    return Screen(shutil.get_terminal_size().columns if has_width else None, has_colour)
 
 
 def write_line(stream: Any, text: str) -> None:
-    """Write text and a newline. What the stream cannot encode is spelled out."""
+    """Write text and a newline. Where the stream is not UTF, bars are plain, and other characters are spelled out."""
     encoding = stream.encoding or "utf-8"
+    if "utf" not in encoding.lower():
+        text = text.translate(str.maketrans(f"{SPARKS}▓▒░·▏▎▍▌▋▊▉│├└", "_.-~=+*#+:.'    ###||`"))
     piece = 1 << 20
     for at in range(0, len(text), piece):
         stream.write(text[at : at + piece].encode(encoding, "backslashreplace").decode(encoding))
@@ -20002,16 +19368,18 @@ def idle_flag_notes(options: Row) -> Iterator[Note]:
     """Notes on flags that do nothing without another. Programs pass them, so they are not refused."""
     flags = options["command"].all_flags()
     if "full_names" in options and "kernel" not in options["by"]:
-        yield Note("--full-names does nothing here", remedy="Add `--by kernel`")
+        yield Note("idle-flag", "--full-names does nothing here", remedy="Add `--by kernel`")
     if "--base" in flags and "--output" in flags and "base" not in options:
         for key in ("threshold", "drift", "ignore_setup"):
             if key in options:
-                yield Note(f"--{key.replace('_', '-')} does nothing here", remedy="Add --base")
+                yield Note("idle-flag", f"--{key.replace('_', '-')} does nothing here", remedy="Add --base")
     for key in ("sort", "limit"):
         if key in options and "--output" in flags:
-            yield Note(f"--{key} does nothing to the page")
+            yield Note("idle-flag", f"--{key} does nothing to the page")
+    if "set" in options and "faster" in options:
+        raise UsageError("--set asks about a setting, and --faster about faster work; drop one")
     if "warmup" in options and "--mean" in flags and not {"warm", "mean"} & options.keys():
-        yield Note("--warmup does nothing here", remedy="Add --warm or --mean")
+        yield Note("idle-flag", "--warmup does nothing here", remedy="Add --warm or --mean")
 
 
 def document_for(request: Request) -> Document:
@@ -20024,8 +19392,7 @@ def document_for(request: Request) -> Document:
     source = command.inputs.open(request)
     selection = request.build(command.inputs.selection)
     document: Document = command.view(source, selection, request.display())
-    trace = source.trace if isinstance(source, Recording) else source
-    on_figures = caveats(trace, document.about or selection, command.rests_on) if isinstance(trace, Trace) else []
+    on_figures = caveats(source, document.about or selection, command.rests_on) if isinstance(source, Trace) else []
     return document._replace(notes=[*request.notes, *on_figures, *document.notes])
 
 
@@ -20136,9 +19503,8 @@ def frame(command: str, *arguments: PathName | Iterable[PathName], **flags: obje
         document = document_for(request)
         table = document.data.whole()
     say(document.notes)
-    settings = [
-        table.rows[column.key] for column in table.custom if column.key in table.keys and column.unit == "mixed"
-    ]
+    mixed_keys = [column.key for column in table.custom if column.key in table.keys and column.unit == "mixed"]
+    settings = table.rows.select(mixed_keys)
     return with_public_queries(table.rows).with_columns(map(in_own_type, settings))
 
 

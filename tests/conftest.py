@@ -9,6 +9,7 @@ import subprocess
 import sys
 from pathlib import Path
 from typing import NamedTuple
+from unittest import mock
 
 import pytest
 from builder import Run
@@ -31,6 +32,7 @@ class Cpr:
         self.capsys = capsys
         self.paths = (folder / f"run{number}.sqlite" for number in itertools.count())
         self.notes = ""  # the stderr of the latest command
+        self.codes = set()  # of its notes
 
     def argument(self, word):
         if isinstance(word, Run):
@@ -39,9 +41,19 @@ class Cpr:
 
     def __call__(self, *words):
         """The exit status and output of a command."""
-        status = product.main([self.argument(word) for word in words])
+        said = []
+        say = product.say
+
+        def say_and_keep(notes):
+            notes = list(notes)
+            said.extend(notes)
+            say(notes)
+
+        with mock.patch.object(product, "say", say_and_keep):
+            status = product.main([self.argument(word) for word in words])
         captured = self.capsys.readouterr()
         self.notes = captured.err
+        self.codes = {note.code for note in said}
         return Outcome(status, captured.out, captured.err)
 
     def text(self, *words):
@@ -62,6 +74,11 @@ class Cpr:
         """The value of one of `summary`'s keys for each operator."""
         rows = self.rows(f"operator {key}", "summary", *words)
         return {operator: value for operator, value in rows if operator != "Total"}
+
+    def gate(self, *words):
+        """The exit status of `compare --gate`, followed by the codes of its reasons."""
+        outcome = self("compare", *words, "--gate", "--format", "envelope")
+        return outcome.status, *json.loads(outcome.out)["gate_codes"]
 
     def refuses(self, *words, status=1):
         """The error of a command that must fail with one line, and print no result."""
@@ -112,6 +129,17 @@ def fixture(tmp_path):
 def runner(fixture):
     """Like `fixture`, for a file that the real benchmark runner wrote, or a report of it."""
     return lambda name: fixture(f"runner/{name}")
+
+
+@pytest.fixture
+def another_version(monkeypatch):
+    """A function that makes cpr another version from then on, by changing a name of its module."""
+
+    def change(name="__version__", value="99"):
+        monkeypatch.setattr(product, name, value)
+        monkeypatch.setattr(product, "cache_version", product.cache_version.__wrapped__)
+
+    return change
 
 
 @pytest.fixture

@@ -47,7 +47,7 @@ def text_of(element):
 
 
 def overview(page):
-    return page.find(".//div[@class='overview']")
+    return next(box for box in page.iter("div") if "overview" in box.get("class", ""))
 
 
 def section(parent, title):
@@ -61,7 +61,8 @@ def query_section(page, query):
 
 
 def top_findings(page):
-    return section(page, "What to fix first").findall("article")
+    """The causes in detail. The screen's actions, which are numbered, can stand before them."""
+    return [card for card in section(page, "What to fix first").findall("article") if not text_of(card)[0].isdigit()]
 
 
 def column_titles(parent):

@@ -62,7 +62,7 @@ def capture():
 
 
 def slow_reads():
-    """Two queries. The first waits for remote reads, so the first advice is a setting."""
+    """Two queries. The first waits for its reads, so the first advice is a setting."""
     return [copy_of("demo.sqlite"), "--query", "0,1"]
 
 
@@ -70,6 +70,21 @@ def failure():
     """A real run in which query 3 fails, against one in which it ran."""
     run = [copy_of("runner/query-3-fails.sqlite"), "--results", copy_of("runner/query-3-fails.jsonl")]
     return [*run, "--base", copy_of("runner/base.sqlite")]
+
+
+def unexplained_failure():
+    """That run alone, without its results file."""
+    return [copy_of("runner/query-3-fails.sqlite")]
+
+
+def out_of_step():
+    """A real recording of two ranks, of which one takes four times as long."""
+    return [copy_of("recorded/ranks-out-of-step.sqlite")]
+
+
+def many_kernels():
+    """A query with hundreds of tiny kernels."""
+    return [copy_of("demo.sqlite"), "--query", "5"]
 
 
 SAMPLES = [regression, ranks, plans, memory, capture, slow_reads, failure]

@@ -47,8 +47,8 @@ READ_BYTES = 48 * MIB
 LOCAL_BYTES_PER_NS = 12
 REMOTE_BYTES_PER_NS = 0.4
 COPY_BYTES_PER_NS = 45
-POOL_THREADS = 8  # the engine's default, which is also a scan's default limit on remote reads
-REMOTE_SPLITS = 16
+READS_AT_ONCE = 2  # a scan's default limit for local files
+QUEUED_SPLITS = 8
 
 
 def process_of(rank):
@@ -104,7 +104,7 @@ class Simulation:
 
     - `slow` maps (query, operator) to a factor on its kernels' durations.
     - `slow_reads` is a query that reads one file from a slow remote store.
-    - `queued_reads` is a query whose first table is remote, in twice as many splits as can be read at once.
+    - `queued_reads` is a query whose first table is on a slow file system, in more splits than are read at once.
     - `launch_bound` is a (query, operator) that launches many tiny kernels.
     - `lagging` is a (query, rank) that gets three times the data.
     """
@@ -150,7 +150,7 @@ class Simulation:
         plan = PLANS[query % len(PLANS)].split()
         for step, name in enumerate(plan):
             if query == self.queued_reads and step == 0:
-                self.remote_table(workers)
+                self.queued_table(workers)
                 continue
             for worker in sorted(workers, key=lambda worker: worker.free_at):
                 if name == "Join":
@@ -175,23 +175,25 @@ class Simulation:
             workers += [Worker(query, rank, partition, rank_scale, start) for partition in range(PARTITIONS)]
         return workers
 
-    def remote_table(self, workers):
-        """A scan whose splits wait for the engine's threads. The workers go on when all of them have been read."""
+    def queued_table(self, workers):
+        """A scan whose splits wait for the limit on reads. The workers go on when all of them have been read."""
         first = workers[0]
-        threads = [Worker(first.query, 0, partition, first.scale, first.free_at) for partition in range(POOL_THREADS)]
-        share = PARTITIONS / REMOTE_SPLITS  # of a partition's bytes and kernel time
-        for split in range(REMOTE_SPLITS):
-            thread = min(threads, key=lambda thread: thread.free_at)
-            start = thread.free_at + 40 * US
-            self.run.transfer("RemoteHandle::pread", start + US, int(READ_BYTES * share), took=20 * US, **thread.where)
-            now = start + int(58 * MS * thread.scale * self.random.uniform(0.95, 1.05))  # nearly all of it is latency
+        places = range(PARTITIONS, PARTITIONS + READS_AT_ONCE)
+        threads = [Worker(first.query, 0, place, first.scale, first.free_at) for place in places]
+        share = PARTITIONS / QUEUED_SPLITS  # of a partition's bytes and kernel time
+        start = first.free_at
+        for split in range(QUEUED_SPLITS):
+            thread = threads[split % READS_AT_ONCE]
+            start = max(thread.free_at, start) + 40 * US  # splits begin in their order
+            self.run.read(start + US, int(READ_BYTES * share), took=20 * US, **thread.where)
+            now = start + int(29 * MS * thread.scale * self.random.uniform(0.95, 1.05))  # nearly all of it is latency
             for kernel, usual_ns in OPERATORS["Scan"].kernels.items():
                 self.launch(thread, kernel, now, usual_ns * share * thread.scale)
                 now += 30 * US
             thread.free_at = max(now, self.gpus[0].stream_free_at[thread.thread]) + 70 * US
             self.run.sync(now, thread.free_at - 60 * US, **thread.where)
             self.run.range("Scan", start, thread.free_at, **thread.where)
-            label = f"ParquetScanTask: s3://tpch/lineitem.parquet [{split + 1}/{REMOTE_SPLITS}]"
+            label = f"ParquetScanTask: /nfs/lineitem.parquet [{split + 1}/{QUEUED_SPLITS}]"
             self.run.range(label, start - US, thread.free_at + US, **thread.where)
         for worker in workers:
             worker.free_at = max(thread.free_at for thread in threads) + 40 * US

@@ -50,14 +50,14 @@ def save_results(name, *runs, **about):
 def setup_fields(polars="1.42.1", io_tasks=None, partition_size=DEFAULT_PARTITION_SIZE):
     """The fields in which the runner records a set-up, cut down to a few settings.
 
-    `io_tasks` is both the limit on remote reads and the number of threads that they run on. None is the default, 8.
+    `io_tasks` is the limit on local reads. None is the default, 2.
     """
     executor = {
         "name": "streaming",
         "cluster": "spmd",
         "target_partition_size": partition_size,
-        "max_concurrent_io_tasks": {"local": 2, "remote": io_tasks or 8},
-        "num_py_executors": io_tasks or 8,
+        "max_concurrent_io_tasks": {"local": io_tasks or 2, "remote": 8},
+        "num_py_executors": 8,
         "kvikio_nthreads": None,
     }
     return {
@@ -134,11 +134,11 @@ class Trial(NamedTuple):
 
 TRIALS = (
     Trial(None, DEFAULT_PARTITION_SIZE, {}),
-    Trial(16, DEFAULT_PARTITION_SIZE, {1: 0.56, 4: 1.12}),
+    Trial(4, DEFAULT_PARTITION_SIZE, {1: 0.56, 4: 1.12}),
     Trial(None, 750_000_000, {0: 1.15, 2: 1.2, 4: 1.15, 5: 1.4}),
-    Trial(16, 750_000_000, {0: 1.15, 1: 0.6, 2: 1.2, 4: 1.27, 5: 1.4}),
+    Trial(4, 750_000_000, {0: 1.15, 1: 0.6, 2: 1.2, 4: 1.27, 5: 1.4}),
     Trial(None, 3_000_000_000, {2: 1.08, 5: 0.85}),
-    Trial(16, 3_000_000_000, {1: 0.56, 4: 1.12, 5: 0.85}, failing_query=2),
+    Trial(4, 3_000_000_000, {1: 0.56, 4: 1.12, 5: 0.85}, failing_query=2),
 )
 
 

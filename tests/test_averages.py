@@ -72,11 +72,6 @@ def test_a_failed_iteration_is_in_no_mean(cpr):
     assert cpr.rows("device_time_ns", "kernels", run, "--mean") == [(3 + 10,)]
 
 
-def test_the_footer_of_idle_is_a_mean_too(cpr):
-    """Each window's last gap follows its copy, and lasts 500 ns less its size."""
-    assert "977 ns ran to the end" in " ".join(cpr.text("idle", suite(), "--by", "operator", "--mean").split())
-
-
 def test_mean_gives_the_figure_of_diagnose(cpr):
     assert dict(cpr.rows("cause at_most_ns", "diagnose", suite(), "--by", "cause"))["kernel"] == 23
 
@@ -90,7 +85,7 @@ def test_a_table_says_whether_it_shows_sums_or_means(cpr, command):
 
 @pytest.mark.parametrize(
     ("command", "time", "average"),
-    [("queries", "100 ms", "median"), ("diagnose", "400 ms", "mean"), ("compare", "215 ms", "geometric mean")],
+    [("queries", "100 ms", "median"), ("diagnose", "400 ms", "on average"), ("compare", "215 ms", "geometric mean")],
 )
 def test_each_table_names_its_average_of_the_warm_iterations(cpr, command, time, average):
     run = Run()

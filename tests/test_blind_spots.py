@@ -194,10 +194,7 @@ def test_bytes_without_a_scan_have_no_rate(cpr):
 def test_a_healthy_run_gets_no_note(cpr, command):
     with_client = Simulation(processes=2).suite(2, 3).range("collect_statistics", 1_000_100, 1_000_200, process=9)
     assert cpr(command, host_bound()).err == ""
-    notes = cpr(command, with_client).err.splitlines()
-    if command == "diagnose":  # no recording of ranks that shuffle can avoid this one
-        assert "Waits between ranks are not recorded" in notes.pop()
-    assert notes == []
+    assert cpr(command, with_client).err == ""
 
 
 @pytest.mark.parametrize("lost", [KERNEL, API, NVTX])
@@ -265,8 +262,7 @@ def test_a_date_out_of_range_is_no_traceback(cpr, end):
     assert cpr("sql", "select cast(end_ns as date) from windows", Run().window(0, 0, 0, end)).status in (0, 1)
 
 
-@pytest.mark.parametrize("command", ["diagnose", "whatif"])
-def test_the_warnings_of_nsys_that_bear_on_the_figures_are_passed_on_once(cpr, command):
+def test_the_warnings_of_nsys_that_bear_on_the_figures_are_passed_on_once(cpr):
     run = Run().window(1, 0, 0, 100).window(1, 1, 100, 200).range("Join", 100, 200).kernel("k", 110, 80)
     for process, severity, text in [
         (1, 2, "Not all CUDA events might have been collected."),
@@ -276,7 +272,8 @@ def test_the_warnings_of_nsys_that_bear_on_the_figures_are_passed_on_once(cpr, c
         (1, 1, "Number of lost events: 0."),  # only information
     ]:
         run.add("DIAGNOSTIC_EVENT", severity=severity, text=text, globalPid=global_id(process))
-    assert cpr(command, run).err.splitlines() == [
+    assert cpr("diagnose", run).err == ""
+    assert cpr("diagnose", run, "--detail").err.splitlines() == [
         'note: nsys warned "Not all CUDA events might have been collected", so some events may be missing.',
         'note: nsys warned "Buffer overflow: 12 events were dropped", so some events may be missing.',
     ]

@@ -1,5 +1,6 @@
 """How the HTML page looks and behaves, in Chromium and in Firefox, and without scripts in WebKit."""
 
+import re
 import shutil
 import time
 from typing import NamedTuple
@@ -14,11 +15,14 @@ from sample_pages import (
     SAMPLES,
     capture,
     failure,
+    many_kernels,
     memory,
+    out_of_step,
     plans,
     ranks,
     regression,
     slow_reads,
+    unexplained_failure,
     written_page,
 )
 
@@ -148,16 +152,57 @@ def test_against_a_base_the_first_screen_explains_the_change_and_nothing_else(vi
     assert tab.shows(".overview")
     assert "Query 2 is 18% slower" in tab.text(".overview")
     assert "Join: 69.8 ms -> 95.1 ms" in tab.text(".overview")
-    assert tab.texts(".overview a") == ["See query 2."]
-    assert "Fix first" not in tab.text(".overview")
+    assert tab.texts(".overview a") == ["See query 2"]
+    assert "+12.2 to +24.5%" in tab.text(".overview")
+    assert tab.texts(".overview article") == []
 
 
 @pytest.mark.parametrize("size", SIZES.values(), ids=SIZES)
-def test_a_setting_on_the_first_screen_is_called_untested_there(visit, size):
+def test_the_first_screen_has_the_first_action_and_calls_its_gain_a_prediction(visit, size):
     tab = visit(slow_reads, size)
-    assert tab.shows(".overview .paste")
-    assert tab.text(".overview .paste").startswith("CUDF_POLARS__")
-    assert "untested" in tab.text(".overview p:has(+ .paste)")
+    assert tab.shows(".overview article")
+    assert "predicted to save up to" in tab.text(".overview article header")
+    assert tab.text(".overview pre").startswith("export CUDF_POLARS__")
+
+
+def test_a_failure_looks_like_bad_news_and_says_how_to_learn_why(visit):
+    tab = visit(unexplained_failure, SMALL_PHONE)
+    red, green, blue = channels(tab.style(".overview strong", "color"))
+    assert red > 2 * max(green, blue)
+    assert tab.shows(".overview p:has(code)")
+    assert "--results" in tab.text(".overview p:has(code)")
+
+
+def rows_under(tab, title, query):
+    """The cells of each row of the table under a heading, in a query's section."""
+    script = f"""parent => [...[...parent.querySelectorAll("h4")].find(heading => heading.textContent === "{title}")
+      .parentNode.querySelectorAll("tbody tr")].map(row => [...row.cells].map(cell => cell.innerText))"""
+    tab.open_sections()
+    return [list(map(plain, row)) for row in tab.ask(f"#query-{query}", script)]
+
+
+def test_a_query_that_moved_has_its_operators_and_kernels_beside_the_bases(visit):
+    tab = visit(regression)
+    assert rows_under(tab, "Operators against the base", 2)[0][0] == "Join"
+    changes = {
+        name: float(change.rstrip("%")) for name, _, _, change, _ in rows_under(tab, "Kernels against the base", 2)
+    }
+    slower = {name for name, change in changes.items() if change > 5}
+    assert slower == {"retrieve", "insert_if_n", "gather_kernel"}
+    assert [changes[name] for name in slower] == pytest.approx([40] * 3, abs=2)
+
+
+def test_each_rank_has_its_time_and_the_chart_has_all_their_work(visit):
+    tab = visit(out_of_step)
+    assert [iteration for _, _, iteration, _ in rows_under(tab, "Ranks", 0)] == ["181 ms", "43.8 ms"]
+    (scan,) = [row for row in rows_under(tab, "Operators", 0) if row[0] == "Scan"]
+    assert f"Scan{scan[4]}" in tab.texts(".labels text")
+
+
+def test_the_memory_table_has_its_peak(visit):
+    tab = visit(memory)
+    tab.open_sections()
+    assert "The peak of device memory on GPU 0 is 6.84 GiB." in tab.texts("#query-1 p")
 
 
 def test_a_failed_query_is_red_and_has_a_link(visit):
@@ -206,7 +251,7 @@ PAINTS_WITHOUT_KEY = """parent => {
 @pytest.mark.parametrize("sample", SAMPLES)
 def test_on_a_small_phone_nothing_is_cut_and_every_colour_has_a_key(visit, sample):
     tab = visit(sample, SMALL_PHONE)
-    assert tab.shows(".overview")
+    assert tab.shows(".overview p")
     tab.open_sections()
     assert tab.ask("html", "page => page.scrollWidth") == SMALL_PHONE.width
     assert tab.box("td .bar").width > 0
@@ -303,13 +348,13 @@ def test_a_link_opens_and_marks_its_section(visit, scripts):
     tab = visit(ranks, SMALL_PHONE, scripts=scripts)
     assert bool(tab.texts("th button")) == scripts
     title = "details:has(#query-1) > summary"
-    finding = "#query-1-imbalance"
+    finding = "#query-1-kernel"
     assert not tab.ask(finding, "element => element.checkVisibility()")
     assert tab.style(title, "outlineStyle") == "none"
 
     tab.click(f"article a[href='{finding}']")
     assert eventually(lambda: tab.shows(finding))
-    assert tab.text(f"{finding} header") == "Uneven ranks"
+    assert tab.text(f"{finding} header").startswith("Kernels")
     assert tab.style(finding, "outlineStyle") == "solid"
     assert tab.style(title, "outlineStyle") == "solid"
 
@@ -488,3 +533,20 @@ def test_the_arrow_keys_reach_each_span(visit):
     assert read == ["Sort: 10 ms", "Sort: 80 ms", "Sort: 80 ms", "Sort: 10 ms"]
     assert tab.shows(".chosen")
     assert tab.box(".chosen").width == pytest.approx(tab.box("figure .scroll").width / 100, abs=3)
+
+
+def test_the_paths_spans_have_durations_and_can_be_reached_by_keyboard(visit):
+    tab = visit(memory)
+    tab.open_sections()
+    tab.ask(f"{TIMELINE} .scroll", "view => view.focus()")
+    tab.browser.press("ArrowRight")
+    assert tab.text(f"{TIMELINE} .labels text").startswith("path: ")
+    assert re.fullmatch(r"[a-z]+( in \w+)?: [\d.]+ [mun]s, from .*", tab.text(f"{TIMELINE} output"))
+
+
+def test_a_chart_says_which_spans_have_no_duration_and_gives_its_command(visit):
+    tab = visit(many_kernels)
+    tab.open_sections()
+    text = tab.text("section:has(> figure)")
+    assert re.search(r"100 longest spans have a duration. The other [\d,]+ are only drawn", text)
+    assert re.search(r"cpr.py timeline demo.sqlite --query 5 --iteration [123]", text)

@@ -69,9 +69,9 @@ def test_content_decides_and_mtime_does_not(cpr, export, reads):
 
 
 @pytest.mark.parametrize(("name", "value"), [("__version__", "99"), ("__file__", __file__)])
-def test_another_version_rebuilds(cpr, export, reads, monkeypatch, name, value):
+def test_another_version_rebuilds(cpr, export, reads, another_version, name, value):
     kernel_time(cpr, export)
-    monkeypatch.setattr(product, name, value)
+    another_version(name, value)
     assert (kernel_time(cpr, export), len(reads)) == (5, 2)
 
 

@@ -99,11 +99,11 @@ def test_a_cached_path_answers_for_no_other_selection(cpr, export, question):
     assert [cpr.json(*words, *selection) for selection in selections] == uncached
 
 
-def test_diagnosing_one_query_of_a_diagnosed_suite_reads_no_events(cpr, export, opened):
-    """Its paths are among those that were found already. Only other iterations need a new graph."""
+def test_going_back_to_an_earlier_diagnosis_reads_no_events(cpr, export, opened):
     cpr.json("diagnose", export)
+    cpr.json("diagnose", export, "--query", 2)
     opened.clear()
-    for selection in (["--query", 2], ["--warm"], []):
+    for selection in ([], ["--query", 2], ["--warm"]):
         cpr.json("diagnose", export, *selection)
     assert opened & EVENT_TABLES == set()
 
@@ -147,27 +147,28 @@ def test_the_latest_longer_list_of_gaps_is_kept(cpr, export, opened):
     [
         "idle --gaps --limit 2{0}",
         "idle --gaps --limit 2{0} --sort start_ns",
-        "timeline --query {0}",
-        "diagnose --query {0}",
-        "diagnose --query {0} --warmup 1{0}",
-        "whatif --query {0} --faster 1{0}",
+        "timeline --time 0-{0}0ns",
+        "diagnose --time 0-9{0}ns",
+        "diagnose --warmup 1{0}",
+        "whatif --faster 1{0}",
         "summary --exclude Label{0}",
-        "api --window Query.{0}",
+        "api --window Query.1|x{0}",
         "kernels --pattern (?P<name{0}>k) --kernel *k,x{0}",
         "copies --operator J*,x{0}",
     ],
 )
 def test_the_cache_does_not_grow_with_the_values_asked_about(cpr, export, question):
-    def files_after(value):
-        cpr.text(*question.format(value).split(), export)
+    def files_after(values):
+        for value in values:
+            cpr.text(*question.format(value).split(), export)
         return sorted(os.listdir("r.parquet"))
 
-    assert files_after(1) == files_after(2)
+    assert files_after(range(1, product.KEPT_ANSWERS + 1)) == files_after([8, 9])
 
 
 def test_a_second_statement_reuses_each_events_window_and_operator(cpr, export, monkeypatch):
     cpr.text("sql", "select count(*) from kernels", export)
-    monkeypatch.delattr(product.Trace, "by_range")  # both are worked out through this
+    monkeypatch.delattr(product.RunEvents, "by_range")  # both are worked out through this
     rows = cpr.rows("query iteration operator duration_ns", "sql", "select * from kernels", export, "--query", 2)
     assert rows == [(2, 0, "Join", 9), (2, 1, "Join", 10)]
 

@@ -109,13 +109,14 @@ def test_the_envelope(cpr, run, tmp_path):
         "command": "summary",
         "reports": [str(export)],
         "data": {"count": 1, "total_matched": 4},
+        "note_codes": ["no-cuda"],
     }
 
 
 def test_the_envelope_of_a_failure(cpr):
     status, out, err = cpr("io", "absent", "--format=envelope")
     found = json.loads(out)
-    assert (status, list(found)) == (1, ["schema", "command", "reports", "error", "notes"])
+    assert (status, list(found)) == (1, ["schema", "command", "reports", "error", "notes", "note_codes"])
     assert err == f"error: {found['error']['message']}\n"
 
 

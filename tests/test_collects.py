@@ -3,7 +3,6 @@
 import pytest
 from builder import MS
 from sample_scripts import ORDERS, PARTS, Script, etl
-from shell import words_of
 
 import cpr as product
 
@@ -29,22 +28,22 @@ def test_a_collect_lasts_from_its_planning_to_the_end_of_its_execution(report):
     ]
 
 
-def test_the_scripts_own_code_is_no_finding(cpr, report):
-    rows = cpr.rows("cause operator critical_ns top_query", "diagnose", report)
+def test_every_collect_counts_and_so_does_the_time_between(cpr, report):
+    rows = cpr.rows("cause operator critical_ns critical_query", "diagnose", report)
     assert rows == [
-        ("host", "Sort", 35 * MS, 2),
-        ("host", "GroupBy", 15 * MS, 1),
-        ("scan", "Scan", 8 * MS, 1),
-        ("planning", None, 2 * MS, 1),
+        ("host", "Sort", 3 * 35 * MS, 2),
+        ("host", "GroupBy", 3 * 15 * MS, 1),
+        ("script", None, 5 * 5 * MS, None),
+        ("scan", "Scan", 6 * 4 * MS, 1),
+        ("planning", None, 6 * MS, 1),
     ]
-    for command in ("diagnose", "queries"):
-        assert "The script's own code takes 25.0 ms (12%) between them" in cpr.text(command, report)
-    assert "most in query 2 [parts: Sort] (70%)" in cpr.text("diagnose", report)
+    assert "205 ms" in cpr.text("diagnose", report)
+    assert "205 ms, of which 25.0 ms" in cpr.text("queries", report)
 
 
 def test_other_commands_use_the_collects(cpr, report):
     rows = cpr.rows("before_ns saved_ns", "whatif", report, "--query", 2, "--operator", "Sort", "--faster", 5)
-    assert rows == [(40 * MS, 28 * MS)]
+    assert rows == [(3 * 40 * MS, 3 * 28 * MS)]
     assert cpr.text("timeline", report, "--query", 1, "--iteration", 2).startswith("Query 1 - Iteration 2: 20.0 ms")
     script = Script().kernel("a", 6, 3).collect(ORDERS).kernel("b", 6, 7).collect(PARTS).kernel("c", -2, 1)
     rows = cpr.rows("query kernel", "kernels", script, "--by", "query,kernel")
@@ -89,9 +88,9 @@ def test_labels_and_window_take_precedence_over_collects(cpr, report):
     assert queries(cpr, report, "--window", "ExecuteIR") == [(0, None, 6)]
 
 
-def test_a_script_that_runs_each_query_once_is_diagnosed_as_cold(cpr):
+def test_a_first_collect_is_no_warm_up(cpr):
     assert cpr.rows("operator critical_ns", "diagnose", etl(rounds=1))[0] == ("Sort", 35 * MS)
-    assert "There is no warm iteration of queries 1, 2" in cpr.notes
+    assert "cold" not in cpr.codes
 
 
 # ---- --time
@@ -124,15 +123,6 @@ def test_a_stretch_that_cannot_be_is_refused(cpr, report, flags, status, said):
     assert said in cpr.refuses("queries", report, *flags.split(), status=status)
 
 
-def test_a_long_capture_with_one_burst_of_kernels_is_offered_that_stretch(cpr, saved):
-    def capture(second_start):
-        return Script().kernel("setup", 0, 1).kernel("a", second_start, 100).kernel("b", 2200, 100).range("x", 0, 3000)
-
-    (command,) = [line for line in cpr.text("diagnose", saved(capture(2100))).splitlines() if "--time" in line]
-    assert cpr.rows("cause critical_pct", *words_of(command))[0] == ("kernel", pytest.approx(100))
-    assert "--time " not in cpr.text("diagnose", capture(100))
-
-
 # ---- Which collects are one query
 
 
@@ -159,14 +149,6 @@ def test_a_table_is_the_same_whatever_its_date_part_or_partition(cpr):
 def test_a_short_hash_in_a_files_name_makes_no_other_query(cpr):
     script = Script().collect("/in/orders/3fa9c2de.parquet").collect("/in/orders/b07e11ac.parquet")
     assert queries(cpr, script) == [(1, "orders: Sort", 2)]
-
-
-def test_one_pass_is_said_to_mislead_where_queries_run_unequally_often(cpr):
-    script = etl(rounds=2)
-    assert "whole script" not in "".join(cpr("diagnose", script)[1:])
-    for _ in range(5):
-        script.collect(ORDERS, "GroupBy")
-    assert "from 2 to 7 times" in "".join(cpr("diagnose", script)[1:])
 
 
 def test_tables_of_one_name_in_different_folders_are_told_apart(cpr):
@@ -256,17 +238,6 @@ def test_a_label_like_the_runners_in_the_wrong_domain_still_names_the_query(cpr)
     assert queries(cpr, script) == [(9, "orders: Sort", 2)]
 
 
-def test_collects_that_take_turns_at_being_slow_get_the_line_that_labels_them(cpr):
-    script = Script()
-    for _ in range(4):
-        script.collect(ORDERS, took=20).collect(ORDERS, took=60)
-    assert queries(cpr, script) == [(1, "orders: Sort", 8)]
-    assert "take turns at being slow" in cpr.notes
-    assert "with nvtx.annotate(" in cpr.notes
-    queries(cpr, etl(rounds=8))
-    assert "take turns" not in cpr.notes
-
-
 # ---- Real recordings
 
 
@@ -282,8 +253,8 @@ def test_a_script_under_the_real_nsys(cpr, profile, tmp_path):
     variables = {"CUDF_POLARS__EXECUTOR__TARGET_PARTITION_SIZE": "1000000", "API_KEY": "planted-secret-4711"}
     report = profile(tmp_path / "etl.nsys-rep", "workload_script.py", "--token", "planted-token", **variables)
     assert queries(cpr, report) == [(1, "orders: Sort", 3), ("enrich", "customer, region: Join", 3)]
-    outcome = cpr("diagnose", report)
-    (before,) = [line for line in outcome.out.splitlines() if "cpr-before-$n" in line]
-    assert "do CUDF_POLARS__EXECUTOR__TARGET_PARTITION_SIZE=1000000 nsys profile" in before
-    assert before.endswith("workload_script.py --token ...; done")
+    outcome = cpr("diagnose", report, "--detail")
+    (trial,) = [line for line in outcome.out.splitlines() if "cpr-before-$n" in line]
+    assert "do env CUDF_POLARS__EXECUTOR__TARGET_PARTITION_SIZE=1000000 nsys profile" in trial
+    assert trial.endswith("workload_script.py --token ...; done")
     assert "planted" not in outcome.out + outcome.err

@@ -93,7 +93,7 @@ def test_linux_is_not_called_a_kernel(cpr):
         run.sample(at, "0xffff0012", module="[kernel.kallsyms]")
     found = cpr.rows("module function", "cpu", run, "--by", "module,function")
     assert found == [("[kernel.kallsyms]", "(no symbol, in the operating system)")]
-    assert "100% are in the operating system" in cpr.text("diagnose", run)
+    assert "[kernel.kallsyms]" in cpr.json("diagnose", run)[0]["evidence"]
 
 
 def test_os_calls_by_operator(cpr):
@@ -158,13 +158,13 @@ def test_no_modules_folder_reaches_the_output_or_the_cache(cpr, tmp_path):
 
 def test_samples_and_os_calls_are_read_when_first_needed_and_only_once(cpr, tmp_path, monkeypatch):
     kinds_read = []
-    read_on_demand = product.Capture.read_on_demand
+    read_again = product.Capture.read_again
 
-    def watched(capture, kind):
-        kinds_read.append(kind.name)
-        return read_on_demand(capture, kind)
+    def watched(capture, reader, kinds):
+        kinds_read.extend(kind.name for kind in kinds)
+        return read_again(capture, reader, kinds)
 
-    monkeypatch.setattr(product.Capture, "read_on_demand", watched)
+    monkeypatch.setattr(product.Capture, "read_again", watched)
     export = sampled().os_call("pread", 12, 15).save(tmp_path / "r.sqlite")
     cpr.text("summary", export)
     assert kinds_read == []

@@ -28,12 +28,7 @@ def simple():
 
 def test_without_cuda_the_threads_are_replayed_with_a_note(cpr):
     assert after(cpr, one_iteration(100).range("Scan", 0, 30).range("Join", 30, 100), "--cause", "scan") == 85
-    assert "the prediction rests on the threads alone" in cpr.notes
-
-
-def test_a_kernel_whose_launch_was_lost_does_not_hide_the_operator_before_it(cpr):
-    run = one_iteration(100).range("Scan", 0, 60).kernel("k", None, 40, start=60)
-    assert cpr.rows("cause critical_ns", "diagnose", run) == [("scan", 60 * MS), ("kernel", 40 * MS)]
+    assert "no-cuda" in cpr.codes
 
 
 def test_without_nvtx_the_calls_and_kernels_are_replayed(cpr):

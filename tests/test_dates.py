@@ -24,13 +24,13 @@ def test_trend_dates_a_step_and_each_run(cpr):
 def test_trend_dates_a_late_change_and_a_failure(cpr):
     cpr.text("trend", nights(*[line({1: 100})] * 5, line({1: [100, None]}), line({1: 100}), line({1: 200})))
     assert "Since r.jsonl:8 (2026-03-08), the time is far from its earlier level" in cpr.notes
-    assert "failed in r.jsonl:6 (2026-03-06)" in cpr.notes
+    assert "r.jsonl:6 (2026-03-06): Iterations of query 1" in cpr.notes
 
 
 def test_sweep_dates_its_base_and_a_failure(cpr):
     text = cpr.text("sweep", nights(line({1: 100}), line({1: [100, None]}, executor=THREADS)))
     assert text.startswith("The base, r.jsonl:1 (2026-03-01), has num_py_executors=8.")
-    assert "failed in r.jsonl:2 (2026-03-02)" in cpr.notes
+    assert "r.jsonl:2 (2026-03-02): Iterations of query 1" in cpr.notes
 
 
 def test_a_report_has_the_utc_date_of_its_start_or_none(cpr, saved):

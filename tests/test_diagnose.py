@@ -1,4 +1,4 @@
-"""The brackets: by hand, against a naive reading, and against schedules that are simulated again without a cause."""
+"""Each cause, and its bracket: by hand, against a naive reading, and against schedules simulated without it."""
 
 import itertools
 import json
@@ -11,6 +11,7 @@ from typing import NamedTuple
 import pytest
 from builder import Run, Suite
 from conftest import ROOT
+from sample_scripts import etl
 from shell import words_of
 from synthetic import Simulation
 
@@ -38,7 +39,8 @@ PLANTS = {
         "pack", 20, end, domain="rapidsmpf"
     ),
     ("shuffle", None): lambda run, end: run.range("pack", 20, end, domain="rapidsmpf"),
-    ("spill", None): lambda run, end: run.spill(20, 25).kernel("copy_partitions", 20, end - 20, start=20),
+    ("spill", None): lambda run, end: run.spill(20, 25).kernel("copy_partitions", 20, end - 20, start=20).sync(25, end),
+    ("write", "Sink"): lambda run, end: run.range("Sink", 20, end),
     ("kernel", None): lambda run, end: run.busy(20, end).range("Join", 20, end).sync(20, end),
     ("migration", None): lambda run, end: run.migration(20, end - 20, 9, cause=2),
     ("untraced", None): lambda run, end: run.range("ExecuteIR", 20, end),
@@ -65,8 +67,7 @@ def test_a_planted_cause_comes_first_and_its_command_runs(cpr, cause, operator):
     top = cpr.json("diagnose", planted(PLANTS[cause, operator]))[0]
     assert list(top.values())[:7] == [cause, operator, 60, 60, pytest.approx(200 / 3), pytest.approx(200 / 3), 1]
     assert (top["critical_ns"], top["critical_pct"]) == (60, pytest.approx(200 / 3))
-    evidence_without_a_time = {"host": "1 MapFunction range", "untraced": "no operator, CUDA call or GPU work"}
-    assert evidence_without_a_time.get(cause, "60 ns") in top["evidence"]
+    assert "60 ns" in top["evidence"] or cause == "untraced"
     assert cpr.text(*words_of(top["command"]))
 
 
@@ -74,6 +75,7 @@ UNPLANTED = {  # the causes that are not in one thread of one window
     "imbalance": lambda: (
         Suite().iteration().range("Join", 0, 90).busy(0, 5).range("Join", 0, 10, process=2).busy(0, 5, process=2)
     ),
+    "script": etl,
     "startup": lambda: Run().add("ANALYSIS_DETAILS", startTime=10**9, duration=300).range("Join", 100, 200),
 }
 
@@ -88,7 +90,7 @@ def test_every_declared_cause_has_evidence_a_command_and_help(cpr, tmp_path, cau
         assert row["evidence"]
         assert cpr.text(*words_of(row["command"]))
     title = product.CAUSES[cause].title
-    assert title in cpr.text("diagnose", report, "--limit", 99)
+    assert title in cpr.text("diagnose", report, "--detail", "--limit", 99)
     assert title in cpr.text("diagnose", "--help")
 
 
@@ -109,7 +111,8 @@ def test_a_new_cause_costs_one_row(tmp_path, capsys):
     assert (found["at_least_ns"], found["at_most_ns"]) == (60, 60)
     assert "AllReduce" in found["evidence"]
     assert answer(*words_of(found["command"]))
-    for command in ("diagnose new.sqlite", "compare base.sqlite new.sqlite", "html new.sqlite -o -", "diagnose --help"):
+    commands = ["diagnose new.sqlite --detail", "compare base.sqlite new.sqlite", "html new.sqlite -o -"]
+    for command in (*commands, "diagnose --help"):
         assert "Collectives" in answer(*command.split())
 
 
@@ -142,8 +145,8 @@ def test_executeir_is_no_cause_whatever_is_excluded(cpr):
 def test_a_stall_in_one_iteration_does_not_read_as_one_in_each(cpr):
     run = planted(PLANTS["scan", "Scan"]).call("cudaMalloc", 20, 80)
     evidence = dict(cpr.rows("cause evidence", "diagnose", run))
-    assert evidence["alloc"] == "on average 0.5 calls of cudaMalloc: 30 ns"
-    assert evidence["scan"].startswith("1 scan: 60 ns")
+    assert evidence["alloc"].endswith("0.50 calls, 30 ns")
+    assert evidence["scan"].endswith("1 range, 60 ns in all")
 
 
 def test_the_command_of_a_finding_on_one_query_names_that_query(cpr):
@@ -178,7 +181,7 @@ def test_a_scan_and_the_pool_that_it_waits_for_are_one_finding_for_people(cpr, t
     export = run.save(tmp_path / "r.sqlite")
     rows = cpr.rows("cause operator at_least_ns at_most_ns", "diagnose", export)
     assert [bracket for cause, *bracket in rows if cause == "scan"] == [["Scan", 0, 60], [None, 0, 60]]
-    assert re.findall(r"Reading data +(.*)", cpr.text("diagnose", export)) == ["60 ns (67%)"]
+    assert re.findall(r"Reading data: (.*)", cpr.text("diagnose", export, "--detail")) == ["60 ns (67%)"]
 
 
 def test_a_cause_that_only_one_run_recorded_is_not_compared(cpr):
@@ -194,29 +197,15 @@ def test_figures_are_warm_means_summed_over_queries(cpr, tmp_path):
         start = 1000 * iteration
         run.window(query, iteration, start, start + took).call("cudaMalloc", start, start + took)
     export = run.save(tmp_path / "r.sqlite")
-    keys = "at_least_ns at_most_pct top_query evidence"
-    assert cpr.rows(keys, "diagnose", export) == [(55, 100, 2, "2 calls of cudaMalloc: 55 ns, the longest 40 ns")]
+    assert cpr.rows("at_least_ns at_most_pct top_query", "diagnose", export) == [(55, 100, 2)]
     assert cpr.rows("at_least_ns", "diagnose", export, "--iteration", 0) == [(900,)]
     assert cpr.rows("at_least_ns", "diagnose", export, "--iteration", "0,1") == [(455,)]
 
 
-def test_the_table_ends_with_what_makes_a_cold_iteration_slower(cpr):
-    text = cpr.text("diagnose", planted(PLANTS["load", "Select"], cold=500))
-    first_line, *_, cold_line, command = text.splitlines()
-    assert "One iteration of query 1 takes 90 ns" in first_line
-    assert "500 ns longer" in cold_line
-    assert "Loading GPU code (+500 ns)" in cold_line
+def test_the_details_end_with_what_makes_a_cold_iteration_slower(cpr):
+    *_, cold_line, command = cpr.text("diagnose", planted(PLANTS["load", "Select"], cold=500), "--detail").splitlines()
+    assert "500 ns longer: loading GPU code (+500 ns)" in cold_line
     assert cpr.rows("cause critical_ns", *words_of(command))[0] == ("load", 560)
-    assert "assumes that all other work keeps its order and length" in text
-
-
-def test_the_bracket_is_left_out_of_a_table_where_the_path_contradicts_it(cpr, tmp_path):
-    run = Suite().iteration(1).range("Scan", 0, 60).kernel("k", 60, 1)
-    run.iteration(2).range("Scan", 0, 100).busy(0, 95)  # nothing waits for the kernel that caps the scan's bracket
-    export = run.save(tmp_path / "r.sqlite")
-    assert "Removing it would save" in cpr.text("diagnose", export, "--query", 1, "--limit", 1)
-    assert "Removing it would save" not in cpr.text("diagnose", export, "--query", 2, "--limit", 1)
-    assert cpr.rows("cause critical_ns at_most_ns", "diagnose", export, "--query", 2)[0] == ("scan", 100, 5)
 
 
 def test_without_cuda_no_saving_is_certain(cpr):
@@ -241,20 +230,19 @@ def test_a_change_is_explained_by_its_cause(cpr, tmp_path):
 
 
 @pytest.mark.parametrize(
-    ("trouble", "flags", "finding", "deeper"),
+    ("trouble", "flags", "cause", "deeper"),
     [
-        ({"slow_reads": 3}, [], r"Reading data .*\n.*query 3", r"\A.*\nremote +s3://tpch/lineitem"),
-        ({"launch_bound": (3, "Select")}, ["--query", 3], r"Host code .*\n.*% in Select", r"Select +\d+"),
-        ({"lagging": (3, 2), "processes": 4}, ["--query", 3], r"Uneven ranks .*\n.*process 7200", r"7200 +\w+"),
+        ({"slow_reads": 3}, [], "scan", r"\A.*\ns3://tpch/lineitem"),
+        ({"launch_bound": (3, "Select")}, ["--query", 3], "host", r"Select +\d+"),
+        ({"lagging": (3, 2), "processes": 4}, ["--query", 3], "imbalance", r"7200 +\w+"),
     ],
     ids=["slow reads", "launch-bound", "lagging rank"],
 )
-def test_the_first_screen_leads_to_a_cause_in_a_suite(cpr, trouble, flags, finding, deeper):
-    text = cpr.text("diagnose", Simulation(**trouble).suite(4, 3), *flags)
-    first_screen = "\n".join(text.splitlines()[:24])
-    found = re.search(rf"{finding}(?s:.*?)\n  (?P<command>cpr .*)", first_screen)
-    assert found, text
-    assert re.search(deeper, cpr.text(*words_of(found["command"])))
+def test_the_first_screen_leads_to_a_cause_in_a_suite(cpr, trouble, flags, cause, deeper):
+    first_three = cpr.json("diagnose", Simulation(**trouble).suite(4, 3), "--by", "cause", *flags)[:3]
+    (row,) = [row for row in first_three if row["cause"] == cause]
+    assert row["critical_query"] == 3
+    assert re.search(deeper, cpr.text(*words_of(row["command"])))
 
 
 def test_any_command_is_a_frame(cpr, fixture):
@@ -263,7 +251,7 @@ def test_any_command_is_a_frame(cpr, fixture):
     comparison = product.frame("compare", base, new, threshold="1%")
     assert comparison.to_dicts() == cpr.json("compare", base, new, "--threshold", "1%")
     assert product.frame("queries", base, query=[1, 3], warm=True, use_cache=False)["iterations"].to_list() == [3, 3]
-    assert product.frame("diagnose", base, by="cause")["cause"][0] == "kernel"
+    assert product.frame("diagnose", base, by="cause")["cause"][0] == "scan"
     with pytest.raises(product.CprError, match="--nope"):
         product.frame("summary", base, nope=1)
 

@@ -202,16 +202,14 @@ def test_a_new_parquet_export_spares_the_users_files_in_its_folder(cpr, record, 
     assert not older_table.exists()
 
 
-def test_a_cache_of_another_version_needs_nsys_and_is_named(cpr, fixture, no_nsys, monkeypatch):
+def test_a_cache_of_another_version_needs_nsys(cpr, fixture, no_nsys, another_version):
     export = fixture("real/report.sqlite")
     report = fixture("real/report.nsys-rep")
     cpr.text("io", report)
     export.unlink()
     assert scans(cpr, report) == 3
-    monkeypatch.setattr(product, "__version__", "99")
-    assert "report.parquet is of another version" in cpr.refuses("io", report, status=127)
-    cpr.text("clean", report)
-    assert "another version" not in cpr.refuses("io", report, status=127)
+    another_version()
+    assert "nsys is not on PATH" in cpr.refuses("io", report, status=127)
 
 
 def test_the_trailer_reader_answers_on_any_bytes(fixture, tmp_path):

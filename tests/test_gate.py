@@ -155,11 +155,6 @@ def test_threads_that_make_a_read_faster_are_not_a_slow_down(cpr):
     assert cpr.rows(keys, "compare", run(1, 147), run(4, 114), "--by", "operator") == [(147, 456, 147, 114, "faster")]
 
 
-def test_a_gate_that_passes_counts_the_unclear_queries(cpr):
-    runs = save("r.jsonl", line({1: [200, 95, 105]}), line({1: [200, 105, 115]}))
-    assert "passed, with 1 query unclear" in cpr.text("compare", runs, "--gate")
-
-
 def test_a_slower_query_outranks_one_that_failed(cpr):
     runs = save("r.jsonl", line({1: 100, 2: 100}), line({1: 200, 2: [None] * 4}))
     assert cpr("compare", runs, "--gate").status == 3

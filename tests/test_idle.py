@@ -29,5 +29,3 @@ def test_gaps_and_who_ended_them(cpr):
         ("Join, Scan",),
     ]
     assert cpr.rows("operator idle_ns", "idle", run, "--by", "operator") == [("Join", 40), (None, 30), ("Scan", 10)]
-    text = cpr.text("idle", run.range("Scan", 65, 80, thread=2), "--by", "operator")
-    assert "10 ns had a scan open" in text and "30 ns ran to the end" in text

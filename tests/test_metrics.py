@@ -176,28 +176,25 @@ def kernel_at(bandwidth):
 
 def test_a_kernel_at_the_memorys_limit_is_not_sent_to_nsight_compute(cpr, saved):
     report = saved(kernel_at(70))
-    advice = cpr.json("diagnose", report)[0]["advice"]
-    assert advice.startswith(
-        "probe runs at 70% of the memory's bandwidth, so tuning it gains little. Touch fewer bytes"
-    )
+    assert cpr.rows("action", "diagnose", report)[0] == ("memory-bound",)
     assert "70% of the memory" in cpr.text("html", report, "-o", "-")
 
-    below = cpr.text("diagnose", kernel_at(69))
-    assert "ncu command" in below
-    assert FLAG not in below
+    below = saved(kernel_at(69), "below")
+    assert cpr.rows("action", "diagnose", below)[0] == ("slow-kernel",)
+    assert FLAG not in cpr.text("diagnose", below, "--detail")
 
 
 def test_missing_metrics_are_asked_for_once_and_only_where_they_would_settle_the_first_finding(cpr):
-    outcome = cpr("diagnose", kernel_at(None))
+    outcome = cpr("diagnose", kernel_at(None), "--detail")
     assert (outcome.out + outcome.err).count(FLAG) == 1
     assert "needs root" in outcome.out
     reading = one_iteration(100).range("Scan", 0, 80).kernel("k", 80, 20).sync(81, 100)
-    assert FLAG not in cpr.text("diagnose", reading)
+    assert FLAG not in cpr.text("diagnose", reading, "--detail")
     refused = kernel_at(None).add("DIAGNOSTIC_EVENT", severity=2, text="GPU Metrics: insufficient privilege")
-    assert FLAG not in cpr.text("diagnose", refused)
+    assert FLAG not in cpr.text("diagnose", refused, "--detail")
 
 
-@pytest.mark.parametrize(("throughput", "said"), [(70, "70% of its peak in these transfers"), (69, "Overlap them")])
-def test_a_full_link_is_the_limit(cpr, throughput, said):
+@pytest.mark.parametrize(("throughput", "action"), [(70, "link-limit"), (69, "overlap-copies")])
+def test_a_full_link_is_the_limit(cpr, throughput, action):
     run = one_iteration(100).copy(0, 80, 1 << 30).kernel("k", 1, 20, start=80).sync(2, 100)
-    assert said in cpr.json("diagnose", run.metric(TO_GPU, range(80), throughput))[0]["advice"]
+    assert cpr.json("diagnose", run.metric(TO_GPU, range(80), throughput))[0]["action"] == action

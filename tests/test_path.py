@@ -6,10 +6,13 @@ from collections import Counter
 from xml.etree import ElementTree
 
 import pytest
-from builder import MS, NVTX, InMs
-from predictions import after, one_iteration
+from builder import MS, InMs
+from predictions import after, chain, one_iteration
+from sample_engine import streaming
 from synthetic import Simulation, host_bound
 from toy_engine import SMS, random_plan, record
+
+import cpr as product
 
 
 def toy_queries():
@@ -47,8 +50,8 @@ def test_the_shares_add_up_and_the_chain_is_unbroken(cpr, saved, kind):
         totals[row["query"]] += row["critical_ns"] or 0
     assert totals == pytest.approx(durations, abs=len(rows))  # each row is rounded
     assert sum(row["critical_pct"] or 0 for row in rows) == pytest.approx(100)
-    ranks = [row["at_most_ns"] / 2 if row["critical_ns"] is None else row["critical_ns"] for row in rows]
-    assert ranks == sorted(ranks, reverse=True)
+    gains = [row["gain_ns"] for row in rows if row["gain_ns"] is not None]
+    assert gains == sorted(gains, reverse=True)
 
     steps = cpr.rows("start_ns duration_ns", "timeline", report, *chosen, "--path")
     assert all(duration > 0 for _, duration in steps)
@@ -60,7 +63,7 @@ def test_the_top_query_goes_by_the_bracket_and_the_text_by_the_path(cpr):
     run = InMs().window(1, 0, 0, 100).range("Sort", 0, 100).kernel("hidden", 1, 80).sync(90, 91)
     run.window(2, 0, 100, 200).range("Sort", 100, 200).kernel("awaited", 101, 30).sync(102, 131)
     assert ("kernel", 1, 2) in cpr.rows("cause top_query critical_query", "diagnose", run, "--by", "cause")
-    assert "only in query 2" in cpr.text("diagnose", run)
+    assert "all in query 2" in cpr.text("diagnose", run)
 
 
 def test_start_up_is_on_the_path(cpr, saved):
@@ -80,18 +83,9 @@ def hidden_join():
 def test_the_finding_its_operator_its_kernel_and_its_commands_follow_one_ranking(cpr, saved):
     report = saved(hidden_join())
     rows = cpr.rows("cause operator critical_ns at_most_ns", "diagnose", report)
-    assert [row[:3] for row in rows[:3]] == [
-        ("kernel", "Sort", 50 * MS),
-        ("scan", "Scan", 40 * MS),
-        ("host", "Sort", 10 * MS),
-    ]
-    assert ("kernel", "Join", 0, 70 * MS) in rows
-
+    assert rows[:2] == [("kernel", "Sort", 50 * MS, 50 * MS), ("kernel", "Join", 0, 70 * MS)]
     text = cpr.text("diagnose", report, "--limit", 1)
-    title, where, evidence, *_ = text.split("On the critical path\n")[1].splitlines()
-    assert title.split() == ["Kernels", "50.0", "ms", "(50%)"]
-    assert where.strip() == "In Sort."
-    assert "1 launch of radix: 50.0 ms" in evidence
+    assert "`radix`: 1 launch, 50.0 ms" in text
     assert "--operator=Sort --kernel=radix" in text
     assert "probe" not in text
 
@@ -100,24 +94,23 @@ def test_a_kernel_that_is_held_up_by_a_migration_gives_it_that_time(cpr, saved):
     report = saved(
         one_iteration(100).range("Join", 0, 1).kernel("k", 0, 100).migration(10, 60, 9, cause=2).sync(1, 100)
     )
-    assert cpr.rows("cause critical_ns", "diagnose", report)[:2] == [("migration", 60 * MS), ("kernel", 40 * MS)]
+    assert cpr.rows("cause critical_ns", "diagnose", report)[:2] == [
+        ("migration", pytest.approx(60 * MS)),
+        ("kernel", pytest.approx(40 * MS)),
+    ]
     assert after(cpr, report, "--cause", "migration") == 70
     assert after(cpr, report, "--cause", "kernel") == 80
 
 
-def test_a_large_run_is_replayed_from_each_querys_median_iteration_and_says_so(cpr, saved):
+def test_in_a_large_run_only_iterations_of_like_length_share_a_replay(cpr, saved, monkeypatch):
+    monkeypatch.setattr(product, "LARGE_RUN", 0)
     run = InMs()
-    for iteration, (operator, took) in enumerate([("Sort", 500), ("Sort", 40), ("Scan", 50), ("Sort", 90)]):
-        run.window(1, iteration, 0, took).range(operator, 0, took)
-        run.origin += took
-    run.origin = 0
-    run.range("filler", 1, 2, domain="libcudf")  # in the warm-up
-    run.rows[NVTX] += run.rows[NVTX][-1:] * 280_000
+    for iteration, (sorting, spilling) in enumerate([(500, 0), (100, 0), (102, 0), (104, 0), (100, 800)]):
+        run.window(1, iteration, 0, sorting + spilling).range("Sort", 0, sorting).spill(sorting, sorting + spilling)
+        run.origin += sorting + spilling
     report = saved(run)
-    assert cpr.rows("cause critical_ns", "diagnose", report)[:2] == [("scan", 60 * MS), ("host", 0)]
-    assert "that of each query's median iteration, scaled to its mean" in cpr.notes
-    assert after(cpr, report, "--cause", "scan") == 30
-    assert "that of each query's median iteration, scaled to its mean" in cpr.notes
+    assert cpr.rows("cause critical_ns", "diagnose", report) == [("spill", 200 * MS), ("host", 101.5 * MS)]
+    assert after(cpr, report, "--cause", "spill") == 201.5
 
 
 # ---- timeline
@@ -173,4 +166,24 @@ def test_perfetto_has_the_path(cpr, report):
 
 def test_the_delay_before_a_kernel_that_was_ready_is_named(cpr):
     run = one_iteration(100).range("Join", 0, 100).kernel("late", 1, 10, start=90).sync(2, 100)
-    assert "89.0 ms of it is the delay before GPU work" in dict(cpr.rows("cause evidence", "diagnose", run))["untraced"]
+    assert "100% of it is the GPU's delay" in dict(cpr.rows("cause evidence", "diagnose", run))["untraced"]
+
+
+def test_a_first_launch_that_has_not_returned_is_no_delay_on_the_gpu(cpr):
+    run = one_iteration(100).call("cudaLaunchKernel", 0, 60).kernel("k", "again", 40, start=60).sync(60, 100)
+    assert chain(cpr, run) == [("cudaLaunchKernel", 60), ("k", 40)]
+
+
+def test_a_limit_keeps_the_longest_steps_in_their_order(cpr):
+    run = one_iteration(100).range("A", 0, 10).range("B", 10, 40).range("C", 40, 45).range("D", 45, 100)
+    assert cpr.rows("operator", "timeline", run, "--path", "--limit", 2) == [("B",), ("D",)]
+
+
+def test_the_wait_before_a_split_is_the_scans(cpr):
+    run = streaming()
+    for number, start in enumerate([0, 90], 1):
+        run.range(f"ParquetScanTask: /a.parquet [{number}/2]", start, start + 10, thread=2)
+        run.range("Scan", start, start + 10, thread=2)
+    row, *_ = cpr.json("diagnose", run)
+    assert (row["cause"], row["critical_ns"], row["setting"]) == ("scan", 100 * MS, None)
+    assert row["evidence"].startswith("80% of it is the wait before a split")

@@ -1,4 +1,4 @@
-"""Several recordings of a script: `compare`, its gate, `trend` and `sweep` match queries by what they do."""
+"""Several recordings of a script: `compare`, its gate, `trend` and `sweep` judge it whole, and its queries explain."""
 
 import shutil
 
@@ -50,9 +50,7 @@ def test_the_gate(cpr, saved):
     slower = cpr("compare", base, etl(parts=57), "--gate")
     assert slower.status == 3
     assert "Query 2 [parts: Sort] is 42% slower (40.0 ms -> 57.0 ms)" in slower.out
-    lacking = cpr("compare", etl(extra=True), base, "--gate")
-    assert lacking.status == 4
-    assert "NEW lacks query 1" in lacking.out
+    assert cpr.gate(etl(extra=True), base) == (4, "fewer-collects")
 
 
 def raising(exception):
@@ -77,23 +75,41 @@ def test_a_traceback_that_both_runs_print_is_no_failure(cpr):
 
 
 def test_the_gate_does_not_pass_a_collect_that_now_falls_back_to_the_cpu(cpr):
-    outcome = cpr("compare", etl(), etl().range("ConvertIR", 0, 1), "--gate")
-    assert outcome.status == 4
-    assert "more collects fell back to the CPU" in outcome.out
+    assert cpr.gate(etl(), etl().range("ConvertIR", 0, 1)) == (4, "on-cpu")
 
 
 @pytest.mark.parametrize(
-    ("new", "flags", "status"),
+    ("new", "flags", "expected"),
     [
-        (lambda: etl(rounds=6), [], 0),
-        (lambda: etl(rounds=3), [], 4),
-        (lambda: etl().collect(PARTS, "Sort", 40), [], 4),
-        (lambda: etl().collect(PARTS, "Sort", 40), ["--ignore-setup"], 0),
+        (lambda: etl(rounds=12), [], (3, "slower")),
+        (lambda: etl().collect("/data/new.parquet", "Join", 60_000), [], (3, "slower")),
+        (lambda: etl().collect(PARTS, "Sort", 6), [], (0,)),
+        (lambda: etl(rounds=3), [], (4, "fewer-collects")),
+        (lambda: etl(rounds=3), ["--ignore-setup"], (0,)),
     ],
-    ids=["more rounds", "fewer rounds", "another mix", "another mix that is meant"],
+    ids=["more rounds", "a new collect", "a small one", "fewer rounds", "fewer rounds that are meant"],
 )
-def test_the_gate_needs_the_same_collects_or_more_rounds_of_them(cpr, new, flags, status):
-    assert cpr("compare", etl(), new(), "--gate", *flags).status == status
+def test_every_collect_counts_in_the_gate(cpr, new, flags, expected):
+    assert cpr.gate(etl(), new(), *flags) == expected
+
+
+def test_python_between_the_collects_counts(cpr):
+    def with_a_pause(ms):
+        script = etl(rounds=2)
+        script.origin += ms
+        return script.collect(PARTS)
+
+    assert cpr.gate(with_a_pause(0), with_a_pause(30_000)) == (3, "slower")
+
+
+def test_collects_of_unequal_size_do_not_stop_an_unchanged_script(cpr):
+    def week(folder):
+        script = Script()
+        for day, took in enumerate([200, 200, 200, 200, 200, 80, 80]):
+            script.collect(f"/data/sales-{day}.parquet", took=took)
+        return script.collect(f"/scratch/{folder}/staged.parquet")
+
+    assert cpr.gate(week("tmpab_cd"), week("tmpxyzqw")) == (0,)
 
 
 def test_the_real_cudf_polars_with_one_slower_sort(cpr, runner):
@@ -116,32 +132,21 @@ def look_alikes(second, *, labelled=False):
     return script
 
 
-def test_the_gate_does_not_pass_queries_that_it_cannot_tell_apart(cpr):
-    pooled = cpr("compare", look_alikes(30), look_alikes(43), "--gate")
-    assert pooled.status in (3, 4)
-    assert 'with nvtx.annotate("load")' in pooled.out + pooled.err
-    named = cpr("compare", look_alikes(30, labelled=True), look_alikes(43, labelled=True), "--gate")
-    assert named.status == 3
-    assert "query b got slower" in named.out
+def test_queries_that_look_alike_cannot_hide_a_slow_down(cpr):
+    assert cpr.gate(look_alikes(30), look_alikes(43)) == (3, "slower")
+    named = cpr.rows("query verdict", "compare", look_alikes(30, labelled=True), look_alikes(43, labelled=True))
+    assert named == [("a", "~"), ("b", "slower"), ("c", "~")]
 
 
-def test_a_second_collect_may_be_another_query_and_no_warm_iteration(cpr):
-    """So a slower first one could hide in the warm-up."""
-
-    def three_alike(first):
+def test_a_slower_first_collect_is_no_warm_up(cpr):
+    def four_alike(first):
         return Script().collect(ORDERS, took=first).collect(ORDERS).collect(ORDERS).collect(ORDERS)
 
-    assert cpr("compare", three_alike(30), three_alike(35), "--gate").status == 0
-    hidden = cpr("compare", three_alike(30), three_alike(90), "--gate")
-    assert hidden.status == 4
-    assert "nvtx.annotate" in hidden.out
+    assert cpr.gate(four_alike(30), four_alike(35)) == (0,)
+    assert cpr.gate(four_alike(30), four_alike(90)) == (3, "slower")
 
 
 def test_a_script_that_runs_each_query_once_is_judged_from_a_folder_of_recordings(cpr, folder):
-    once = cpr("compare", etl(rounds=1), etl(rounds=1, parts=57), "--gate")
-    assert once.status == 4
-    assert "record the script 3 times into a folder for each side" in once.out
-
     base = folder("base", *(etl(rounds=1, parts=parts) for parts in (40, 40.4, 39.6)))
     same = folder("same", *(etl(rounds=1, parts=parts) for parts in (40.2, 40, 39.9)))
     slower = folder("slower", *(etl(rounds=1, parts=parts) for parts in (57, 57.4, 56.6)))
@@ -166,7 +171,7 @@ def test_start_up_does_not_hide_a_change_in_a_capture_with_no_iterations(cpr):
 
     rows = cpr.rows("base_ns new_ns", "compare", capture(3000, 124), capture(3500, 40))
     assert rows == [(124 * MS, 40 * MS)]
-    assert "Start-up and shut-down are left out" in cpr.notes
+    assert "no-windows" in cpr.codes
 
 
 def test_iterations_that_cover_little_of_a_run_are_said_before_the_verdict(cpr):
@@ -201,8 +206,8 @@ def test_sweep_ranks_reports_by_their_variables(cpr, saved):
     scripts = [etl(), etl(parts=25, **{THREADS: 16}), etl(parts=40.4), etl(parts=25.2, **{THREADS: 16})]
     reports = [saved(script, number) for number, script in enumerate(scripts)]
     assert cpr.rows("kvikio_nthreads runs total_ns verdict env", "sweep", *reports) == [
-        (16, 2, pytest.approx(45.1 * MS, rel=1e-4), "faster", f"{THREADS}=16"),
-        ("default", 2, pytest.approx(60.2 * MS, rel=1e-4), "~", None),
+        (16, 2, pytest.approx(215.4 * MS, rel=1e-4), "faster", f"{THREADS}=16"),
+        ("default", 2, pytest.approx(275.8 * MS, rel=1e-4), "~", None),
     ]
     assert pasted_variables(cpr.text("sweep", *reports)) == {THREADS: "16"}
     assert "options that were set in code or by flags cannot be seen" in cpr.notes
@@ -222,24 +227,37 @@ def test_labels_tell_an_edit_from_the_script_before_it(cpr, saved):
     rows = cpr.rows("label verdict", "sweep", *one_by_one, "--base", "after")
     assert rows == [("after", "~"), ("before", "slower")]
     assert cpr.rows("label verdict", "sweep", *reversed(one_by_one)) == rows  # the first label is the base
-    assert "A query that runs once counts with that one time" in cpr.text("sweep", *one_by_one)
     assert "has two labels" in cpr.refuses("sweep", "x=a1.sqlite", "y=a1.sqlite", status=2)
 
     shutil.copyfile("b1.sqlite", "n=8.sqlite")  # a file's own name is no label
     assert "label" not in cpr.json("sweep", "a1.sqlite", "n=8.sqlite")[0]
 
 
-def test_sweep_follows_a_query_whose_operators_an_edit_changed(cpr, saved):
-    before = etl()
-    edited = Script()
-    for _ in range(4):
-        edited.collect(PARTS, "TopK", 10).collect(ORDERS, "GroupBy", 20)
-    inputs = [f"before={saved(before, 'a')}", f"after={saved(edited, 'b')}"]
-    rows = cpr.rows("query label median_ns", "sweep", *inputs, "--by", "query")
-    assert {(query, time) for query, label, time in rows if label == "after"} == {(1, 20 * MS), (2, 10 * MS)}
-    assert "Query 2 is taken to be both `parts: Sort` and `parts: TopK`" in cpr.notes
+def test_sweep_weighs_a_query_by_how_often_it_ran(cpr, saved):
+    def lookup_and_loop(lookup, step):
+        script = Script().collect(PARTS, took=lookup)
+        for _ in range(50):
+            script.collect(ORDERS, "GroupBy", step)
+        return script
+
+    inputs = [f"before={saved(lookup_and_loop(400, 100), 'a')}", f"after={saved(lookup_and_loop(200, 150), 'b')}"]
+    rows = cpr.rows("label total_ns verdict", "sweep", *inputs)
+    assert rows == [("before", 5650 * MS, "~"), ("after", 7950 * MS, "slower")]
+
+
+def test_sweep_judges_an_edit_that_replaces_five_collects_by_one(cpr, saved):
+    five = Script()
+    for _ in range(5):
+        five.collect(ORDERS, "GroupBy", 96)
+    inputs = [f"before={saved(five, 'a')}", f"after={saved(Script().collect(ORDERS, 'Join', 250), 'b')}"]
+    assert cpr.rows("label change_pct verdict", "sweep", *inputs)[0] == ("after", pytest.approx(-50), "faster")
     (command,) = [line for line in cpr.text("sweep", *inputs).splitlines() if line.startswith("  cpr compare")]
-    assert cpr.rows("query verdict", *words_of(command)) == [(1, "~"), (2, "faster")]
+    assert "500 ms -> 250 ms (-50.0%)" in cpr.text(*words_of(command))
+
+
+def test_the_pauses_between_recordings_are_in_no_time(cpr, folder):
+    base, new = (folder(name, etl(rounds=1), etl(rounds=1)) for name in ("base", "new"))
+    assert cpr.rows("base_ns new_ns base_n", "compare", base, new, "--time", "all") == [(64 * MS, 64 * MS, 2)]
 
 
 # ---- trend
@@ -249,5 +267,8 @@ def test_trend_follows_a_query_through_an_edit_that_renumbers_it(cpr, saved):
     nights = [etl(rounds=2) for _ in range(3)] + [etl(rounds=2, parts=50, extra=True) for _ in range(3)]
     reports = [saved(script, f"night{number}") for number, script in enumerate(nights)]
     rows = cpr.rows("query run before_ns after_ns verdict top_operator", "trend", *reports)
-    assert rows == [(2, "night3.sqlite", 40 * MS, 50 * MS, "slower", "Sort")]
+    assert rows == [
+        (None, "night3.sqlite", 135 * MS, 185 * MS, "slower", None),  # the whole script
+        (2, "night3.sqlite", 40 * MS, 50 * MS, "slower", "Sort"),
+    ]
     assert "parts: Sort" in cpr.text("trend", *reports)

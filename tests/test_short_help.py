@@ -53,7 +53,7 @@ def test_it_has_two_examples(cpr):
 
 def test_it_needs_no_report_and_wins_over_the_rest_of_the_line(cpr):
     assert cpr.text("whatif", "absent.sqlite", "--faster", 2, "-h") == cpr.text("whatif", "-h")
-    assert flags_in(cpr.text("whatif", "-h")) == {"--by", "--operator", "--cause", "--kernel", "--faster"}
+    assert flags_in(cpr.text("whatif", "-h")) == {"--by", "--operator", "--cause", "--kernel", "--faster", "--set"}
 
 
 def test_the_programs_own_lists_every_command_and_points_to_the_rest(cpr):

@@ -88,13 +88,6 @@ def test_one_query_is_no_suite():
     assert cpr.judge_suite(cpr.judge({0: [1, 1]}, {0: [2, 2]}, 0.05, 0.01).values(), 0.05) is None
 
 
-@pytest.mark.parametrize(
-    ("hits", "tries", "chance", "expected"), [(7, 7, 0.5, 1 / 128), (9, 10, 0.5, 11 / 1024), (1, 2, 0.25, 7 / 16)]
-)
-def test_the_sign_test(hits, tries, chance, expected):
-    assert cpr.sign_test(hits, tries, chance) == pytest.approx(expected)
-
-
 def simulated_run(rng, noises, levels, iterations, spikes):
     """A run with a noise and a level for each query. A share of its iterations are spikes, 1.5 times as long."""
 

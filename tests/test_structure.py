@@ -57,7 +57,8 @@ def test_nothing_is_defined_twice_or_never_used():
     names = [node.name for node in ast.parse(SOURCE).body if isinstance(node, ast.FunctionDef | ast.ClassDef)]
     assert len(names) == len(set(names))
     words = Counter(re.findall(r"\w+", SOURCE))
-    assert [name for name in defined("".join(SECTIONS.values())) if words[name] < 2] == []
+    rules = {advise.__name__ for _, _, advise in cpr.RULES}
+    assert [name for name in defined("".join(SECTIONS.values())) - rules if words[name] < 2] == []
 
 
 def test_no_local_hides_a_function_of_the_file():

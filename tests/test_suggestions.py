@@ -28,7 +28,7 @@ def suggested_for_kernels(cpr, *words, query=None):
     [
         ([], None, 250_000 + 550_000, 5),
         (["--query", 1], None, 250_000, 2),
-        (["--by", "query"], 1, 250_000, 2),
+        (["--by", "query"], 2, 550_000, 5),
         (["--query", 1, "--iteration", 0], None, 100_000, 0),
     ],
 )

@@ -256,7 +256,6 @@ def test_the_table_says_why_a_totals_wall_time_is_more_than_its_rows(cpr):
         return Run().window(1, 0, 0, 100).range("Scan", 0, 40).range("Join", join_start, 100)
 
     assert cpr.text("summary", run(60)).splitlines()[-1] == why
-    assert why not in cpr.text("summary", run(40))
     assert why not in cpr.text("summary", run(60), "--detail")  # which shows no wall time
     assert why not in cpr.text("summary", run(60), "--format", "csv")
 

@@ -129,7 +129,7 @@ def test_totals_leave_out_a_query_that_some_set_up_did_not_run(cpr):
 def test_a_partial_run_does_not_lower_the_total_of_its_set_up(cpr):
     runs = sweep_file(threads(4, {1: 100, 2: 500}), threads(8, {1: 100, 2: 700}), threads(8, {1: 100}))
     assert cpr.rows("kvikio_nthreads runs total_ns", "sweep", runs) == [(4, 1, 600 * MS), (8, 1, 800 * MS)]
-    assert "Left out: r.jsonl:3" in cpr.notes
+    assert "partial-run" in cpr.codes
 
 
 def test_spills_are_those_of_one_pass(cpr):
@@ -236,7 +236,7 @@ def test_a_set_up_that_failed_a_query_is_last_and_never_wins(cpr):
         (4, 200 * MS, 0, "~"),
         (64, None, None, "failed"),
     ]
-    assert "Query 2 failed in r.jsonl:2" in cpr.notes
+    assert "failed" in cpr.codes
     assert pasted_variables(cpr.text("sweep", runs)) == {THREADS_VARIABLE: "8"}
 
 
@@ -448,7 +448,7 @@ def test_two_settings_are_shown_as_a_grid(cpr):
 
 def test_markdown_carries_the_notes(cpr):
     runs = sweep_file(threads(4, 100), threads(8, [None] * 4))
-    assert "cannot win" in cpr.text("sweep", runs, "--format", "markdown")
+    assert "r.jsonl:2 (2026-01-02): Iterations of query 1" in cpr.text("sweep", runs, "--format", "markdown")
 
 
 # ---- Error rates

@@ -103,7 +103,7 @@ def test_with_no_flags_each_cause_is_twice_and_ten_times_as_fast_and_the_best_is
     lead, _blank, header, first_row, *_ = cpr.text("whatif", report).splitlines()
     assert lead == "With kernels twice as fast, one pass would take 105 ms instead of 160 ms: 34% less."
     assert header.split()[:4] == ["Cause", "Faster", "After", "Saved"]
-    assert " ".join(first_row.split()) == "kernel 2x 105 ms 55.0 ms 34.4% Kernels (52%)"
+    assert " ".join(first_row.split()) == "kernel 2x 105 ms 34.4% Kernels (52%)"
 
 
 def test_each_operator_is_sped_up_by_itself(cpr, report):
@@ -119,7 +119,7 @@ def test_by_query_gives_each_querys_own_time(cpr, report):
     rows = savings(cpr, "query before_ns", report, "--by", "query", "--operator", "Join", "--faster", 2)
     assert rows == [(1, 100 * MS, 40), (2, 60 * MS, 0)]
     rows = savings(cpr, "query cause", report, "--by", "query", "--faster", 2)
-    assert [row for row in rows if row[2] > 5] == [(1, "kernel", 35), (1, "scan", 10), (2, "kernel", 20)]
+    assert [row for row in rows if row[2] > 5] == [(1, "kernel", 35), (2, "kernel", 20), (1, "scan", 10)]
 
 
 def test_sort_and_limit(cpr, report):
@@ -140,17 +140,16 @@ def test_a_frame_has_the_same_rows(cpr, report):
 def test_one_question_gets_a_sentence_what_limits_the_run_then_and_what_is_assumed(cpr, report):
     text = cpr.text("whatif", report, "--query", 1, "--operator", "Join", "--cause", "kernel", "--faster", "10,0.5")
     assert text.splitlines() == [
-        "With kernels in Join 10 times as fast, an iteration would take 37.0 ms instead of 100 ms: 63% less.",
+        "With kernels in Join 10 times as fast, one pass would take 37.0 ms instead of 100 ms: 63% less.",
         "Longest on the critical path then: Reading data (54%).",
-        "With kernels in Join half as fast, an iteration would take 170 ms instead of 100 ms: 70% more.",
+        "With kernels in Join half as fast, one pass would take 170 ms instead of 100 ms: 70% more.",
         "Longest on the critical path then: Kernels (82%).",
-        "This assumes that nothing else changes, and that work stays on its thread. Hand-offs between threads are "
-        "inferred.",
+        "This is a prediction: nothing else changes, and hand-offs between threads are inferred.",
     ]
 
 
 def test_work_that_gains_nothing_says_so(cpr, report):
-    assert "one pass would still take 160 ms." in cpr.text("whatif", report, "--cause", "spill", "--faster", 2)
+    assert "one pass would still take about 160 ms." in cpr.text("whatif", report, "--cause", "spill", "--faster", 2)
 
 
 def test_the_sentence_is_about_the_row_that_limit_and_sort_keep(cpr, report):
@@ -166,12 +165,19 @@ def test_markdown_and_the_envelope_carry_the_answer(cpr, report):
     assert (row["key"], row["after_ns"]) == ("speedup=2.0", 105 * MS)
 
 
-def test_diagnose_gives_the_line_for_its_first_finding(cpr, report):
-    text = cpr.text("diagnose", report, "--query", 2, "--by", "operator")
-    (command,) = [line for line in text.splitlines() if line.startswith("  cpr whatif")]
-    assert cpr.text(*words_of(command)).startswith(
-        "With kernels in Sort twice as fast, an iteration would take 40.0 ms"
-    )
+def test_diagnose_gives_the_line_that_predicts_each_of_its_gains(cpr, report):
+    commands = [line for line in cpr.text("diagnose", report, "--detail").splitlines() if "cpr whatif" in line]
+    gains = [gain for (gain,) in cpr.rows("gain_ns", "diagnose", report, "--by", "cause") if gain is not None]
+    assert [cpr.json(*words_of(command))[0]["saved_ns"] for command in commands[:2]] == gains[:2]
+
+
+def test_a_cause_can_be_named_by_its_title(cpr, report):
+    assert cpr.json("whatif", report, "--cause", "Kernels") == cpr.json("whatif", report, "--cause", "kernel")
+
+
+def test_the_table_folds_away_rows_that_save_next_to_nothing(cpr, report):
+    assert "launch" not in cpr.text("whatif", report)
+    assert "launch" in cpr.text("whatif", report, "--format", "markdown")
 
 
 def test_a_poor_replay_is_said_before_the_answer_and_savings_are_against_it(cpr, saved):
@@ -186,10 +192,10 @@ def test_a_poor_replay_is_said_before_the_answer_and_savings_are_against_it(cpr,
 @pytest.mark.parametrize(
     ("flags", "status", "said"),
     [
-        ("--cause kernels", 2, "--cause does not know 'kernels'; choose from spill, alloc"),
+        ("--cause kernles", 2, "--cause does not know 'kernles'; choose from spill, alloc"),
         ("--cause scan,imbalance", 2, "--cause does not know 'imbalance'"),
         ("--cause startup", 2, "--cause does not know 'startup'"),
-        ("--operator Jion", 1, "has no operator 'Jion'; choose from Join, Scan, Sort"),
+        ("--operator Jion", 1, "has no operator 'Jion'; choose --operator from Join, Scan, Sort"),
         ("--kernel nope", 1, "has no kernel 'nope'; `cpr kernels` lists them"),
         ("--kernel build --cause host", 2, "no kernel has the cause host"),
         ("--faster 0", 2, "nothing runs 0 times as fast"),
@@ -220,15 +226,27 @@ def test_a_failed_iteration_is_not_replayed(cpr):
     assert after(cpr, run, "--cause", "scan") == 50
 
 
-def test_runs_of_very_many_kernels_are_merged_and_still_exact(cpr, saved):
+def test_runs_of_very_many_kernels_are_merged_and_still_exact(cpr, saved, monkeypatch):
     """25,000 kernels of 4 us are launched 1 us apart, but with a pause from 5 ms to 19. Then a Sort takes 20 ms."""
+    monkeypatch.setattr(product, "LARGE_RUN", 0)
     run = one_iteration(120).range("Join", 0, 100).range("Sort", 100, 120)
     for number in range(25_000):
         launch = number / 1000 + (14 if number >= 5000 else 0)
         run.kernel("odd" if number % 2 else "even", launch, 0.004, start=number * 0.004)
     report = saved(run.sync(39, 100, stream=7))
     assert after(cpr, report, "--cause", "kernel", faster=0.5) == 220
-    assert "runs of them on one stream are replayed as one" in cpr.notes
     assert after(cpr, report, "--cause", "kernel") == 19 + 40 + 20  # the GPU runs dry in the pause
     assert after(cpr, report, "--kernel", "odd") == 19 + 60 + 20
     assert after(cpr, report, "--cause", "kernel", faster=10) == 39 + 20  # the launches cannot keep up
+
+
+def test_merging_short_kernels_leaves_a_long_one_beside_them_as_it_is(cpr, monkeypatch):
+    def predicted():
+        run = one_iteration(100, sms=100).kernel("long", 0, 100, blocks=10, stream=8)
+        for number in range(15_000):
+            run.kernel("short", number / 10_000, 0.004, start=number * 0.004, blocks=10)
+        return after(cpr, run.call("cudaDeviceSynchronize", 2, 100), "--kernel", "long")
+
+    exact = predicted()
+    monkeypatch.setattr(product, "LARGE_RUN", 0)
+    assert predicted() == exact == 60

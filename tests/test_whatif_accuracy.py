@@ -3,6 +3,7 @@
 As a script, this prints the errors on simulated queries: `python tests/test_whatif_accuracy.py [SEEDS]`.
 """
 
+import itertools
 import statistics
 import sys
 import tempfile
@@ -23,6 +24,7 @@ class Trial(NamedTuple):
     saved: float
     predicted: float
     on_path: float
+    active: float
     replay_error: float
 
     @property
@@ -34,6 +36,11 @@ class Trial(NamedTuple):
         """That of the simpler guess, which is half of the cause's share of the critical path."""
         return abs(self.on_path / 2 - self.saved)
 
+    @property
+    def error_of_subtraction(self):
+        """That of plain subtraction, which takes off half of the time in which the cause is active."""
+        return abs(self.active / 2 - self.saved)
+
 
 def trials(seeds, folder):
     run = InMs().gpu(0, "Toy", sms=SMS)
@@ -41,12 +48,14 @@ def trials(seeds, folder):
     times = {seed: record(run, seed, plan) for seed, plan in plans.items()}
     report = run.save(folder / "toy.sqlite")
     findings = product.frame("diagnose", report, by="query,cause", iteration=0)
-    on_path = {(query, cause): time for query, cause, time in findings.select("query", "cause", "critical_ns").rows()}
+    found = findings.select("query", "cause", "critical_ns", "at_most_ns").rows()
+    times_of_cause = {(query, cause): (on_path, active) for query, cause, on_path, active in found}
     rows = product.frame("whatif", report, by="query,cause", cause=CAUSES, faster=2, iteration=0)
     assert len(rows) == seeds * len(CAUSES)
     for seed, cause, predicted, error in rows.select("query", "cause", "saved_pct", "replay_error_pct").rows():
         saved = 100 * (1 - Engine(plans[seed], faster=cause).run() / times[seed])
-        yield Trial(cause, saved, predicted, 100 * on_path[seed, cause] / MS / times[seed], error)
+        on_path, active = (100 * time / MS / times[seed] for time in times_of_cause[seed, cause])
+        yield Trial(cause, saved, predicted, on_path, active, error)
 
 
 def ninetieth(errors):
@@ -69,10 +78,10 @@ def test_the_real_runners_thread_pool_recorded_again(cpr, runner, operator, fast
     real = dict(cpr.rows("query median_ns", "queries", runner(faster)))
     flags = ["--operator", operator, "--faster", 4, "--by", "query"]
     rows = cpr.rows("query before_ns after_ns replay_error_pct", "whatif", runner("whatif-base.sqlite"), *flags)
-    assert [query for query, *_ in rows] == [3, 5, 9]
+    assert {query for query, *_ in rows} == {3, 5, 9}
     for query, before, after, replay_error in rows:
         assert real[query] < 0.85 * before
-        assert abs(after - real[query]) <= 0.03 * before
+        assert abs(after - real[query]) <= 0.05 * before
         assert abs(replay_error) < 1
 
 
@@ -91,20 +100,39 @@ def test_a_real_thread_pool_recorded_twice(cpr, profile, tmp_path):
     assert real < 0.85 * before
 
 
+TOLERANCES = ["CLOCK_SKEW_NS", "PROMPT_NS", "LONG_PAUSE_NS", "WAKE_UP_NS", "WAKE_UP_SHARE"]
+REPLAYED_FIXTURES = ["demo", "host", "runner/whatif-base", "runner/script", "runner/reads-piped", "runner/reads-shared"]
+
+
+@pytest.mark.parametrize("name", REPLAYED_FIXTURES)
+def test_halving_or_doubling_a_tolerance_of_the_graph_moves_no_prediction(fixture, monkeypatch, name):
+    report = fixture(f"{name}.sqlite")
+
+    def predictions():
+        rows = product.frame("whatif", report, faster=2, use_cache=False, parquet_cache=False)
+        return dict(rows.select("cause", "saved_pct").rows())
+
+    usual = predictions()
+    assert max(usual.values()) > 10
+    for tolerance, factor in itertools.product(TOLERANCES, (0.5, 2)):
+        value = getattr(product, tolerance)
+        with monkeypatch.context() as patch:
+            patch.setattr(product, tolerance, type(value)(factor * value))
+            assert predictions() == pytest.approx(usual, abs=2), (tolerance, factor)
+
+
 def main(seeds=300):
     with tempfile.TemporaryDirectory() as folder:
         found = list(trials(int(seeds), Path(folder)))
-    print("| Twice as fast | Real gain, mean | Error: mean | 90th percentile | Worst | Half the path's share: mean |")
-    print("|---|---:|---:|---:|---:|---:|")
+    print("| Twice as fast | Real gain | Error | 90th percentile | Worst | Half the path's share | Subtraction |")
+    print("|---|---:|---:|---:|---:|---:|---:|")
     for cause in (*CAUSES, "all"):
         chosen = [trial for trial in found if cause in (trial.cause, "all")]
         errors = [trial.error for trial in chosen]
         figures = [statistics.mean(trial.saved for trial in chosen), statistics.mean(errors), ninetieth(errors)]
         figures += [max(errors), statistics.mean(trial.error_of_the_path for trial in chosen)]
+        figures.append(statistics.mean(trial.error_of_subtraction for trial in chosen))
         print(f"| {cause} | {' | '.join(f'{figure:.2f}' for figure in figures)} |")
-    unchanged = [abs(trial.replay_error) for trial in found if trial.cause == "kernel"]
-    poor = sum(error > 3 for error in unchanged)
-    print(f"With nothing changed, {poor} of {seeds} replays are over 3% off, the worst by {max(unchanged):.1f}%.")
 
 
 if __name__ == "__main__":

@@ -101,9 +101,14 @@ def test_a_lagging_rank_in_four_rows(cpr):
     run = Run().window(0, 0, 0, 100)
     for process in range(1, 5):
         run.range("Scan", 0, 10, process=process).range("Join", 10, 90 if process == 3 else 15, process=process)
-    _, *rows, _, remark = cpr.text("summary", run, "--by", "process", "--total").splitlines()
-    assert [row.split()[0] + "Join" * ("Join" in row) for row in rows] == ["1", "2", "3Join", "4"]
+    _, *rows, _, _, remark = cpr.text("summary", run, "--by", "process", "--total").splitlines()
+    assert [row.split()[0] + "Join" * ("Join" in row) for row in rows] == ["3Join", "1", "2", "4"]
     assert "process 3 works 6.0 times" in remark
+
+
+def test_the_rank_whose_own_iterations_are_longest_comes_first(cpr, fixture):
+    text = cpr.text("summary", fixture("recorded/ranks-out-of-step.sqlite"), "--by", "process", "--total")
+    assert [line.split()[:2] for line in text.splitlines()[1:3]] == [["22356", "182"], ["22355", "42.6"]]
 
 
 def test_a_window_left_open_ends_at_the_next(cpr):
