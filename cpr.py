@@ -27,10 +27,12 @@ The file is in sections. Each uses only those above it.
     Intervals       union, overlap and nesting, by sorting and searching
     Statistics      the rules that `compare` and `trend` judge by
     Readers         nsys, SQLite, parquet, results files and the cache
-    Attribution     launch to operator to window; `Trace` and `load`
+    Attribution     launch to operator to window; `Trace`, `load`, and what one pass is
     Replay          the graph of what waited for what, its critical path, and playing it again
-    Analyses        pure functions from a `Trace` and a `Selection` to a frame
-    Views           each analysis arranged as a `Document`, with its notes
+    Tables          the commands that sum one run. Each analysis stands above the view that makes it a `Document`.
+    Runs            set-ups, and `compare`, `trend`, `sweep` and `plan`
+    Diagnosis       evidence, advice, `diagnose` and `whatif`
+    Page            the other views, put together
     Nsight Compute  the reader and the views of `cpr ncu`
     Rendering       one renderer per format, the page among them, for any `Document`
     Command line    the table of commands, the parser and `main`
@@ -6751,6 +6753,75 @@ def as_failures(windows: pl.DataFrame) -> list[Failure]:
     return list(itertools.starmap(Failure, windows.select(WINDOW).rows()))
 
 
+# ---- What a results file says of a run
+
+
+class RunInFile(NamedTuple):
+    file: ResultsFile
+    lines: list[LoggedLine]
+
+    @property
+    def numbers(self) -> list[int]:
+        return [line.number for line in self.lines]
+
+    @property
+    def has_traces(self) -> bool:
+        return all(line.has_traces for line in self.lines)
+
+
+@remembered
+def own_traces(trace: Trace, *, results: Results) -> pl.DataFrame:
+    """A run's `Traces` as one row. Each frame is a list of its rows there, and the plans are JSON."""
+    traces = results.logged.file.traces(results.logged.numbers)
+    frames = {name: getattr(traces, name).to_struct().implode() for name in Traces._fields if name != "plans"}
+    return pl.DataFrame({"plans": [json.dumps(list(traces.plans.items()))], **frames})
+
+
+class Results:
+    """What a results file says of a report's run. It is cached with the report, as such a file is slow to parse."""
+
+    def __init__(self, trace: Trace, file: ResultsFile, stored_lines: pl.DataFrame) -> None:
+        lines = [LoggedLine.from_json(json.loads(text)) for text in stored_lines["line"]]
+        self.trace = trace
+        self.logged = RunInFile(file, lines)
+        self.checksum = f"{file.checksum} {self.logged.numbers}"
+        self.setup = lines[0].setup
+        self.records = [record for line in lines for record in line.records]
+        failed = [record for record in self.records if record.duration_ns is None]
+        failures = [Failure(record.query, None if record.iteration == -1 else record.iteration) for record in failed]
+        self.exceptions = {record.query: record.exception for record in failed if record.exception}
+        self.adds_failures = not set(failures) <= set(trace.failures)
+        trace.add_failures(failures)
+        trace.results = self
+
+    @cached_property
+    def traces(self) -> Traces:
+        stored = own_traces(self.trace, results=self)
+        plans = {}
+        for (query, iteration), nodes in json.loads(stored["plans"].item()):
+            plans[query, iteration] = {key: PlanNode(*node) for key, node in nodes.items()}
+        frames = [stored[name].item().struct.unnest() for name in Traces._fields if name != "plans"]
+        return Traces(plans, *frames)
+
+    @property
+    def why_no_plans(self) -> str | None:
+        path = self.logged.file.path
+        if self.traces.plans:
+            return None
+        if not can_log_traces(self.setup):
+            version = self.setup.versions["cudf_polars"]
+            return f"cudf-polars {version} records no plan in {path}; `cpr summary` gives the time of each operator"
+        if len(self.traces.evaluations):
+            return f"{path} has traces but no plan; only the streaming engine logs one, so run with that"
+        return f"{path} has no traces; run the benchmark with CUDF_POLARS_LOG_TRACES=1 and --collect-traces"
+
+
+def can_log_traces(setup: Setup) -> bool:
+    """Whether a run's cudf-polars can put traces in its results file. Since 26.12, --collect-traces does not."""
+    release = re.match(r"(\d+)\.(\d+)", setup.versions.get("cudf_polars", ""))
+    return not release or tuple(map(int, release.groups())) < (26, 12)
+
+
 # ---- Opening a run
 
 
@@ -7005,9 +7076,6 @@ def load(
         tables._read = read
     return tables
 
-
-# ==== Analyses ========================================================================================================
-# What is costly is `remembered`: it is worked out once for every window, and then filtered by the selection.
 
 # ---- Grouping and summing
 
@@ -7302,314 +7370,8 @@ def event_totals(
     return selected_totals(trace, selection, event_sums(trace, kind.name, keys, measures), by, measures)
 
 
-# ---- Operators
+# ---- What to call a kernel or a range
 
-SUMMARY_KEYS = keys_of(
-    "query iteration operator count host_time_ns host_pct wall_time_ns wall_pct device_time_ns device_pct"
-)
-DETAIL_KEYS = ("self_time_ns", *CUDA_SUMS, API_TIME.key)
-LAGGING = 1.5  # how much longer than the median of the others a process must work to be called lagging
-
-
-def with_api_times(trace: Trace, rows: pl.DataFrame, group: Sequence[str]) -> pl.DataFrame:
-    """Rows of operators and totals, with the `api_time_ns` of each."""
-    if not trace.has_cuda or trace.obstacle(CUDA_CALLS):
-        return rows.with_columns(api_time_ns=unknown_integer())
-    keys = [*group, "operator"]
-    times = event_sums(trace, CUDA_CALLS.name, keys, [API_TIME]).drop_nulls("operator")
-    totals = added_up(times.with_columns(operator=pl.lit(TOTAL)), keys, [API_TIME])
-    return attach(rows, pl.concat([times, totals]), keys).with_columns(pl.col(API_TIME.key).fill_null(0))
-
-
-def empty_total(trace: Trace, rows: pl.DataFrame) -> pl.DataFrame:
-    """The one row of a report with no operators and no windows, as NVIDIA's script gives it."""
-    values: Row = dict.fromkeys(rows.columns, 0) | {"operator": TOTAL}
-    unknown = [*WINDOW, "process"] if trace.has_cuda else [*WINDOW, "process", *CUDA_SUMS, API_TIME.key]
-    return pl.DataFrame([{key: None if key in unknown else value for key, value in values.items()}], rows.schema)
-
-
-def sums_iterations(selection: Selection) -> bool:
-    """Whether `summary` adds up the selected windows: all of them, or with `--by query` those of each query."""
-    return selection.total or selection.mean or ("query" in selection.by and "iteration" not in selection.by)
-
-
-def operator_times(trace: Trace, selection: Selection) -> pl.DataFrame:
-    """The rows of `summary`: the SUMMARY_KEYS and DETAIL_KEYS of each operator in each `window`, and then its Total."""
-    by = ["process"] if "process" in selection.by else []
-    group = ["window", *by]
-    rows = trace.windows.named(trace.totals_by(*by))
-    rows = trace.keep(rows.drop_nulls("window"), selection)
-    rows = with_api_times(trace, rows, group) if selection.detail else rows.with_columns(api_time_ns=0)
-    rows = unknown_where(rows, trace.kernels_unknown.select(group), [*CUDA_SUMS, API_TIME.key, "device_time_ns"])
-    rows = unknown_where(rows, trace.gpu_unknown.select(group), ["copy_time_ns"])
-    if sums_iterations(selection):
-        kept = [key for key in WINDOW if key in selection.by]
-        every_operator = selection._replace(operator=None)
-        rows = selected_totals(trace, every_operator, rows, [*kept, *by, "operator"], [*OPERATOR_MEASURES, API_TIME])
-        rows = rows.with_columns(unknown_integer().alias(key) for key in WINDOW if key not in kept)
-    if not len(rows) and not trace.windows:
-        rows = empty_total(trace, rows)
-
-    def share_of_total(key: str) -> pl.Expr:
-        return percent(pl.col(key), pl.col(key).last().over(*WINDOW, *by))
-
-    rows = rows.sort(*WINDOW, *by, pl.col("operator") == TOTAL, "operator").with_columns(
-        host_pct=share_of_total("host_time_ns"),
-        wall_pct=share_of_total("wall_time_ns"),
-        device_pct=share_of_total("device_time_ns"),
-    )
-    wanted = of_operators(rows, selection.operator)["operator"].unique()
-    return rows.filter(pl.col("operator").is_in([*wanted, TOTAL]))
-
-
-def without_totals(rows: pl.DataFrame) -> pl.DataFrame:
-    return rows.filter(pl.col("operator") != TOTAL)
-
-
-def stray_totals(trace: Trace) -> pl.DataFrame:
-    """The sum of the operator ranges that miss every window, as one row. Without such ranges there is no row."""
-    return trace.totals.filter(pl.col("window").is_null(), operator=TOTAL)
-
-
-def attributed_ns(trace: Trace) -> int:
-    """The time of all kernels that were launched inside an operator."""
-    return int(trace.totals.filter(operator=TOTAL)["device_time_ns"].sum())
-
-
-@remembered
-def process_wall_times(trace: Trace) -> pl.DataFrame:
-    """The `wall_time_ns` that each `process` spends in operators in each `window`."""
-    return summed(trace.operators.drop_nulls("window"), ["window", "process"], [WALL_TIME])
-
-
-def rank_times(trace: Trace, windows: pl.DataFrame) -> pl.DataFrame:
-    """Each `process`'s mean `wall_time_ns` in operators, and the `duration_ns` of its own windows. Slowest first."""
-    working = among(process_wall_times(trace), windows).group_by("process").agg(pl.sum(WALL_TIME.key) // len(windows))
-    durations = among(trace.windows.occurrences, windows).group_by("process").agg(rounded(pl.mean("duration_ns")))
-    both_times = pl.col(WALL_TIME.key) + pl.coalesce("duration_ns", pl.max("duration_ns"), 0)  # ranks may end together
-    return attach(working, durations, ["process"]).sort(-both_times, "process")
-
-
-def slowest_processes(trace: Trace, windows: pl.DataFrame) -> pl.DataFrame:
-    """For each `query`, the `process` that is in operators longest. Its `lag` is that time over the others' median."""
-    times = trace.windows.named(among(process_wall_times(trace), windows))
-    slowest_first = ranked(added_up(times, ["query", "process"], [WALL_TIME], disjoint=True), WALL_TIME.key)
-    lag = pl.first(WALL_TIME.key) / pl.col(WALL_TIME.key).slice(1).median()
-    return grouped(slowest_first, ["query"], process=pl.first("process"), lag=lag).drop_nulls("lag")
-
-
-# ---- Reads and writes
-
-IO_TIMES = {"sum_host": "sum_scan_host_ns", "union_wall": "scan_union_wall_ns", "sum_device": "sum_scan_device_ns"}
-IO_KEYS = ("scan_count", "total_bytes", *IO_TIMES.values(), *(f"throughput_bytes_per_ns_{key}" for key in IO_TIMES))
-IO_DIMENSIONS = (*WINDOW, "process", "file", "transport", "size")
-SCAN_MEASURES = (
-    Measure("scan_count", "count"),
-    total_time("sum_scan_host_ns"),
-    Measure("scan_union_wall_ns", "union", ("start", "end")),
-    Measure("sum_scan_device_ns", "sum", ("scan_device_ns",)),
-)
-
-
-def reports_without_bytes(trace: Trace) -> list[str]:
-    """The names of the reports that have scans, and no kvikio ranges."""
-    silent = [report for report in trace.reports if not report.facts.domains.get(trace.rules.kvikio_domain)]
-    return [report.name for report in silent if report.has_any_of(trace.scans["process"].unique())]
-
-
-@remembered
-def scanless_windows(trace: Trace) -> pl.DataFrame:
-    """Each `window` that has reads and no scan range, as with a native scan. No time goes with its bytes."""
-    reading = trace.transfers.filter(write=False).select("window").drop_nulls().unique()
-    return reading.join(trace.scans, on="window", how="anti")
-
-
-@remembered
-def window_reads(trace: Trace) -> pl.DataFrame:
-    """Each `window`'s `bytes_read`."""
-    sums = summed(trace.transfers.filter(write=False), ["window"], READ_MEASURES)
-    read_nothing = pl.col("read_count").is_null() & ~in_windows(trace.outside_recording) & trace.sizes_known()
-    rows = attach(trace.windows.distinct.select("window"), sums, ["window"])
-    return rows.select("window", bytes_read=pl.when(read_nothing).then(0).otherwise("bytes_read"))
-
-
-def io_totals(trace: Trace, selection: Selection) -> pl.DataFrame:
-    """The one row of plain `io`, with the IO_KEYS."""
-    reads = trace.keep(trace.transfers.filter(write=False), selection)
-    scans = trace.keep(trace.scans, selection)
-    (row,) = summed(scans.with_columns(duration_ns=length()), [], SCAN_MEASURES).to_dicts()
-    row["total_bytes"] = summed(reads, [], READ_MEASURES)["bytes_read"].item() if trace.sizes_known() else None
-    if row["total_bytes"] is not None and not len(trace.keep(scanless_windows(trace), selection)):
-        for name, key in IO_TIMES.items():
-            row[f"throughput_bytes_per_ns_{name}"] = row["total_bytes"] / row[key] if row[key] else None
-    if len(trace.kernels_unknown.join(scans, on=["window", "process"])):
-        row["sum_scan_device_ns"] = row["throughput_bytes_per_ns_sum_device"] = None
-    return frame_of([row], IO_KEYS)
-
-
-def request_size() -> pl.Expr:
-    """A request's bytes, rounded up to a power of two."""
-    bits = 64 - (pl.col("bytes") - 1).bitwise_leading_zeros().cast(pl.Int64)
-    return pl.when(pl.col("bytes") > 0).then(pl.lit(2, pl.Int64).pow(bits.clip(0, 62))).otherwise("bytes")
-
-
-def with_known_zeros(trace: Trace, rows: pl.DataFrame) -> pl.DataFrame:
-    """Rows of `io --by` with 0 where no request was seen. That means that none was made only if kvikio was recorded."""
-    all_recorded = trace.sizes_known() and not reports_without_bytes(trace)
-    was_recorded = pl.coalesce("read_count", "write_count").is_not_null() | all_recorded
-    zeros = []
-    for write, (count, amount) in ((False, READ_MEASURES), (True, WRITE_MEASURES)):
-        none_made = pl.col(count.key).is_null() & was_recorded
-        zeros.append(pl.when(none_made).then(0).otherwise(count.key).alias(count.key))
-        no_bytes = none_made & trace.sizes_known(write=write)
-        zeros.append(pl.when(no_bytes).then(0).otherwise(amount.key).alias(amount.key))
-    return rows.with_columns(zeros)
-
-
-def io_sums(trace: Trace, selection: Selection, by: Sequence[str]) -> pl.DataFrame:
-    """The IO_MEASURES of the selected requests and scans, by some dimensions or by `window`."""
-    file = trace.pointed_to("file")
-    transfers = trace.keep(trace.transfers, selection).with_columns(file, size=request_size())
-    if {"transport", "size"}.isdisjoint(by):
-        scans = trace.keep(trace.scans, selection).with_columns(file)
-    else:  # a scan has these only through its requests
-        requests = transfers.select(*by, row="scan_row").unique()
-        scans = trace.scans.select("row", "start", "end").join(requests, on="row", maintain_order="left")
-    parts = [
-        summed(transfers.filter(write=False), by, READ_MEASURES),
-        summed(transfers.filter(write=True), by, WRITE_MEASURES),
-        summed(scans, by, [SCAN_WALL]),
-    ]
-    rows = pl.concat(part.select(by) for part in parts).unique().sort(by, nulls_last=True)
-    for part in parts:
-        rows = attach(rows, part, by)
-    rows = with_ratios(with_known_zeros(trace, rows), [READ_RATE])
-    untimed = among(transfers.filter(write=False), scanless_windows(trace))
-    return unknown_where(rows, plain_text(untimed.select(by).unique()), [READ_RATE.key])
-
-
-def io_by(trace: Trace, selection: Selection, by: Sequence[str]) -> pl.DataFrame:
-    """The rows of `io --by`. Files come slowest first."""
-    if selection.mean:
-        rows = selected_totals(trace, selection, io_sums(trace, selection, by_window(by)), by, IO_MEASURES)
-    else:
-        rows = io_sums(trace, selection, by)
-    return ranked(rows, SCAN_WALL.key) if "file" in by else rows
-
-
-# ---- Windows and queries
-
-ITERATION_KEYS = (*WINDOW, "duration_ns", "bytes_read", "spilled_bytes", *SPLIT, "failed", "spill_ns")
-QUERY_KEYS = (
-    *keys_of("query iterations cold_ns median_ns min_ns max_ns bytes_read top_operator"),
-    *SPLIT,
-    *keys_of("failed spill_ns spilled_bytes description total_ns"),
-)
-
-
-def spills_without_size(spans: pl.DataFrame, sizes: pl.DataFrame) -> pl.DataFrame:
-    """The spill ranges that have no mark of their size, in them or in a spill around them."""
-    axis = ThreadAxis(pl.concat([spans, sizes]))
-    marks = np.sort(axis.place(sizes, "start"))
-    outermost = Coverage(axis.spans(spans)).pieces()
-    mark_count = np.searchsorted(marks, outermost["end"], side="right") - np.searchsorted(marks, outermost["start"])
-    return spans.filter(Coverage(outermost.filter(mark_count == 0)).within(axis.spans(spans)) > 0)
-
-
-@remembered
-def window_spills(trace: Trace) -> pl.DataFrame:
-    """Each `window`'s `spill_ns` and `spilled_bytes`, and whether it has spills that are `unsized`."""
-    windows = trace.windows.distinct
-    spills = trace.windows.locate(trace.table(SPILLS).collect())
-    if not len(spills):
-        nothing = pl.lit(0 if SHUFFLE_DOMAIN in trace.domains else None, pl.Int64)
-        return windows.select("window", spill_ns=nothing, spilled_bytes=nothing, unsized=False)
-    spans = spills.filter(is_mark=False)
-    sizes = spills.filter("is_mark", pl.col("bytes") > 0)  # a mark of 0 says only that the shuffler spilled nothing
-    spill_times = coverage_of(spans).within(windows)
-    unsized_times = coverage_of(spills_without_size(spans, sizes)).within(windows)
-    spilled = attach(windows, summed(sizes, ["window"], [sum_of("bytes")]), ["window"])["bytes"]
-    rows = windows.select("window", spill_ns=spill_times, spilled_bytes=spilled)
-    rows = rows.with_columns(pl.col("spilled_bytes").fill_null(pl.when(spill_ns=0).then(0)))
-    return rows.with_columns(unsized=pl.col("spilled_bytes").is_null() | (unsized_times > 0))
-
-
-@remembered
-def window_splits(trace: Trace) -> pl.DataFrame:
-    """Where each `window`'s wall time went: a column for each part of the SPLIT."""
-    windows = trace.windows.distinct
-    layers = {
-        "kernel_ns": trace.events(KERNELS, ["start", "end"]).collect(),
-        "copy_ns": trace.events(COPIES, ["start", "end"]).collect(),
-        "planning_ns": trace.labelled([PLANNING_LABEL]),
-        "metadata_ns": trace.labelled(METADATA_LABELS),
-        "scan_ns": trace.labelled(SCAN_LABELS),
-        "operator_ns": trace.domain_ranges.filter(is_operator()),
-    }
-    parts = split_by_priority(windows, [layers[key] for key in SPLIT if key in layers])
-    rows = windows.select("window", **dict(zip(SPLIT, parts, strict=True)))
-    has_whole_gpu = ~in_windows(trace.gpu_unknown) & trace.has_cuda
-    return rows.with_columns(pl.when(has_whole_gpu | (pl.col(key) > 0)).then(key) for key in ("kernel_ns", "copy_ns"))
-
-
-def iteration_costs(trace: Trace, selection: Selection) -> pl.DataFrame:
-    """The rows of `Trace.select`, with the ITERATION_KEYS and `unsized`."""
-    rows = trace.select(selection).with_columns(pl.col("failed").cast(pl.Int64))
-    for sums in (window_splits(trace), window_reads(trace), window_spills(trace)):
-        rows = attach(rows, sums, ["window"])
-    return rows
-
-
-def top_operators(trace: Trace, windows: pl.DataFrame) -> pl.DataFrame:
-    """Each `query`'s `top_operator`: the one with the most host time in some windows."""
-    times = added_up(among(without_totals(trace.totals), windows), ["query", "operator"], [HOST_TIME])
-    return ranked(times, HOST_TIME.key).unique("query", keep="first").select("query", top_operator="operator")
-
-
-def query_times(windows: pl.DataFrame) -> dict[Query, Row]:
-    """For each query of some `iteration_costs`, its iteration counts and its cold and warm durations."""
-    times = {}
-    for query, iterations in windows.rows_by_key("query", named=True).items():
-        samples = [row["duration_ns"] for row in iterations if row["measured"]]
-        times[query] = {
-            "iterations": len(iterations),
-            "failed": sum(row["failed"] for row in iterations),
-            "cold_ns": next((row["duration_ns"] for row in iterations if row["sound"] and row["turn"] == 0), None),
-            "median_ns": round(warm_median(samples)) if samples else None,
-            "min_ns": min(samples, default=None),
-            "max_ns": max(samples, default=None),
-            "description": iterations[-1]["description"],
-            "total_ns": sum(row["duration_ns"] for row in iterations),
-        }
-    return times
-
-
-def query_costs(trace: Trace, selection: Selection, windows: pl.DataFrame) -> pl.DataFrame:
-    """The QUERY_KEYS of each query, from its `iteration_costs`. One that failed before its first window has a row."""
-    samples = windows.filter("measured")
-    parts = [sum_of(key) for key in (*SPLIT, "bytes_read", "spill_ns", "spilled_bytes")]
-    means = query_means(samples, samples, [], parts).with_columns(rounded(pl.col(measure_keys(*parts))))
-    rows = query_times(windows)
-    for row in attach(means, top_operators(trace, samples), ["query"]).to_dicts():
-        rows[row["query"]] |= row
-    recorded = set(trace.windows.distinct["query"])
-    never_ran = Counter(failure.query for failure in failures_in(trace, selection) if failure.query not in recorded)
-    rows |= {query: {"iterations": 0, "failed": count} for query, count in never_ran.items()}
-    return frame_of((row | {"query": query} for query, row in rows.items()), QUERY_KEYS).sort("query")
-
-
-def failures_in(trace: Trace, selection: Selection) -> list[Failure]:
-    queries = picked(selection.query, [failure.query for failure in trace.failures])
-    iterations = picked(selection.iteration, [failure.iteration for failure in trace.failures])
-    of_queries = [failure for failure in trace.failures if failure.query in queries]
-    return [failure for failure in of_queries if failure.iteration in (None, *iterations)]
-
-
-# ---- Kernels and copies
-
-KERNEL_DIMENSIONS = (*WINDOW, "process", "device", "stream", "operator", "call", "kernel", "functor")
-GRID_KEYS = keys_of("blocks sm_fill_pct alone_pct dram_pct sm_issue_pct")
-COPY_DIMENSIONS = (*WINDOW, *keys_of("process device operator direction memory call source target reason"))
 NOT_FUNCTORS = (  # the libraries' own machinery, and types of data
     r"(thrust|cub|cuda|std|rmm|numeric)::.*|__nv.*|.*(_view|_span|_t|allocator)|"
     r"void|bool|char|short|int|long|float|double|signed|unsigned|const|volatile|true|false|__int128|T\d+"
@@ -7666,532 +7428,17 @@ def spoken_kernels(trace: Trace) -> pl.DataFrame:
     return pl.Series("name", map(spoken, functors(trace)["functor"], trace.names["full_name"]), pl.String).to_frame()
 
 
-def pattern_groups(pattern: str | None) -> list[str]:
-    """The dimensions that `--pattern` adds."""
-    if pattern is None:
-        return []
-    groups = list(re.compile(pattern).groupindex)
-    if not groups:
-        raise UsageError(r"--pattern needs named groups, such as '(?P<rule>\w+)'")
-    taken = (*KERNEL_DIMENSIONS, *measure_keys(*KERNEL_MEASURES), "name_row")
-    for key in groups:
-        if key in taken or key.startswith("_"):
-            raise UsageError(f"--pattern cannot name a group '{key}'; rename it")
-    return groups
-
-
-def kernel_names(trace: Trace, selection: Selection) -> pl.DataFrame:
-    """The names that pass `--kernel`: `name_row kernel functor`, and a column for each group of `--pattern`."""
-    names = trace.names.hstack(functors(trace))
-    if selection.kernel:
-        names = names.with_columns(spoken=spoken_kernels(trace)["name"])
-        names = rows_matching(names, selection.kernel, "kernel", "full_name", "functor", "spoken")
-    groups = []
-    if selection.pattern is not None:
-        matches = [re.search(selection.pattern, name or "") for name in names["full_name"]]
-        for key in pattern_groups(selection.pattern):
-            groups.append(pl.Series(key, [match and match[key] for match in matches], pl.String))
-    return names.select(*groups, "name_row", "functor", kernel="full_name" if selection.full_names else "kernel")
-
-
-def sm_count(trace: Trace) -> pl.Expr:
-    """How many SMs an event's GPU has, or null."""
-    counts = {number: gpu.sms for number, gpu in trace.gpus.items() if gpu.sms}
-    return pl.col("device").replace_strict(counts, default=None, return_dtype=pl.Int64) if counts else unknown_integer()
-
-
-def known_blocks() -> pl.Expr:
-    return pl.when(pl.col("blocks") > 0).then(pl.col("blocks").cast(pl.Int64))
-
-
-def sole_runners(events: pl.DataFrame) -> tuple[Pieces, Array]:
-    """The intervals in which exactly one of some events runs, and that event's `event` number for each."""
-    numbers = events["event"].to_numpy().astype(np.int64)
-    edges = np.concatenate([events["end"].to_numpy(), events["start"].to_numpy()])
-    order = np.argsort(edges, kind="stable")
-    edges = edges[order]
-    running = np.cumsum(np.repeat([-1, 1], len(numbers))[order])
-    sums_of_numbers = np.cumsum(np.concatenate([-numbers, numbers])[order])
-    alone = np.flatnonzero((running[:-1] == 1) & (edges[1:] > edges[:-1]))
-    return Pieces(edges[alone], edges[alone + 1]), sums_of_numbers[alone]
-
-
-class Gauge(NamedTuple):
-    """What a GPU metric says of one kind of event."""
-
-    key: str
-    kind: Kind
-    directions: Sequence[str] = ()  # of the copies that it is about
-    counts_samples: bool = True  # false for a metric that is only added to another's samples
-
-
-GAUGES = {
-    "dram_read": Gauge("dram", KERNELS),
-    "dram_write": Gauge("dram", KERNELS, counts_samples=False),
-    "sm_issue": Gauge("sm_issue", KERNELS),
-    "pcie_rx": Gauge("pcie", COPIES, ("HtoD", "HtoA", "unified HtoD")),
-    "pcie_tx": Gauge("pcie", COPIES, ("DtoH", "AtoH", "unified DtoH")),
-}
-
-
-def has_metrics(trace: Trace) -> bool:
-    return any(facts.has_metrics for facts in trace.facts)
-
-
-@remembered
-def hardware_use(trace: Trace, kind: str) -> pl.DataFrame:
-    """For each kernel or each copy: its `alone_ns`, and for each of its GAUGES the `_sum` and number of `_samples`.
-
-    A sample is of the whole GPU, so it counts only for a kernel that ran alone, or for the only copy in its direction.
-    """
-    gauges = {metric: gauge for metric, gauge in GAUGES.items() if gauge.kind.name == kind}
-    keys = ["device", "start", "end", *(["direction"] if kind == COPIES.name else [])]
-    events = trace.events(KINDS[kind], keys).collect().with_row_index("event")
-    alone: dict[tuple[object, Sequence[str]], tuple[Pieces, Array]] = {}
-    for directions in unique(gauge.directions for gauge in gauges.values()):
-        competing = events.filter(pl.col("direction").is_in(directions)) if directions else events
-        alone |= {(device, directions): sole_runners(rows) for (device,), rows in competing.group_by("device")}
-    alone_ns = np.zeros(len(events), np.int64)
-    for pieces, numbers in alone.values():
-        np.add.at(alone_ns, numbers, pieces.ends - pieces.starts)
-    names = [f"{gauge.key}_{part}" for gauge in gauges.values() for part in ("sum", "samples")]
-
-    def sum_samples(report: Report, export: Export) -> Arrays:
-        sums = {name: np.zeros(len(events), np.int64) for name in names}
-        for samples in metric_samples(export, list(gauges)):
-            gauge = gauges[samples.metric]
-            if found := alone.get((report.gpu_numbers.get(samples.gpu), gauge.directions)):
-                pieces, numbers = found
-                places = pieces.holding(samples.times + report.offsets["time"])
-                owners = numbers[places[places >= 0]]
-                np.add.at(sums[f"{gauge.key}_sum"], owners, samples.values[places >= 0])
-                np.add.at(sums[f"{gauge.key}_samples"], owners, int(gauge.counts_samples))
-        return sums
-
-    rows = pl.DataFrame({"alone_ns": alone_ns}).with_columns(**dict.fromkeys(names, pl.lit(0, pl.Int64)))
-    for report in trace.reports:
-        if report.facts.has_metrics:
-            sums = report.capture.read_again(partial(sum_samples, report))
-            rows = rows.with_columns(pl.col(name) + pl.Series(values) for name, values in sums.items())
-    return rows
-
-
-@remembered
-def link_sums(trace: Trace, keys: Sequence[str]) -> pl.DataFrame:
-    """The COPY_MEASURES and LINK_MEASURES by some keys."""
-    copies = trace.events(COPIES, [*keys, "count", "bytes", "duration_ns", "direction"])
-    copies = copies.with_columns(hardware_use(trace, COPIES.name).get_columns())
-    return summed(only_copies(copies), keys, (*COPY_MEASURES, *LINK_MEASURES))
-
-
-def only_output_keys(rows: pl.DataFrame, by: Sequence[str]) -> pl.DataFrame:
-    """Rows less the sums that only served to work out a ratio."""
-    return rows.select(key for key in rows.columns if key in by or key in COLUMNS)
-
-
-@remembered
-def grid_sums(trace: Trace, keys: Sequence[str]) -> pl.DataFrame:
-    """The KERNEL_MEASURES and GRID_MEASURES by some keys."""
-    kernels = trace.events(KERNELS, [*keys, "device", "duration_ns", "blocks"]).with_columns(blocks=known_blocks())
-    filled = pl.col("duration_ns") * (pl.col("blocks") / sm_count(trace)).clip(upper_bound=1)
-    kernels = kernels.with_columns(filled_ns=filled, with_grid_ns=pl.col("duration_ns") * filled.is_not_null())
-    kernels = kernels.with_columns(hardware_use(trace, KERNELS.name).get_columns())
-    kernels = kernels.with_columns(sampled_ns=pl.col("alone_ns") * (pl.col("dram_samples") > 0))
-    return summed(kernels, keys, (*KERNEL_MEASURES, *GRID_MEASURES))
-
-
-def kernel_sums(trace: Trace, selection: Selection, by: Sequence[str]) -> pl.DataFrame:
-    """The kernels that pass the filters, summed by window, operator, call, name and any other dimensions of `by`.
-
-    Names are joined last, when millions of rows have become few.
-    """
-    keys = ["window", "operator", "call", "name_row", *(key for key in ("process", "device", "stream") if key in by)]
-    sums = grid_sums(trace, keys) if selection.detail else event_sums(trace, KERNELS.name, keys, KERNEL_MEASURES)
-    sums = of_operators(trace.keep(sums, selection), selection.operator)
-    return sums.join(kernel_names(trace, selection), on="name_row")
-
-
-def kernel_times(trace: Trace, selection: Selection, sums: pl.DataFrame, by: Sequence[str]) -> pl.DataFrame:
-    """The rows of `kernels` from its `kernel_sums`, the costliest first."""
-    measures = (*KERNEL_MEASURES, *GRID_MEASURES) if selection.detail else KERNEL_MEASURES
-    rows = selected_totals(trace, selection, sums, by, measures)
-    return only_output_keys(ranked(rows, "device_time_ns"), by)
-
-
-# ---- CUDA calls
-
-CALL_DIMENSIONS = (*WINDOW, "process", "operator", "call", "kind", "function")
-
-
-def call_pieces(trace: Trace, calls: pl.DataFrame, *, cut_loading: bool = True) -> pl.DataFrame:
-    """CUDA calls as pieces, each with its `count` and `call_ns`. Most calls are one piece.
-
-    A call in which modules were loaded is cut up, and the loading becomes pieces of the kind `load`. The call's count
-    of 1 stays with an empty piece of its own kind. `call_ns` is how long the whole call was of the piece's kind.
-    """
-    calls = calls.with_columns(count=pl.lit(1, pl.Int8), call_ns=length())
-    has_loading = (pl.col("load_ns") > 0) & (pl.col("kind") != "load")
-    if not cut_loading or not len(to_cut := calls.filter(has_loading)):
-        return calls
-    loads = trace.table(LOADS).collect()
-    axis = ThreadAxis(pl.concat([to_cut.select(loads.columns), loads]))
-    loading = Coverage(axis.spans(loads))
-    placed = axis.spans(to_cut)
-    shift = placed["start"] - pl.col("start")
-    on_axis = to_cut.with_columns(*placed, shift=shift, call_ns=length() - pl.col("load_ns"))
-    uncounted = on_axis.with_columns(count=pl.lit(0, pl.Int8))
-    for_the_count = on_axis.with_columns(end="start")
-    not_loading = loading.gaps_in(uncounted).collect()
-    while_loading = loading.inverse.gaps_in(uncounted).collect()
-    while_loading = while_loading.with_columns(kind=pl.lit("load", pl.Categorical), call_ns="load_ns")
-    real_times = pl.col("start", "end") - pl.col("shift")
-    pieces = [piece.with_columns(real_times) for piece in (for_the_count, not_loading, while_loading)]
-    return pl.concat([calls.filter(~has_loading), *(piece.select(calls.columns) for piece in pieces)])
-
-
-class GpuUsers(NamedTuple):
-    """Processes that use the same GPUs, and when any of those GPUs had work."""
-
-    processes: list[int]
-    busy: Coverage
-
-
-def gpu_users(trace: Trace) -> list[GpuUsers]:
-    by_devices: dict[tuple[int, ...], list[int]] = defaultdict(list)
-    for process in trace.cuda or [0]:
-        by_devices[trace.devices_of(process)].append(process)
-    users = []
-    for devices, processes in by_devices.items():
-        on_these = pl.col("device").is_in(devices) if len(devices) < len(trace.gpus) else pl.lit(True)
-        work = pl.concat([trace.table(kind).filter(on_these).select("start", "end") for kind in (KERNELS, COPIES)])
-        users.append(GpuUsers(processes, Coverage(work.collect())))
-    return users
-
-
-def call_times_in(users: Sequence[GpuUsers], by: Sequence[str], calls: pl.DataFrame) -> pl.DataFrame:
-    """The CALL_MEASURES of the call pieces in one slice of time.
-
-    For the idle time, the GPUs' busy time so far is taken off every timestamp. The union of the calls so shifted is
-    their idle time. Where processes use different GPUs, each call is cut to the gaps of its own GPUs instead.
-    """
-    clock = users[0].busy
-    calls = calls.with_columns(
-        count=pl.col("count") * pl.col("begins_here"),
-        duration_ns=length(),
-        idle_start=calls["start"] - clock.before(calls["start"]),
-        idle_end=calls["end"] - clock.before(calls["end"]),
-    )
-    rows = summed(calls, by, CALL_MEASURES)
-    if len(users) == 1:
-        return rows
-    spans = calls.select(unique([*by, "process", "start", "end"]))
-    gaps = (busy.gaps_in(spans.filter(pl.col("process").is_in(processes))) for processes, busy in users)
-    idle = pl.concat(some.collect() for some in gaps)
-    idle_times = summed(idle.sort("start"), by, [WALL_TIME._replace(key="idle_ns")])
-    return rows.with_columns(attach(rows.select(by), idle_times, by)["idle_ns"].fill_null(0))
-
-
-@remembered
-def call_sums(
-    trace: Trace, by: Sequence[str], *, windows: list[int] | None = None, operators: str | None = None
-) -> pl.DataFrame:
-    """All CUDA calls, or those of some windows and operators, summed by some keys. The sums are the CALL_MEASURES.
-
-    `idle_ns` is the part of the wall time in which the caller's GPUs had no work. It is null if that work is unknown.
-    """
-    keys = unique([*by, "process", "start", "end"])
-    if windows is not None or len(trace.gpu_unknown):
-        keys = unique([*keys, "window"])
-    if operators is not None:
-        keys = unique([*keys, "operator"])
-    users = gpu_users(trace)
-    pieces = []
-    for batch in trace.batches(CUDA_CALLS, [*keys, "thread", "kind", "load_ns"]):
-        wanted = batch if windows is None else batch.filter(pl.col("window").is_in(windows))
-        wanted = of_operators(wanted, operators)
-        pieces.append(call_pieces(trace, wanted, cut_loading="kind" in by).select(*keys, "count", "call_ns"))
-    calls = by_start(pl.concat(pieces, rechunk=False))
-    del pieces  # sorting may have copied them
-    by_slice = in_parallel(partial(call_times_in, users, by), time_slices(calls))
-    rows = added_up(pl.concat(by_slice), by, CALL_MEASURES, disjoint=True)
-    if not len(trace.gpu_unknown):
-        return rows
-    with_unknown_gpu = calls.join(trace.gpu_unknown, on=["window", "process"], how="semi").select(by)
-    return unknown_where(rows, plain_text(with_unknown_gpu), ["idle_ns"])
-
-
-@remembered
-def call_extents(trace: Trace) -> pl.DataFrame:
-    """For each `window`, the `start` of its first CUDA call and the `end` of its last."""
-    calls = trace.events(CUDA_CALLS, ["window", "start", "end"])
-    return calls.group_by("window").agg(pl.min("start"), pl.max("end")).collect()
-
-
-def call_totals(trace: Trace, selection: Selection, by: Sequence[str]) -> pl.DataFrame:
-    """The rows of `api`, the costliest first.
-
-    Wall and idle time are unions. They add up over windows only if the calls of those never run at the same time, and
-    never over operators.
-    """
-    operators = selection.operator
-    windows = trace.select(selection)
-    if not trace.is_narrowed(selection):  # the calls outside every window lie among the others
-        rows = call_sums(trace, by, operators=operators)
-    elif not selection.mean and covered_ns(extents := among(call_extents(trace), windows)) < lengths_of(extents).sum():
-        rows = call_sums(trace, by, windows=windows["window"].to_list(), operators=operators)
-    else:
-        sums = call_sums(trace, by_window(by), operators=operators)
-        rows = selected_totals(trace, selection._replace(operator=None), sums, by, CALL_MEASURES)
-    return ranked(rows, HOST_TIME.key)
-
-
-# ---- Memory
-
-POOL = ["device", "memory"]  # the keys of one GPU's memory of one kind
-PEAK = ["window", *POOL]
-MEMORY_KEYS = keys_of("query iteration device memory peak_bytes peak_ns allocated_bytes allocation_count top_operator")
-HOLDER_KEYS = keys_of("query iteration device memory operator held_bytes allocated_bytes")
-
-
-def allocations_of(trace: Trace) -> pl.DataFrame:
-    """Every allocation: `window device memory operator start end bytes`. One that is never freed lasts forever."""
-    events = trace.events(ALLOCATIONS, [*PEAK, "operator", "start", "end", "bytes"]).drop_nulls(["bytes", "memory"])
-    return plain_text(events.with_columns(pl.col("end").fill_null(FOREVER))).collect()
-
-
-@remembered
-def unmatched_frees(trace: Trace) -> pl.DataFrame:
-    """One cell: the number of frees for which no allocation was recorded."""
-    return trace.table(ALLOCATIONS).select(pl.col("bytes").null_count()).collect()
-
-
-def allocation_steps(allocations: pl.DataFrame, *keys: str) -> pl.DataFrame:
-    """A row for each allocation and each free, by time: the change that it makes in `bytes` and in `blocks`."""
-    allocated = allocations.select(*keys, "start", "bytes", blocks=1)
-    freed = allocations.select(*keys, start="end", bytes=-pl.col("bytes"), blocks=-1)
-    return pl.concat([allocated, freed]).sort("start")
-
-
-def memory_levels(allocations: pl.DataFrame) -> pl.DataFrame:
-    """How many `bytes` each `device` and `memory` has allocated, from each `start` to its `end`."""
-    changes = summed(allocation_steps(allocations, *POOL), [*POOL, "start"], [sum_of("bytes")])
-    levels = changes.with_columns(pl.col("bytes").cum_sum().over(POOL), end=pl.col("start").shift(-1).over(POOL))
-    return levels.drop_nulls("end").filter(pl.col("bytes") > 0)
-
-
-def live_at_peaks(allocations: pl.DataFrame, peaks: pl.DataFrame, key: str) -> pl.DataFrame:
-    """For each peak and each value of a key, the `held_bytes` and the `blocks` that were live then, if any were.
-
-    Each group has a running total that is looked up at the peaks, so the cost does not grow with what stays live.
-    """
-    groups = allocations.select(*POOL, key).unique().with_row_index("group")
-    steps = allocation_steps(attach(allocations, groups, [*POOL, key]), "group")
-    running = steps.with_columns(pl.col("bytes", "blocks").cum_sum().over("group"))
-    lookups = peaks.join(groups, on=POOL).sort("peak_ns")
-    live = lookups.join_asof(running, left_on="peak_ns", right_on="start", by="group", check_sortedness=False)
-    return live.filter(pl.col("blocks") > 0).select(*PEAK, key, "blocks", held_bytes="bytes")
-
-
-@remembered
-def memory_peaks(trace: Trace) -> pl.DataFrame:
-    """For each `window`, `device` and `memory`: its `peak_bytes` and `peak_ns`, and the `largest` block live then.
-
-    `largest` is known only where no block of a like size was live too, which is all that finding a pool needs.
-    """
-    allocations = allocations_of(trace)
-    windows = trace.windows.distinct
-    levels = memory_levels(allocations)
-    pairs = overlaps(windows, levels)
-    in_window = windows["window"].gather(pairs["left"])
-    peaks = levels[pairs["right"]].select(in_window, *POOL, peak_bytes="bytes", peak_ns=pairs["start"])
-    peaks = peaks.sort(-pl.col("peak_bytes"), "peak_ns").unique(PEAK, keep="first")
-    by_size = live_at_peaks(allocations.with_columns(size=request_size()), peaks, "size")
-    return attach(peaks, grouped(by_size.filter(blocks=1), PEAK, largest=pl.max("held_bytes")), PEAK)
-
-
-@remembered
-def memory_holders(trace: Trace) -> pl.DataFrame:
-    """For each peak and `operator`, its `held_bytes` and ALLOCATION_MEASURES. Whoever holds most comes first."""
-    allocations = allocations_of(trace)
-    keys = [*PEAK, "operator"]
-    held = live_at_peaks(allocations, memory_peaks(trace), "operator").drop("blocks")
-    allocated = summed(allocations.drop_nulls("window"), keys, ALLOCATION_MEASURES)
-    rows = held.join(allocated, on=keys, how="full", coalesce=True, nulls_equal=True)
-    rows = rows.with_columns(pl.col("held_bytes", *measure_keys(*ALLOCATION_MEASURES)).fill_null(0))
-    return rows.sort(*PEAK, -pl.col("held_bytes"), -pl.col("allocated_bytes"), "operator", nulls_last=True)
-
-
-def memory_use(trace: Trace, windows: pl.DataFrame) -> pl.DataFrame:
-    """The rows of `memory` for some windows: the MEMORY_KEYS, and the `largest` of `memory_peaks`."""
-    holders = among(memory_holders(trace), windows)
-    top_holders = holders.filter(pl.col("held_bytes") > 0).unique(PEAK, keep="first")
-    rows = attach(added_up(holders, PEAK, ALLOCATION_MEASURES), memory_peaks(trace), PEAK)
-    rows = attach(rows, top_holders.select(*PEAK, top_operator="operator"), PEAK)
-    return trace.windows.named(rows.with_columns(pl.col("peak_bytes").fill_null(0)))
-
-
-# ---- Idle time
-
-GAP_KEYS = (*WINDOW, "device", "start_ns", "duration_ns", "open_ranges", "next_kernel", "operator", "function")
-GAPS_SHOWN = 15  # by default
-
-
-class GpuWork(NamedTuple):
-    """One GPU's work, and the windows in which all of it is known."""
-
-    device: int | None
-    windows: pl.DataFrame
-    kernels: pl.DataFrame
-    copies: pl.DataFrame
-
-
-def work_by_gpu(trace: Trace, kernel_keys: Sequence[str], copy_keys: Sequence[str]) -> Iterator[GpuWork]:
-    """Each GPU's kernels and copies, with their times and some more columns. With no GPU there is one, unknown."""
-    kernels = trace.events(KERNELS, ["device", "start", "end", *kernel_keys]).collect()
-    copies = trace.events(COPIES, ["device", "start", "end", *copy_keys]).collect()
-
-    def part_of(work: pl.DataFrame, device: int | None) -> pl.DataFrame:
-        return (work.filter(device=device) if len(trace.gpus) > 1 else work).drop("device")
-
-    windows = trace.windows.distinct
-    if not trace.gpus:
-        yield GpuWork(None, windows.clear(), part_of(kernels, None), part_of(copies, None))
-    for device in trace.gpus:
-        unknown = trace.gpu_unknown.filter(pl.col("process").is_in(trace.users_of(device)))
-        yield GpuWork(device, windows.filter(~in_windows(unknown)), part_of(kernels, device), part_of(copies, device))
-
-
-@remembered
-def busy_times(trace: Trace) -> pl.DataFrame:
-    """For each `window` and `device`, its `duration_ns`, `busy_ns` and `idle_ns`."""
-    parts = []
-    for gpu in work_by_gpu(trace, (), ()):
-        *_, idle = split_by_priority(gpu.windows, [gpu.kernels, gpu.copies])
-        rows = trace.windows.distinct.select("window", "duration_ns", device=pl.lit(gpu.device, pl.Int64))
-        parts.append(attach(rows, gpu.windows.select("window", idle_ns=idle), ["window"]))
-    return pl.concat(parts).with_columns(busy_ns=pl.col("duration_ns") - pl.col("idle_ns"))
-
-
-def gaps_of(gpu: GpuWork) -> pl.DataFrame:
-    """One GPU's rows of `idle_gaps`. They are the gaps between kernels, inside the gaps between copies."""
-    runs_to_the_end = pl.col("overrun") >= 0
-    without_copies = (
-        Coverage(gpu.copies)
-        .gaps_in(gpu.windows.select("window", "start", "end"))
-        .select("window", "start", "end", copy_operator_row="operator_row", copies_are_over=runs_to_the_end)
-        .collect()
-    )
-    trailing = pl.col("copies_are_over") & runs_to_the_end
-    ended_by_copy = pl.col("overrun") > 0
-    operator_row = pl.when(trailing).then(None).when(ended_by_copy).then("copy_operator_row").otherwise("operator_row")
-    gaps = Coverage(gpu.kernels).gaps_in(without_copies)
-    device = pl.lit(gpu.device, pl.Int64)
-    return gaps.select("window", "start", "end", "name_row", device=device, operator_row=operator_row).collect()
-
-
-def idle_gaps(trace: Trace) -> pl.DataFrame:
-    """Every GPU's gaps, clipped to the windows: `window device start end duration_ns`, and more.
-
-    `name_row` is that of the next kernel, and `operator_row` that of the work which ended the gap within its window.
-    """
-    gpus = work_by_gpu(trace, ["operator_row", "name_row"], ["operator_row"])
-    return pl.concat(map(gaps_of, gpus)).with_columns(duration_ns=length())
-
-
-@remembered
-def gap_sums(trace: Trace) -> pl.DataFrame:
-    """The GAP_MEASURES by `window`, `device` and `operator`."""
-    gaps = idle_gaps(trace).lazy().with_columns(trace.pointed_to("operator"))
-    return summed(gaps, ["window", "device", "operator"], GAP_MEASURES)
-
-
-def named_gaps(trace: Trace, gaps: pl.DataFrame) -> pl.DataFrame:
-    """Some `idle_gaps`, with those of the GAP_KEYS that are cheap to find."""
-    operator = trace.pointed_to("operator").cast(pl.String)
-    return trace.windows.named(gaps).with_columns(operator, start_ns="start", next_kernel=trace.column("kernel"))
-
-
 def short_label() -> pl.Expr:
     """A label, with a whole C++ signature of kvikio's or rapidsmpf's cut down to its `Class::method`."""
     return pl.coalesce(pl.col("label").str.extract(r"(?:kvikio|rapidsmpf)::([\w:]+)\("), "label")
 
 
-def labels_filling(trace: Trace, gaps: pl.DataFrame, spans: pl.DataFrame, least_share: float, most: int) -> pl.Series:
-    """For each gap, as text, the labels of the spans that fill a share of it, the longest first.
-
-    Spans of processes that use only other GPUs do not count, and threads in the same thing count once.
-    """
-    texts = pl.repeat(None, len(gaps), dtype=pl.String, eager=True)
-    for (device,), device_gaps in gaps.with_row_index("gap").group_by("device"):
-        others = [process for process in trace.cuda if device not in trace.devices_of(process)]
-        nearby = reaching(spans.lazy(), device_gaps).filter(~pl.col("process").is_in(others)).collect().sort("start")
-        nearby = nearby.with_columns(start=pl.max_horizontal("start", pl.col("end").cum_max().shift().over("label")))
-        pairs = overlaps(device_gaps, nearby)
-        pairs = pairs.with_columns(label=nearby["label"].gather(pairs["right"]))
-        filled = plain_text(pairs.group_by("left", "label").agg(filled_ns=length().sum()))
-        filled = filled.filter(pl.col("filled_ns") / device_gaps["duration_ns"].gather(filled["left"]) >= least_share)
-        labels = filled.sort("left", -pl.col("filled_ns"), "label").group_by("left").agg(pl.col("label").head(most))
-        texts.scatter(device_gaps["gap"].gather(labels["left"]), labels["label"].list.join(", "))
-    return texts
-
-
-def open_ranges_in(trace: Trace, gaps: pl.DataFrame) -> pl.Series:
-    """Each gap's `open_ranges`. Gaps between the same two edges of ranges have one answer, which is found once."""
-    is_telling = pl.col("role").is_in(["operator", "call"]) | (pl.col("label") == PLANNING_LABEL)
-    ranges = reaching(trace.table(RANGES).filter(is_telling), gaps)
-    spans = ranges.select("process", "start", "end", label=short_label().cast(pl.Categorical)).collect()
-    edges = pl.concat([spans["start"], spans["end"]]).sort()
-    first_edge = edges.search_sorted(gaps["start"], side="right")
-    holds_an_edge = first_edge != edges.search_sorted(gaps["end"], side="left")
-    gaps = gaps.with_columns(first_edge=first_edge, unshared=pl.when(holds_an_edge).then(pl.int_range(pl.len())))
-    key = ["device", "first_edge", "unshared"]
-    distinct = gaps.unique(key)
-    answers = distinct.select(*key, open_ranges=labels_filling(trace, distinct, spans, NEGLIGIBLE, most=4))
-    return attach(gaps.select(key), answers, key)["open_ranges"]
-
-
-def described_gaps(trace: Trace, gaps: pl.DataFrame, *, with_calls: bool) -> pl.DataFrame:
-    """Some `named_gaps`, with the `open_ranges` and, if the CUDA calls can be read, the `function` of each."""
-    spans = gaps.select("device", "start", "end", "duration_ns")
-    gaps = gaps.with_columns(open_ranges_in(trace, spans), function=pl.lit(None, pl.String))
-    if not with_calls:
-        return gaps
-    idle = coverage_of(spans)
-    batches = trace.batches(CUDA_CALLS, ["process", "start", "end", "function"])
-    calls = pl.concat(batch.filter(idle.within(batch) > 0) for batch in batches).rename({"function": "label"})
-    return gaps.with_columns(function=labels_filling(trace, spans, calls, least_share=0.5, most=1))
-
-
-def in_order_of_key(gaps: pl.DataFrame, key: str, descending: bool) -> pl.DataFrame:
-    """Gaps in the order of one of their keys, and otherwise longest first."""
-    longest_first = gaps.sort(-pl.col("duration_ns"), "start", "device", "window")
-    return longest_first.sort(key, descending=descending, nulls_last=True, maintain_order=True)
-
-
-@remembered
-def first_gaps(trace: Trace, key: str, descending: bool, *, count: int, with_calls: bool) -> pl.DataFrame:
-    """Each `window`'s first gaps in the order of a key, described, each with how many gaps are `in_window`.
-
-    Describing a gap is costly, so it is done last, unless the order rests on it.
-    """
-    gaps = idle_gaps(trace).with_columns(start_ns="start", in_window=pl.len().over("window"))
-    if key in gaps:  # there is about one gap for each kernel, so sort only those that can be among the first
-        first = pl.col(key).top_k(count).min() if descending else pl.col(key).bottom_k(count).max()
-        limit = first.over("window")
-        gaps = gaps.filter(pl.col(key) >= limit if descending else pl.col(key) <= limit)
-    gaps = named_gaps(trace, gaps)
-    is_described = key not in gaps
-    if is_described:
-        gaps = described_gaps(trace, gaps, with_calls=with_calls)
-    gaps = in_order_of_key(gaps, key, descending).filter(pl.int_range(pl.len()).over("window") < count)
-    return (gaps if is_described else described_gaps(trace, gaps, with_calls=with_calls)).drop(WINDOW)
-
-
-# ---- XReplay
+# ==== Replay ==========================================================================================================
 # One model of a run: its events, each coded with a cause, and the graph of what waited for what among them.
 #
 # Each span of a pass is a `scope`, and nothing waits across scopes. Many scopes share one graph, so that its cost
 # follows the events and not the windows. Times count from the start of the scope.
+
 
 # ---- The engine's limits: its pools of threads, and how many splits of a scan it reads at once
 
@@ -8427,6 +7674,16 @@ def range_sort(rules: Rules) -> pl.Expr:
         "unpack": has_shuffle_label(UNPACK_LABEL),
     }
     return label_of(sorts)
+
+
+def sm_count(trace: Trace) -> pl.Expr:
+    """How many SMs an event's GPU has, or null."""
+    counts = {number: gpu.sms for number, gpu in trace.gpus.items() if gpu.sms}
+    return pl.col("device").replace_strict(counts, default=None, return_dtype=pl.Int64) if counts else unknown_integer()
+
+
+def known_blocks() -> pl.Expr:
+    return pl.when(pl.col("blocks") > 0).then(pl.col("blocks").cast(pl.Int64))
 
 
 def copy_name() -> pl.Expr:
@@ -9966,6 +9223,12 @@ def with_shared_replays(spans: pl.DataFrame) -> pl.DataFrame:
 
 
 @remembered
+def process_wall_times(trace: Trace) -> pl.DataFrame:
+    """The `wall_time_ns` that each `process` spends in operators in each `window`."""
+    return summed(trace.operators.drop_nulls("window"), ["window", "process"], [WALL_TIME])
+
+
+@remembered
 def ranks_out_of_step(trace: Trace) -> pl.DataFrame:
     """Each `window` in which the ranks' clocks cannot be trusted, with all but the busiest process as `left_out`.
 
@@ -10076,1371 +9339,8 @@ def times_without_startup(trace: Trace) -> list[int]:
     return (spans["end"] - spans["start"] - coverage_of(starting).within(spans)).to_list()
 
 
-# ---- One window, span by span
-
-TIMELINE_KEYS = keys_of("lane name process thread device stream start_ns duration_ns bytes")
-
-
-class LaneGroup(enum.IntEnum):
-    """The sorts of lane in a chart, in their order."""
-
-    PATH = -1
-    OPERATOR = 0
-    CALL = 1
-    IO = 2
-    KERNEL = 3
-    COPY = 4
-    MEMORY = 5
-    RANK = 6
-
-
-def host_spans(trace: Trace, bounds: Bounds) -> pl.LazyFrame:
-    is_planning = (pl.col("role") == "excluded") & (pl.col("label") == PLANNING_LABEL)
-    has_own_lane = is_operator() | is_planning
-    is_io = pl.col("role") == "io"
-    lane = pl.when(has_own_lane).then(operator_name()).when(is_io).then(pl.lit("I/O")).otherwise("domain")
-    library_group = pl.when(is_io).then(LaneGroup.IO.value).otherwise(LaneGroup.CALL.value)
-    group = pl.when(has_own_lane).then(LaneGroup.OPERATOR.value).otherwise(library_group)
-    ranges = trace.table(RANGES, bounds).filter(has_own_lane | pl.col("role").is_in(["call", "io"]))
-    place = ["process", "thread", "start", "end"]
-    return ranges.select(*place, lane=lane, name=short_label(), group=group, nests="stacked")
-
-
-@remembered
-def memory_lanes(trace: Trace) -> pl.DataFrame:
-    return memory_levels(allocations_of(trace))
-
-
-def window_bounds(trace: Trace, window: int) -> Bounds:
-    """From when the first process begins a window until the last one ends it."""
-    return bounds_of((trace.windows.occurrences if trace.windows else trace.windows.distinct).filter(window=window))
-
-
-def window_spans(trace: Trace, window: int) -> pl.DataFrame:
-    """The `spans` of a `Chart`, by start: the TIMELINE_KEYS, each lane's `group`, and whether a span `nests`."""
-    bounds = window_bounds(trace, window)
-    reaches = (pl.col("start") < bounds.end) & (pl.col("end") > bounds.start)
-    ranks = trace.windows.occurrences.filter(window=window).group_by("process").agg(pl.min("start"), pl.max("end"))
-    inside = reaches
-    for process, start, end in ranks.rows():  # a rank that is out of step has other iterations meanwhile
-        inside &= (pl.col("process") != process) | ((pl.col("start") < end) & (pl.col("end") > start))
-
-    def gpu_spans(kind: Kind, name: str, group: LaneGroup) -> pl.LazyFrame:
-        lane = pl.format(f"GPU {{}} {kind.name}", "device")
-        work = trace.table(kind, bounds).filter(inside)
-        place = ["process", "device", "stream", "start", "end"]
-        return work.select(*place, name=trace.column(name), lane=lane, group=group.value, nests=True)
-
-    parts = [
-        host_spans(trace, bounds).filter(inside),
-        gpu_spans(KERNELS, "kernel", LaneGroup.KERNEL),
-        gpu_spans(COPIES, "direction", LaneGroup.COPY),
-        pl.LazyFrame(schema={"bytes": pl.Int64}),
-    ]
-    if trace.recorded(ALLOCATIONS) and not trace.obstacle(ALLOCATIONS):
-        kind = pl.when(memory="device").then(pl.lit("")).otherwise(pl.col("memory") + " ")
-        levels = memory_lanes(trace).lazy().filter(reaches).with_columns(pl.col("start", "end").clip(*bounds))
-        lane = pl.format("GPU {} {}memory", "device", kind)
-        parts.append(levels.with_columns(lane=lane, name="memory", group=LaneGroup.MEMORY.value, nests=False))
-    spans = pl.concat(parts, how="diagonal_relaxed").collect().sort("start", -pl.col("end"), maintain_order=True)
-    return spans.with_columns(start_ns="start", duration_ns=length()).select(*TIMELINE_KEYS, "group", "nests")
-
-
-def path_spans(path: pl.DataFrame) -> pl.DataFrame:
-    """A critical path as spans of a `Chart`. Each cause has a lane, and `start_ns` and `duration_ns` are needed."""
-    lane = pl.format("path: {}", "cause")
-    name = pl.concat_str("cause", pl.format("in {}", "operator"), separator=" ", ignore_nulls=True)
-    return path.select("start_ns", "duration_ns", lane=lane, name=name, group=LaneGroup.PATH.value, nests=True)
-
-
-def with_path(spans: pl.DataFrame, path: pl.DataFrame) -> pl.DataFrame:
-    return pl.concat([spans, path_spans(path)], how="diagonal_relaxed")
-
-
-# ---- SQL
-
-
-def flat_column(column: pl.Series) -> pl.Series:
-    """A column of an SQL result in a type that every format can hold."""
-    if column.dtype.is_decimal() or column.dtype.is_float():
-        column = column.cast(pl.Float64)
-        return pl.select(pl.when(column.is_finite()).then(column).alias(column.name)).to_series()
-    if column.dtype.is_integer() or column.dtype in (pl.String, pl.Boolean):
-        return column
-    if column.dtype in (pl.Date, pl.Datetime):  # Python's own dates end with the year 9999
-        return column.cast(pl.String)
-
-    def as_text(value: object) -> str | None:
-        if isinstance(value, list | dict):
-            return json.dumps(value, default=str)
-        return None if value is None else str(value)
-
-    return pl.Series(column.name, map(as_text, column.to_list()), pl.String)
-
-
-def without_literals(statement: str) -> str:
-    """An SQL statement with its strings emptied and its comments dropped, so that what is left is names and words."""
-
-    def replacement(match: re.Match[str]) -> str:
-        text = match.group()
-        if text.startswith('"'):
-            return text  # a quoted name
-        return "''" if text.startswith("'") else " "
-
-    return re.sub(r"""(?s)"[^"]*"|'[^']*'|--[^\n]*|/\*.*?\*/""", replacement, statement)
-
-
-def sql_kinds(statement: str) -> list[Kind]:
-    """The tables that a statement may use. Only those are read."""
-    words = set(re.findall(r"\w+", without_literals(statement).lower()))
-    words |= {name.lower() for name in re.findall(r"(?i)\b(?:from|join)\s+'(\w+)'", statement)}
-    return [kind for name, kind in PUBLIC_KINDS.items() if name in words or "tables" in words]
-
-
-def sql_rows(trace: Trace, selection: Selection) -> pl.DataFrame:
-    tables = {kind.name: public_table(trace, kind, selection) for kind in sql_kinds(selection.statement)}
-    try:
-        rows = pl.SQLContext(tables).execute(selection.statement).collect()
-        return pl.DataFrame([flat_column(column) for column in rows])
-    except (pl.exceptions.PolarsError, pl.exceptions.PanicException, ValueError, OverflowError) as error:
-        cause, _, _ = first_line(error).partition("; valid columns")
-        raise CprError(f"the SQL failed ({cause}); `cpr sql --help` lists the tables and columns") from None
-
-
-def computed_names(statement: str) -> set[str]:
-    """The names that may stand for a computed column. Polars calls `count(duration_ns)` after its argument."""
-    statement = without_literals(statement)
-    statement = re.sub(r"(?is)(\((?:(?!select)[^()])*?)\bfrom\b", r"\1", statement)  # as in extract(year from x)
-    names = set()
-    for select_list in re.findall(r"(?is)\bselect\s+(?:distinct\s+)?(.*?)(?=\bfrom\b|\bselect\b|$)", statement):
-        for item in map(str.strip, select_list.split(",")):
-            is_plain_column = re.fullmatch(r'[\w."*]+', item)
-            if not is_plain_column:
-                alias_or_whole = re.sub(r"(?is).*\sas\s+(\S*[\w\"])$", r"\1", item)
-                names.update(re.findall(r"\w+", alias_or_whole))
-    return names
-
-
-# ---- Set-ups
-
-
-def comparable_settings(setups: Sequence[Setup]) -> list[dict[str, Value]]:
-    """Each set-up's settings under the same names.
-
-    What a record of only the set values leaves out is at its DEFAULT. Where one run has a setting as a whole, such as
-    `max_concurrent_io_tasks`, and another has its parts, the whole stands for each part. Where one run sets a setting
-    to its default value, the runs that left it alone get that value too.
-    """
-    set_somewhere: dict[str, dict[str, Value]] = defaultdict(dict)
-    for setup in setups:
-        for record, names in setup.set_in.items():
-            set_somewhere[record] |= dict.fromkeys(names, DEFAULT)
-    recorded = unique(item for setup in setups for item in setup.settings.items())
-    wholes = {name: name.partition(".")[0] for name, _ in recorded if "." in name}
-    wholes = {part: whole for part, whole in wholes.items() if whole not in SWITCHES}
-    with_values = {(name, value) for name, value in recorded if name in SETTINGS and value != DEFAULT}
-    comparable = []
-    for setup in setups:
-        settings = dict(setup.settings)
-        for record in setup.set_in:
-            settings |= {name: DEFAULT for name in set_somewhere[record] if name not in settings}
-        for part, whole in wholes.items():
-            if whole in setup.settings:
-                settings[part] = setup.settings[whole]
-        for whole in wholes.values():
-            settings.pop(whole, None)
-        left_alone = [name for name, value in settings.items() if value == DEFAULT and name in SETTINGS]
-        defaults = {name: setup.default(name) for name in left_alone if setup.is_default_known(name)}
-        comparable.append(settings | dict(defaults.items() & with_values))
-    return comparable
-
-
-def comparable_versions(setups: Sequence[Setup]) -> list[dict[str, Value]]:
-    """Each set-up's library versions. Where one version was built from several commits, the commit stands for it."""
-    comparable: list[dict[str, Value]] = [dict(setup.versions) for setup in setups]
-    for library in unique(library for setup in setups for library in setup.commits):
-        builds = {(setup.versions.get(library), setup.commits[library]) for setup in setups if library in setup.commits}
-        commits_by_version = Counter(version for version, _ in builds)
-        for setup, versions in zip(setups, comparable, strict=True):
-            if library in setup.commits and commits_by_version[setup.versions.get(library)] > 1:
-                versions[library] = setup.commits[library]
-    return comparable
-
-
-def flat_setups(setups: Sequence[Setup]) -> list[dict[str, Value]]:
-    """Each set-up as one list of names and values, in a form in which they can be compared."""
-    parts = zip(setups, comparable_versions(setups), comparable_settings(setups), strict=True)
-    return [{**setup.work, **setup.platform, **versions, **settings} for setup, versions, settings in parts]
-
-
-def varying_names(flat: Sequence[Mapping[str, Value]]) -> list[str]:
-    """The names that have several values among some flat set-ups. What a run did not record is no value."""
-    values: dict[str, set[Value]] = defaultdict(set)
-    for name, value in unique(item for setup in flat for item in setup.items()):
-        values[name].add(value)
-    return [name for name, distinct in values.items() if len(distinct) > 1]
-
-
-class Difference(NamedTuple):
-    name: str
-    base: Value
-    new: Value
-
-    def __str__(self) -> str:
-        return f"{self.name} {value_text(self.base)} -> {value_text(self.new)}"
-
-
-def setup_differences(base: Setup, new: Setup) -> list[Difference]:
-    """What differs between two set-ups: the work first, then the platform, the libraries and the settings."""
-    if base == new:
-        return []
-    before, after = flat_setups([base, new])
-    return [Difference(name, before[name], after[name]) for name in varying_names([before, after])]
-
-
-def work_differences(base: Setup, new: Setup) -> list[Difference]:
-    return [Difference(name, base.work[name], new.work[name]) for name in varying_names([base.work, new.work])]
-
-
-# ---- Runs, from reports or results files
-
-
-class RunInFile(NamedTuple):
-    file: ResultsFile
-    lines: list[LoggedLine]
-
-    @property
-    def numbers(self) -> list[int]:
-        return [line.number for line in self.lines]
-
-    @property
-    def has_traces(self) -> bool:
-        return all(line.has_traces for line in self.lines)
-
-
-def mean_spill(records: Iterable[Record]) -> int | None:
-    """What one of some iterations spills, as a mean, if all of them say."""
-    sizes = [record.spilled_bytes for record in records]
-    return round(sum(filter(None, sizes)) / len(sizes)) if sizes and None not in sizes else None
-
-
-class Run(NamedTuple):
-    """A run as `compare`, `trend` and `sweep` see it. It has either a `trace`, or is `logged` in a results file."""
-
-    name: str
-    argument: str | None  # what names it on a command line; None if nothing does
-    identity: frozenset[str]  # of its reports or lines. A copy has the same.
-    started: int | None  # UTC, in ns
-    ended: int | None
-    setup: Setup
-    iterations: dict[Query, list[Record]]  # in order. A query that failed before its first has none.
-    samples: dict[Query, list[Record]]  # those that it is judged by, for the queries that have any
-    failed: dict[Query, str | None]  # with the class of the exception, if that is known
-    trace: Trace | None = None
-    logged: RunInFile | None = None
-    host_times: Mapping[Query, Mapping[str, int]] = {}  # of each operator in a sample, once the trace is dropped
-    descriptions: Mapping[Query, str] = {}  # of a script's queries
-    run_once: frozenset[Query] = frozenset()  # those whose samples are first iterations, as a script has no others
-    exception: Mapping[Query, str] = {}  # as in `script_exception`
-    script: ScriptRun | None = None
-    notes: Sequence[Note] = ()  # what its reports cannot show
-    outside_ns: float | None = None  # the time of one recording that is in no iteration and not between collects
-
-    @property
-    def title(self) -> str:
-        """Its name, and its date if it has one."""
-        if self.started is None:
-            return self.name
-        return f"{self.name} ({datetime.fromtimestamp(self.started // 10**9, UTC):%Y-%m-%d})"
-
-    def times(self, query: Query) -> list[int]:
-        """The durations of a query's samples."""
-        return [record.duration_ns for record in self.samples.get(query, ()) if record.duration_ns]
-
-    def level(self, query: Query) -> float:
-        return log_median(self.times(query))
-
-    def totals(self, queries: Sequence[Query]) -> Sequence[float]:
-        """Its samples in a sweep: a time for each recording, or else the sum of some queries' warm medians."""
-        if self.script:
-            return self.script.totals
-        if not queries or not self.samples.keys() >= set(queries):
-            return []
-        if queries == [None]:
-            return self.times(None)
-        return [math.fsum(warm_median(self.times(query)) for query in queries)]
-
-    def spills(self, queries: Sequence[Query]) -> list[int | None]:
-        """What each part of one pass spills: each of some queries, or each of a script's collects."""
-        if not self.script:
-            return [mean_spill(self.samples[query]) for query in queries]
-        sizes = [record.spilled_bytes for records in self.iterations.values() for record in records]
-        return [size and size // len(self.script.totals) for size in sizes]
-
-    def failed_if_raised(self, base: Run) -> Run:
-        """The run, where a script's exception is a failure. One that the base prints too may be caught and harmless."""
-        if set(self.exception.values()) <= set(base.exception.values()):
-            return self
-        return self._replace(failed={**self.failed, **self.exception})
-
-    def joined_with(self, later: Run) -> Run:
-        """This run and one of other queries, as one run."""
-        logged = None
-        if self.logged and later.logged and self.logged.file is later.logged.file:
-            logged = self.logged._replace(lines=self.logged.lines + later.logged.lines)
-        return self._replace(
-            identity=self.identity | later.identity,
-            ended=later.ended,
-            iterations=self.iterations | later.iterations,
-            samples=self.samples | later.samples,
-            failed=self.failed | later.failed,
-            logged=logged,
-            host_times={**self.host_times, **later.host_times},
-        )
-
-
-HOURS_APART = 2 * 3600 * 10**9  # lines with this much time between them are of different runs
-
-
-def follows_on(earlier: Run, later: Run) -> bool:
-    """Whether two parts of a results file have one set-up, and no hours between them."""
-    is_soon_after = earlier.ended is None or later.started is None or abs(later.started - earlier.ended) < HOURS_APART
-    return is_soon_after and earlier.setup == later.setup
-
-
-def with_parts_joined(parts: Iterable[Run], *, only_neighbours: bool) -> list[Run]:
-    """Runs, from parts that may each have only some of the queries. A part joins one with which it shares no query.
-
-    In a results file that is the part before it, if it `follows_on`. In one set-up of a sweep it is any earlier part,
-    since a script may try every set-up on one query before it turns to the next.
-    """
-    runs: list[Run] = []
-    for part in parts:
-        places = range(len(runs))[-1:] if only_neighbours else range(len(runs))
-        for place in places:
-            earlier = runs[place]
-            are_apart = earlier.iterations and part.iterations and earlier.iterations.keys().isdisjoint(part.iterations)
-            if are_apart and not (earlier.script or part.script) and (not only_neighbours or follows_on(earlier, part)):
-                whole = earlier.joined_with(part)
-                runs[place] = whole if only_neighbours else whole._replace(argument=None)
-                break
-        else:
-            runs.append(part)
-    return runs
-
-
-def time_outside(trace: Trace) -> float:
-    """How long a recording has no iteration. For a script that is before its first collect and after its last."""
-    if trace.windows.stretch:
-        return 0
-    recorded_ns = covered_ns(trace.recordings) + trace.bounds.start  # with no clock, it starts at its first event
-    if trace.is_whole_capture:
-        return (recorded_ns - sum(times_without_startup(trace))) / len(trace.recordings)
-    if trace.has_collects:
-        return recorded_ns / len(trace.recordings) - statistics.fmean(script_run(trace, Selection()).totals or [0])
-    return recorded_ns - covered_ns(trace.windows.distinct)
-
-
-def recording_notes(trace: Trace, selection: Selection) -> Iterator[Note]:
-    yield from run_notes(trace)
-    for caveat in (clipping_notes, missing_work_notes, window_doubts):
-        yield from caveat(trace, selection)
-    if len(cut_short := trace.select(selection).filter("unclosed")):
-        yield Note("cut-short", f"{windows_text(trace, cut_short)} was cut short", "it is ignored")
-    if trace.is_whole_capture:
-        effect = "a time runs from the first operator or GPU work to the last, without start-up and shut-down"
-        yield Note("no-windows", "There are no `Query N - Iteration M` ranges", effect, "--window chooses others")
-
-
-def run_of_trace(trace: Trace, selection: Selection, name: str, argument: str | None = None) -> Run:
-    failed: dict[Query, str | None] = dict.fromkeys(failure.query for failure in trace.failures)
-    windows = trace.select(Selection(warmup=selection.warmup))
-    windows = attach(windows, window_spills(trace), ["window"]).with_columns(
-        duration_ns=pl.when("sound", ~in_windows(trace.on_cpu)).then("duration_ns"),
-        spilled_bytes=pl.when(~in_windows(trace.outside_recording)).then("spilled_bytes"),
-    )
-    if trace.is_whole_capture:
-        times = times_without_startup(trace) if windows["duration_ns"].item() else [0]
-        windows = windows[[0] * len(times)].with_columns(duration_ns=pl.Series(times))
-    takes_cold = not selection.warm and (trace.has_collects or not trace.windows)
-    finished = trace.windows.occurrences.filter(unclosed=False)
-    by_rank = dict(finished.group_by("window").agg("duration_ns").rows())
-    iterations: dict[Query, list[Record]] = {query: [] for query in failed}
-    samples: dict[Query, list[Record]] = {}
-    for row in windows.to_dicts():
-        record = Record(*(row[key] for key in (*WINDOW, "duration_ns", "spilled_bytes")))
-        record = record._replace(rank_durations=by_rank.get(row["window"], ()))
-        iterations.setdefault(record.query, []).append(record)
-        if row["measured" if takes_cold else "warm"] and record.duration_ns:
-            samples.setdefault(record.query, []).append(record)
-    identity = frozenset(report.facts.session or report.capture.export_fingerprint for report in trace.reports)
-    started = min((facts.utc_ns for facts in trace.facts if facts.utc_ns is not None), default=None)
-    ended = None if started is None else started + trace.bounds.end
-    run = Run(name, argument, identity, started, ended, setup_of(trace), iterations, samples, failed, trace=trace)
-    descriptions = dict(windows.drop_nulls("description").select("query", "description").rows())
-    run_once = frozenset(samples.keys() - set(windows.filter("warm")["query"]))
-    return run._replace(
-        descriptions=descriptions,
-        run_once=run_once,
-        exception=script_exception(trace),
-        script=script_run(trace, selection._replace(iteration=())) if trace.has_collects else None,
-        outside_ns=time_outside(trace),
-        notes=list(recording_notes(trace, selection._replace(warm=False))),
-    )
-
-
-def run_of_line(file: ResultsFile, line: LoggedLine, selection: Selection, file_name: str) -> Run:
-    iterations: dict[Query, list[Record]] = {record.query: [] for record in line.records}
-    samples: dict[Query, list[Record]] = {}
-    failed: dict[Query, str | None] = {}
-    for record in sorted(line.records, key=lambda record: record.iteration or 0):
-        if record.duration_ns is None:
-            failed[record.query] = failed.get(record.query) or record.exception
-        if is_warm(bool(record.duration_ns), len(iterations[record.query]), selection.warmup):
-            samples.setdefault(record.query, []).append(record)
-        if (record.iteration or 0) >= 0:
-            iterations[record.query].append(record)
-    working_time = sum(record.duration_ns or 0 for record in line.records)
-    return Run(
-        name=f"{file_name}:{line.number}",
-        argument=f"{file.path}:{line.number}" if file.piped is None else None,
-        identity=frozenset([line.identity]),
-        started=line.started,
-        ended=None if line.started is None else line.started + working_time,
-        setup=line.setup,
-        iterations=iterations,
-        samples=samples,
-        failed=failed,
-        logged=RunInFile(file, [line]),
-    )
-
-
-def logged_runs(file: ResultsFile, selection: Selection, file_name: str) -> list[Run]:
-    """Every run of a results file, in its order."""
-    parts = (run_of_line(file, line, selection, file_name) for line in file.lines)
-    return with_parts_joined(parts, only_neighbours=True)
-
-
-def runs_on_line(runs: Sequence[Run], file: ResultsFile, number: int | None) -> list[Run]:
-    """Of a file's runs, the one that a line belongs to, or all of them for no line."""
-    chosen = [run for run in runs if number is None or (run.logged and number in run.logged.numbers)]
-    if not chosen:
-        raise CprError(f"{file.path} has no run on line {number}; choose a line from 1 to {file.lines[-1].number}")
-    return chosen
-
-
-class QueryNumbers:
-    """Gives the queries of several runs of a script the same numbers: those of the first run, and then new ones.
-
-    Queries are matched by their description. That only explains a change, as a script is judged by its whole time.
-    """
-
-    def __init__(self, tell: Tell) -> None:
-        self.tell = tell
-        self.numbers: dict[str, Query] = {}  # by description
-        self.taken: set[Query] = set()
-
-    def renumber(self, trace: Trace) -> None:
-        if not trace.has_collects:
-            return
-        collects = trace.windows.occurrences
-        numbered = dict(collects.filter("is_numbered").select("description", "query").rows())
-        if not self.taken:
-            self.numbers = numbered
-        self.taken |= {*self.numbers.values(), *collects.filter(is_numbered=False)["query"]}
-        free_numbers = (number for number in map(str, itertools.count(1)) if number not in self.taken)
-        for description in numbered:
-            if description not in self.numbers:
-                self.numbers[description] = next(free_numbers)
-        new_numbers = {query: self.numbers[description] for description, query in numbered.items()}
-        if moved := [f"{query} is {number}" for query, number in new_numbers.items() if number != query]:
-            fact = f"Queries have the first run's numbers. Of {trace.name}'s own, {listed(moved, 3)} here"
-            self.tell(Note("renumbered", fact))
-        trace.windows = trace.windows.renamed(new_numbers)
-
-
-# ---- Which runs are the same
-
-CLOCK_SLACK_NS = 500_000  # by which the runner's clock and nsys's may disagree on a duration
-CLOCK_SLACK_SHARE = 0.0001  # and by this share of it besides
-
-
-def clock_error(report: Run, logged: Run) -> float | None:
-    """How far a logged run's durations are from a report's. None unless nearly all of them agree."""
-    errors = []
-    compared = 0
-    for query, records in report.iterations.items():
-        logged_times = {record.iteration: record.duration_ns for record in logged.iterations.get(query, ())}
-        for record in records:
-            logged_time = logged_times.get(record.iteration, 0)
-            if logged_time is None or not record.rank_durations:
-                continue  # an iteration that failed or was cut short has no duration to compare
-            compared += 1
-            error = min(abs(time - logged_time) for time in record.rank_durations)
-            if logged_time and error <= CLOCK_SLACK_NS + CLOCK_SLACK_SHARE * logged_time:
-                errors.append(error)
-    return statistics.median(errors) if errors and len(errors) >= 0.75 * compared else None
-
-
-def logged_run_of(report: Run, candidates: Iterable[Run]) -> Run | None:
-    """The logged run that a report is a recording of: the one whose durations are nearest, if any agree."""
-    errors = [(error, run) for run in candidates if (error := clock_error(report, run)) is not None]
-    _, run = min(errors, key=lambda pair: pair[0], default=(0, None))
-    return run
-
-
-def is_same_recording(one: Run, other: Run) -> bool:
-    """Whether two runs are copies, at least in part, or are a report and its own lines of a results file."""
-    if bool(one.logged) == bool(other.logged):
-        return not one.identity.isdisjoint(other.identity)
-    report, logged = (other, one) if one.logged else (one, other)
-    if report.started and report.ended and logged.started and not report.started <= logged.started <= report.ended:
-        return False  # short queries can agree by chance
-    return logged_run_of(report, [logged]) is not None
-
-
-# ---- Two runs
-
-MOVED_KEYS = keys_of("base_ns new_ns change_ns change_pct base_count new_count status")
-WALL_KEYS = keys_of("base_wall_ns new_wall_ns wall_change_pct")
-COST_MEASURES = (sum_of("ns"), sum_of("count"), sum_of("wall_ns"))
-
-
-def judge_runs(base: Run, new: Run, selection: Selection, drift: float) -> dict[Query, Judgement]:
-    """The selected queries' judgements, in order. The whole suite is judged, so that `--query` changes no verdict."""
-    base_times, new_times = ({query: run.times(query) for query in run.iterations} for run in (base, new))
-    judgements = judge(base_times, new_times, selection.threshold, drift, SCRIPT_ALPHA if new.script else ALPHA)
-    judgements |= {query: Judgement("failed") for query in new.failed}
-    if not judgements:
-        raise CprError(f"{base.name} and {new.name} hold no query; give runs that finished")
-    chosen = picked(selection.query, judgements)
-    if not chosen:
-        choices = listed(sorted(judgements.keys() - {None}, key=query_order), 30)
-        remedy = f"choose --query from {choices}" if choices else "drop --query"
-        raise CprError(f"neither run has query {','.join(selection.query)}; {remedy}, or see --window")
-    return {query: judgements[query] for query in sorted(chosen, key=query_order)}
-
-
-class Costs(NamedTuple):
-    """What a run's operators, kernels or causes cost in each of its samples. In both frames, a query is text."""
-
-    rows: pl.DataFrame  # `window query`, the dimensions, and `ns count wall_ns`
-    windows: pl.DataFrame  # `window query warm`
-
-    def means(self, by: Sequence[str]) -> pl.DataFrame:
-        """The rows as means over each query's samples."""
-        means = query_means(self.rows, self.windows, by, COST_MEASURES)
-        return means.with_columns(rounded(pl.col("ns", "wall_ns")))
-
-    def warm_wall_times(self) -> dict[tuple[Query, str], list[int]]:
-        """For each query and operator, its wall time in each warm iteration."""
-        is_sample = in_windows(self.windows.filter("warm")) & (pl.col("wall_ns") > 0)
-        times = self.rows.group_by("query", "operator").agg(pl.col("wall_ns").filter(is_sample))
-        return {(query, operator): walls for query, operator, walls in times.rows()}
-
-
-def active_causes(trace: Trace, windows: pl.DataFrame, by: Sequence[str]) -> pl.DataFrame:
-    """How long each `cause`, or each cause in an `operator`, is active in each of some windows: `ns`."""
-    if not len(windows):
-        return trace.windows.named(windows.select("window", cause=pl.lit(""), operator=pl.lit(""), ns=0))
-    spans = mean_spans(trace, windows)
-    rows = cause_times(trace, model=Model(trace, spans)).filter(by_operator="operator" in by).drop_nulls("active_ns")
-    rows = rows.join(spans.select("span", "window", "weight"), on="span")
-    recordings = len(spans) / len(windows)
-    return trace.windows.named(rows.select("window", "cause", "operator", ns=pl.col("active_ns") / recordings))
-
-
-def recorded_costs(trace: Trace, selection: Selection, by: Sequence[str]) -> Costs:
-    """The `Costs` of all of a report's queries. `ns` is a kernel's device time, a cause's time, or else host time."""
-    selection = selection._replace(query=())
-    windows = recorded_windows(trace, measured_windows(trace, selection), on_gpu="kernel" in by or "cause" in by)
-    if "cause" in by:
-        rows = active_causes(trace, windows, by).with_columns(count=unknown_integer(), wall_ns=unknown_integer())
-    elif "kernel" in by:
-        rows = trace.windows.named(kernel_sums(trace, selection, by))
-        rows = rows.with_columns(ns="device_time_ns", wall_ns=unknown_integer())
-    else:
-        rows = without_totals(trace.totals).with_columns(ns="host_time_ns", wall_ns="wall_time_ns")
-    return Costs(rows.cast({"query": pl.String}), windows.cast({"query": pl.String}))
-
-
-def logged_operators(traces: Traces) -> pl.DataFrame:
-    """The `evaluations`, and the tasks of hybrid scans, which log nothing else."""
-    hybrid = traces.io_tasks.join(traces.evaluations, on=[*WINDOW, "pid", "node"], how="anti")
-    hybrid = hybrid.drop("wait_ns").with_columns(label=pl.lit(HYBRID_SCAN_LABEL))
-    return pl.concat([traces.evaluations, hybrid], how="diagonal")
-
-
-def logged_costs(run: Run, traces: Traces) -> Costs:
-    """The operators' `Costs`, from a run's traces. The ranks' clocks differ, so wall time is the longest rank's."""
-    names = [(record.query, record.iteration, True) for records in run.samples.values() for record in records]
-    windows = pl.DataFrame(names, {"query": pl.String, "iteration": pl.Int64, "warm": pl.Boolean}, orient="row")
-    operators = logged_operators(traces).with_columns(operator="label", duration_ns=length())
-    windows = windows.join(operators, on=WINDOW, how="semi").with_row_index("window")
-    keys = ["window", "query", "operator"]
-    by_rank = summed(operators.join(windows, on=WINDOW).sort("start"), [*keys, "pid"], [COUNT, HOST_TIME, WALL_TIME])
-    measures = [sum_of("count"), Measure("ns", "sum", (HOST_TIME.key,)), Measure("wall_ns", "max", (WALL_TIME.key,))]
-    return Costs(summed(by_rank, keys, measures), windows)
-
-
-def cost_changes(base: Costs, new: Costs, by: Sequence[str]) -> pl.DataFrame:
-    """The MOVED_KEYS and WALL_KEYS of each `query` and row of `by`, the largest change first.
-
-    Only the queries that both runs have samples of are there.
-    """
-
-    def side(costs: Costs, name: str) -> pl.DataFrame:
-        return costs.means(by).rename({key: f"{name}_{key}" for key in measure_keys(*COST_MEASURES)})
-
-    def change(key: str) -> pl.Expr:
-        before = pl.col(f"base_{key}")
-        return pl.when(before > 0).then(percent(pl.col(f"new_{key}") - before, before))
-
-    rows = side(base, "base").join(side(new, "new"), on=["query", *by], how="full", coalesce=True, nulls_equal=True)
-    for costs in (base, new):
-        rows = rows.join(costs.windows, on="query", how="semi", nulls_equal=True)
-    status = label_of({"appeared": pl.col("base_ns").is_null(), "vanished": pl.col("new_ns").is_null()}).cast(pl.String)
-    rows = rows.with_columns(query_column(rows["query"]), pl.col("^(base|new)_.*$").fill_null(0), status=status)
-    moved = pl.col("new_ns") - pl.col("base_ns")
-    rows = rows.with_columns(change_ns=moved, change_pct=change("ns"), wall_change_pct=change("wall_ns"))
-    return rows.sort(-pl.col("change_ns").abs(), "query", *by, nulls_last=True)
-
-
-def join_strategies(traces: Traces) -> dict[tuple[Query, str], list[str]]:
-    """For each query and each of its joins, by the join's keys, the strategies that it chose in any iteration."""
-    strategies: dict[tuple[Query, str], set[str]] = defaultdict(set)
-    for query, iteration, node_id, decision in traces.actors.select(*WINDOW, "node", "decision").drop_nulls().rows():
-        node = traces.plans.get((query, iteration), {}).get(node_id)
-        if node and "Join" in node.type:
-            strategies[query, node.detail].add(decision)
-    return {join: sorted(decisions) for join, decisions in strategies.items()}
-
-
-def strategy_changes(base: Traces, new: Traces) -> dict[Query, list[str]]:
-    """For each query, a phrase for each join whose strategy differs between two runs."""
-    before = join_strategies(base)
-    changes = defaultdict(list)
-    for (query, keys), after in join_strategies(new).items():
-        if before.get((query, keys), after) != after:
-            changes[query].append(f"join on {keys}: {listed(before[query, keys])} -> {listed(after)}")
-    return dict(changes)
-
-
-# ---- Many runs
-
-
-def without_trace(run: Run, selection: Selection) -> Run:
-    """A run with its `host_times` in place of its trace, which bounds the memory that many runs take."""
-    if run.trace is None:
-        return run
-    host_times: dict[Query, dict[str, int]] = defaultdict(dict)
-    for row in recorded_costs(run.trace, selection, ["operator"]).means(["operator"]).to_dicts():
-        host_times[row["query"]][row["operator"]] = row["ns"]
-    return run._replace(trace=None, host_times=dict(host_times))
-
-
-def distinct_runs(runs: Iterable[Run], selection: Selection, tell: Tell) -> list[Run]:
-    """The runs, each `without_trace`, and in order of their start if all have one.
-
-    A dated run that is there already is left out. If a logged run is there as a report, that report gets its set-up.
-    """
-    kept: list[Run] = []
-    repeats = []
-    seen = set()
-    for run in runs:
-        if run.started is not None and run.identity in seen:
-            repeats.append(run)
-        else:
-            kept.append(without_trace(run, selection))
-            seen.add(run.identity)
-    logged = [run for run in kept if run.logged]
-    for place, report in enumerate(kept):
-        same_queries = (run for run in logged if run.iterations.keys() == report.iterations.keys())
-        if not report.logged and (same_run := logged_run_of(report, same_queries)):
-            kept[place] = report._replace(setup=same_run.setup)
-            repeats.append(same_run)
-    if repeats:
-        fact = f"Left out: {listed((run.name for run in repeats), 3)}, as a run that is given twice counts once"
-        tell(Note("repeated-run", fact))
-    kept = [run for run in kept if not any(run is repeat for repeat in repeats)]
-    if all(run.started is not None for run in kept):
-        kept.sort(key=lambda run: run.started or 0)
-    return kept
-
-
-class SameWork(NamedTuple):
-    """Runs that did the same work, in order, and all that they record of that work."""
-
-    work: dict[str, Value]
-    runs: list[Run]
-
-
-def by_work(runs: Iterable[Run]) -> list[SameWork]:
-    """The runs in groups that did the same work, the one with the latest run last.
-
-    A run that records too little to choose between groups joins the one that was used last.
-    """
-    groups: list[SameWork] = []
-    for run in runs:
-        work = run.setup.work
-        fitting = (at for at in reversed(range(len(groups))) if not varying_names([groups[at].work, work]))
-        place = next(fitting, None)
-        group = SameWork({}, []) if place is None else groups.pop(place)
-        group.work.update(work)
-        group.runs.append(run)
-        groups.append(group)
-    return groups
-
-
-def queries_in(runs: Iterable[Run]) -> list[Query]:
-    return sorted({query for run in runs for query in run.iterations}, key=query_order)
-
-
-def shared_notes(runs: Sequence[Run], titles: Sequence[str], selection: Selection) -> Iterator[Note]:
-    """What `compare`, `trend` and `sweep` say of their runs. A note that several runs have is given once."""
-    titles_by_note = defaultdict(list)
-    for run, title in zip(runs, titles, strict=True):
-        failure = Note("failed", f"Iterations of {queries_text(run.failed)} failed", "they count in no time")
-        for note in [failure] if run.logged and run.failed else run.notes:
-            titles_by_note[note].append(title)
-    yield from (note._replace(run=listed(its_titles, 3)) for note, its_titles in titles_by_note.items())
-    yield from unmatched_notes("query", selection.query, queries_in(runs))
-    platforms = [run.setup.platform for run in runs]
-    if names := [name for name in varying_names(platforms) if name.startswith("gpu")]:
-        gpus = unique(f"{name} {platform[name]}" for name in names for platform in platforms if name in platform)
-        yield Note("other-gpus", f"The GPUs differ ({listed(gpus)})", "they could explain a change")
-    collects = {run.script.collects: title for run, title in zip(runs, titles, strict=True) if run.script}
-    if len(collects) > 1:
-        counts = listed(f"{number_text(count)} in {title}" for count, title in collects.items())
-        yield Note("other-collects", f"The number of collects differs: {counts}")
-
-
-# ---- Many runs: steps in a history
-
-STEP_KEYS = keys_of("query run before_ns after_ns change_pct verdict top_operator changed")
-
-
-def operator_that_moved(query: Query, before: Sequence[Run], after: Sequence[Run], change: float) -> str | None:
-    """The operator whose host time moved most in the direction of a change. None without reports on both sides."""
-    times_before = [run.host_times[query] for run in before if query in run.host_times]
-    times_after = [run.host_times[query] for run in after if query in run.host_times]
-    if not (times_before and times_after):
-        return None
-
-    def move(operator: str) -> float:
-        earlier = statistics.median(times.get(operator, 0) for times in times_before)
-        later = statistics.median(times.get(operator, 0) for times in times_after)
-        return (later - earlier) * change
-
-    operators = sorted({operator for times in times_before + times_after for operator in times})
-    return max((operator for operator in operators if move(operator) > 0), key=move, default=None)
-
-
-def with_whole_script(run: Run) -> Run:
-    """A run, where a script's totals are the samples of the query None. `trend` follows those like any others."""
-    if not run.script or not run.script.totals:
-        return run
-    records = [Record(None, None, time) for time in run.script.totals]
-    return run._replace(samples={None: records, **run.samples})
-
-
-class QueryHistory:
-    """One query's level in each of the runs that have a warm iteration of it."""
-
-    def __init__(self, query: Query, runs: Sequence[Run]) -> None:
-        self.query = query
-        self.runs = [run for run in runs if query in run.samples]
-        self.levels = [run.level(query) for run in self.runs]
-
-    @cached_property
-    def step_places(self) -> list[int]:
-        return find_steps(self.levels)
-
-    def steps(self, threshold: float) -> Iterator[Row]:
-        """A row with the STEP_KEYS for each step that is over the threshold."""
-        edges = [0, *self.step_places, len(self.runs)]
-        for (first, step), (_, past) in itertools.pairwise(itertools.pairwise(edges)):
-            before = math.exp(statistics.median(self.levels[first:step]))
-            after = math.exp(statistics.median(self.levels[step:past]))
-            change = after / before - 1
-            if abs(change) > threshold:
-                operator = operator_that_moved(self.query, self.runs[first:step], self.runs[step:past], change)
-                yield {
-                    "query": self.query,
-                    "run": self.runs[step].name,
-                    "before_ns": round(before),
-                    "after_ns": round(after),
-                    "change_pct": 100 * change,
-                    "verdict": "slower" if change > 0 else "faster",
-                    "top_operator": operator,
-                    "changed": self.changed_at(step),
-                }
-
-    def changed_at(self, place: int) -> str | None:
-        """What differs between the set-up of a run and that of the run before it."""
-        differences = setup_differences(self.runs[place - 1].setup, self.runs[place].setup)
-        return ", ".join(map(str, differences)) or None
-
-
-def measured_drift(runs: Sequence[Run], queries: Sequence[Query]) -> float | None:
-    """How much identical runs differ beyond what their iterations explain, as `compare --drift` takes it.
-
-    Only neighbours with one set-up count. None if there are too few of those to tell.
-    """
-    pairs = [pair for pair in itertools.pairwise(runs) if not setup_differences(*(run.setup for run in pair))]
-    distances = [
-        abs(later.level(query) - earlier.level(query))
-        for earlier, later in pairs
-        for query in queries
-        if query in earlier.samples and query in later.samples
-    ]
-    if len(pairs) < SHORTEST_STRETCH or not distances:
-        return None
-    samples = [run.times(query) for run in runs for query in queries if query in run.samples]
-    explained = iteration_noise(samples) ** 2 / statistics.median(map(len, samples))
-    return math.sqrt(max(sigma_from(distances) ** 2 - explained, 0))
-
-
-def settings_keep_changing(runs: Sequence[Run]) -> bool:
-    """Whether the settings differ between over a third of the neighbouring runs, as they do in a sweep."""
-    settings = comparable_settings([run.setup for run in runs])
-    unequal = [(earlier, later) for earlier, later in itertools.pairwise(settings) if earlier != later]
-    changes = sum(bool(varying_names(pair)) for pair in unequal)  # what only one of the two records is no change
-    return changes > 1 and changes > (len(runs) - 1) / 3
-
-
-# ---- Many runs: the set-ups of a sweep
-
-SWEEP_KEYS = keys_of("runs total_ns change_pct low_pct high_pct verdict slower_queries spilled_bytes env")
-
-
-class Candidate:
-    """One set-up of a sweep: the `values` of the names that vary, and its runs."""
-
-    def __init__(self, values: Mapping[str, Value | None], runs: Iterable[Run]) -> None:
-        self.values = values
-        self.runs = with_parts_joined(runs, only_neighbours=False)
-        self.failed: list[Query] = []
-        self.complete_runs: list[Run] = []  # those that have a total; none if a query failed
-        self.medians: dict[Query, list[float]] = {}  # of each query that counts, in those runs
-        self.totals: list[float] = []
-
-    def queries_run(self) -> set[Query]:
-        """The queries of its fullest run that have a warm iteration."""
-        fullest = max(self.runs, key=lambda run: len(run.samples))
-        return set(fullest.samples)
-
-    def measure(self, queries: Sequence[Query]) -> None:
-        """Find its totals, and its medians of the queries that count."""
-        self.complete_runs = [run for run in self.runs if run.totals(queries) and not self.failed]
-        self.totals = [time for run in self.complete_runs for time in run.totals(queries)]
-        for query in queries:
-            self.medians[query] = [warm_median(run.times(query)) for run in self.complete_runs if query in run.samples]
-
-    def warm_durations(self) -> dict[Query, list[int]]:
-        """For each query that counts, its warm iterations in all of the runs together."""
-        runs = self.complete_runs
-        return {query: [time for run in runs for time in run.times(query)] for query in self.medians}
-
-    def spilled_bytes(self) -> int | None:
-        """What one pass spills, as a mean over the runs that know it for every query."""
-        sizes = [run.spills(list(self.medians)) for run in self.complete_runs]
-        totals = [sum(filter(None, run_sizes)) for run_sizes in sizes if None not in run_sizes]
-        return round(statistics.fmean(totals)) if totals else None
-
-    def variables(self, names: Iterable[str]) -> list[str]:
-        """The `NAME=value` words that give it its values under some names. One at its DEFAULT needs none."""
-        values = {name: value for name in names if (value := self.values[name]) is not None and value != DEFAULT}
-        return assignments(values, self.runs[-1].setup)
-
-
-class Sweep:
-    """Runs grouped by set-up, and each set-up judged against a base.
-
-    `candidates` has the fastest first, and `timed` those of them that have a total. `names` are those that vary among
-    them, and `queries` those of the `selected` ones that count in the totals.
-    """
-
-    def __init__(
-        self,
-        runs: Sequence[Run],
-        setups: Sequence[Mapping[str, Value | None]],
-        base: Run,
-        selection: Selection,
-    ) -> None:
-        """`setups` has each run's values under the names that vary."""
-        self.selection = selection
-        by_values: dict[tuple[tuple[str, Value | None], ...], list[Run]] = defaultdict(list)
-        for run, values in zip(runs, setups, strict=True):
-            by_values[tuple(values.items())].append(run.failed_if_raised(base))
-        in_order = []
-        for items, its_runs in by_values.items():
-            in_order.append(Candidate(dict(items), its_runs))
-            if any(run is base for run in its_runs):
-                self.asked_base = in_order[-1]
-        self.names = [name for name in in_order[0].values if len({each.values[name] for each in in_order}) > 1]
-        self.selected = picked(selection.query, queries_in(runs))
-        for candidate in in_order:
-            failed = {query for run in candidate.runs for query in run.failed}
-            candidate.failed = [query for query in self.selected if query in failed]
-        finished = [candidate.queries_run() for candidate in in_order if not candidate.failed]
-        self.queries = [query for query in self.selected if all(query in queries for queries in finished if queries)]
-        for candidate in in_order:
-            candidate.measure(self.queries)
-        timed = [candidate for candidate in in_order if candidate.totals]
-        self.base = self.asked_base if self.asked_base.totals or not timed else timed[0]
-        self.is_script = any(run.script for run in runs)
-        is_remote = any(run.setup.is_remote for run in runs)
-        self.noise = RunNoise.pooled([candidate.totals for candidate in timed], selection.drift, is_remote=is_remote)
-        if timed and not self.noise.freedom and not self.is_script:  # noisy iterations can show that --drift is too low
-            from_iterations = total_noise([candidate.warm_durations().values() for candidate in timed])
-            self.noise = self.noise._replace(sigma=max(self.noise.sigma, from_iterations))
-        self.timed = sorted(timed, key=lambda candidate: log_mean(candidate.totals))
-        untimed = [candidate for candidate in in_order if not candidate.totals]
-        self.candidates = [*self.timed, *sorted(untimed, key=lambda candidate: bool(candidate.failed))]
-
-    def judgement(self, candidate: Candidate, against: Candidate | None = None) -> Judgement:
-        """The judgement on a set-up's total, against the base or another set-up."""
-        against = against or self.base
-        if not candidate.totals:
-            return Judgement("failed" if candidate.failed else "unknown")
-        if candidate is against:
-            return Judgement("~", change=0.0)
-        return self.noise.judge(against.totals, candidate.totals, self.selection.threshold)
-
-    def query_judgements(self, candidate: Candidate) -> dict[Query, Judgement]:
-        """Each query's judgement, as in `compare`. The samples are the runs, or without repeats the iterations."""
-        if not candidate.totals:
-            return {query: Judgement("failed" if query in candidate.failed else "unknown") for query in self.selected}
-        if candidate is self.base:
-            return dict.fromkeys(self.queries, Judgement("~", change=0.0))
-        limits = (self.selection.threshold, self.noise.drift)
-        if len(candidate.complete_runs) > 1 and len(self.base.complete_runs) > 1:
-            return judge(self.base.medians, candidate.medians, *limits)
-        return judge(self.base.warm_durations(), candidate.warm_durations(), *limits)
-
-    def slower_queries(self, candidate: Candidate) -> dict[Query, Judgement]:
-        judgements = self.query_judgements(candidate)
-        return {query: judged for query, judged in judgements.items() if query and judged.verdict == "slower"}
-
-    def ties_with(self, best: Candidate) -> list[Candidate]:
-        """The set-ups whose totals are within the noise of one."""
-        judgements = [(candidate, self.judgement(candidate, best)) for candidate in self.timed if candidate is not best]
-        return [candidate for candidate, judged in judgements if abs(judged.change or 0) <= (judged.margin or 0)]
-
-
-# ---- A report's own run in a results file
-
-
-@remembered
-def own_lines(trace: Trace, *, file: ResultsFile, number: int | None) -> pl.DataFrame:
-    """Each `LoggedLine` of the report's own run, as JSON. That run is sought on one line, or in the whole file."""
-    candidates = runs_on_line(logged_runs(file, Selection(), ""), file, number)
-    run = logged_run_of(run_of_trace(trace, Selection(), trace.name), candidates)
-    if run is None or run.logged is None:
-        remedy = "drop --window" if trace.rules.window else "give the results file of that very run"
-        raise CprError(f"no run in {file.path} is that of {trace.name}, as their durations differ; {remedy}")
-    return pl.DataFrame({"line": [json.dumps(line) for line in run.logged.lines]})
-
-
-@remembered
-def own_traces(trace: Trace, *, results: Results) -> pl.DataFrame:
-    """A run's `Traces` as one row. Each frame is a list of its rows there, and the plans are JSON."""
-    traces = results.logged.file.traces(results.logged.numbers)
-    frames = {name: getattr(traces, name).to_struct().implode() for name in Traces._fields if name != "plans"}
-    return pl.DataFrame({"plans": [json.dumps(list(traces.plans.items()))], **frames})
-
-
-class Results:
-    """What a results file says of a report's run. It is cached with the report, as such a file is slow to parse."""
-
-    def __init__(self, trace: Trace, file: ResultsFile, stored_lines: pl.DataFrame) -> None:
-        lines = [LoggedLine.from_json(json.loads(text)) for text in stored_lines["line"]]
-        self.trace = trace
-        self.logged = RunInFile(file, lines)
-        self.checksum = f"{file.checksum} {self.logged.numbers}"
-        self.setup = lines[0].setup
-        self.records = [record for line in lines for record in line.records]
-        failed = [record for record in self.records if record.duration_ns is None]
-        failures = [Failure(record.query, None if record.iteration == -1 else record.iteration) for record in failed]
-        self.exceptions = {record.query: record.exception for record in failed if record.exception}
-        self.adds_failures = not set(failures) <= set(trace.failures)
-        trace.add_failures(failures)
-        trace.results = self
-
-    @cached_property
-    def traces(self) -> Traces:
-        stored = own_traces(self.trace, results=self)
-        plans = {}
-        for (query, iteration), nodes in json.loads(stored["plans"].item()):
-            plans[query, iteration] = {key: PlanNode(*node) for key, node in nodes.items()}
-        frames = [stored[name].item().struct.unnest() for name in Traces._fields if name != "plans"]
-        return Traces(plans, *frames)
-
-    @property
-    def why_no_plans(self) -> str | None:
-        path = self.logged.file.path
-        if self.traces.plans:
-            return None
-        if not can_log_traces(self.setup):
-            version = self.setup.versions["cudf_polars"]
-            return f"cudf-polars {version} records no plan in {path}; `cpr summary` gives the time of each operator"
-        if len(self.traces.evaluations):
-            return f"{path} has traces but no plan; only the streaming engine logs one, so run with that"
-        return f"{path} has no traces; run the benchmark with CUDF_POLARS_LOG_TRACES=1 and --collect-traces"
-
-
-def can_log_traces(setup: Setup) -> bool:
-    """Whether a run's cudf-polars can put traces in its results file. Since 26.12, --collect-traces does not."""
-    release = re.match(r"(\d+)\.(\d+)", setup.versions.get("cudf_polars", ""))
-    return not release or tuple(map(int, release.groups())) < (26, 12)
-
-
-# ---- The query plan: which node each operator range belongs to
-
-NEIGHBOURS = 8  # how many ranges on each side of a logged record are tried as its own
-AMBIGUOUS = "?"  # followed by a type, this stands for the id of a node that is one of several of that type
-
-
-def clock_offsets(records: pl.DataFrame, ranges: pl.DataFrame) -> pl.DataFrame:
-    """For each `window` and `pid`, the `offset` of its logged times from its recorded ones. Clocks drift.
-
-    Where a label was logged as often as it was recorded, the two pair off in order. The offset is their median.
-    """
-    key = ["window", "pid", "label"]
-
-    def times_by_label(spans: pl.DataFrame) -> pl.DataFrame:
-        return grouped(spans, key, count=pl.len(), start=pl.col("start").sort(), end=pl.col("end").sort())
-
-    pairs = times_by_label(records).join(times_by_label(ranges), on=[*key, "count"], suffix="_recorded")
-    pairs = pairs.explode("start", "end", "start_recorded", "end_recorded", empty_as_null=False)
-    offset = (pl.col("start") - pl.col("start_recorded") + pl.col("end") - pl.col("end_recorded")) // 2
-    return pairs.group_by("window", "pid").agg(offset=offset.sort().get(pl.len() // 2))
-
-
-def nearby_pairs(records: pl.DataFrame, ranges: pl.DataFrame) -> pl.DataFrame:
-    """Pairs of a logged `record` and the `row` of a nearby range that it encloses, the closest fit first."""
-    pairs = []
-    for edge in ("start", "end"):
-        in_order = ranges.sort(edge)
-        place = pl.lit(in_order[edge].search_sorted(records[edge])).cast(pl.Int64)
-        first = (place - NEIGHBOURS).clip(lower_bound=0)
-        past = (place + NEIGHBOURS).clip(upper_bound=len(ranges))
-        neighbours = pl.int_ranges(first, past)
-        tried = records.select("record", "start", "end", "slack", neighbour=neighbours)
-        tried = tried.explode("neighbour", empty_as_null=False)
-        pairs.append(tried.hstack(in_order.select("row", range_start="start", range_end="end")[tried["neighbour"]]))
-    early = pl.col("range_start") - pl.col("start")
-    late = pl.col("end") - pl.col("range_end")
-    enclosing = pl.concat(pairs).filter(early >= -pl.col("slack"), late >= -pl.col("slack"))
-    return enclosing.sort(early.abs() + late.abs(), "row", "record").select("record", "row")
-
-
-def closest_pairs(records: pl.DataFrame, ranges: pl.DataFrame) -> dict[int, int]:
-    """For some records, the row of the nearby range that each fits best. No range is taken twice."""
-    row_by_record: dict[int, int] = {}
-    taken = set()
-    for record, row in nearby_pairs(records, ranges).iter_rows():
-        if record not in row_by_record and row not in taken:
-            row_by_record[record] = row
-            taken.add(row)
-    return row_by_record
-
-
-def enclosing_pairs(records: pl.DataFrame, ranges: pl.DataFrame) -> dict[int, int]:
-    """As `closest_pairs`, for records that each enclose the ranges of many threads, so that none fits best.
-
-    In order of their ends, each record takes the earliest free range inside it. That pairs as many as can be paired.
-    """
-    to_come = deque(ranges.sort("end").select("start", "end", "row").to_dicts())
-    ended: list[tuple[int, int]] = []  # the start and the row of each free range that has ended, in order
-    widened = records.select("record", pl.col("start") - pl.col("slack"), pl.col("end") + pl.col("slack"))
-    row_by_record = {}
-    for record, start, end in widened.sort("end").rows():
-        while to_come and to_come[0]["end"] <= end:
-            finished = to_come.popleft()
-            bisect.insort(ended, (finished["start"], finished["row"]))
-        place = bisect.bisect_left(ended, (start,))
-        if place < len(ended):
-            _, row_by_record[record] = ended.pop(place)
-    return row_by_record
-
-
-def ranges_of_records(records: pl.DataFrame, ranges: pl.DataFrame) -> pl.DataFrame:
-    """The `row` of the range that each `record` encloses, paired one to one. All are of one process and label."""
-    row_by_record: dict[int, int] = {}
-    for pair_off in (closest_pairs, closest_pairs, enclosing_pairs):  # each takes what those before it have left
-        if len(records) and len(ranges):
-            row_by_record |= pair_off(records, ranges)
-            records = records.filter(~pl.col("record").is_in(list(row_by_record)))
-            ranges = ranges.filter(~pl.col("row").is_in(list(row_by_record.values())))
-    return pl.DataFrame(list(row_by_record.items()), {"record": pl.UInt32, "row": pl.UInt32}, orient="row")
-
-
-def ranges_of_tasks(tasks: pl.DataFrame, ranges: pl.DataFrame) -> pl.DataFrame:
-    """For hybrid scans, the `record` of a task that holds each range's `row`.
-
-    A task can hold many ranges, so a range gets a record only if the tasks of just one node hold it.
-    """
-    pairs = []
-    for _, node_tasks in tasks.group_by("window", "node"):
-        slack = pl.col("slack")
-        widened = node_tasks.select("record", task_start=pl.col("start") - slack, task_end=pl.col("end") + slack)
-        reach = widened.sort("task_start").with_columns(pl.col("task_end").cum_max())
-        nearby = ranges.filter(window=node_tasks["window"].first()).sort("start")
-        with_last_task = nearby.join_asof(reach, left_on="start", right_on="task_start")
-        held = with_last_task.filter(pl.col("end") <= pl.col("task_end"))
-        pairs.append(held.select("record", "row"))
-    return pl.concat(pairs).unique("row", keep="none")
-
-
-class LoggedNode(NamedTuple):
-    """What one rank logged of a node in one window."""
-
-    id: str
-    type: str
-    shapes: set[str]
-    files: set[str]
-    first_start: int | None
-
-
-def descendants(plan: Mapping[str, PlanNode], node_id: str) -> set[str]:
-    below: set[str] = set()
-    pending = [node_id]
-    while pending:
-        children = [child for child in plan[pending.pop()].children if child in plan and child not in below]
-        below.update(children)
-        pending += children
-    return below
-
-
-def as_chain(plan: Mapping[str, PlanNode], node_ids: Iterable[str]) -> list[str] | None:
-    """Some nodes in the order in which data passes through them. None unless each feeds all of the later ones."""
-    below = {node_id: descendants(plan, node_id) for node_id in node_ids}
-    chain = sorted(below, key=lambda node_id: len(below[node_id]))
-    return chain if all(earlier in below[later] for earlier, later in itertools.pairwise(chain)) else None
-
-
-def plan_ids_of(
-    rank: Sequence[LoggedNode], plan: Mapping[str, PlanNode], shapes: Mapping[str, set[str]]
-) -> dict[str, str]:
-    """For each node that one rank logged under an id of its own, its id in the plan, or AMBIGUOUS and its type.
-
-    Only rank 0 logs the plan, and each rank has its own ids. So nodes are matched by their type, the `shapes` of their
-    frames on rank 0, a scan's path, and the order in which they began.
-    """
-    taken = {node.id for node in rank}
-
-    def could_be(node: LoggedNode, plan_id: str) -> bool:
-        same_shape = not (node.shapes and shapes.get(plan_id)) or bool(node.shapes & shapes[plan_id])
-        has_path = node.files and "Scan" in node.type
-        same_path = not has_path or any(file.startswith(plan[plan_id].detail) for file in node.files)
-        return plan_id not in taken and plan[plan_id].type == node.type and same_shape and same_path
-
-    by_candidates: dict[frozenset[str], list[LoggedNode]] = defaultdict(list)
-    for node in rank:
-        if node.id not in plan:
-            by_candidates[frozenset(plan_id for plan_id in plan if could_be(node, plan_id))].append(node)
-    matches: dict[str, str] = {}
-    for candidates, nodes in by_candidates.items():
-        chain = as_chain(plan, candidates) if len(nodes) == len(candidates) else None
-        if chain and (len(nodes) == 1 or all(node.first_start is not None for node in nodes)):
-            in_order = sorted(nodes, key=lambda node: node.first_start or 0)
-            matches |= {node.id: plan_id for node, plan_id in zip(in_order, chain, strict=True)}
-        elif candidates:
-            matches |= {node.id: AMBIGUOUS + node.type for node in nodes}
-    return matches
-
-
-class Plans:
-    """A run's plans, and the node of each operator range. Each frame has `window`, and a `node` of the plan."""
-
-    def __init__(self, trace: Trace, results: Results) -> None:
-        self.trace = trace
-        self.results = results
-        self.traces = results.traces
-
-    def with_windows(self, logged: pl.DataFrame) -> pl.DataFrame:
-        """Logged rows with their `window`, and the `slack` by which the clocks may disagree in it."""
-        windows = self.trace.windows.distinct.with_columns(pl.col("query").cast(pl.String))
-        slack = rounded(CLOCK_SLACK_NS + CLOCK_SLACK_SHARE * pl.col("duration_ns"))
-        return logged.join(windows.select("window", *WINDOW, slack=slack), on=WINDOW).drop(WINDOW)
-
-    @cached_property
-    def by_window(self) -> list[dict[str, PlanNode]]:
-        names = self.trace.windows.distinct.select(WINDOW).rows()
-        return [self.traces.plans.get((query, iteration), {}) for query, iteration in names]
-
-    @cached_property
-    def logged_ranges(self) -> pl.DataFrame:
-        """The operator ranges, each with the `node` id that its own rank logged."""
-        return attach(self.ranges, nodes_of_ranges(self.trace, results=self.results), ["row"])
-
-    @cached_property
-    def ranges(self) -> pl.DataFrame:
-        return self.trace.operators.drop_nulls("window").with_columns(pid=pl.col("process") % PID_STRIDE)
-
-    def find_nodes(self) -> pl.DataFrame:
-        """The `row` of each operator range that has a record, and its `node`. Most records must find their range."""
-        ranges = self.ranges
-        logged = self.with_windows(logged_operators(self.traces))
-        records = logged.join(ranges, on="label", how="semi").with_row_index("record")
-        exact = records.filter(pl.col("label") != HYBRID_SCAN_LABEL)
-        shifted = records.join(clock_offsets(exact, ranges), on=["window", "pid"])
-        shifted = shifted.with_columns(pl.col("start", "end") - pl.col("offset"))
-        ranges_by_label = ranges.partition_by("pid", "label", as_dict=True)
-        pairs = [pl.DataFrame(schema={"record": pl.UInt32, "row": pl.UInt32})]
-        for (pid, label), some in shifted.group_by("pid", "label"):
-            if (pid, label) in ranges_by_label:
-                pair_off = ranges_of_tasks if label == HYBRID_SCAN_LABEL else ranges_of_records
-                pairs.append(pair_off(some, ranges_by_label[pid, label]))
-        nodes = pl.concat(pairs).join(records, on="record").select("row", "node")
-        if 2 * len(nodes) < max(len(exact.join(ranges, on="pid", how="semi")), 1):
-            path = self.results.logged.file.path
-            raise CprError(f"the traces in {path} do not fit the ranges of {self.trace.name}; give that run's own file")
-        return nodes
-
-    def logged_nodes(self) -> dict[tuple[int, int], list[LoggedNode]]:
-        """For each window and pid, the nodes that that rank logged."""
-        place = ["window", "pid", "node"]
-        entries = self.with_windows(pl.concat([logged_operators(self.traces), self.traces.actors], how="diagonal"))
-        shapes = pl.col("shape").drop_nulls().unique()
-        nodes = grouped(entries, place, type=pl.first("node_type"), shapes=shapes, first=pl.min("start"))
-        file = self.trace.pointed_to("file").cast(pl.String)
-        files = grouped(self.logged_ranges.with_columns(file), place, files=pl.col("file").drop_nulls().unique())
-        by_rank = defaultdict(list)
-        for row in attach(nodes, files, place).to_dicts():
-            node = LoggedNode(row["node"], row["type"], set(row["shapes"]), set(row["files"] or ()), row["first"])
-            by_rank[row["window"], row["pid"]].append(node)
-        return by_rank
-
-    @cached_property
-    def other_ranks_ids(self) -> pl.DataFrame:
-        """For each `window`, `pid` and logged `node` that is not in the plan, its `plan_id` where that is known."""
-        by_rank = self.logged_nodes()
-        shapes: dict[int, dict[str, set[str]]] = defaultdict(dict)
-        for (window, _), nodes in by_rank.items():
-            shapes[window] |= {node.id: node.shapes for node in nodes if node.shapes}
-        rows = [
-            (window, pid, node_id, plan_id)
-            for (window, pid), nodes in by_rank.items()
-            for node_id, plan_id in plan_ids_of(nodes, self.by_window[window], shapes[window]).items()
-        ]
-        schema = {"window": pl.UInt32, "pid": pl.Int64, "node": pl.String, "plan_id": pl.String}
-        return pl.DataFrame(rows, schema, orient="row")
-
-    def on_plan(self, rows: pl.DataFrame) -> pl.DataFrame:
-        """Rows with the plan's `node` in place of their own rank's, and their `query`."""
-        rows = attach(rows, self.other_ranks_ids, ["window", "pid", "node"])
-        return self.trace.windows.named(rows.with_columns(node=pl.coalesce("plan_id", "node")))
-
-    @cached_property
-    def operators(self) -> pl.DataFrame:
-        return self.on_plan(self.logged_ranges)
-
-
-@remembered
-def nodes_of_ranges(trace: Trace, *, results: Results) -> pl.DataFrame:
-    return Plans(trace, results).find_nodes()
-
-
-# ---- The query plan: what each node costs
-
-PLAN_KEYS = keys_of(
-    "query node parent type detail decision count rows host_time_ns wall_time_ns device_time_ns wait_ns"
-)
-OUTSIDE_OPERATORS = "(outside operators)"
-
-
-def plan_tree(plan: Mapping[str, PlanNode]) -> dict[str, str | None]:
-    """Each node's parent, from the roots down and from left to right. A shared subtree is under its first reader."""
-    inputs = {child for node in plan.values() for child in node.children}
-    parents: dict[str, str | None] = {}
-    roots = [node_id for node_id in plan if node_id not in inputs]
-    pending: list[tuple[str, str | None]] = [(root, None) for root in reversed(roots)]
-    while pending:
-        node_id, parent = pending.pop()
-        if node_id in plan and node_id not in parents:
-            parents[node_id] = parent
-            pending += [(child, node_id) for child in reversed(plan[node_id].children)]
-    return parents
-
-
-class QueryPlans(NamedTuple):
-    by_query: dict[Query, dict[str, PlanNode]]  # the plan of each query's last iteration
-    windows: pl.DataFrame  # those that ran that very plan
-
-
-def query_plans(plans: Plans, windows: pl.DataFrame) -> QueryPlans:
-    logged = [(query, plans.by_window[window]) for window, query in windows.select("window", "query").rows()]
-    latest = dict(logged) | {query: plan for query, plan in logged if plan}
-    ran_the_latest = [plan.keys() == latest[query].keys() for query, plan in logged]
-    return QueryPlans(latest, windows.filter(pl.Series(ran_the_latest, dtype=pl.Boolean)))
-
-
-def node_outputs(plans: Plans, windows: pl.DataFrame) -> pl.DataFrame:
-    """For each `query` and `node`: its `rows` and `wait_ns` in a mean iteration, and its `decision`.
-
-    The ranks' rows add up, unless each rank has them all.
-    """
-    place = ["query", "node"]
-    actors = plans.on_plan(among(plans.with_windows(plans.traces.actors), windows))
-    # A scan can log twice under one id.
-    by_rank = actors.group_by("window", *place, "pid").agg(pl.max("rows", "duplicated", "decision"))
-    adds_up = ~pl.col("duplicated").any() & (pl.count("rows") > 0)
-    produced = pl.when(adds_up).then(pl.sum("rows")).otherwise(pl.max("rows"))
-    by_iteration = grouped(by_rank, ["window", *place], rows=produced, decision=pl.max("decision"))
-    decisions = pl.col("decision").drop_nulls().unique().sort().str.join(", ").replace("", None)
-    outputs = grouped(by_iteration, place, rows=rounded(pl.mean("rows")), decision=decisions)
-    tasks = plans.on_plan(plans.with_windows(plans.traces.io_tasks))
-    waits = in_whole_units(query_means(tasks, windows, ["node"], [sum_of("wait_ns")]))
-    return outputs.join(waits, on=place, how="full", coalesce=True)
-
-
-def kernels_outside_operators(trace: Trace, windows: pl.DataFrame) -> pl.DataFrame:
-    """A row of `plan` for each query with such kernels, such as those of shuffles. Its `detail` names their calls."""
-    sums = trace.windows.named(kernel_sums(trace, Selection(), [])).filter(pl.col("operator").is_null())
-    sums = sums.with_columns(label="call").with_columns(call=short_label())
-    by_call = query_means(sums, windows, ["call"], [sum_of("device_time_ns")])
-    calls = pl.col("call").drop_nulls().head(3).str.join(", ")
-    rows = grouped(ranked(by_call, "device_time_ns"), ["query"], device_time_ns=pl.sum("device_time_ns"), detail=calls)
-    return in_whole_units(rows).with_columns(type=pl.lit(OUTSIDE_OPERATORS))
-
-
-def node_times(plans: Plans, latest: QueryPlans) -> pl.DataFrame:
-    """The rows of `plan`, with the PLAN_KEYS: each query's tree from the top, and then its rows with a null `node`.
-
-    Those are for other ranks' nodes that cannot be told apart, for operators under no node, and for other kernels.
-    """
-    trace = plans.trace
-    windows = latest.windows
-    place = ["query", "node"]
-    nodes = [
-        {"query": query, "node": node_id, "parent": parent, "type": plan[node_id].type, "detail": plan[node_id].detail}
-        for query, plan in latest.by_query.items()
-        for node_id, parent in plan_tree(plan).items()
-    ]
-    tree = frame_of(nodes, ("query", "node", "parent", "type", "detail"))
-    tree = tree.with_columns(pl.col("query").cast(pl.String).cast(windows["query"].dtype))
-    is_ambiguous = pl.col("node").str.starts_with(AMBIGUOUS)
-    ranges = among(plans.operators, windows)
-    is_in_tree = attach(ranges, tree, place)["type"].is_not_null()
-    ranges = ranges.with_columns(pl.when(is_ambiguous | is_in_tree).then("node"))
-    per_window = summed(ranges, ["window", *place], NODE_MEASURES)
-    times = in_whole_units(query_means(per_window, windows, ["node"], NODE_MEASURES))
-    node_type = pl.col("node").str.strip_prefix(AMBIGUOUS)
-    ambiguous = times.filter(is_ambiguous).select(*place, type=node_type, detail=pl.lit("on other ranks, node unknown"))
-    rows = pl.concat([tree, ambiguous, times.filter(pl.col("node").is_null()).select(place)], how="diagonal")
-    rows = attach(attach(rows, times, place), node_outputs(plans, windows), place)
-    rows = unknown_where(rows, ambiguous.select("query", "type"), ["rows"])
-    rows = pl.concat([rows, kernels_outside_operators(trace, windows)], how="diagonal")
-    rows = rows.sort("query", maintain_order=True)
-    rows = rows.with_columns(pl.when(~is_ambiguous).then("node"), pl.col(measure_keys(*NODE_MEASURES)).fill_null(0))
-    without_gpu = among(windows, trace.gpu_unknown) if trace.has_cuda else windows
-    return unknown_where(rows, without_gpu.select("query"), ["device_time_ns"]).select(PLAN_KEYS)
-
-
-# ==== Views ===========================================================================================================
+# ==== Tables ==========================================================================================================
+# What is costly is `remembered`: it is worked out once for every window, and then filtered by the selection.
 
 # ---- Order and limit
 
@@ -11809,17 +9709,106 @@ def on_gpu_work(effect: str) -> Caveat:
     return partial(gpu_notes, effect=effect)
 
 
+GPU_WAITS = on_gpu_work("waiting for the GPU cannot be told from host work")
+
+
 def caveats(trace: Trace, selection: Selection, rests_on: Sequence[Caveat]) -> list[Note]:
     """The notes on figures that rest on some things. All figures rest on the selection."""
     return [note for caveat in (selection_notes, *rests_on) for note in caveat(trace, selection)]
 
 
-# ---- summary and io
+# ---- summary
 
+SUMMARY_KEYS = keys_of(
+    "query iteration operator count host_time_ns host_pct wall_time_ns wall_pct device_time_ns device_pct"
+)
+DETAIL_KEYS = ("self_time_ns", *CUDA_SUMS, API_TIME.key)
+LAGGING = 1.5  # how much longer than the median of the others a process must work to be called lagging
 OPERATOR_KEYS = keys_of("operator count host_time_ns host_pct wall_time_ns wall_pct device_time_ns device_pct")
 SHOWN_DETAILS = keys_of(
     "operator count host_time_ns self_time_ns api_time_ns sync_time_ns device_time_ns kernel_count copy_time_ns"
 )
+
+
+def with_api_times(trace: Trace, rows: pl.DataFrame, group: Sequence[str]) -> pl.DataFrame:
+    """Rows of operators and totals, with the `api_time_ns` of each."""
+    if not trace.has_cuda or trace.obstacle(CUDA_CALLS):
+        return rows.with_columns(api_time_ns=unknown_integer())
+    keys = [*group, "operator"]
+    times = event_sums(trace, CUDA_CALLS.name, keys, [API_TIME]).drop_nulls("operator")
+    totals = added_up(times.with_columns(operator=pl.lit(TOTAL)), keys, [API_TIME])
+    return attach(rows, pl.concat([times, totals]), keys).with_columns(pl.col(API_TIME.key).fill_null(0))
+
+
+def empty_total(trace: Trace, rows: pl.DataFrame) -> pl.DataFrame:
+    """The one row of a report with no operators and no windows, as NVIDIA's script gives it."""
+    values: Row = dict.fromkeys(rows.columns, 0) | {"operator": TOTAL}
+    unknown = [*WINDOW, "process"] if trace.has_cuda else [*WINDOW, "process", *CUDA_SUMS, API_TIME.key]
+    return pl.DataFrame([{key: None if key in unknown else value for key, value in values.items()}], rows.schema)
+
+
+def sums_iterations(selection: Selection) -> bool:
+    """Whether `summary` adds up the selected windows: all of them, or with `--by query` those of each query."""
+    return selection.total or selection.mean or ("query" in selection.by and "iteration" not in selection.by)
+
+
+def operator_times(trace: Trace, selection: Selection) -> pl.DataFrame:
+    """The rows of `summary`: the SUMMARY_KEYS and DETAIL_KEYS of each operator in each `window`, and then its Total."""
+    by = ["process"] if "process" in selection.by else []
+    group = ["window", *by]
+    rows = trace.windows.named(trace.totals_by(*by))
+    rows = trace.keep(rows.drop_nulls("window"), selection)
+    rows = with_api_times(trace, rows, group) if selection.detail else rows.with_columns(api_time_ns=0)
+    rows = unknown_where(rows, trace.kernels_unknown.select(group), [*CUDA_SUMS, API_TIME.key, "device_time_ns"])
+    rows = unknown_where(rows, trace.gpu_unknown.select(group), ["copy_time_ns"])
+    if sums_iterations(selection):
+        kept = [key for key in WINDOW if key in selection.by]
+        every_operator = selection._replace(operator=None)
+        rows = selected_totals(trace, every_operator, rows, [*kept, *by, "operator"], [*OPERATOR_MEASURES, API_TIME])
+        rows = rows.with_columns(unknown_integer().alias(key) for key in WINDOW if key not in kept)
+    if not len(rows) and not trace.windows:
+        rows = empty_total(trace, rows)
+
+    def share_of_total(key: str) -> pl.Expr:
+        return percent(pl.col(key), pl.col(key).last().over(*WINDOW, *by))
+
+    rows = rows.sort(*WINDOW, *by, pl.col("operator") == TOTAL, "operator").with_columns(
+        host_pct=share_of_total("host_time_ns"),
+        wall_pct=share_of_total("wall_time_ns"),
+        device_pct=share_of_total("device_time_ns"),
+    )
+    wanted = of_operators(rows, selection.operator)["operator"].unique()
+    return rows.filter(pl.col("operator").is_in([*wanted, TOTAL]))
+
+
+def without_totals(rows: pl.DataFrame) -> pl.DataFrame:
+    return rows.filter(pl.col("operator") != TOTAL)
+
+
+def stray_totals(trace: Trace) -> pl.DataFrame:
+    """The sum of the operator ranges that miss every window, as one row. Without such ranges there is no row."""
+    return trace.totals.filter(pl.col("window").is_null(), operator=TOTAL)
+
+
+def attributed_ns(trace: Trace) -> int:
+    """The time of all kernels that were launched inside an operator."""
+    return int(trace.totals.filter(operator=TOTAL)["device_time_ns"].sum())
+
+
+def rank_times(trace: Trace, windows: pl.DataFrame) -> pl.DataFrame:
+    """Each `process`'s mean `wall_time_ns` in operators, and the `duration_ns` of its own windows. Slowest first."""
+    working = among(process_wall_times(trace), windows).group_by("process").agg(pl.sum(WALL_TIME.key) // len(windows))
+    durations = among(trace.windows.occurrences, windows).group_by("process").agg(rounded(pl.mean("duration_ns")))
+    both_times = pl.col(WALL_TIME.key) + pl.coalesce("duration_ns", pl.max("duration_ns"), 0)  # ranks may end together
+    return attach(working, durations, ["process"]).sort(-both_times, "process")
+
+
+def slowest_processes(trace: Trace, windows: pl.DataFrame) -> pl.DataFrame:
+    """For each `query`, the `process` that is in operators longest. Its `lag` is that time over the others' median."""
+    times = trace.windows.named(among(process_wall_times(trace), windows))
+    slowest_first = ranked(added_up(times, ["query", "process"], [WALL_TIME], disjoint=True), WALL_TIME.key)
+    lag = pl.first(WALL_TIME.key) / pl.col(WALL_TIME.key).slice(1).median()
+    return grouped(slowest_first, ["query"], process=pl.first("process"), lag=lag).drop_nulls("lag")
 
 
 def process_table(rows: pl.DataFrame, ranks: pl.DataFrame) -> Table:
@@ -11875,6 +9864,105 @@ def summary_view(trace: Trace, selection: Selection, display: Display) -> Docume
     return listing(table, display, notes, summary_footer(trace, selection, table))
 
 
+# ---- io
+
+IO_TIMES = {"sum_host": "sum_scan_host_ns", "union_wall": "scan_union_wall_ns", "sum_device": "sum_scan_device_ns"}
+IO_KEYS = ("scan_count", "total_bytes", *IO_TIMES.values(), *(f"throughput_bytes_per_ns_{key}" for key in IO_TIMES))
+IO_DIMENSIONS = (*WINDOW, "process", "file", "transport", "size")
+SCAN_MEASURES = (
+    Measure("scan_count", "count"),
+    total_time("sum_scan_host_ns"),
+    Measure("scan_union_wall_ns", "union", ("start", "end")),
+    Measure("sum_scan_device_ns", "sum", ("scan_device_ns",)),
+)
+
+
+def reports_without_bytes(trace: Trace) -> list[str]:
+    """The names of the reports that have scans, and no kvikio ranges."""
+    silent = [report for report in trace.reports if not report.facts.domains.get(trace.rules.kvikio_domain)]
+    return [report.name for report in silent if report.has_any_of(trace.scans["process"].unique())]
+
+
+@remembered
+def scanless_windows(trace: Trace) -> pl.DataFrame:
+    """Each `window` that has reads and no scan range, as with a native scan. No time goes with its bytes."""
+    reading = trace.transfers.filter(write=False).select("window").drop_nulls().unique()
+    return reading.join(trace.scans, on="window", how="anti")
+
+
+@remembered
+def window_reads(trace: Trace) -> pl.DataFrame:
+    """Each `window`'s `bytes_read`."""
+    sums = summed(trace.transfers.filter(write=False), ["window"], READ_MEASURES)
+    read_nothing = pl.col("read_count").is_null() & ~in_windows(trace.outside_recording) & trace.sizes_known()
+    rows = attach(trace.windows.distinct.select("window"), sums, ["window"])
+    return rows.select("window", bytes_read=pl.when(read_nothing).then(0).otherwise("bytes_read"))
+
+
+def io_totals(trace: Trace, selection: Selection) -> pl.DataFrame:
+    """The one row of plain `io`, with the IO_KEYS."""
+    reads = trace.keep(trace.transfers.filter(write=False), selection)
+    scans = trace.keep(trace.scans, selection)
+    (row,) = summed(scans.with_columns(duration_ns=length()), [], SCAN_MEASURES).to_dicts()
+    row["total_bytes"] = summed(reads, [], READ_MEASURES)["bytes_read"].item() if trace.sizes_known() else None
+    if row["total_bytes"] is not None and not len(trace.keep(scanless_windows(trace), selection)):
+        for name, key in IO_TIMES.items():
+            row[f"throughput_bytes_per_ns_{name}"] = row["total_bytes"] / row[key] if row[key] else None
+    if len(trace.kernels_unknown.join(scans, on=["window", "process"])):
+        row["sum_scan_device_ns"] = row["throughput_bytes_per_ns_sum_device"] = None
+    return frame_of([row], IO_KEYS)
+
+
+def request_size() -> pl.Expr:
+    """A request's bytes, rounded up to a power of two."""
+    bits = 64 - (pl.col("bytes") - 1).bitwise_leading_zeros().cast(pl.Int64)
+    return pl.when(pl.col("bytes") > 0).then(pl.lit(2, pl.Int64).pow(bits.clip(0, 62))).otherwise("bytes")
+
+
+def with_known_zeros(trace: Trace, rows: pl.DataFrame) -> pl.DataFrame:
+    """Rows of `io --by` with 0 where no request was seen. That means that none was made only if kvikio was recorded."""
+    all_recorded = trace.sizes_known() and not reports_without_bytes(trace)
+    was_recorded = pl.coalesce("read_count", "write_count").is_not_null() | all_recorded
+    zeros = []
+    for write, (count, amount) in ((False, READ_MEASURES), (True, WRITE_MEASURES)):
+        none_made = pl.col(count.key).is_null() & was_recorded
+        zeros.append(pl.when(none_made).then(0).otherwise(count.key).alias(count.key))
+        no_bytes = none_made & trace.sizes_known(write=write)
+        zeros.append(pl.when(no_bytes).then(0).otherwise(amount.key).alias(amount.key))
+    return rows.with_columns(zeros)
+
+
+def io_sums(trace: Trace, selection: Selection, by: Sequence[str]) -> pl.DataFrame:
+    """The IO_MEASURES of the selected requests and scans, by some dimensions or by `window`."""
+    file = trace.pointed_to("file")
+    transfers = trace.keep(trace.transfers, selection).with_columns(file, size=request_size())
+    if {"transport", "size"}.isdisjoint(by):
+        scans = trace.keep(trace.scans, selection).with_columns(file)
+    else:  # a scan has these only through its requests
+        requests = transfers.select(*by, row="scan_row").unique()
+        scans = trace.scans.select("row", "start", "end").join(requests, on="row", maintain_order="left")
+    parts = [
+        summed(transfers.filter(write=False), by, READ_MEASURES),
+        summed(transfers.filter(write=True), by, WRITE_MEASURES),
+        summed(scans, by, [SCAN_WALL]),
+    ]
+    rows = pl.concat(part.select(by) for part in parts).unique().sort(by, nulls_last=True)
+    for part in parts:
+        rows = attach(rows, part, by)
+    rows = with_ratios(with_known_zeros(trace, rows), [READ_RATE])
+    untimed = among(transfers.filter(write=False), scanless_windows(trace))
+    return unknown_where(rows, plain_text(untimed.select(by).unique()), [READ_RATE.key])
+
+
+def io_by(trace: Trace, selection: Selection, by: Sequence[str]) -> pl.DataFrame:
+    """The rows of `io --by`. Files come slowest first."""
+    if selection.mean:
+        rows = selected_totals(trace, selection, io_sums(trace, selection, by_window(by)), by, IO_MEASURES)
+    else:
+        rows = io_sums(trace, selection, by)
+    return ranked(rows, SCAN_WALL.key) if "file" in by else rows
+
+
 def io_table(trace: Trace, selection: Selection, by: Sequence[str]) -> Table:
     rows = io_by(trace, selection, by)
     hidden = () if rows["write_count"].sum() else measure_keys(*WRITE_MEASURES)
@@ -11910,9 +9998,112 @@ def io_view(trace: Trace, selection: Selection, display: Display) -> Document:
 
 # ---- queries
 
-
+ITERATION_KEYS = (*WINDOW, "duration_ns", "bytes_read", "spilled_bytes", *SPLIT, "failed", "spill_ns")
+QUERY_KEYS = (
+    *keys_of("query iterations cold_ns median_ns min_ns max_ns bytes_read top_operator"),
+    *SPLIT,
+    *keys_of("failed spill_ns spilled_bytes description total_ns"),
+)
 MANY_QUERIES = 30  # a terminal shows no more of a script's queries, and a page has a section for no more
 QUERY_TOTAL = Column("total_ns", "Total", "ns", "sum of the durations of all its iterations")
+
+
+def spills_without_size(spans: pl.DataFrame, sizes: pl.DataFrame) -> pl.DataFrame:
+    """The spill ranges that have no mark of their size, in them or in a spill around them."""
+    axis = ThreadAxis(pl.concat([spans, sizes]))
+    marks = np.sort(axis.place(sizes, "start"))
+    outermost = Coverage(axis.spans(spans)).pieces()
+    mark_count = np.searchsorted(marks, outermost["end"], side="right") - np.searchsorted(marks, outermost["start"])
+    return spans.filter(Coverage(outermost.filter(mark_count == 0)).within(axis.spans(spans)) > 0)
+
+
+@remembered
+def window_spills(trace: Trace) -> pl.DataFrame:
+    """Each `window`'s `spill_ns` and `spilled_bytes`, and whether it has spills that are `unsized`."""
+    windows = trace.windows.distinct
+    spills = trace.windows.locate(trace.table(SPILLS).collect())
+    if not len(spills):
+        nothing = pl.lit(0 if SHUFFLE_DOMAIN in trace.domains else None, pl.Int64)
+        return windows.select("window", spill_ns=nothing, spilled_bytes=nothing, unsized=False)
+    spans = spills.filter(is_mark=False)
+    sizes = spills.filter("is_mark", pl.col("bytes") > 0)  # a mark of 0 says only that the shuffler spilled nothing
+    spill_times = coverage_of(spans).within(windows)
+    unsized_times = coverage_of(spills_without_size(spans, sizes)).within(windows)
+    spilled = attach(windows, summed(sizes, ["window"], [sum_of("bytes")]), ["window"])["bytes"]
+    rows = windows.select("window", spill_ns=spill_times, spilled_bytes=spilled)
+    rows = rows.with_columns(pl.col("spilled_bytes").fill_null(pl.when(spill_ns=0).then(0)))
+    return rows.with_columns(unsized=pl.col("spilled_bytes").is_null() | (unsized_times > 0))
+
+
+@remembered
+def window_splits(trace: Trace) -> pl.DataFrame:
+    """Where each `window`'s wall time went: a column for each part of the SPLIT."""
+    windows = trace.windows.distinct
+    layers = {
+        "kernel_ns": trace.events(KERNELS, ["start", "end"]).collect(),
+        "copy_ns": trace.events(COPIES, ["start", "end"]).collect(),
+        "planning_ns": trace.labelled([PLANNING_LABEL]),
+        "metadata_ns": trace.labelled(METADATA_LABELS),
+        "scan_ns": trace.labelled(SCAN_LABELS),
+        "operator_ns": trace.domain_ranges.filter(is_operator()),
+    }
+    parts = split_by_priority(windows, [layers[key] for key in SPLIT if key in layers])
+    rows = windows.select("window", **dict(zip(SPLIT, parts, strict=True)))
+    has_whole_gpu = ~in_windows(trace.gpu_unknown) & trace.has_cuda
+    return rows.with_columns(pl.when(has_whole_gpu | (pl.col(key) > 0)).then(key) for key in ("kernel_ns", "copy_ns"))
+
+
+def iteration_costs(trace: Trace, selection: Selection) -> pl.DataFrame:
+    """The rows of `Trace.select`, with the ITERATION_KEYS and `unsized`."""
+    rows = trace.select(selection).with_columns(pl.col("failed").cast(pl.Int64))
+    for sums in (window_splits(trace), window_reads(trace), window_spills(trace)):
+        rows = attach(rows, sums, ["window"])
+    return rows
+
+
+def top_operators(trace: Trace, windows: pl.DataFrame) -> pl.DataFrame:
+    """Each `query`'s `top_operator`: the one with the most host time in some windows."""
+    times = added_up(among(without_totals(trace.totals), windows), ["query", "operator"], [HOST_TIME])
+    return ranked(times, HOST_TIME.key).unique("query", keep="first").select("query", top_operator="operator")
+
+
+def query_times(windows: pl.DataFrame) -> dict[Query, Row]:
+    """For each query of some `iteration_costs`, its iteration counts and its cold and warm durations."""
+    times = {}
+    for query, iterations in windows.rows_by_key("query", named=True).items():
+        samples = [row["duration_ns"] for row in iterations if row["measured"]]
+        times[query] = {
+            "iterations": len(iterations),
+            "failed": sum(row["failed"] for row in iterations),
+            "cold_ns": next((row["duration_ns"] for row in iterations if row["sound"] and row["turn"] == 0), None),
+            "median_ns": round(warm_median(samples)) if samples else None,
+            "min_ns": min(samples, default=None),
+            "max_ns": max(samples, default=None),
+            "description": iterations[-1]["description"],
+            "total_ns": sum(row["duration_ns"] for row in iterations),
+        }
+    return times
+
+
+def query_costs(trace: Trace, selection: Selection, windows: pl.DataFrame) -> pl.DataFrame:
+    """The QUERY_KEYS of each query, from its `iteration_costs`. One that failed before its first window has a row."""
+    samples = windows.filter("measured")
+    parts = [sum_of(key) for key in (*SPLIT, "bytes_read", "spill_ns", "spilled_bytes")]
+    means = query_means(samples, samples, [], parts).with_columns(rounded(pl.col(measure_keys(*parts))))
+    rows = query_times(windows)
+    for row in attach(means, top_operators(trace, samples), ["query"]).to_dicts():
+        rows[row["query"]] |= row
+    recorded = set(trace.windows.distinct["query"])
+    never_ran = Counter(failure.query for failure in failures_in(trace, selection) if failure.query not in recorded)
+    rows |= {query: {"iterations": 0, "failed": count} for query, count in never_ran.items()}
+    return frame_of((row | {"query": query} for query, row in rows.items()), QUERY_KEYS).sort("query")
+
+
+def failures_in(trace: Trace, selection: Selection) -> list[Failure]:
+    queries = picked(selection.query, [failure.query for failure in trace.failures])
+    iterations = picked(selection.iteration, [failure.iteration for failure in trace.failures])
+    of_queries = [failure for failure in trace.failures if failure.query in queries]
+    return [failure for failure in of_queries if failure.iteration in (None, *iterations)]
 
 
 def spill_lines(row: Row) -> list[str]:
@@ -12015,6 +10206,9 @@ def queries_view(trace: Trace, selection: Selection, display: Display) -> Docume
 
 # ---- kernels and copies
 
+KERNEL_DIMENSIONS = (*WINDOW, "process", "device", "stream", "operator", "call", "kernel", "functor")
+GRID_KEYS = keys_of("blocks sm_fill_pct alone_pct dram_pct sm_issue_pct")
+COPY_DIMENSIONS = (*WINDOW, *keys_of("process device operator direction memory call source target reason"))
 COPY_COLUMNS = (  # Nsight Compute has keys of the same names
     Column("source", "From GPU", "id", "physical GPU that was copied from; null for the host"),
     Column("reason", "Reason", "text", "cause of a migration: fault, prefetch, speculative, eviction or counters"),
@@ -12022,6 +10216,148 @@ COPY_COLUMNS = (  # Nsight Compute has keys of the same names
 
 
 RECORD_METRICS = "Record with `--gpu-metrics-devices=all`, which needs root, or a driver that lets users read counters"
+
+
+def pattern_groups(pattern: str | None) -> list[str]:
+    """The dimensions that `--pattern` adds."""
+    if pattern is None:
+        return []
+    groups = list(re.compile(pattern).groupindex)
+    if not groups:
+        raise UsageError(r"--pattern needs named groups, such as '(?P<rule>\w+)'")
+    taken = (*KERNEL_DIMENSIONS, *measure_keys(*KERNEL_MEASURES), "name_row")
+    for key in groups:
+        if key in taken or key.startswith("_"):
+            raise UsageError(f"--pattern cannot name a group '{key}'; rename it")
+    return groups
+
+
+def kernel_names(trace: Trace, selection: Selection) -> pl.DataFrame:
+    """The names that pass `--kernel`: `name_row kernel functor`, and a column for each group of `--pattern`."""
+    names = trace.names.hstack(functors(trace))
+    if selection.kernel:
+        names = names.with_columns(spoken=spoken_kernels(trace)["name"])
+        names = rows_matching(names, selection.kernel, "kernel", "full_name", "functor", "spoken")
+    groups = []
+    if selection.pattern is not None:
+        matches = [re.search(selection.pattern, name or "") for name in names["full_name"]]
+        for key in pattern_groups(selection.pattern):
+            groups.append(pl.Series(key, [match and match[key] for match in matches], pl.String))
+    return names.select(*groups, "name_row", "functor", kernel="full_name" if selection.full_names else "kernel")
+
+
+def sole_runners(events: pl.DataFrame) -> tuple[Pieces, Array]:
+    """The intervals in which exactly one of some events runs, and that event's `event` number for each."""
+    numbers = events["event"].to_numpy().astype(np.int64)
+    edges = np.concatenate([events["end"].to_numpy(), events["start"].to_numpy()])
+    order = np.argsort(edges, kind="stable")
+    edges = edges[order]
+    running = np.cumsum(np.repeat([-1, 1], len(numbers))[order])
+    sums_of_numbers = np.cumsum(np.concatenate([-numbers, numbers])[order])
+    alone = np.flatnonzero((running[:-1] == 1) & (edges[1:] > edges[:-1]))
+    return Pieces(edges[alone], edges[alone + 1]), sums_of_numbers[alone]
+
+
+class Gauge(NamedTuple):
+    """What a GPU metric says of one kind of event."""
+
+    key: str
+    kind: Kind
+    directions: Sequence[str] = ()  # of the copies that it is about
+    counts_samples: bool = True  # false for a metric that is only added to another's samples
+
+
+GAUGES = {
+    "dram_read": Gauge("dram", KERNELS),
+    "dram_write": Gauge("dram", KERNELS, counts_samples=False),
+    "sm_issue": Gauge("sm_issue", KERNELS),
+    "pcie_rx": Gauge("pcie", COPIES, ("HtoD", "HtoA", "unified HtoD")),
+    "pcie_tx": Gauge("pcie", COPIES, ("DtoH", "AtoH", "unified DtoH")),
+}
+
+
+def has_metrics(trace: Trace) -> bool:
+    return any(facts.has_metrics for facts in trace.facts)
+
+
+@remembered
+def hardware_use(trace: Trace, kind: str) -> pl.DataFrame:
+    """For each kernel or each copy: its `alone_ns`, and for each of its GAUGES the `_sum` and number of `_samples`.
+
+    A sample is of the whole GPU, so it counts only for a kernel that ran alone, or for the only copy in its direction.
+    """
+    gauges = {metric: gauge for metric, gauge in GAUGES.items() if gauge.kind.name == kind}
+    keys = ["device", "start", "end", *(["direction"] if kind == COPIES.name else [])]
+    events = trace.events(KINDS[kind], keys).collect().with_row_index("event")
+    alone: dict[tuple[object, Sequence[str]], tuple[Pieces, Array]] = {}
+    for directions in unique(gauge.directions for gauge in gauges.values()):
+        competing = events.filter(pl.col("direction").is_in(directions)) if directions else events
+        alone |= {(device, directions): sole_runners(rows) for (device,), rows in competing.group_by("device")}
+    alone_ns = np.zeros(len(events), np.int64)
+    for pieces, numbers in alone.values():
+        np.add.at(alone_ns, numbers, pieces.ends - pieces.starts)
+    names = [f"{gauge.key}_{part}" for gauge in gauges.values() for part in ("sum", "samples")]
+
+    def sum_samples(report: Report, export: Export) -> Arrays:
+        sums = {name: np.zeros(len(events), np.int64) for name in names}
+        for samples in metric_samples(export, list(gauges)):
+            gauge = gauges[samples.metric]
+            if found := alone.get((report.gpu_numbers.get(samples.gpu), gauge.directions)):
+                pieces, numbers = found
+                places = pieces.holding(samples.times + report.offsets["time"])
+                owners = numbers[places[places >= 0]]
+                np.add.at(sums[f"{gauge.key}_sum"], owners, samples.values[places >= 0])
+                np.add.at(sums[f"{gauge.key}_samples"], owners, int(gauge.counts_samples))
+        return sums
+
+    rows = pl.DataFrame({"alone_ns": alone_ns}).with_columns(**dict.fromkeys(names, pl.lit(0, pl.Int64)))
+    for report in trace.reports:
+        if report.facts.has_metrics:
+            sums = report.capture.read_again(partial(sum_samples, report))
+            rows = rows.with_columns(pl.col(name) + pl.Series(values) for name, values in sums.items())
+    return rows
+
+
+@remembered
+def link_sums(trace: Trace, keys: Sequence[str]) -> pl.DataFrame:
+    """The COPY_MEASURES and LINK_MEASURES by some keys."""
+    copies = trace.events(COPIES, [*keys, "count", "bytes", "duration_ns", "direction"])
+    copies = copies.with_columns(hardware_use(trace, COPIES.name).get_columns())
+    return summed(only_copies(copies), keys, (*COPY_MEASURES, *LINK_MEASURES))
+
+
+def only_output_keys(rows: pl.DataFrame, by: Sequence[str]) -> pl.DataFrame:
+    """Rows less the sums that only served to work out a ratio."""
+    return rows.select(key for key in rows.columns if key in by or key in COLUMNS)
+
+
+@remembered
+def grid_sums(trace: Trace, keys: Sequence[str]) -> pl.DataFrame:
+    """The KERNEL_MEASURES and GRID_MEASURES by some keys."""
+    kernels = trace.events(KERNELS, [*keys, "device", "duration_ns", "blocks"]).with_columns(blocks=known_blocks())
+    filled = pl.col("duration_ns") * (pl.col("blocks") / sm_count(trace)).clip(upper_bound=1)
+    kernels = kernels.with_columns(filled_ns=filled, with_grid_ns=pl.col("duration_ns") * filled.is_not_null())
+    kernels = kernels.with_columns(hardware_use(trace, KERNELS.name).get_columns())
+    kernels = kernels.with_columns(sampled_ns=pl.col("alone_ns") * (pl.col("dram_samples") > 0))
+    return summed(kernels, keys, (*KERNEL_MEASURES, *GRID_MEASURES))
+
+
+def kernel_sums(trace: Trace, selection: Selection, by: Sequence[str]) -> pl.DataFrame:
+    """The kernels that pass the filters, summed by window, operator, call, name and any other dimensions of `by`.
+
+    Names are joined last, when millions of rows have become few.
+    """
+    keys = ["window", "operator", "call", "name_row", *(key for key in ("process", "device", "stream") if key in by)]
+    sums = grid_sums(trace, keys) if selection.detail else event_sums(trace, KERNELS.name, keys, KERNEL_MEASURES)
+    sums = of_operators(trace.keep(sums, selection), selection.operator)
+    return sums.join(kernel_names(trace, selection), on="name_row")
+
+
+def kernel_times(trace: Trace, selection: Selection, sums: pl.DataFrame, by: Sequence[str]) -> pl.DataFrame:
+    """The rows of `kernels` from its `kernel_sums`, the costliest first."""
+    measures = (*KERNEL_MEASURES, *GRID_MEASURES) if selection.detail else KERNEL_MEASURES
+    rows = selected_totals(trace, selection, sums, by, measures)
+    return only_output_keys(ranked(rows, "device_time_ns"), by)
 
 
 def metric_notes(trace: Trace, selection: Selection) -> Iterator[Note]:
@@ -12121,14 +10457,136 @@ def copies_view(trace: Trace, selection: Selection, display: Display) -> Documen
     return listing(table, display, footer=scope_footer(trace, selection, selection.by))
 
 
-# ---- api, cpu and memory
+# ---- api and cpu
 
+CALL_DIMENSIONS = (*WINDOW, "process", "operator", "call", "kind", "function")
 CPU_DIMENSIONS = (*WINDOW, "process", "operator", "call", "module", "function")
 CPU_COLUMNS = (
     Column("function", "Function", "text", "innermost function of the sample; with --os, the OS call"),
     Column("samples", "Samples", "count", "CPU samples"),
 )
-POOL_SHARE = 0.9  # a block that is this share of a peak is taken for a pool
+
+
+def call_pieces(trace: Trace, calls: pl.DataFrame, *, cut_loading: bool = True) -> pl.DataFrame:
+    """CUDA calls as pieces, each with its `count` and `call_ns`. Most calls are one piece.
+
+    A call in which modules were loaded is cut up, and the loading becomes pieces of the kind `load`. The call's count
+    of 1 stays with an empty piece of its own kind. `call_ns` is how long the whole call was of the piece's kind.
+    """
+    calls = calls.with_columns(count=pl.lit(1, pl.Int8), call_ns=length())
+    has_loading = (pl.col("load_ns") > 0) & (pl.col("kind") != "load")
+    if not cut_loading or not len(to_cut := calls.filter(has_loading)):
+        return calls
+    loads = trace.table(LOADS).collect()
+    axis = ThreadAxis(pl.concat([to_cut.select(loads.columns), loads]))
+    loading = Coverage(axis.spans(loads))
+    placed = axis.spans(to_cut)
+    shift = placed["start"] - pl.col("start")
+    on_axis = to_cut.with_columns(*placed, shift=shift, call_ns=length() - pl.col("load_ns"))
+    uncounted = on_axis.with_columns(count=pl.lit(0, pl.Int8))
+    for_the_count = on_axis.with_columns(end="start")
+    not_loading = loading.gaps_in(uncounted).collect()
+    while_loading = loading.inverse.gaps_in(uncounted).collect()
+    while_loading = while_loading.with_columns(kind=pl.lit("load", pl.Categorical), call_ns="load_ns")
+    real_times = pl.col("start", "end") - pl.col("shift")
+    pieces = [piece.with_columns(real_times) for piece in (for_the_count, not_loading, while_loading)]
+    return pl.concat([calls.filter(~has_loading), *(piece.select(calls.columns) for piece in pieces)])
+
+
+class GpuUsers(NamedTuple):
+    """Processes that use the same GPUs, and when any of those GPUs had work."""
+
+    processes: list[int]
+    busy: Coverage
+
+
+def gpu_users(trace: Trace) -> list[GpuUsers]:
+    by_devices: dict[tuple[int, ...], list[int]] = defaultdict(list)
+    for process in trace.cuda or [0]:
+        by_devices[trace.devices_of(process)].append(process)
+    users = []
+    for devices, processes in by_devices.items():
+        on_these = pl.col("device").is_in(devices) if len(devices) < len(trace.gpus) else pl.lit(True)
+        work = pl.concat([trace.table(kind).filter(on_these).select("start", "end") for kind in (KERNELS, COPIES)])
+        users.append(GpuUsers(processes, Coverage(work.collect())))
+    return users
+
+
+def call_times_in(users: Sequence[GpuUsers], by: Sequence[str], calls: pl.DataFrame) -> pl.DataFrame:
+    """The CALL_MEASURES of the call pieces in one slice of time.
+
+    For the idle time, the GPUs' busy time so far is taken off every timestamp. The union of the calls so shifted is
+    their idle time. Where processes use different GPUs, each call is cut to the gaps of its own GPUs instead.
+    """
+    clock = users[0].busy
+    calls = calls.with_columns(
+        count=pl.col("count") * pl.col("begins_here"),
+        duration_ns=length(),
+        idle_start=calls["start"] - clock.before(calls["start"]),
+        idle_end=calls["end"] - clock.before(calls["end"]),
+    )
+    rows = summed(calls, by, CALL_MEASURES)
+    if len(users) == 1:
+        return rows
+    spans = calls.select(unique([*by, "process", "start", "end"]))
+    gaps = (busy.gaps_in(spans.filter(pl.col("process").is_in(processes))) for processes, busy in users)
+    idle = pl.concat(some.collect() for some in gaps)
+    idle_times = summed(idle.sort("start"), by, [WALL_TIME._replace(key="idle_ns")])
+    return rows.with_columns(attach(rows.select(by), idle_times, by)["idle_ns"].fill_null(0))
+
+
+@remembered
+def call_sums(
+    trace: Trace, by: Sequence[str], *, windows: list[int] | None = None, operators: str | None = None
+) -> pl.DataFrame:
+    """All CUDA calls, or those of some windows and operators, summed by some keys. The sums are the CALL_MEASURES.
+
+    `idle_ns` is the part of the wall time in which the caller's GPUs had no work. It is null if that work is unknown.
+    """
+    keys = unique([*by, "process", "start", "end"])
+    if windows is not None or len(trace.gpu_unknown):
+        keys = unique([*keys, "window"])
+    if operators is not None:
+        keys = unique([*keys, "operator"])
+    users = gpu_users(trace)
+    pieces = []
+    for batch in trace.batches(CUDA_CALLS, [*keys, "thread", "kind", "load_ns"]):
+        wanted = batch if windows is None else batch.filter(pl.col("window").is_in(windows))
+        wanted = of_operators(wanted, operators)
+        pieces.append(call_pieces(trace, wanted, cut_loading="kind" in by).select(*keys, "count", "call_ns"))
+    calls = by_start(pl.concat(pieces, rechunk=False))
+    del pieces  # sorting may have copied them
+    by_slice = in_parallel(partial(call_times_in, users, by), time_slices(calls))
+    rows = added_up(pl.concat(by_slice), by, CALL_MEASURES, disjoint=True)
+    if not len(trace.gpu_unknown):
+        return rows
+    with_unknown_gpu = calls.join(trace.gpu_unknown, on=["window", "process"], how="semi").select(by)
+    return unknown_where(rows, plain_text(with_unknown_gpu), ["idle_ns"])
+
+
+@remembered
+def call_extents(trace: Trace) -> pl.DataFrame:
+    """For each `window`, the `start` of its first CUDA call and the `end` of its last."""
+    calls = trace.events(CUDA_CALLS, ["window", "start", "end"])
+    return calls.group_by("window").agg(pl.min("start"), pl.max("end")).collect()
+
+
+def call_totals(trace: Trace, selection: Selection, by: Sequence[str]) -> pl.DataFrame:
+    """The rows of `api`, the costliest first.
+
+    Wall and idle time are unions. They add up over windows only if the calls of those never run at the same time, and
+    never over operators.
+    """
+    operators = selection.operator
+    windows = trace.select(selection)
+    if not trace.is_narrowed(selection):  # the calls outside every window lie among the others
+        rows = call_sums(trace, by, operators=operators)
+    elif not selection.mean and covered_ns(extents := among(call_extents(trace), windows)) < lengths_of(extents).sum():
+        rows = call_sums(trace, by, windows=windows["window"].to_list(), operators=operators)
+    else:
+        sums = call_sums(trace, by_window(by), operators=operators)
+        rows = selected_totals(trace, selection._replace(operator=None), sums, by, CALL_MEASURES)
+    return ranked(rows, HOST_TIME.key)
 
 
 def api_table(trace: Trace, selection: Selection, by: Sequence[str]) -> Table:
@@ -12193,6 +10651,92 @@ def cpu_view(trace: Trace, selection: Selection, display: Display) -> Document:
     return listing(table, display, notes, [*scope_footer(trace, selection, by, has_max=selection.os), remark])
 
 
+# ---- memory
+
+POOL = ["device", "memory"]  # the keys of one GPU's memory of one kind
+PEAK = ["window", *POOL]
+MEMORY_KEYS = keys_of("query iteration device memory peak_bytes peak_ns allocated_bytes allocation_count top_operator")
+HOLDER_KEYS = keys_of("query iteration device memory operator held_bytes allocated_bytes")
+POOL_SHARE = 0.9  # a block that is this share of a peak is taken for a pool
+
+
+def allocations_of(trace: Trace) -> pl.DataFrame:
+    """Every allocation: `window device memory operator start end bytes`. One that is never freed lasts forever."""
+    events = trace.events(ALLOCATIONS, [*PEAK, "operator", "start", "end", "bytes"]).drop_nulls(["bytes", "memory"])
+    return plain_text(events.with_columns(pl.col("end").fill_null(FOREVER))).collect()
+
+
+@remembered
+def unmatched_frees(trace: Trace) -> pl.DataFrame:
+    """One cell: the number of frees for which no allocation was recorded."""
+    return trace.table(ALLOCATIONS).select(pl.col("bytes").null_count()).collect()
+
+
+def allocation_steps(allocations: pl.DataFrame, *keys: str) -> pl.DataFrame:
+    """A row for each allocation and each free, by time: the change that it makes in `bytes` and in `blocks`."""
+    allocated = allocations.select(*keys, "start", "bytes", blocks=1)
+    freed = allocations.select(*keys, start="end", bytes=-pl.col("bytes"), blocks=-1)
+    return pl.concat([allocated, freed]).sort("start")
+
+
+def memory_levels(allocations: pl.DataFrame) -> pl.DataFrame:
+    """How many `bytes` each `device` and `memory` has allocated, from each `start` to its `end`."""
+    changes = summed(allocation_steps(allocations, *POOL), [*POOL, "start"], [sum_of("bytes")])
+    levels = changes.with_columns(pl.col("bytes").cum_sum().over(POOL), end=pl.col("start").shift(-1).over(POOL))
+    return levels.drop_nulls("end").filter(pl.col("bytes") > 0)
+
+
+def live_at_peaks(allocations: pl.DataFrame, peaks: pl.DataFrame, key: str) -> pl.DataFrame:
+    """For each peak and each value of a key, the `held_bytes` and the `blocks` that were live then, if any were.
+
+    Each group has a running total that is looked up at the peaks, so the cost does not grow with what stays live.
+    """
+    groups = allocations.select(*POOL, key).unique().with_row_index("group")
+    steps = allocation_steps(attach(allocations, groups, [*POOL, key]), "group")
+    running = steps.with_columns(pl.col("bytes", "blocks").cum_sum().over("group"))
+    lookups = peaks.join(groups, on=POOL).sort("peak_ns")
+    live = lookups.join_asof(running, left_on="peak_ns", right_on="start", by="group", check_sortedness=False)
+    return live.filter(pl.col("blocks") > 0).select(*PEAK, key, "blocks", held_bytes="bytes")
+
+
+@remembered
+def memory_peaks(trace: Trace) -> pl.DataFrame:
+    """For each `window`, `device` and `memory`: its `peak_bytes` and `peak_ns`, and the `largest` block live then.
+
+    `largest` is known only where no block of a like size was live too, which is all that finding a pool needs.
+    """
+    allocations = allocations_of(trace)
+    windows = trace.windows.distinct
+    levels = memory_levels(allocations)
+    pairs = overlaps(windows, levels)
+    in_window = windows["window"].gather(pairs["left"])
+    peaks = levels[pairs["right"]].select(in_window, *POOL, peak_bytes="bytes", peak_ns=pairs["start"])
+    peaks = peaks.sort(-pl.col("peak_bytes"), "peak_ns").unique(PEAK, keep="first")
+    by_size = live_at_peaks(allocations.with_columns(size=request_size()), peaks, "size")
+    return attach(peaks, grouped(by_size.filter(blocks=1), PEAK, largest=pl.max("held_bytes")), PEAK)
+
+
+@remembered
+def memory_holders(trace: Trace) -> pl.DataFrame:
+    """For each peak and `operator`, its `held_bytes` and ALLOCATION_MEASURES. Whoever holds most comes first."""
+    allocations = allocations_of(trace)
+    keys = [*PEAK, "operator"]
+    held = live_at_peaks(allocations, memory_peaks(trace), "operator").drop("blocks")
+    allocated = summed(allocations.drop_nulls("window"), keys, ALLOCATION_MEASURES)
+    rows = held.join(allocated, on=keys, how="full", coalesce=True, nulls_equal=True)
+    rows = rows.with_columns(pl.col("held_bytes", *measure_keys(*ALLOCATION_MEASURES)).fill_null(0))
+    return rows.sort(*PEAK, -pl.col("held_bytes"), -pl.col("allocated_bytes"), "operator", nulls_last=True)
+
+
+def memory_use(trace: Trace, windows: pl.DataFrame) -> pl.DataFrame:
+    """The rows of `memory` for some windows: the MEMORY_KEYS, and the `largest` of `memory_peaks`."""
+    holders = among(memory_holders(trace), windows)
+    top_holders = holders.filter(pl.col("held_bytes") > 0).unique(PEAK, keep="first")
+    rows = attach(added_up(holders, PEAK, ALLOCATION_MEASURES), memory_peaks(trace), PEAK)
+    rows = attach(rows, top_holders.select(*PEAK, top_operator="operator"), PEAK)
+    return trace.windows.named(rows.with_columns(pl.col("peak_bytes").fill_null(0)))
+
+
 def memory_notes(trace: Trace, peaks: pl.DataFrame) -> Iterator[Note]:
     using_cuda = [report for report in trace.reports if report.facts.cuda]
     if silent := [report.name for report in using_cuda if not report.facts.source_rows[ALLOCATIONS.name]]:
@@ -12238,6 +10782,2942 @@ def memory_view(trace: Trace, selection: Selection, display: Display) -> Documen
     table = Table(peaks.select(MEMORY_KEYS), (*WINDOW, *POOL), shown=shown, bar=["peak_bytes"])
     return listing(table, display, notes, footer)
 
+
+# ---- idle
+
+GAP_KEYS = (*WINDOW, "device", "start_ns", "duration_ns", "open_ranges", "next_kernel", "operator", "function")
+GAPS_SHOWN = 15  # by default
+
+
+class GpuWork(NamedTuple):
+    """One GPU's work, and the windows in which all of it is known."""
+
+    device: int | None
+    windows: pl.DataFrame
+    kernels: pl.DataFrame
+    copies: pl.DataFrame
+
+
+def work_by_gpu(trace: Trace, kernel_keys: Sequence[str], copy_keys: Sequence[str]) -> Iterator[GpuWork]:
+    """Each GPU's kernels and copies, with their times and some more columns. With no GPU there is one, unknown."""
+    kernels = trace.events(KERNELS, ["device", "start", "end", *kernel_keys]).collect()
+    copies = trace.events(COPIES, ["device", "start", "end", *copy_keys]).collect()
+
+    def part_of(work: pl.DataFrame, device: int | None) -> pl.DataFrame:
+        return (work.filter(device=device) if len(trace.gpus) > 1 else work).drop("device")
+
+    windows = trace.windows.distinct
+    if not trace.gpus:
+        yield GpuWork(None, windows.clear(), part_of(kernels, None), part_of(copies, None))
+    for device in trace.gpus:
+        unknown = trace.gpu_unknown.filter(pl.col("process").is_in(trace.users_of(device)))
+        yield GpuWork(device, windows.filter(~in_windows(unknown)), part_of(kernels, device), part_of(copies, device))
+
+
+@remembered
+def busy_times(trace: Trace) -> pl.DataFrame:
+    """For each `window` and `device`, its `duration_ns`, `busy_ns` and `idle_ns`."""
+    parts = []
+    for gpu in work_by_gpu(trace, (), ()):
+        *_, idle = split_by_priority(gpu.windows, [gpu.kernels, gpu.copies])
+        rows = trace.windows.distinct.select("window", "duration_ns", device=pl.lit(gpu.device, pl.Int64))
+        parts.append(attach(rows, gpu.windows.select("window", idle_ns=idle), ["window"]))
+    return pl.concat(parts).with_columns(busy_ns=pl.col("duration_ns") - pl.col("idle_ns"))
+
+
+def gaps_of(gpu: GpuWork) -> pl.DataFrame:
+    """One GPU's rows of `idle_gaps`. They are the gaps between kernels, inside the gaps between copies."""
+    runs_to_the_end = pl.col("overrun") >= 0
+    without_copies = (
+        Coverage(gpu.copies)
+        .gaps_in(gpu.windows.select("window", "start", "end"))
+        .select("window", "start", "end", copy_operator_row="operator_row", copies_are_over=runs_to_the_end)
+        .collect()
+    )
+    trailing = pl.col("copies_are_over") & runs_to_the_end
+    ended_by_copy = pl.col("overrun") > 0
+    operator_row = pl.when(trailing).then(None).when(ended_by_copy).then("copy_operator_row").otherwise("operator_row")
+    gaps = Coverage(gpu.kernels).gaps_in(without_copies)
+    device = pl.lit(gpu.device, pl.Int64)
+    return gaps.select("window", "start", "end", "name_row", device=device, operator_row=operator_row).collect()
+
+
+def idle_gaps(trace: Trace) -> pl.DataFrame:
+    """Every GPU's gaps, clipped to the windows: `window device start end duration_ns`, and more.
+
+    `name_row` is that of the next kernel, and `operator_row` that of the work which ended the gap within its window.
+    """
+    gpus = work_by_gpu(trace, ["operator_row", "name_row"], ["operator_row"])
+    return pl.concat(map(gaps_of, gpus)).with_columns(duration_ns=length())
+
+
+@remembered
+def gap_sums(trace: Trace) -> pl.DataFrame:
+    """The GAP_MEASURES by `window`, `device` and `operator`."""
+    gaps = idle_gaps(trace).lazy().with_columns(trace.pointed_to("operator"))
+    return summed(gaps, ["window", "device", "operator"], GAP_MEASURES)
+
+
+def named_gaps(trace: Trace, gaps: pl.DataFrame) -> pl.DataFrame:
+    """Some `idle_gaps`, with those of the GAP_KEYS that are cheap to find."""
+    operator = trace.pointed_to("operator").cast(pl.String)
+    return trace.windows.named(gaps).with_columns(operator, start_ns="start", next_kernel=trace.column("kernel"))
+
+
+def labels_filling(trace: Trace, gaps: pl.DataFrame, spans: pl.DataFrame, least_share: float, most: int) -> pl.Series:
+    """For each gap, as text, the labels of the spans that fill a share of it, the longest first.
+
+    Spans of processes that use only other GPUs do not count, and threads in the same thing count once.
+    """
+    texts = pl.repeat(None, len(gaps), dtype=pl.String, eager=True)
+    for (device,), device_gaps in gaps.with_row_index("gap").group_by("device"):
+        others = [process for process in trace.cuda if device not in trace.devices_of(process)]
+        nearby = reaching(spans.lazy(), device_gaps).filter(~pl.col("process").is_in(others)).collect().sort("start")
+        nearby = nearby.with_columns(start=pl.max_horizontal("start", pl.col("end").cum_max().shift().over("label")))
+        pairs = overlaps(device_gaps, nearby)
+        pairs = pairs.with_columns(label=nearby["label"].gather(pairs["right"]))
+        filled = plain_text(pairs.group_by("left", "label").agg(filled_ns=length().sum()))
+        filled = filled.filter(pl.col("filled_ns") / device_gaps["duration_ns"].gather(filled["left"]) >= least_share)
+        labels = filled.sort("left", -pl.col("filled_ns"), "label").group_by("left").agg(pl.col("label").head(most))
+        texts.scatter(device_gaps["gap"].gather(labels["left"]), labels["label"].list.join(", "))
+    return texts
+
+
+def open_ranges_in(trace: Trace, gaps: pl.DataFrame) -> pl.Series:
+    """Each gap's `open_ranges`. Gaps between the same two edges of ranges have one answer, which is found once."""
+    is_telling = pl.col("role").is_in(["operator", "call"]) | (pl.col("label") == PLANNING_LABEL)
+    ranges = reaching(trace.table(RANGES).filter(is_telling), gaps)
+    spans = ranges.select("process", "start", "end", label=short_label().cast(pl.Categorical)).collect()
+    edges = pl.concat([spans["start"], spans["end"]]).sort()
+    first_edge = edges.search_sorted(gaps["start"], side="right")
+    holds_an_edge = first_edge != edges.search_sorted(gaps["end"], side="left")
+    gaps = gaps.with_columns(first_edge=first_edge, unshared=pl.when(holds_an_edge).then(pl.int_range(pl.len())))
+    key = ["device", "first_edge", "unshared"]
+    distinct = gaps.unique(key)
+    answers = distinct.select(*key, open_ranges=labels_filling(trace, distinct, spans, NEGLIGIBLE, most=4))
+    return attach(gaps.select(key), answers, key)["open_ranges"]
+
+
+def described_gaps(trace: Trace, gaps: pl.DataFrame, *, with_calls: bool) -> pl.DataFrame:
+    """Some `named_gaps`, with the `open_ranges` and, if the CUDA calls can be read, the `function` of each."""
+    spans = gaps.select("device", "start", "end", "duration_ns")
+    gaps = gaps.with_columns(open_ranges_in(trace, spans), function=pl.lit(None, pl.String))
+    if not with_calls:
+        return gaps
+    idle = coverage_of(spans)
+    batches = trace.batches(CUDA_CALLS, ["process", "start", "end", "function"])
+    calls = pl.concat(batch.filter(idle.within(batch) > 0) for batch in batches).rename({"function": "label"})
+    return gaps.with_columns(function=labels_filling(trace, spans, calls, least_share=0.5, most=1))
+
+
+def in_order_of_key(gaps: pl.DataFrame, key: str, descending: bool) -> pl.DataFrame:
+    """Gaps in the order of one of their keys, and otherwise longest first."""
+    longest_first = gaps.sort(-pl.col("duration_ns"), "start", "device", "window")
+    return longest_first.sort(key, descending=descending, nulls_last=True, maintain_order=True)
+
+
+@remembered
+def first_gaps(trace: Trace, key: str, descending: bool, *, count: int, with_calls: bool) -> pl.DataFrame:
+    """Each `window`'s first gaps in the order of a key, described, each with how many gaps are `in_window`.
+
+    Describing a gap is costly, so it is done last, unless the order rests on it.
+    """
+    gaps = idle_gaps(trace).with_columns(start_ns="start", in_window=pl.len().over("window"))
+    if key in gaps:  # there is about one gap for each kernel, so sort only those that can be among the first
+        first = pl.col(key).top_k(count).min() if descending else pl.col(key).bottom_k(count).max()
+        limit = first.over("window")
+        gaps = gaps.filter(pl.col(key) >= limit if descending else pl.col(key) <= limit)
+    gaps = named_gaps(trace, gaps)
+    is_described = key not in gaps
+    if is_described:
+        gaps = described_gaps(trace, gaps, with_calls=with_calls)
+    gaps = in_order_of_key(gaps, key, descending).filter(pl.int_range(pl.len()).over("window") < count)
+    return (gaps if is_described else described_gaps(trace, gaps, with_calls=with_calls)).drop(WINDOW)
+
+
+def gaps_view(trace: Trace, selection: Selection, display: Display) -> Document:
+    """The longest gaps, or the first in another order. Only a format that lists every gap has them all described."""
+    notes = unreadable_notes(trace, CUDA_CALLS, "The CUDA calls", "the function that fills each gap is unknown")
+    place = [*(WINDOW if trace.windows else ()), *(["device"] if len(trace.gpus) > 1 else [])]
+    shown = (*place, "duration_ns", "open_ranges", "function", "next_kernel")
+    table = Table(frame_of([], GAP_KEYS), (*WINDOW, "device", "start_ns"), default_limit=GAPS_SHOWN, shown=shown)
+    order = sort_order(table, display.sort or "duration_ns")
+    key = order.cell.column.key
+
+    def listed_rows(gaps: pl.DataFrame) -> pl.DataFrame:
+        selected = trace.windows.named(of_operators(trace.keep(gaps, selection), selection.operator))
+        return in_order_of_key(selected, key, order.descending).select(GAP_KEYS)
+
+    def all_rows() -> pl.DataFrame:
+        gaps = named_gaps(trace, trace.keep(idle_gaps(trace), selection))
+        return listed_rows(described_gaps(trace, of_operators(gaps, selection.operator), with_calls=not notes))
+
+    if selection.operator is not None:
+        return listing(table._replace(rows=all_rows()), display, notes)
+    count = min(max(display.limit or 0, GAPS_SHOWN), 2**31)
+    gaps = first_gaps(trace, key, order.descending, count=count, with_calls=not notes)
+    matched = int(trace.keep(gaps, selection).unique("window")["in_window"].sum())
+    table = table._replace(rows=listed_rows(gaps).head(count), matched=matched)
+    if display.limit is None and len(table.rows) != matched:
+        described = table
+        table = table._replace(all_rows=lambda: arranged(described._replace(rows=all_rows()), display))
+    return listing(table, display, notes)
+
+
+def idle_by_operator_view(trace: Trace, selection: Selection, display: Display, by: Sequence[str]) -> Document:
+    rows = ranked(selected_totals(trace, selection, gap_sums(trace), by, GAP_MEASURES), "idle_ns")
+    footer = [
+        *scope_footer(trace, selection, by),
+        "A gap counts for the operator whose work ended it. Shuffles, kvikio's copies and an iteration's end are none.",
+        "Many short gaps mean that launches cannot keep up; --gaps describes the long ones.",
+    ]
+    return listing(Table(rows, by, bar=["idle_pct"], default_limit=40), display, footer=footer if len(rows) else ())
+
+
+def idle_view(trace: Trace, selection: Selection, display: Display) -> Document:
+    if selection.gaps and (selection.by or selection.mean):
+        raise UsageError("--gaps lists single gaps, and --by and --mean sum them; drop one")
+    if selection.gaps:
+        return gaps_view(trace, selection, display)
+    if "operator" in selection.by or selection.operator:
+        return idle_by_operator_view(trace, selection, display, selection.by or ["operator"])
+    by = selection.by or (("query", "device") if selection.mean else (*WINDOW, "device"))
+    rows = selected_totals(trace, selection, busy_times(trace), by, BUSY_MEASURES)
+    return listing(Table(rows, by, bar=["busy_pct"]), display, footer=scope_footer(trace, selection, by))
+
+
+# ---- timeline
+
+TIMELINE_KEYS = keys_of("lane name process thread device stream start_ns duration_ns bytes")
+STEPS_SHOWN = 40  # of a path, by default
+
+
+class LaneGroup(enum.IntEnum):
+    """The sorts of lane in a chart, in their order."""
+
+    PATH = -1
+    OPERATOR = 0
+    CALL = 1
+    IO = 2
+    KERNEL = 3
+    COPY = 4
+    MEMORY = 5
+    RANK = 6
+
+
+def host_spans(trace: Trace, bounds: Bounds) -> pl.LazyFrame:
+    is_planning = (pl.col("role") == "excluded") & (pl.col("label") == PLANNING_LABEL)
+    has_own_lane = is_operator() | is_planning
+    is_io = pl.col("role") == "io"
+    lane = pl.when(has_own_lane).then(operator_name()).when(is_io).then(pl.lit("I/O")).otherwise("domain")
+    library_group = pl.when(is_io).then(LaneGroup.IO.value).otherwise(LaneGroup.CALL.value)
+    group = pl.when(has_own_lane).then(LaneGroup.OPERATOR.value).otherwise(library_group)
+    ranges = trace.table(RANGES, bounds).filter(has_own_lane | pl.col("role").is_in(["call", "io"]))
+    place = ["process", "thread", "start", "end"]
+    return ranges.select(*place, lane=lane, name=short_label(), group=group, nests="stacked")
+
+
+@remembered
+def memory_lanes(trace: Trace) -> pl.DataFrame:
+    return memory_levels(allocations_of(trace))
+
+
+def window_bounds(trace: Trace, window: int) -> Bounds:
+    """From when the first process begins a window until the last one ends it."""
+    return bounds_of((trace.windows.occurrences if trace.windows else trace.windows.distinct).filter(window=window))
+
+
+def window_spans(trace: Trace, window: int) -> pl.DataFrame:
+    """The `spans` of a `Chart`, by start: the TIMELINE_KEYS, each lane's `group`, and whether a span `nests`."""
+    bounds = window_bounds(trace, window)
+    reaches = (pl.col("start") < bounds.end) & (pl.col("end") > bounds.start)
+    ranks = trace.windows.occurrences.filter(window=window).group_by("process").agg(pl.min("start"), pl.max("end"))
+    inside = reaches
+    for process, start, end in ranks.rows():  # a rank that is out of step has other iterations meanwhile
+        inside &= (pl.col("process") != process) | ((pl.col("start") < end) & (pl.col("end") > start))
+
+    def gpu_spans(kind: Kind, name: str, group: LaneGroup) -> pl.LazyFrame:
+        lane = pl.format(f"GPU {{}} {kind.name}", "device")
+        work = trace.table(kind, bounds).filter(inside)
+        place = ["process", "device", "stream", "start", "end"]
+        return work.select(*place, name=trace.column(name), lane=lane, group=group.value, nests=True)
+
+    parts = [
+        host_spans(trace, bounds).filter(inside),
+        gpu_spans(KERNELS, "kernel", LaneGroup.KERNEL),
+        gpu_spans(COPIES, "direction", LaneGroup.COPY),
+        pl.LazyFrame(schema={"bytes": pl.Int64}),
+    ]
+    if trace.recorded(ALLOCATIONS) and not trace.obstacle(ALLOCATIONS):
+        kind = pl.when(memory="device").then(pl.lit("")).otherwise(pl.col("memory") + " ")
+        levels = memory_lanes(trace).lazy().filter(reaches).with_columns(pl.col("start", "end").clip(*bounds))
+        lane = pl.format("GPU {} {}memory", "device", kind)
+        parts.append(levels.with_columns(lane=lane, name="memory", group=LaneGroup.MEMORY.value, nests=False))
+    spans = pl.concat(parts, how="diagonal_relaxed").collect().sort("start", -pl.col("end"), maintain_order=True)
+    return spans.with_columns(start_ns="start", duration_ns=length()).select(*TIMELINE_KEYS, "group", "nests")
+
+
+def path_spans(path: pl.DataFrame) -> pl.DataFrame:
+    """A critical path as spans of a `Chart`. Each cause has a lane, and `start_ns` and `duration_ns` are needed."""
+    lane = pl.format("path: {}", "cause")
+    name = pl.concat_str("cause", pl.format("in {}", "operator"), separator=" ", ignore_nulls=True)
+    return path.select("start_ns", "duration_ns", lane=lane, name=name, group=LaneGroup.PATH.value, nests=True)
+
+
+def with_path(spans: pl.DataFrame, path: pl.DataFrame) -> pl.DataFrame:
+    return pl.concat([spans, path_spans(path)], how="diagonal_relaxed")
+
+
+def only_window(trace: Trace, selection: Selection, window: Row) -> Selection:
+    """A selection narrowed to one row of `Trace.select`."""
+    if not trace.windows:
+        return selection
+    return selection._replace(query=(str(window["query"]),), iteration=(str(window["iteration"]),))
+
+
+def longest_steps(path: Table, count: int) -> Table:
+    """A path cut to its longest steps, in their order."""
+    longest = ranked(path.rows, "duration_ns").head(min(count, len(path.rows)))
+    return path._replace(rows=longest.sort("start_ns"), matched=len(path.rows))
+
+
+def timeline_view(trace: Trace, selection: Selection, display: Display) -> Document:
+    windows = trace.select(selection)
+    window = windows.sort("measured", "duration_ns", descending=True, maintain_order=True).row(0, named=True)
+    title = "The stretch" if trace.windows.stretch else window_name(window["query"], window["iteration"])
+    about = only_window(trace, selection, window)
+    notes = []
+    if len(windows) > 1:
+        which = "slowest warm" if window["warm"] else "slowest"
+        fact = f"{title} is the {which} of {len(windows)} iterations"
+        notes.append(Note("one-of-many", fact, remedy="Choose with --query and --iteration"))
+    bounds = window_bounds(trace, window["window"])
+    model = Model(trace, mean_spans(trace, windows.filter(window=window["window"])))
+
+    def chart(chosen: Table | None = None) -> Iterator[Block]:
+        shown_spans = chosen.rows if chosen else window_spans(trace, window["window"])
+        if obstacle := trace.obstacle(CUDA_CALLS):
+            yield Chart(title, *bounds, shown_spans)
+            yield f"The critical path is not drawn: {obstacle}."
+        else:
+            yield Chart(title, *bounds, with_path(shown_spans, named_path(trace, model=model)))
+        if bounds.start >= 1000:
+            yield f"Times count from the chart's start, which is {bounds.start / 1e9:.6f}s for --time."
+
+    if selection.path:
+        path = named_path(trace, model=model)
+        hidden = ["start_ns"] if len(trace.processes) > 1 else ["start_ns", "process"]
+        since_start = computed_cell("Start", lambda row: row["start_ns"] - bounds.start, "ns", "start_ns")
+        shown: list[str | Cell] = [since_start, *(key for key in PATH_KEYS if path[key].count() and key not in hidden)]
+        table = Table(path, ("start_ns",), shown=shown, matched=len(path))
+        if display.sort is not None:
+            table = arranged(table._replace(default_limit=STEPS_SHOWN), display)
+        elif display.limit is not None:
+            table = longest_steps(table, display.limit)
+        else:
+            table = table._replace(digest=longest_steps(table, STEPS_SHOWN))
+        notes += path_notes(model)
+        return Document(table, itertools.chain(chart(), ["", table]), notes, about=about)
+    spans = window_spans(trace, window["window"])
+    for_drawing = [Column(key, key, "text", "") for key in ("group", "nests")]
+    table = arranged(Table(spans, ("lane", "process", "start_ns"), for_drawing), display)
+    if len(table.rows) < len(spans):
+        fact = f"--limit keeps {len(table.rows):,} of {len(spans):,} spans"
+        notes.append(Note("spans-cut", fact, "a chart's lanes show too little"))
+    data = table._replace(rows=table.rows.select(TIMELINE_KEYS), shown=())
+    return Document(data, chart(table), notes, about=about)
+
+
+# ---- sql
+
+
+def flat_column(column: pl.Series) -> pl.Series:
+    """A column of an SQL result in a type that every format can hold."""
+    if column.dtype.is_decimal() or column.dtype.is_float():
+        column = column.cast(pl.Float64)
+        return pl.select(pl.when(column.is_finite()).then(column).alias(column.name)).to_series()
+    if column.dtype.is_integer() or column.dtype in (pl.String, pl.Boolean):
+        return column
+    if column.dtype in (pl.Date, pl.Datetime):  # Python's own dates end with the year 9999
+        return column.cast(pl.String)
+
+    def as_text(value: object) -> str | None:
+        if isinstance(value, list | dict):
+            return json.dumps(value, default=str)
+        return None if value is None else str(value)
+
+    return pl.Series(column.name, map(as_text, column.to_list()), pl.String)
+
+
+def without_literals(statement: str) -> str:
+    """An SQL statement with its strings emptied and its comments dropped, so that what is left is names and words."""
+
+    def replacement(match: re.Match[str]) -> str:
+        text = match.group()
+        if text.startswith('"'):
+            return text  # a quoted name
+        return "''" if text.startswith("'") else " "
+
+    return re.sub(r"""(?s)"[^"]*"|'[^']*'|--[^\n]*|/\*.*?\*/""", replacement, statement)
+
+
+def sql_kinds(statement: str) -> list[Kind]:
+    """The tables that a statement may use. Only those are read."""
+    words = set(re.findall(r"\w+", without_literals(statement).lower()))
+    words |= {name.lower() for name in re.findall(r"(?i)\b(?:from|join)\s+'(\w+)'", statement)}
+    return [kind for name, kind in PUBLIC_KINDS.items() if name in words or "tables" in words]
+
+
+def sql_rows(trace: Trace, selection: Selection) -> pl.DataFrame:
+    tables = {kind.name: public_table(trace, kind, selection) for kind in sql_kinds(selection.statement)}
+    try:
+        rows = pl.SQLContext(tables).execute(selection.statement).collect()
+        return pl.DataFrame([flat_column(column) for column in rows])
+    except (pl.exceptions.PolarsError, pl.exceptions.PanicException, ValueError, OverflowError) as error:
+        cause, _, _ = first_line(error).partition("; valid columns")
+        raise CprError(f"the SQL failed ({cause}); `cpr sql --help` lists the tables and columns") from None
+
+
+def computed_names(statement: str) -> set[str]:
+    """The names that may stand for a computed column. Polars calls `count(duration_ns)` after its argument."""
+    statement = without_literals(statement)
+    statement = re.sub(r"(?is)(\((?:(?!select)[^()])*?)\bfrom\b", r"\1", statement)  # as in extract(year from x)
+    names = set()
+    for select_list in re.findall(r"(?is)\bselect\s+(?:distinct\s+)?(.*?)(?=\bfrom\b|\bselect\b|$)", statement):
+        for item in map(str.strip, select_list.split(",")):
+            is_plain_column = re.fullmatch(r'[\w."*]+', item)
+            if not is_plain_column:
+                alias_or_whole = re.sub(r"(?is).*\sas\s+(\S*[\w\"])$", r"\1", item)
+                names.update(re.findall(r"\w+", alias_or_whole))
+    return names
+
+
+def sql_column(key: str, dtype: pl.DataType, computed: set[str]) -> Column:
+    """How to show a column of an SQL result. Only one that comes straight from a table has a unit."""
+    if not dtype.is_numeric():
+        return Column(key, key, "bool" if dtype == pl.Boolean else "text", "")
+    if key in computed or not any(key in kind.public.split() for kind in PUBLIC_KINDS.values()):
+        return Column(key, key, "number", "")
+    known = COLUMNS | {column.key: column for column in COPY_COLUMNS}
+    return Column(key, key, known[key].unit, "")
+
+
+def sql_table_notes(trace: Trace, selection: Selection) -> Iterator[Note]:
+    """The caveats of the tables that a statement uses."""
+    kinds = sql_kinds(selection.statement)
+    if READS in kinds:
+        yield from byte_notes(trace, selection)
+    if any(kind.anchor for kind in kinds):
+        yield from gpu_notes(trace, selection, "its tables are empty")
+    if ALLOCATIONS in kinds and not trace.recorded(ALLOCATIONS):
+        remedy = "Record with `nsys profile --cuda-memory-usage=true`"
+        yield Note("no-allocations", "No allocations were recorded", remedy=remedy)
+
+
+def sql_view(trace: Trace, selection: Selection, display: Display) -> Document:
+    rows = sql_rows(trace, selection)
+    computed = computed_names(selection.statement)
+    custom = [sql_column(key, dtype, computed) for key, dtype in rows.schema.items()]
+    return listing(Table(rows, (), custom, default_limit=100), display)
+
+
+# ---- info and clean
+
+INFO_KEYS = keys_of("section name value")
+
+
+class Fact(NamedTuple):
+    section: str
+    name: str
+    value: object
+    unit: str = "text"  # to show it in
+
+
+def without_unit(name: str, unit: str) -> str:
+    """A key in words, less the unit that its value is shown with: `kernel_time_ns` is `kernel time`."""
+    return name.removesuffix(f"_{unit}").replace("_", " ") if name.endswith(f"_{unit}") else name
+
+
+def sectioned_list(rows: pl.DataFrame, name: Callable[[Row], str], value: Callable[[Row], str]) -> Table:
+    """Rows with the INFO_KEYS, as a list of names and values under the heading of each section."""
+    shown = [computed_cell("", name), computed_cell("", value, key="value")]
+    table = Table(rows, ("section", "name"), shown=shown)
+    return table._replace(heading=lambda row: row["section"], margin=lambda _: Margin("  "))
+
+
+def fact_table(facts: Sequence[Fact]) -> Table:
+    units = {(fact.section, fact.name): fact.unit for fact in facts}
+    return sectioned_list(
+        frame_of((fact._asdict() | {"value": mixed(fact.value)} for fact in facts), INFO_KEYS),
+        name=lambda row: without_unit(row["name"], units[row["section"], row["name"]]),
+        value=lambda row: human(unmixed(row["value"]), units[row["section"], row["name"]]),
+    )
+
+
+def report_facts(trace: Trace) -> Iterator[Fact]:
+    yield Fact("run", "duration_ns", trace.bounds.duration, "ns")
+    for report in trace.reports:
+        yield Fact("exporter", report.name, report.facts.exporter)
+    for report in trace.reports:
+        origin = f" in {report.name}" if len(trace.reports) > 1 else ""
+        for process in report.facts.processes:
+            number_in_run = report.process_numbers[process.number]
+            yield Fact("processes", str(number_in_run), f"{process.command or 'unnamed'}{origin}")
+    for number, gpu in trace.gpus.items():
+        yield Fact("gpus", str(number), gpu.name)
+    for name, count in sorted(trace.domains.items()):
+        yield Fact("domains", name, count, "count")
+
+
+def event_facts(trace: Trace, selection: Selection) -> Iterator[Fact]:
+    windows = trace.select(selection).drop_nulls("query")
+    for query, iterations in grouped(windows, ["query"], iterations=pl.col("iteration")).rows():
+        yield Fact("queries", f"query {query}", f"iterations {listed(iterations)}")
+    for name in trace.first_report.facts.counts:
+        was_recorded = any(facts.has_nvtx for facts in trace.facts) if name == "ranges" else trace.has_cuda
+        yield Fact("events", name, sum(facts.counts[name] for facts in trace.facts) if was_recorded else None, "count")
+    attributed = 100 * attributed_ns(trace) / trace.kernel_ns if trace.kernel_ns and not domain_trouble(trace) else None
+    yield Fact("attribution", "kernel_time_ns", trace.kernel_ns if trace.has_cuda else None, "ns")
+    yield Fact("attribution", "attributed_pct", attributed, "pct")
+    yield Fact("attribution", "ranges_outside_windows", stray_totals(trace)["count"].sum(), "count")
+
+
+def trouble_facts(trace: Trace) -> Iterator[Fact]:
+    """nsys's own warnings, each with the processes that it is about, and the ranges that were left open."""
+    pids: dict[str, list[int | None]] = defaultdict(list)
+    for facts in trace.facts:
+        for warning in facts.warnings:
+            pids[warning.text].append(warning.pid)
+    for number, text in enumerate(pids, 1):
+        processes = unique(filter(None, pids[text]))
+        yield Fact("nsys warnings", str(number), f"{text} (process {listed(processes)})" if processes else text)
+    left_open = Counter(trace.landmarks.filter("unclosed").sort("start").select("label", "process").rows())
+    for (label, process), count in itertools.islice(left_open.items(), 50):
+        yield Fact("open at the end", label, f"{counted(count, 'range')} in process {process}")
+
+
+def info_view(trace: Trace, selection: Selection, display: Display) -> Document:
+    notes = []
+    if any(facts.has_callbacks for facts in trace.facts):
+        notes.append(Note("callbacks", "kvikio's callback ranges are never read", "they are not counted"))
+    rows = [*report_facts(trace), *event_facts(trace, selection), *trouble_facts(trace)]
+    return listing(fact_table(rows), display, notes)
+
+
+def clean_view(removed: Sequence[Row], _selection: Selection, display: Display) -> Document:
+    notes = [] if removed else [Note("no-cache", "There was no cache to remove")]
+    return listing(Table(frame_of(removed, ("path", "bytes")), ["path"]), display, notes)
+
+
+# ==== Runs ============================================================================================================
+
+# ---- Set-ups
+
+
+def comparable_settings(setups: Sequence[Setup]) -> list[dict[str, Value]]:
+    """Each set-up's settings under the same names.
+
+    What a record of only the set values leaves out is at its DEFAULT. Where one run has a setting as a whole, such as
+    `max_concurrent_io_tasks`, and another has its parts, the whole stands for each part. Where one run sets a setting
+    to its default value, the runs that left it alone get that value too.
+    """
+    set_somewhere: dict[str, dict[str, Value]] = defaultdict(dict)
+    for setup in setups:
+        for record, names in setup.set_in.items():
+            set_somewhere[record] |= dict.fromkeys(names, DEFAULT)
+    recorded = unique(item for setup in setups for item in setup.settings.items())
+    wholes = {name: name.partition(".")[0] for name, _ in recorded if "." in name}
+    wholes = {part: whole for part, whole in wholes.items() if whole not in SWITCHES}
+    with_values = {(name, value) for name, value in recorded if name in SETTINGS and value != DEFAULT}
+    comparable = []
+    for setup in setups:
+        settings = dict(setup.settings)
+        for record in setup.set_in:
+            settings |= {name: DEFAULT for name in set_somewhere[record] if name not in settings}
+        for part, whole in wholes.items():
+            if whole in setup.settings:
+                settings[part] = setup.settings[whole]
+        for whole in wholes.values():
+            settings.pop(whole, None)
+        left_alone = [name for name, value in settings.items() if value == DEFAULT and name in SETTINGS]
+        defaults = {name: setup.default(name) for name in left_alone if setup.is_default_known(name)}
+        comparable.append(settings | dict(defaults.items() & with_values))
+    return comparable
+
+
+def comparable_versions(setups: Sequence[Setup]) -> list[dict[str, Value]]:
+    """Each set-up's library versions. Where one version was built from several commits, the commit stands for it."""
+    comparable: list[dict[str, Value]] = [dict(setup.versions) for setup in setups]
+    for library in unique(library for setup in setups for library in setup.commits):
+        builds = {(setup.versions.get(library), setup.commits[library]) for setup in setups if library in setup.commits}
+        commits_by_version = Counter(version for version, _ in builds)
+        for setup, versions in zip(setups, comparable, strict=True):
+            if library in setup.commits and commits_by_version[setup.versions.get(library)] > 1:
+                versions[library] = setup.commits[library]
+    return comparable
+
+
+def flat_setups(setups: Sequence[Setup]) -> list[dict[str, Value]]:
+    """Each set-up as one list of names and values, in a form in which they can be compared."""
+    parts = zip(setups, comparable_versions(setups), comparable_settings(setups), strict=True)
+    return [{**setup.work, **setup.platform, **versions, **settings} for setup, versions, settings in parts]
+
+
+def varying_names(flat: Sequence[Mapping[str, Value]]) -> list[str]:
+    """The names that have several values among some flat set-ups. What a run did not record is no value."""
+    values: dict[str, set[Value]] = defaultdict(set)
+    for name, value in unique(item for setup in flat for item in setup.items()):
+        values[name].add(value)
+    return [name for name, distinct in values.items() if len(distinct) > 1]
+
+
+class Difference(NamedTuple):
+    name: str
+    base: Value
+    new: Value
+
+    def __str__(self) -> str:
+        return f"{self.name} {value_text(self.base)} -> {value_text(self.new)}"
+
+
+def setup_differences(base: Setup, new: Setup) -> list[Difference]:
+    """What differs between two set-ups: the work first, then the platform, the libraries and the settings."""
+    if base == new:
+        return []
+    before, after = flat_setups([base, new])
+    return [Difference(name, before[name], after[name]) for name in varying_names([before, after])]
+
+
+def work_differences(base: Setup, new: Setup) -> list[Difference]:
+    return [Difference(name, base.work[name], new.work[name]) for name in varying_names([base.work, new.work])]
+
+
+# ---- Runs, from reports or results files
+
+
+def mean_spill(records: Iterable[Record]) -> int | None:
+    """What one of some iterations spills, as a mean, if all of them say."""
+    sizes = [record.spilled_bytes for record in records]
+    return round(sum(filter(None, sizes)) / len(sizes)) if sizes and None not in sizes else None
+
+
+class Run(NamedTuple):
+    """A run as `compare`, `trend` and `sweep` see it. It has either a `trace`, or is `logged` in a results file."""
+
+    name: str
+    argument: str | None  # what names it on a command line; None if nothing does
+    identity: frozenset[str]  # of its reports or lines. A copy has the same.
+    started: int | None  # UTC, in ns
+    ended: int | None
+    setup: Setup
+    iterations: dict[Query, list[Record]]  # in order. A query that failed before its first has none.
+    samples: dict[Query, list[Record]]  # those that it is judged by, for the queries that have any
+    failed: dict[Query, str | None]  # with the class of the exception, if that is known
+    trace: Trace | None = None
+    logged: RunInFile | None = None
+    host_times: Mapping[Query, Mapping[str, int]] = {}  # of each operator in a sample, once the trace is dropped
+    descriptions: Mapping[Query, str] = {}  # of a script's queries
+    run_once: frozenset[Query] = frozenset()  # those whose samples are first iterations, as a script has no others
+    exception: Mapping[Query, str] = {}  # as in `script_exception`
+    script: ScriptRun | None = None
+    notes: Sequence[Note] = ()  # what its reports cannot show
+    outside_ns: float | None = None  # the time of one recording that is in no iteration and not between collects
+
+    @property
+    def title(self) -> str:
+        """Its name, and its date if it has one."""
+        if self.started is None:
+            return self.name
+        return f"{self.name} ({datetime.fromtimestamp(self.started // 10**9, UTC):%Y-%m-%d})"
+
+    def times(self, query: Query) -> list[int]:
+        """The durations of a query's samples."""
+        return [record.duration_ns for record in self.samples.get(query, ()) if record.duration_ns]
+
+    def level(self, query: Query) -> float:
+        return log_median(self.times(query))
+
+    def totals(self, queries: Sequence[Query]) -> Sequence[float]:
+        """Its samples in a sweep: a time for each recording, or else the sum of some queries' warm medians."""
+        if self.script:
+            return self.script.totals
+        if not queries or not self.samples.keys() >= set(queries):
+            return []
+        if queries == [None]:
+            return self.times(None)
+        return [math.fsum(warm_median(self.times(query)) for query in queries)]
+
+    def spills(self, queries: Sequence[Query]) -> list[int | None]:
+        """What each part of one pass spills: each of some queries, or each of a script's collects."""
+        if not self.script:
+            return [mean_spill(self.samples[query]) for query in queries]
+        sizes = [record.spilled_bytes for records in self.iterations.values() for record in records]
+        return [size and size // len(self.script.totals) for size in sizes]
+
+    def failed_if_raised(self, base: Run) -> Run:
+        """The run, where a script's exception is a failure. One that the base prints too may be caught and harmless."""
+        if set(self.exception.values()) <= set(base.exception.values()):
+            return self
+        return self._replace(failed={**self.failed, **self.exception})
+
+    def joined_with(self, later: Run) -> Run:
+        """This run and one of other queries, as one run."""
+        logged = None
+        if self.logged and later.logged and self.logged.file is later.logged.file:
+            logged = self.logged._replace(lines=self.logged.lines + later.logged.lines)
+        return self._replace(
+            identity=self.identity | later.identity,
+            ended=later.ended,
+            iterations=self.iterations | later.iterations,
+            samples=self.samples | later.samples,
+            failed=self.failed | later.failed,
+            logged=logged,
+            host_times={**self.host_times, **later.host_times},
+        )
+
+
+HOURS_APART = 2 * 3600 * 10**9  # lines with this much time between them are of different runs
+
+
+def follows_on(earlier: Run, later: Run) -> bool:
+    """Whether two parts of a results file have one set-up, and no hours between them."""
+    is_soon_after = earlier.ended is None or later.started is None or abs(later.started - earlier.ended) < HOURS_APART
+    return is_soon_after and earlier.setup == later.setup
+
+
+def with_parts_joined(parts: Iterable[Run], *, only_neighbours: bool) -> list[Run]:
+    """Runs, from parts that may each have only some of the queries. A part joins one with which it shares no query.
+
+    In a results file that is the part before it, if it `follows_on`. In one set-up of a sweep it is any earlier part,
+    since a script may try every set-up on one query before it turns to the next.
+    """
+    runs: list[Run] = []
+    for part in parts:
+        places = range(len(runs))[-1:] if only_neighbours else range(len(runs))
+        for place in places:
+            earlier = runs[place]
+            are_apart = earlier.iterations and part.iterations and earlier.iterations.keys().isdisjoint(part.iterations)
+            if are_apart and not (earlier.script or part.script) and (not only_neighbours or follows_on(earlier, part)):
+                whole = earlier.joined_with(part)
+                runs[place] = whole if only_neighbours else whole._replace(argument=None)
+                break
+        else:
+            runs.append(part)
+    return runs
+
+
+def time_outside(trace: Trace) -> float:
+    """How long a recording has no iteration. For a script that is before its first collect and after its last."""
+    if trace.windows.stretch:
+        return 0
+    recorded_ns = covered_ns(trace.recordings) + trace.bounds.start  # with no clock, it starts at its first event
+    if trace.is_whole_capture:
+        return (recorded_ns - sum(times_without_startup(trace))) / len(trace.recordings)
+    if trace.has_collects:
+        return recorded_ns / len(trace.recordings) - statistics.fmean(script_run(trace, Selection()).totals or [0])
+    return recorded_ns - covered_ns(trace.windows.distinct)
+
+
+def recording_notes(trace: Trace, selection: Selection) -> Iterator[Note]:
+    yield from run_notes(trace)
+    for caveat in (clipping_notes, missing_work_notes, window_doubts):
+        yield from caveat(trace, selection)
+    if len(cut_short := trace.select(selection).filter("unclosed")):
+        yield Note("cut-short", f"{windows_text(trace, cut_short)} was cut short", "it is ignored")
+    if trace.is_whole_capture:
+        effect = "a time runs from the first operator or GPU work to the last, without start-up and shut-down"
+        yield Note("no-windows", "There are no `Query N - Iteration M` ranges", effect, "--window chooses others")
+
+
+def run_of_trace(trace: Trace, selection: Selection, name: str, argument: str | None = None) -> Run:
+    failed: dict[Query, str | None] = dict.fromkeys(failure.query for failure in trace.failures)
+    windows = trace.select(Selection(warmup=selection.warmup))
+    windows = attach(windows, window_spills(trace), ["window"]).with_columns(
+        duration_ns=pl.when("sound", ~in_windows(trace.on_cpu)).then("duration_ns"),
+        spilled_bytes=pl.when(~in_windows(trace.outside_recording)).then("spilled_bytes"),
+    )
+    if trace.is_whole_capture:
+        times = times_without_startup(trace) if windows["duration_ns"].item() else [0]
+        windows = windows[[0] * len(times)].with_columns(duration_ns=pl.Series(times))
+    takes_cold = not selection.warm and (trace.has_collects or not trace.windows)
+    finished = trace.windows.occurrences.filter(unclosed=False)
+    by_rank = dict(finished.group_by("window").agg("duration_ns").rows())
+    iterations: dict[Query, list[Record]] = {query: [] for query in failed}
+    samples: dict[Query, list[Record]] = {}
+    for row in windows.to_dicts():
+        record = Record(*(row[key] for key in (*WINDOW, "duration_ns", "spilled_bytes")))
+        record = record._replace(rank_durations=by_rank.get(row["window"], ()))
+        iterations.setdefault(record.query, []).append(record)
+        if row["measured" if takes_cold else "warm"] and record.duration_ns:
+            samples.setdefault(record.query, []).append(record)
+    identity = frozenset(report.facts.session or report.capture.export_fingerprint for report in trace.reports)
+    started = min((facts.utc_ns for facts in trace.facts if facts.utc_ns is not None), default=None)
+    ended = None if started is None else started + trace.bounds.end
+    run = Run(name, argument, identity, started, ended, setup_of(trace), iterations, samples, failed, trace=trace)
+    descriptions = dict(windows.drop_nulls("description").select("query", "description").rows())
+    run_once = frozenset(samples.keys() - set(windows.filter("warm")["query"]))
+    return run._replace(
+        descriptions=descriptions,
+        run_once=run_once,
+        exception=script_exception(trace),
+        script=script_run(trace, selection._replace(iteration=())) if trace.has_collects else None,
+        outside_ns=time_outside(trace),
+        notes=list(recording_notes(trace, selection._replace(warm=False))),
+    )
+
+
+def run_of_line(file: ResultsFile, line: LoggedLine, selection: Selection, file_name: str) -> Run:
+    iterations: dict[Query, list[Record]] = {record.query: [] for record in line.records}
+    samples: dict[Query, list[Record]] = {}
+    failed: dict[Query, str | None] = {}
+    for record in sorted(line.records, key=lambda record: record.iteration or 0):
+        if record.duration_ns is None:
+            failed[record.query] = failed.get(record.query) or record.exception
+        if is_warm(bool(record.duration_ns), len(iterations[record.query]), selection.warmup):
+            samples.setdefault(record.query, []).append(record)
+        if (record.iteration or 0) >= 0:
+            iterations[record.query].append(record)
+    working_time = sum(record.duration_ns or 0 for record in line.records)
+    return Run(
+        name=f"{file_name}:{line.number}",
+        argument=f"{file.path}:{line.number}" if file.piped is None else None,
+        identity=frozenset([line.identity]),
+        started=line.started,
+        ended=None if line.started is None else line.started + working_time,
+        setup=line.setup,
+        iterations=iterations,
+        samples=samples,
+        failed=failed,
+        logged=RunInFile(file, [line]),
+    )
+
+
+def logged_runs(file: ResultsFile, selection: Selection, file_name: str) -> list[Run]:
+    """Every run of a results file, in its order."""
+    parts = (run_of_line(file, line, selection, file_name) for line in file.lines)
+    return with_parts_joined(parts, only_neighbours=True)
+
+
+def runs_on_line(runs: Sequence[Run], file: ResultsFile, number: int | None) -> list[Run]:
+    """Of a file's runs, the one that a line belongs to, or all of them for no line."""
+    chosen = [run for run in runs if number is None or (run.logged and number in run.logged.numbers)]
+    if not chosen:
+        raise CprError(f"{file.path} has no run on line {number}; choose a line from 1 to {file.lines[-1].number}")
+    return chosen
+
+
+class QueryNumbers:
+    """Gives the queries of several runs of a script the same numbers: those of the first run, and then new ones.
+
+    Queries are matched by their description. That only explains a change, as a script is judged by its whole time.
+    """
+
+    def __init__(self, tell: Tell) -> None:
+        self.tell = tell
+        self.numbers: dict[str, Query] = {}  # by description
+        self.taken: set[Query] = set()
+
+    def renumber(self, trace: Trace) -> None:
+        if not trace.has_collects:
+            return
+        collects = trace.windows.occurrences
+        numbered = dict(collects.filter("is_numbered").select("description", "query").rows())
+        if not self.taken:
+            self.numbers = numbered
+        self.taken |= {*self.numbers.values(), *collects.filter(is_numbered=False)["query"]}
+        free_numbers = (number for number in map(str, itertools.count(1)) if number not in self.taken)
+        for description in numbered:
+            if description not in self.numbers:
+                self.numbers[description] = next(free_numbers)
+        new_numbers = {query: self.numbers[description] for description, query in numbered.items()}
+        if moved := [f"{query} is {number}" for query, number in new_numbers.items() if number != query]:
+            fact = f"Queries have the first run's numbers. Of {trace.name}'s own, {listed(moved, 3)} here"
+            self.tell(Note("renumbered", fact))
+        trace.windows = trace.windows.renamed(new_numbers)
+
+
+# ---- Which runs are the same
+
+CLOCK_SLACK_NS = 500_000  # by which the runner's clock and nsys's may disagree on a duration
+CLOCK_SLACK_SHARE = 0.0001  # and by this share of it besides
+
+
+def clock_error(report: Run, logged: Run) -> float | None:
+    """How far a logged run's durations are from a report's. None unless nearly all of them agree."""
+    errors = []
+    compared = 0
+    for query, records in report.iterations.items():
+        logged_times = {record.iteration: record.duration_ns for record in logged.iterations.get(query, ())}
+        for record in records:
+            logged_time = logged_times.get(record.iteration, 0)
+            if logged_time is None or not record.rank_durations:
+                continue  # an iteration that failed or was cut short has no duration to compare
+            compared += 1
+            error = min(abs(time - logged_time) for time in record.rank_durations)
+            if logged_time and error <= CLOCK_SLACK_NS + CLOCK_SLACK_SHARE * logged_time:
+                errors.append(error)
+    return statistics.median(errors) if errors and len(errors) >= 0.75 * compared else None
+
+
+def logged_run_of(report: Run, candidates: Iterable[Run]) -> Run | None:
+    """The logged run that a report is a recording of: the one whose durations are nearest, if any agree."""
+    errors = [(error, run) for run in candidates if (error := clock_error(report, run)) is not None]
+    _, run = min(errors, key=lambda pair: pair[0], default=(0, None))
+    return run
+
+
+def is_same_recording(one: Run, other: Run) -> bool:
+    """Whether two runs are copies, at least in part, or are a report and its own lines of a results file."""
+    if bool(one.logged) == bool(other.logged):
+        return not one.identity.isdisjoint(other.identity)
+    report, logged = (other, one) if one.logged else (one, other)
+    if report.started and report.ended and logged.started and not report.started <= logged.started <= report.ended:
+        return False  # short queries can agree by chance
+    return logged_run_of(report, [logged]) is not None
+
+
+@remembered
+def own_lines(trace: Trace, *, file: ResultsFile, number: int | None) -> pl.DataFrame:
+    """Each `LoggedLine` of the report's own run, as JSON. That run is sought on one line, or in the whole file."""
+    candidates = runs_on_line(logged_runs(file, Selection(), ""), file, number)
+    run = logged_run_of(run_of_trace(trace, Selection(), trace.name), candidates)
+    if run is None or run.logged is None:
+        remedy = "drop --window" if trace.rules.window else "give the results file of that very run"
+        raise CprError(f"no run in {file.path} is that of {trace.name}, as their durations differ; {remedy}")
+    return pl.DataFrame({"line": [json.dumps(line) for line in run.logged.lines]})
+
+
+# ---- Many runs
+
+
+def without_trace(run: Run, selection: Selection) -> Run:
+    """A run with its `host_times` in place of its trace, which bounds the memory that many runs take."""
+    if run.trace is None:
+        return run
+    host_times: dict[Query, dict[str, int]] = defaultdict(dict)
+    for row in recorded_costs(run.trace, selection, ["operator"]).means(["operator"]).to_dicts():
+        host_times[row["query"]][row["operator"]] = row["ns"]
+    return run._replace(trace=None, host_times=dict(host_times))
+
+
+def distinct_runs(runs: Iterable[Run], selection: Selection, tell: Tell) -> list[Run]:
+    """The runs, each `without_trace`, and in order of their start if all have one.
+
+    A dated run that is there already is left out. If a logged run is there as a report, that report gets its set-up.
+    """
+    kept: list[Run] = []
+    repeats = []
+    seen = set()
+    for run in runs:
+        if run.started is not None and run.identity in seen:
+            repeats.append(run)
+        else:
+            kept.append(without_trace(run, selection))
+            seen.add(run.identity)
+    logged = [run for run in kept if run.logged]
+    for place, report in enumerate(kept):
+        same_queries = (run for run in logged if run.iterations.keys() == report.iterations.keys())
+        if not report.logged and (same_run := logged_run_of(report, same_queries)):
+            kept[place] = report._replace(setup=same_run.setup)
+            repeats.append(same_run)
+    if repeats:
+        fact = f"Left out: {listed((run.name for run in repeats), 3)}, as a run that is given twice counts once"
+        tell(Note("repeated-run", fact))
+    kept = [run for run in kept if not any(run is repeat for repeat in repeats)]
+    if all(run.started is not None for run in kept):
+        kept.sort(key=lambda run: run.started or 0)
+    return kept
+
+
+class SameWork(NamedTuple):
+    """Runs that did the same work, in order, and all that they record of that work."""
+
+    work: dict[str, Value]
+    runs: list[Run]
+
+
+def by_work(runs: Iterable[Run]) -> list[SameWork]:
+    """The runs in groups that did the same work, the one with the latest run last.
+
+    A run that records too little to choose between groups joins the one that was used last.
+    """
+    groups: list[SameWork] = []
+    for run in runs:
+        work = run.setup.work
+        fitting = (at for at in reversed(range(len(groups))) if not varying_names([groups[at].work, work]))
+        place = next(fitting, None)
+        group = SameWork({}, []) if place is None else groups.pop(place)
+        group.work.update(work)
+        group.runs.append(run)
+        groups.append(group)
+    return groups
+
+
+def queries_in(runs: Iterable[Run]) -> list[Query]:
+    return sorted({query for run in runs for query in run.iterations}, key=query_order)
+
+
+def shared_notes(runs: Sequence[Run], titles: Sequence[str], selection: Selection) -> Iterator[Note]:
+    """What `compare`, `trend` and `sweep` say of their runs. A note that several runs have is given once."""
+    titles_by_note = defaultdict(list)
+    for run, title in zip(runs, titles, strict=True):
+        failure = Note("failed", f"Iterations of {queries_text(run.failed)} failed", "they count in no time")
+        for note in [failure] if run.logged and run.failed else run.notes:
+            titles_by_note[note].append(title)
+    yield from (note._replace(run=listed(its_titles, 3)) for note, its_titles in titles_by_note.items())
+    yield from unmatched_notes("query", selection.query, queries_in(runs))
+    platforms = [run.setup.platform for run in runs]
+    if names := [name for name in varying_names(platforms) if name.startswith("gpu")]:
+        gpus = unique(f"{name} {platform[name]}" for name in names for platform in platforms if name in platform)
+        yield Note("other-gpus", f"The GPUs differ ({listed(gpus)})", "they could explain a change")
+    collects = {run.script.collects: title for run, title in zip(runs, titles, strict=True) if run.script}
+    if len(collects) > 1:
+        counts = listed(f"{number_text(count)} in {title}" for count, title in collects.items())
+        yield Note("other-collects", f"The number of collects differs: {counts}")
+
+
+# ---- compare: the verdicts, and what explains them
+
+MOVED_KEYS = keys_of("base_ns new_ns change_ns change_pct base_count new_count status")
+WALL_KEYS = keys_of("base_wall_ns new_wall_ns wall_change_pct")
+COST_MEASURES = (sum_of("ns"), sum_of("count"), sum_of("wall_ns"))
+COMPARE_KEYS = keys_of(
+    "query base_ns new_ns change_pct low_pct high_pct base_n new_n verdict top_operator base_spikes new_spikes "
+    "base_spilled_bytes new_spilled_bytes strategy_change description"
+)
+MOVED_VERDICTS = ("slower", "faster", "unclear")
+GATE_SLOWER = 3  # exit statuses
+GATE_UNKNOWN = 4
+
+
+def judge_runs(base: Run, new: Run, selection: Selection, drift: float) -> dict[Query, Judgement]:
+    """The selected queries' judgements, in order. The whole suite is judged, so that `--query` changes no verdict."""
+    base_times, new_times = ({query: run.times(query) for query in run.iterations} for run in (base, new))
+    judgements = judge(base_times, new_times, selection.threshold, drift, SCRIPT_ALPHA if new.script else ALPHA)
+    judgements |= {query: Judgement("failed") for query in new.failed}
+    if not judgements:
+        raise CprError(f"{base.name} and {new.name} hold no query; give runs that finished")
+    chosen = picked(selection.query, judgements)
+    if not chosen:
+        choices = listed(sorted(judgements.keys() - {None}, key=query_order), 30)
+        remedy = f"choose --query from {choices}" if choices else "drop --query"
+        raise CprError(f"neither run has query {','.join(selection.query)}; {remedy}, or see --window")
+    return {query: judgements[query] for query in sorted(chosen, key=query_order)}
+
+
+class Costs(NamedTuple):
+    """What a run's operators, kernels or causes cost in each of its samples. In both frames, a query is text."""
+
+    rows: pl.DataFrame  # `window query`, the dimensions, and `ns count wall_ns`
+    windows: pl.DataFrame  # `window query warm`
+
+    def means(self, by: Sequence[str]) -> pl.DataFrame:
+        """The rows as means over each query's samples."""
+        means = query_means(self.rows, self.windows, by, COST_MEASURES)
+        return means.with_columns(rounded(pl.col("ns", "wall_ns")))
+
+    def warm_wall_times(self) -> dict[tuple[Query, str], list[int]]:
+        """For each query and operator, its wall time in each warm iteration."""
+        is_sample = in_windows(self.windows.filter("warm")) & (pl.col("wall_ns") > 0)
+        times = self.rows.group_by("query", "operator").agg(pl.col("wall_ns").filter(is_sample))
+        return {(query, operator): walls for query, operator, walls in times.rows()}
+
+
+def active_causes(trace: Trace, windows: pl.DataFrame, by: Sequence[str]) -> pl.DataFrame:
+    """How long each `cause`, or each cause in an `operator`, is active in each of some windows: `ns`."""
+    if not len(windows):
+        return trace.windows.named(windows.select("window", cause=pl.lit(""), operator=pl.lit(""), ns=0))
+    spans = mean_spans(trace, windows)
+    rows = cause_times(trace, model=Model(trace, spans)).filter(by_operator="operator" in by).drop_nulls("active_ns")
+    rows = rows.join(spans.select("span", "window", "weight"), on="span")
+    recordings = len(spans) / len(windows)
+    return trace.windows.named(rows.select("window", "cause", "operator", ns=pl.col("active_ns") / recordings))
+
+
+def recorded_costs(trace: Trace, selection: Selection, by: Sequence[str]) -> Costs:
+    """The `Costs` of all of a report's queries. `ns` is a kernel's device time, a cause's time, or else host time."""
+    selection = selection._replace(query=())
+    windows = recorded_windows(trace, measured_windows(trace, selection), on_gpu="kernel" in by or "cause" in by)
+    if "cause" in by:
+        rows = active_causes(trace, windows, by).with_columns(count=unknown_integer(), wall_ns=unknown_integer())
+    elif "kernel" in by:
+        rows = trace.windows.named(kernel_sums(trace, selection, by))
+        rows = rows.with_columns(ns="device_time_ns", wall_ns=unknown_integer())
+    else:
+        rows = without_totals(trace.totals).with_columns(ns="host_time_ns", wall_ns="wall_time_ns")
+    return Costs(rows.cast({"query": pl.String}), windows.cast({"query": pl.String}))
+
+
+def logged_operators(traces: Traces) -> pl.DataFrame:
+    """The `evaluations`, and the tasks of hybrid scans, which log nothing else."""
+    hybrid = traces.io_tasks.join(traces.evaluations, on=[*WINDOW, "pid", "node"], how="anti")
+    hybrid = hybrid.drop("wait_ns").with_columns(label=pl.lit(HYBRID_SCAN_LABEL))
+    return pl.concat([traces.evaluations, hybrid], how="diagonal")
+
+
+def logged_costs(run: Run, traces: Traces) -> Costs:
+    """The operators' `Costs`, from a run's traces. The ranks' clocks differ, so wall time is the longest rank's."""
+    names = [(record.query, record.iteration, True) for records in run.samples.values() for record in records]
+    windows = pl.DataFrame(names, {"query": pl.String, "iteration": pl.Int64, "warm": pl.Boolean}, orient="row")
+    operators = logged_operators(traces).with_columns(operator="label", duration_ns=length())
+    windows = windows.join(operators, on=WINDOW, how="semi").with_row_index("window")
+    keys = ["window", "query", "operator"]
+    by_rank = summed(operators.join(windows, on=WINDOW).sort("start"), [*keys, "pid"], [COUNT, HOST_TIME, WALL_TIME])
+    measures = [sum_of("count"), Measure("ns", "sum", (HOST_TIME.key,)), Measure("wall_ns", "max", (WALL_TIME.key,))]
+    return Costs(summed(by_rank, keys, measures), windows)
+
+
+def cost_changes(base: Costs, new: Costs, by: Sequence[str]) -> pl.DataFrame:
+    """The MOVED_KEYS and WALL_KEYS of each `query` and row of `by`, the largest change first.
+
+    Only the queries that both runs have samples of are there.
+    """
+
+    def side(costs: Costs, name: str) -> pl.DataFrame:
+        return costs.means(by).rename({key: f"{name}_{key}" for key in measure_keys(*COST_MEASURES)})
+
+    def change(key: str) -> pl.Expr:
+        before = pl.col(f"base_{key}")
+        return pl.when(before > 0).then(percent(pl.col(f"new_{key}") - before, before))
+
+    rows = side(base, "base").join(side(new, "new"), on=["query", *by], how="full", coalesce=True, nulls_equal=True)
+    for costs in (base, new):
+        rows = rows.join(costs.windows, on="query", how="semi", nulls_equal=True)
+    status = label_of({"appeared": pl.col("base_ns").is_null(), "vanished": pl.col("new_ns").is_null()}).cast(pl.String)
+    rows = rows.with_columns(query_column(rows["query"]), pl.col("^(base|new)_.*$").fill_null(0), status=status)
+    moved = pl.col("new_ns") - pl.col("base_ns")
+    rows = rows.with_columns(change_ns=moved, change_pct=change("ns"), wall_change_pct=change("wall_ns"))
+    return rows.sort(-pl.col("change_ns").abs(), "query", *by, nulls_last=True)
+
+
+def join_strategies(traces: Traces) -> dict[tuple[Query, str], list[str]]:
+    """For each query and each of its joins, by the join's keys, the strategies that it chose in any iteration."""
+    strategies: dict[tuple[Query, str], set[str]] = defaultdict(set)
+    for query, iteration, node_id, decision in traces.actors.select(*WINDOW, "node", "decision").drop_nulls().rows():
+        node = traces.plans.get((query, iteration), {}).get(node_id)
+        if node and "Join" in node.type:
+            strategies[query, node.detail].add(decision)
+    return {join: sorted(decisions) for join, decisions in strategies.items()}
+
+
+def strategy_changes(base: Traces, new: Traces) -> dict[Query, list[str]]:
+    """For each query, a phrase for each join whose strategy differs between two runs."""
+    before = join_strategies(base)
+    changes = defaultdict(list)
+    for (query, keys), after in join_strategies(new).items():
+        if before.get((query, keys), after) != after:
+            changes[query].append(f"join on {keys}: {listed(before[query, keys])} -> {listed(after)}")
+    return dict(changes)
+
+
+class Side:
+    """One of the two runs of a comparison."""
+
+    def __init__(self, title: str, run: Run, selection: Selection) -> None:
+        self.title = title
+        self.run = run
+        self.selection = selection
+
+    @cached_property
+    def traces(self) -> Traces | None:
+        logged = self.run.logged
+        return logged.file.traces(logged.numbers) if logged and logged.has_traces else None
+
+    @cached_property
+    def bytes_read(self) -> dict[Query, float | None]:
+        """By a warm iteration of each query."""
+        if not (trace := self.run.trace):
+            return {}
+        reads = among(window_reads(trace), recorded_windows(trace, measured_windows(trace, self.selection)))
+        return dict(trace.windows.named(reads).group_by("query").agg(pl.mean("bytes_read")).rows())
+
+    @cached_property
+    def slowest_processes(self) -> dict[Query, tuple[int | None, float]]:
+        trace = self.run.trace
+        rows = slowest_processes(trace, measured_windows(trace, self.selection)).rows() if trace else []
+        return {query: (process, lag) for query, process, lag in rows}
+
+    def costs(self, by: Sequence[str]) -> Costs | None:
+        if self.run.trace:
+            return recorded_costs(self.run.trace, self.selection, by)
+        return logged_costs(self.run, self.traces) if self.traces else None
+
+    def figures(self, query: Query, kept: Sequence[float], *, with_cold: bool) -> Row:
+        """Its half of a row of `compare`. With no sample it may give the cold time, on which no verdict rests."""
+        times = self.run.times(query)
+        cold = [record for record in self.run.iterations.get(query, ()) if record.duration_ns and with_cold]
+        shown = kept or times or [record.duration_ns or 0 for record in cold]
+        prefix = self.title.lower()
+        return {
+            f"{prefix}_ns": geometric_mean(shown) if shown else None,
+            f"{prefix}_n": 0 if query in self.run.run_once and len(times) == 1 else len(times),
+            f"{prefix}_spikes": len(times) - len(kept) if kept else 0,
+            f"{prefix}_spilled_bytes": mean_spill(self.run.samples.get(query) or cold),
+        }
+
+
+class TwoRuns(NamedTuple):
+    """The runs that `compare` takes, and the others in their results files."""
+
+    base: Run
+    new: Run
+    base_choices: Sequence[Run] = ()  # all that BASE was chosen from
+    new_choices: Sequence[Run] = ()
+    earlier: Sequence[Run] = ()  # the runs before NEW in either file
+
+    def of_other_work(self) -> Iterator[TwoRuns]:
+        """If both files have several kinds of work, the last two runs of each kind that both have, other than NEW's."""
+        base_kinds = by_work(self.base_choices)
+        for kind in by_work(self.new_choices) if len(base_kinds) > 1 else ():
+            base = last_of_work(self.base_choices, kind.runs[-1])
+            if base and kind.runs[-1] is not self.new:
+                yield TwoRuns(base, kind.runs[-1], earlier=self.earlier)
+
+
+def last_of_work(runs: Sequence[Run], like: Run) -> Run | None:
+    """The last of some runs that did the same work as another."""
+    return next((run for run in reversed(runs) if not work_differences(run.setup, like.setup)), None)
+
+
+class Comparison:
+    """Two runs, their verdicts, and what moved in them."""
+
+    def __init__(self, runs: TwoRuns, selection: Selection) -> None:
+        base = runs.base
+        new = runs.new.failed_if_raised(base)
+        self.runs = runs
+        self.with_cold = not selection.warm
+        self.descriptions = {**new.descriptions, **base.descriptions}
+        self.selection = selection._replace(warm=False)  # it takes the warm iterations anyway, and must see the others
+        self.base = Side("BASE", base, self.selection)
+        self.new = Side("NEW", new, self.selection)
+        self.sides = (self.base, self.new)
+        self.history = [run for run in runs.earlier if run is not new and not work_differences(run.setup, new.setup)]
+        self.measured_drift = None
+        if selection.drift is None and len(self.history) >= 2 * SHORTEST_STRETCH:
+            self.measured_drift = measured_drift(self.history, queries_in(self.history))
+        assumed_drift = REMOTE_DRIFT if base.setup.is_remote or new.setup.is_remote else USUAL_DRIFT
+        if self.measured_drift is not None:
+            assumed_drift = max(self.measured_drift, USUAL_DRIFT)
+        self.drift = assumed_drift if selection.drift is None else selection.drift
+        self.judgements = judge_runs(base, new, self.selection, self.drift)
+        self.scripts = [run.script for run in (base, new) if run.script and run.script.totals]
+        self.is_script = len(self.scripts) == len(self.sides)
+        self.differences = setup_differences(base.setup, new.setup)
+        self.different_work = [] if selection.ignore_setup else work_differences(base.setup, new.setup)
+        self.traces = [run.trace for run in (base, new) if run.trace]
+
+    @cached_property
+    def whole(self) -> Judgement | None:
+        """The judgement on the script's whole time, or on the suite. A query that failed leaves neither."""
+        if self.queries_judged("failed"):
+            return None
+        if not self.is_script:
+            return judge_suite(self.judgements.values(), self.selection.threshold)
+        base, new = (script.totals for script in self.scripts)
+        return RunNoise.pooled([base, new], self.selection.drift).judge(base, new, self.selection.threshold)
+
+    @cached_property
+    def totals(self) -> Row:
+        """The `base_ns`, `new_ns` and `change_pct` of one pass: of the script, or of the queries in both runs."""
+        rows = [row for row in self.rows if row["change_pct"] is not None]
+        before, after = (sum(row[key] for row in rows) for key in ("base_ns", "new_ns"))
+        if self.is_script:
+            before, after = (geometric_mean(script.totals) for script in self.scripts)
+        return {"base_ns": before, "new_ns": after, "change_pct": 100 * (after / before - 1) if before else None}
+
+    @cached_property
+    def other_work(self) -> list[Comparison]:
+        """A comparison for each other kind of work in the two files that has a selected query."""
+        pairs = self.runs.of_other_work()
+        selected = [runs for runs in pairs if picked(self.selection.query, queries_in([runs.base, runs.new]))]
+        return [Comparison(runs, self.selection) for runs in selected]
+
+    def queries_judged(self, *verdicts: str) -> list[Query]:
+        return [query for query, judged in self.judgements.items() if judged.verdict in verdicts]
+
+    def can_break_down(self, by: Sequence[str]) -> bool:
+        """Whether the runs have what `--by` needs. Two reports do; two logged runs with traces do for operators."""
+        if len(self.traces) == len(self.sides):
+            return True
+        both_have_traces = all(side.run.logged and side.run.logged.has_traces for side in self.sides)
+        return both_have_traces and list(by) == ["operator"]
+
+    def obstacles(self, by: Sequence[str]) -> Iterator[Note]:
+        """A note for each reason why the runs cannot be compared by some dimensions: one did not record them."""
+        for side, other_side in itertools.permutations(self.sides):
+            trace = side.run.trace
+            other = other_side.run.trace
+            if not (trace and other):
+                continue
+            if not trace.has_cuda and ("kernel" in by or ("cause" in by and other.has_cuda)):
+                what = "kernels" if "kernel" in by else "causes"
+                yield Note("no-cuda", f"{side.title} has no CUDA activity", f"{what} cannot be compared")
+            elif "cause" in by and other.domains[GIL_DOMAIN] and not trace.domains[GIL_DOMAIN]:
+                fact = f"Only {side.title} was recorded without --trace=python-gil"
+                yield Note("no-gil-trace", fact, "causes cannot be compared")
+            elif "kernel" not in by and "cause" not in by and (trouble := domain_trouble(trace)):
+                yield trouble._replace(effect="operators cannot be compared")
+
+    def costs(self, by: Sequence[str]) -> list[Costs]:
+        """The `Costs` of the base and of the new run, or none if the two cannot be compared by these dimensions."""
+        if not self.can_break_down(by) or any(self.obstacles(by)):
+            return []
+        return [costs for side in self.sides if (costs := side.costs(by))]
+
+    def changes(self, by: Sequence[str]) -> pl.DataFrame:
+        """The `cost_changes` of the selected queries."""
+        if not (costs := self.costs(by)):
+            return frame_of([], ("query", *by, *MOVED_KEYS, *WALL_KEYS))
+        base, new = costs
+        rows = cost_changes(base, new, by)
+        if "operator" in by:
+            rows = of_operators(rows, self.selection.operator)
+        return rows.filter(pl.Series([query in self.judgements for query in rows["query"]], dtype=pl.Boolean))
+
+    def changes_by_query(self, key: str) -> dict[Query, list[Row]]:
+        return self.changes([key]).rows_by_key("query", named=True)
+
+    @cached_property
+    def operator_changes(self) -> dict[Query, list[Row]]:
+        return self.changes_by_query("operator")
+
+    @cached_property
+    def cause_changes(self) -> dict[Query, list[Row]]:
+        """For each query, the `cost_changes` of its causes. Only people see them, as they need the CUDA calls."""
+        return {} if any(trace.obstacle(CUDA_CALLS) for trace in self.traces) else self.changes_by_query("cause")
+
+    @cached_property
+    def strategy_changes(self) -> dict[Query, list[str]]:
+        if self.traces or not self.can_break_down(["operator"]) or not (self.base.traces and self.new.traces):
+            return {}
+        return strategy_changes(self.base.traces, self.new.traces)
+
+    @cached_property
+    def rows(self) -> list[Row]:
+        """A row with the COMPARE_KEYS for each query."""
+        rows = []
+        for query, judged in self.judgements.items():
+            row: Row = {"query": query, "verdict": judged.verdict, "description": self.descriptions.get(query)}
+            row |= self.base.figures(query, judged.base, with_cold=self.with_cold)
+            row |= self.new.figures(query, judged.new, with_cold=self.with_cold)
+            if judged.change is None and row["base_ns"] and row["new_ns"] and judged.verdict != "failed":
+                judged = judged._replace(change=math.log(row["new_ns"] / row["base_ns"]))
+            operators = moved_with(self.operator_changes.get(query, []), judged.change or 0)
+            row["top_operator"] = next((change["operator"] for change in operators), None)
+            row["strategy_change"] = "; ".join(self.strategy_changes.get(query, ())) or None
+            rows.append(dict.fromkeys(COMPARE_KEYS) | row | judged.interval())
+        return rows
+
+
+def moved_with(changes: Iterable[Row], direction: float) -> list[Row]:
+    """Of some `cost_changes`, those that go the same way as a query's change."""
+    return [change for change in changes if change["change_ns"] * direction > 0]
+
+
+def times_text(change: Row) -> str:
+    return from_to(change["base_ns"], change["new_ns"], "ns")
+
+
+def calls_text(change: Row) -> str:
+    return " -> ".join(unique(human(change[key], "number") for key in ("base_count", "new_count")))
+
+
+def operator_lines(changes: Sequence[Row]) -> Iterator[str]:
+    """A line for each of the few operators that moved most."""
+    largest = max((abs(change["change_ns"]) for change in changes), default=0)
+    for change in changes[:3]:
+        if largest and abs(change["change_ns"]) >= NEGLIGIBLE * largest:
+            how = change["status"] or human(change["change_pct"], "change")
+            line = f"{change['operator']}: {times_text(change)} of host time ({how})"
+            yield line if change["base_count"] == change["new_count"] else f"{line}, calls {calls_text(change)}"
+
+
+def strategy_and_spill_lines(comparison: Comparison, row: Row) -> list[str]:
+    """What a query now does differently, whether or not that moved its time."""
+    lines = list(comparison.strategy_changes.get(row["query"], ()))
+    before = row["base_spilled_bytes"]
+    after = row["new_spilled_bytes"]
+    if before is not None and after is not None and abs(after - before) > NEGLIGIBLE * before:
+        lines.append(f"{'spills' if before else 'new spills'}: {from_to(before, after, 'bytes')}")
+    return lines
+
+
+def explanation(comparison: Comparison, row: Row) -> list[str]:
+    """The lines under a query of `compare`."""
+    query = row["query"]
+    lines = strategy_and_spill_lines(comparison, row)
+    if row["description"]:
+        lines.insert(0, short_description(row["description"]))
+    if row["verdict"] not in MOVED_VERDICTS:
+        return lines
+    (_, lag_before), (process, lag) = (side.slowest_processes.get(query, (None, 1)) for side in comparison.sides)
+    if row["change_pct"] > 0 and lag / lag_before - 1 > row["change_pct"] / 100 / 2:
+        lags = f"{lag:.1f} times as long as the others, and the slowest in BASE {lag_before:.1f}"
+        lines.append(f"leading cause: {CAUSES['imbalance'].title}; process {process} works {lags}")
+    else:
+        for change in moved_with(comparison.cause_changes.get(query, []), row["change_pct"])[:1]:
+            lines.append(f"leading cause: {CAUSES[change['cause']].title}, {times_text(change)}")
+    operators = comparison.operator_changes.get(query, [])
+    lines += operator_lines(moved_with(operators, row["change_pct"]) or operators)
+    before, after = (side.bytes_read.get(query) for side in comparison.sides)
+    if before is not None and after is not None and abs(after - before) > 0.01 * before:
+        lines.append(f"bytes read: {from_to(before, after, 'bytes')}")
+    return lines
+
+
+# ---- compare: the gate
+# It passes only on evidence. Each condition here yields a doubt, as a `Note`, for each way in which it is not shown.
+
+
+def is_the_right_pair(comparison: Comparison) -> Iterator[Note]:
+    """NEW is another recording than BASE, did the same work, and is the latest. No kind of work is left out."""
+    runs = comparison.runs
+    if is_same_recording(runs.base, runs.new):
+        yield Note("same-recording", "BASE and NEW are the same recording, so record NEW again")
+    if work := listed(comparison.different_work):
+        yield Note("other-work", f"the runs did different work ({work}); --ignore-setup compares them anyway")
+    base_kinds = by_work(runs.base_choices)
+    for kind, title in zip(base_kinds, work_titles(base_kinds), strict=True):
+        if len(base_kinds) > 1 and not last_of_work(runs.new_choices, kind.runs[-1]):
+            yield Note("missing-work", f"NEW has no run with {title}, so run that, or name the runs as FILE:LINE")
+    judged = [runs.new, *(other.new.run for other in comparison.other_work)]
+    for run in runs.new_choices:
+        taken = last_of_work(judged, run) or runs.new
+        if run.started and taken.started and run.started > taken.started:
+            yield Note("not-latest", f"{run.title} is more recent than {taken.title}, so name the runs as FILE:LINE")
+            break
+    if any(unmatched_notes("query", comparison.selection.query, list(comparison.judgements))):
+        yield Note("unmatched", "--query names a query that neither run has, so correct it")
+
+
+def hides_no_time(comparison: Comparison) -> Iterator[Note]:
+    """Verdicts leave out spikes, warm-ups and the time in no iteration. None of these may hold much added time."""
+    base, new = (side.run for side in comparison.sides)
+    queries = [query for query in comparison.judgements if query in base.samples and query in new.samples]
+    warm = [query for query in queries if not comparison.is_script or query not in base.run_once | new.run_once]
+    before, after = ({query: statistics.fmean(run.times(query)) for query in warm} for run in (base, new))
+    remedy = "so see if that recurs"
+    if doubled := [query for query in warm if after[query] >= 2 * before[query]]:
+        yield Note("doubled", f"with spikes counted, {queries_text(doubled)} took twice as long, {remedy}")
+    elif sum(after.values()) > (1 + 3 * comparison.selection.threshold) * sum(before.values()):
+        times = from_to(sum(before.values()), sum(after.values()), "ns")
+        yield Note("sum-grew", f"with spikes counted, the warm iterations got slower ({times}), {remedy}")
+
+    def unjudged_ns(run: Run) -> float:
+        outside = 0 if base.outside_ns is None or new.outside_ns is None else run.outside_ns or 0
+        if comparison.is_script:
+            return outside
+        return outside + sum(iterations_ns(run, query) - sum(run.times(query)) for query in queries)
+
+    recording_ns = (base.outside_ns or 0) + sum(iterations_ns(base, query) for query in base.iterations)
+    if comparison.is_script:
+        recording_ns = (base.outside_ns or 0) + comparison.totals["base_ns"]
+    if unjudged_ns(new) - unjudged_ns(base) > recording_ns / 2:
+        times = from_to(unjudged_ns(base), unjudged_ns(new), "ns")
+        where = "before the first collect and after the last" if comparison.is_script else "outside the warm iterations"
+        yield Note("outside-grew", f"the time {where} grew ({times}), so find out why")
+
+
+def iterations_ns(run: Run, query: Query) -> int:
+    return sum(record.duration_ns or 0 for record in run.iterations[query])
+
+
+def whole_is_not_slower(comparison: Comparison) -> Iterator[Note]:
+    whole = comparison.whole
+    if whole and whole.verdict == "unclear" and (whole.change or 0) > 0:
+        what = "the script" if comparison.is_script else "the suite"
+        yield Note("whole-unclear", f"{what} may be slower ({times_text(comparison.totals)}), so record it again")
+
+
+def script_did_its_work(comparison: Comparison) -> Iterator[Note]:
+    base, new = comparison.scripts
+    if new.collects_on_cpu > base.collects_on_cpu:
+        yield Note("on-cpu", "more collects fell back to the CPU in NEW, so find out why with `raise_on_fail=True`")
+    elif new.collects < base.collects and not comparison.selection.ignore_setup:
+        counts = from_to(base.collects, new.collects, "number")
+        yield Note("fewer-collects", f"NEW collected fewer times ({counts}), which --ignore-setup allows")
+
+
+def every_query_is_judged(comparison: Comparison) -> Iterator[Note]:
+    base, new = (side.run for side in comparison.sides)
+    mended = mended_queries(comparison)
+    on_cpu = queries_on_cpu(comparison)
+    few = [query for query in comparison.queries_judged("unknown") if query not in (*mended, *on_cpu)]
+    if mended:
+        yield Note("failed-in-base", f"{queries_text(mended)} failed in BASE, so take a BASE in which it ran")
+    if on_cpu:
+        yield Note("on-cpu", f"{queries_text(on_cpu)} fell back to the CPU, so find out why")
+    if few == [None]:
+        yield Note("too-few", "each side has one time, so record twice into a folder for each, or mark iterations")
+    elif few:
+        yield Note("too-few", f"{queries_text(few)} had too few warm iterations, so record more")
+    if missing := [query for query in comparison.judgements if query not in new.iterations]:
+        yield Note("missing", f"NEW lacks {queries_text(missing)}, so run it, or leave it out with --query")
+    elif len(comparison.queries_judged("missing")) == len(comparison.judgements):
+        yield Note("missing", "the runs have no query in common")
+    judged = [query for query in comparison.queries_judged("~", *MOVED_VERDICTS) if query not in on_cpu]
+    if unfinished := unfinished_queries(base, new, judged):
+        yield Note("cut-short", f"NEW was cut short in {queries_text(unfinished)}, so find out why")
+    limit = 300 * comparison.selection.threshold
+    if large := [row["query"] for row in comparison.rows if row["verdict"] == "unclear" and row["change_pct"] > limit]:
+        yield Note("large-estimate", f"{queries_text(large)} may be over {limit:g}% slower, so record more iterations")
+
+
+def unfinished_queries(base: Run, new: Run, queries: Iterable[Query]) -> list[Query]:
+    """A query that hangs may leave no open range. It then has fewer iterations than the others, which it had not."""
+    most_in_base, most_in_new = (max(map(len, run.iterations.values()), default=0) for run in (base, new))
+
+    def is_unfinished(query: Query) -> bool:
+        records = new.iterations[query]
+        has_fewer = len(records) < most_in_new and len(records) < len(base.iterations[query]) == most_in_base
+        return has_fewer or any(record.duration_ns is None for record in records)
+
+    return list(filter(is_unfinished, queries))
+
+
+def queries_on_cpu(comparison: Comparison) -> list[Query]:
+    """The selected queries that fell back to the CPU in NEW, or that have no verdict as they did in BASE."""
+    in_base, in_new = (set(side.run.trace.on_cpu["query"] if side.run.trace else ()) for side in comparison.sides)
+    unjudged = in_base.intersection(comparison.queries_judged("unknown"))
+    return [query for query in comparison.judgements if query in in_new | unjudged]
+
+
+def mended_queries(comparison: Comparison) -> list[Query]:
+    """The queries that failed in BASE, and that NEW ran."""
+    base, new = (side.run for side in comparison.sides)
+    return [query for query in comparison.queries_judged("unknown") if query in base.failed and query in new.samples]
+
+
+def other_doubts(comparison: Comparison) -> Iterator[Note]:
+    """All that is not shown, besides failures."""
+    of_its_kind = script_did_its_work if comparison.is_script else every_query_is_judged
+    for condition in (is_the_right_pair, of_its_kind, whole_is_not_slower, hides_no_time):
+        yield from condition(comparison)
+
+
+def slow_downs(comparison: Comparison) -> Iterator[Note]:
+    if comparison.different_work:
+        return  # more work takes longer
+    if slower := comparison.queries_judged("slower"):
+        yield Note("slower", f"{queries_text(slower)} got slower")
+    elif comparison.whole and comparison.whole.verdict == "slower":
+        yield Note("slower", f"the {'script' if comparison.is_script else 'suite'} as a whole got slower")
+
+
+def new_failures(comparison: Comparison) -> Iterator[Note]:
+    """`query 3 failed in NEW (MemoryError)`, for each class of exception."""
+    by_exception = defaultdict(list)
+    for query, exception in comparison.new.run.failed.items():
+        if query in comparison.judgements or comparison.is_script:
+            by_exception[exception].append(query)
+    for exception, queries in by_exception.items():
+        text = f"{queries_text(sorted(queries, key=query_order))} failed in NEW"
+        yield Note("failed", f"{text} ({exception})" if exception else text)
+
+
+def gate_on(comparison: Comparison) -> tuple[int, list[Note]]:
+    """The gate's exit status, and the reasons for it. It covers every kind of work that both sides have."""
+
+    def found_by(finder: Callable[[Comparison], Iterator[Note]]) -> list[Note]:
+        found = list(finder(comparison))
+        for other in comparison.other_work:
+            found += [doubt._replace(fact=f"in {other.new.run.name}, {doubt.fact}") for doubt in finder(other)]
+        return found
+
+    if slower := found_by(slow_downs):
+        return GATE_SLOWER, found_by(new_failures) + slower
+    doubts = found_by(new_failures) + found_by(other_doubts)
+    return GATE_UNKNOWN if doubts else 0, doubts
+
+
+def gate_text(status: int, doubts: Sequence[Note]) -> str:
+    if not doubts:
+        return "The gate passed."
+    outcome = "failed" if status == GATE_SLOWER else "cannot tell"
+    return f"The gate {outcome}: {'; '.join(doubt.fact for doubt in doubts)}."
+
+
+# ---- compare: in words
+
+
+def iteration_notes(comparison: Comparison) -> Iterator[Note]:
+    """Notes on a benchmark's queries with too few iterations, new spikes or an unclear change, and what would help."""
+    warmup = comparison.selection.warmup
+    explained = (*mended_queries(comparison), *queries_on_cpu(comparison))
+    if few := [query for query in comparison.queries_judged("unknown") if query not in explained]:
+        fact = f"Too few iterations to judge {counted(len(few), 'query', 'queries')}: a verdict needs 2 warm ones a run"
+        remedy = f"Record at least {warmup + 2} iterations, and better {warmup + 5}"
+        yield Note("too-few", f"{fact}. A run with none shows its cold time", remedy=remedy)
+    if spiky := [row["query"] for row in comparison.rows if row["new_spikes"] > row["base_spikes"]]:
+        fact = f"NEW has more spikes than BASE in {queries_text(spiky)}"
+        yield Note("spikes", f"{fact}. Such slow iterations are in no verdict, but could be the change")
+    if unclear := comparison.queries_judged("unclear"):
+        fact = f"The change of {queries_text(unclear)} is within the noise"
+        yield Note("unclear", fact, remedy="More iterations may tell, unless --drift is as large")
+
+
+def comparison_notes(comparison: Comparison, by: Sequence[str]) -> Iterator[Note]:
+    base = comparison.base.run
+    new = comparison.new.run
+    if comparison.different_work:
+        fact = f"The runs did different work ({listed(comparison.different_work)})"
+        yield Note("other-work", fact, "the verdicts do not say whether the code got better or worse")
+    yield from shared_notes([base, new], [side.title for side in comparison.sides], comparison.selection)
+    if base.trace and new.trace and len(base.trace.processes) != len(new.trace.processes):
+        counts = f"{len(base.trace.processes)} in BASE, {len(new.trace.processes)} in NEW"
+        yield Note("other-processes", f"The number of processes differs: {counts}")
+    if is_same_recording(base, new):
+        yield Note("same-recording", "BASE and NEW are the same recording")
+    for side in comparison.sides:
+        if absent := [query for query in comparison.judgements if query and query not in side.run.iterations]:
+            yield Note("missing", f"Missing from {side.title}: {queries_text(absent)}")
+    shares = [share_between_windows(trace) for trace in comparison.traces]
+    if shares and (max(shares) > 0.5 or max(shares) - min(shares) > 2 * comparison.selection.threshold):
+        times = [f"{between_text(side.run.trace)} of {side.title}" for side in comparison.sides if side.run.trace]
+        fact = f"Time between the iterations is not compared: {', and '.join(times)}"
+        yield Note("between-windows", f"{fact}. Work may only have moved there", urgent=True)
+    if "setup" in by and comparison.traces:
+        yield UNSEEN_OPTIONS
+    if "cause" in by and base.trace and not any(trace.has_cuda for trace in comparison.traces):
+        yield from GPU_WAITS(base.trace, comparison.selection)
+    for other in comparison.other_work:
+        fact = f"The rows leave out {other.new.run.name} ({work_text(other.new.run.setup.work)})"
+        yield Note("other-kind", fact, remedy=f"Against {other.base.run.name}: {headline(other).removesuffix('.')}")
+    runs = comparison.runs
+    if runs.base_choices and not comparison.other_work:
+        for side, choices in zip(comparison.sides, (runs.base_choices, runs.new_choices), strict=True):
+            if len(by_work(choices)) > 1:
+                yield Note("other-kind", f"{side.title}'s file has runs of other work too, which are not judged")
+    yield from operator_notes(comparison.selection, *comparison.traces)
+    yield from comparison.obstacles(by)
+    if not comparison.is_script:
+        yield from iteration_notes(comparison)
+
+
+def moved_text(rows: Sequence[Row], verdict: str) -> Iterator[str]:
+    """A sentence on the queries that are slower, or on those that are faster, the largest change first."""
+    moved = sorted((row for row in rows if row["verdict"] == verdict), key=lambda row: -abs(row["change_pct"]))
+    if len(moved) == 1:
+        (row,) = moved
+        what = f" [{short_description(row['description'])}]" if row["description"] else ""
+        yield f"Query {row['query']}{what} is {abs(row['change_pct']):.0f}% {verdict} ({times_text(row)})."
+    elif moved:
+        changes = [f"{row['query']} ({row['change_pct']:+.0f}%)" for row in moved]
+        yield f"{len(moved)} queries are {verdict}: {listed(changes, 6)}."
+
+
+def whole_text(comparison: Comparison) -> Iterator[str]:
+    """A sentence on a script's whole time, or on the suite's if that moved. Its percentage is of the total time."""
+    whole = comparison.whole
+    if not whole or not (comparison.is_script or whole.verdict in MOVED_VERDICTS):
+        return
+    totals = comparison.totals
+    direction = "slower" if (whole.change or 0) > 0 else "faster"
+    verdict = {"~": "is about as fast", "unclear": f"may be {direction}"}.get(whole.verdict, f"is {direction}")
+    subject = "The script" if comparison.is_script else "The suite as a whole"
+    yield f"{subject} {verdict}: {times_text(totals)} ({totals['change_pct']:+z.1f}%)."
+
+
+def headline(comparison: Comparison) -> str:
+    """The news of a comparison, in a few sentences. A failure comes first."""
+    failed = [f"{capitalised(doubt.fact)}." for doubt in new_failures(comparison)]
+    if work := listed(comparison.different_work):
+        return " ".join([*failed, f"The runs did different work, so neither is a baseline for the other: {work}."])
+    sentences = [*moved_text(comparison.rows, "slower"), *moved_text(comparison.rows, "faster")]
+    if comparison.is_script:
+        return " ".join([*failed, *whole_text(comparison), *sentences])
+    sentences += whole_text(comparison)
+    mended = mended_queries(comparison)
+    others = {
+        f"failed in BASE, and now {'runs' if len(mended) == 1 else 'run'}": mended,
+        "moved, which may be only noise": comparison.queries_judged("unclear"),
+        "cannot be judged": [query for query in comparison.queries_judged("unknown") if query not in mended],
+        "ran on one side only": comparison.queries_judged("missing"),
+    }
+    if not sentences and comparison.queries_judged("~") and not comparison.queries_judged("unclear"):
+        which = "No judged query" if failed or any(others.values()) else "No query"
+        sentences.append(f"{which} changed by more than {100 * comparison.selection.threshold:g}%.")
+    for what, queries in others.items():
+        if queries:
+            sentences.append(f"{capitalised(queries_text(queries))} {what}.")
+    return " ".join([*failed, *sentences])
+
+
+def work_text(work: Mapping[str, Value]) -> str:
+    """`pdsh, scale factor 100, spmd, 8 workers`."""
+    phrases = {"scale_factor": "scale factor {}", "n_workers": "workers: {}", "io_mode": "{} I/O"}
+    return ", ".join(phrases.get(name, "{}").format(value) for name, value in work.items())
+
+
+def shared_setup_text(comparison: Comparison) -> str:
+    """The main parts of the set-up that both runs record alike: the work, the GPU and the versions."""
+    changed = {difference.name for difference in comparison.differences}
+    base = comparison.base.run.setup
+    new = comparison.new.run.setup
+
+    def unchanged(before: Mapping[str, Value], after: Mapping[str, Value]) -> dict[str, Value]:
+        return {name: value for name, value in before.items() if name in after and name not in changed}
+
+    work = work_text(unchanged(base.work, new.work))
+    gpu = str(unchanged(base.platform, new.platform).get("gpu", ""))
+    versions = [f"{library} {version}" for library, version in unchanged(base.versions, new.versions).items()]
+    return "; ".join(filter(None, [work, gpu, ", ".join(versions)]))
+
+
+def setup_lines(comparison: Comparison, *, with_differences: bool = True) -> Iterator[str]:
+    yield f"BASE is {comparison.base.run.title}, and NEW is {comparison.new.run.title}."
+    if with_differences and comparison.differences:
+        yield f"Changed: {listed(comparison.differences)}."
+    if shared := shared_setup_text(comparison):
+        yield f"Set-up: {shared}."
+    if comparison.measured_drift == comparison.drift:
+        yield f"In the {len(comparison.history)} earlier runs, identical ones differ by about {comparison.drift:.1%}."
+
+
+def totals_lines(comparison: Comparison) -> Iterator[str]:
+    rows = [row for row in comparison.rows if row["change_pct"] is not None]
+    if comparison.is_script:
+        before, after = (script.between_ns for script in comparison.scripts)
+        if before or after:
+            between = from_to(before, after, "ns")
+            yield f"A script is timed from its first collect to its last. Between the collects: {between}."
+    elif len(rows) > 1:
+        totals = comparison.totals
+        mean = as_percent(log_mean([row["new_ns"] / row["base_ns"] for row in rows]))
+        yield (
+            f"One pass of {len(rows)} queries: {times_text(totals)} ({totals['change_pct']:+.1f}%). "
+            f"Geometric mean of their changes: {mean:+.1f}%."
+        )
+    threshold = f"{100 * comparison.selection.threshold:g}%"
+    yield f"A query's time is the geometric mean of its warm iterations. ~ is a change of under {threshold}."
+
+
+def likely_range(row: Row) -> str | None:
+    return None if row["low_pct"] is None else f"{row['low_pct']:+.1f} to {row['high_pct']:+.1f}%"
+
+
+def verdict_table(comparison: Comparison) -> Table:
+    def is_unchanged(row: Row) -> bool:
+        return row["verdict"] == "~" and not strategy_and_spill_lines(comparison, row)
+
+    range_cell = computed_cell("Likely range", likely_range, "id")
+    shown: list[str | Cell] = ["query", "base_ns", "new_ns", "change_pct", range_cell, "verdict"]
+    table = Table(frame_of(comparison.rows, COMPARE_KEYS), ["query"], shown=shown, brief=True)
+    table = table._replace(details=partial(explanation, comparison), is_unchanged=is_unchanged)
+    if not comparison.descriptions or len(table.rows) <= MANY_QUERIES:
+        return table
+    most_moved = table.rows.sort(pl.col("verdict") == "~", -pl.col("change_pct").abs())
+    return table._replace(digest=table._replace(rows=most_moved, default_limit=MANY_QUERIES))
+
+
+def setup_cell(title: str, key: str) -> Cell:
+    """A mixed column of a set-up, as its values are written in a variable."""
+    return computed_cell(title, lambda row: row[key] and value_text(unmixed(row[key])), "id", key)
+
+
+def setup_table(comparison: Comparison) -> Table:
+    rows = [{"name": name, "base": mixed(base), "new": mixed(new)} for name, base, new in comparison.differences]
+    shown: list[str | Cell] = ["name", setup_cell("Base", "base"), setup_cell("New", "new")]
+    return Table(frame_of(rows, ("name", "base", "new")), ["name"], shown=shown)
+
+
+def change_cell(key: str) -> Cell:
+    return computed_cell("Change", lambda row: row["status"] or human(row[key], "change"), "id")
+
+
+def operator_verdicts(comparison: Comparison, rows: pl.DataFrame) -> pl.Series:
+    """For each row of `compare --by operator`, the verdict on its wall time, by the same rule as for queries."""
+    if rows.is_empty():
+        return pl.Series("verdict", [], pl.String)
+    base, new = (costs.warm_wall_times() for costs in comparison.costs(["operator"]))
+    judgements = judge(base, new, comparison.selection.threshold, comparison.drift)
+    names = rows.select("query", "operator").rows()
+    return pl.Series("verdict", [judgements[query, operator].verdict for query, operator in names], pl.String)
+
+
+def changes_table(comparison: Comparison, by: Sequence[str]) -> tuple[Table, str]:
+    """The table of `compare --by`, and a sentence that says what its figures are."""
+    rows = comparison.changes(by)
+    keys = ["query", *by]
+    table = Table(rows.select(*keys, *MOVED_KEYS), keys, default_limit=30)
+    times: list[str | Cell] = [*keys, "base_ns", "new_ns", change_cell("change_pct")]
+    calls = computed_cell("Calls", calls_text, "id")
+    if "cause" in by:
+        uncounted = table.rows.with_columns(pl.lit(None, pl.Float64).alias(key) for key in ("base_count", "new_count"))
+        remark = "How long each cause is active, as a mean of the warm iterations. Causes can overlap."
+        return table._replace(rows=uncounted, shown=times), remark
+    if "kernel" in by:
+        table = table._replace(shown=[*times, calls])
+        if comparison.selection.full_names:
+            table = with_long_names(table, comparison.traces)
+        return table, "Device time and calls, as means of the warm iterations. The largest change is first."
+    rows = rows.select(*keys, *MOVED_KEYS, *WALL_KEYS, operator_verdicts(comparison, rows))
+    host = computed_cell("Host", lambda row: row["change_pct"], "change")
+    wall_times: list[str | Cell] = ["base_wall_ns", "new_wall_ns", change_cell("wall_change_pct"), "verdict"]
+    remark = "Means of the warm iterations. Host is the change in time summed over threads, and orders the rows."
+    return table._replace(rows=rows, shown=[*keys, *wall_times, host, calls]), remark
+
+
+def compare_view(runs: TwoRuns, selection: Selection, display: Display) -> Document:
+    by = [key for key in selection.by if key != "query"]  # every row has its query
+    if selection.operator and "operator" not in by:
+        by.insert(0, "operator")
+    if {"kernel", "cause"} <= set(by) or ("setup" in by and len(by) > 1):
+        raise UsageError(f"--by cannot combine {' and '.join(by)}; choose one")
+    comparison = Comparison(runs, selection)
+    footer: list[Block]
+    if by == ["setup"]:
+        table = setup_table(comparison)
+        footer = [] if comparison.differences else ["Nothing that both runs record differs."]
+    elif by:
+        if not comparison.can_break_down(by):
+            remedy = "give two reports"
+            if by == ["operator"] and all(can_log_traces(side.run.setup) for side in comparison.sides):
+                remedy += ", or two runs made with --collect-traces"
+            raise CprError(f"these runs cannot be compared by {by[-1]}, as a results file has only durations; {remedy}")
+        table, remark = changes_table(comparison, by)
+        footer = [remark]
+        for query in comparison.judgements:
+            footer += [f"Query {query}, {line}." for line in comparison.strategy_changes.get(query, ())]
+    else:
+        table = verdict_table(comparison)
+        footer = list(totals_lines(comparison))
+    table = arranged(table, display)
+    status, doubts = gate_on(comparison) if selection.gate else (0, [])
+    leads = [Lead(gate_text(status, doubts))] if selection.gate else []
+    leads.append(Lead(headline(comparison)))
+    for other in comparison.other_work:
+        leads.append(Lead(f"Also, with {work_text(other.new.run.setup.work)}: {headline(other)}"))
+    blocks = [*leads, *setup_lines(comparison, with_differences=by != ["setup"]), "", table, *footer]
+    codes = [doubt.code for doubt in doubts] if selection.gate else None
+    return Document(table, blocks, list(comparison_notes(comparison, by)), status, gate=codes)
+
+
+# ---- trend
+
+STEP_KEYS = keys_of("query run before_ns after_ns change_pct verdict top_operator changed")
+SPARKS = "▁▂▃▄▅▆▇█"
+SPARK_WIDTH = 40
+
+
+def operator_that_moved(query: Query, before: Sequence[Run], after: Sequence[Run], change: float) -> str | None:
+    """The operator whose host time moved most in the direction of a change. None without reports on both sides."""
+    times_before = [run.host_times[query] for run in before if query in run.host_times]
+    times_after = [run.host_times[query] for run in after if query in run.host_times]
+    if not (times_before and times_after):
+        return None
+
+    def move(operator: str) -> float:
+        earlier = statistics.median(times.get(operator, 0) for times in times_before)
+        later = statistics.median(times.get(operator, 0) for times in times_after)
+        return (later - earlier) * change
+
+    operators = sorted({operator for times in times_before + times_after for operator in times})
+    return max((operator for operator in operators if move(operator) > 0), key=move, default=None)
+
+
+def with_whole_script(run: Run) -> Run:
+    """A run, where a script's totals are the samples of the query None. `trend` follows those like any others."""
+    if not run.script or not run.script.totals:
+        return run
+    records = [Record(None, None, time) for time in run.script.totals]
+    return run._replace(samples={None: records, **run.samples})
+
+
+class QueryHistory:
+    """One query's level in each of the runs that have a warm iteration of it."""
+
+    def __init__(self, query: Query, runs: Sequence[Run]) -> None:
+        self.query = query
+        self.runs = [run for run in runs if query in run.samples]
+        self.levels = [run.level(query) for run in self.runs]
+
+    @cached_property
+    def step_places(self) -> list[int]:
+        return find_steps(self.levels)
+
+    def steps(self, threshold: float) -> Iterator[Row]:
+        """A row with the STEP_KEYS for each step that is over the threshold."""
+        edges = [0, *self.step_places, len(self.runs)]
+        for (first, step), (_, past) in itertools.pairwise(itertools.pairwise(edges)):
+            before = math.exp(statistics.median(self.levels[first:step]))
+            after = math.exp(statistics.median(self.levels[step:past]))
+            change = after / before - 1
+            if abs(change) > threshold:
+                operator = operator_that_moved(self.query, self.runs[first:step], self.runs[step:past], change)
+                yield {
+                    "query": self.query,
+                    "run": self.runs[step].name,
+                    "before_ns": round(before),
+                    "after_ns": round(after),
+                    "change_pct": 100 * change,
+                    "verdict": "slower" if change > 0 else "faster",
+                    "top_operator": operator,
+                    "changed": self.changed_at(step),
+                }
+
+    def changed_at(self, place: int) -> str | None:
+        """What differs between the set-up of a run and that of the run before it."""
+        differences = setup_differences(self.runs[place - 1].setup, self.runs[place].setup)
+        return ", ".join(map(str, differences)) or None
+
+
+def measured_drift(runs: Sequence[Run], queries: Sequence[Query]) -> float | None:
+    """How much identical runs differ beyond what their iterations explain, as `compare --drift` takes it.
+
+    Only neighbours with one set-up count. None if there are too few of those to tell.
+    """
+    pairs = [pair for pair in itertools.pairwise(runs) if not setup_differences(*(run.setup for run in pair))]
+    distances = [
+        abs(later.level(query) - earlier.level(query))
+        for earlier, later in pairs
+        for query in queries
+        if query in earlier.samples and query in later.samples
+    ]
+    if len(pairs) < SHORTEST_STRETCH or not distances:
+        return None
+    samples = [run.times(query) for run in runs for query in queries if query in run.samples]
+    explained = iteration_noise(samples) ** 2 / statistics.median(map(len, samples))
+    return math.sqrt(max(sigma_from(distances) ** 2 - explained, 0))
+
+
+def settings_keep_changing(runs: Sequence[Run]) -> bool:
+    """Whether the settings differ between over a third of the neighbouring runs, as they do in a sweep."""
+    settings = comparable_settings([run.setup for run in runs])
+    unequal = [(earlier, later) for earlier, later in itertools.pairwise(settings) if earlier != later]
+    changes = sum(bool(varying_names(pair)) for pair in unequal)  # what only one of the two records is no change
+    return changes > 1 and changes > (len(runs) - 1) / 3
+
+
+def sparkline(levels: Sequence[float | None]) -> str:
+    """Log durations as bars, oldest first. The full height is at least a fifth, so that noise stays flat."""
+    runs_per_bar = math.ceil(len(levels) / SPARK_WIDTH)
+    groups = [
+        [level for level in levels[at : at + runs_per_bar] if level is not None]
+        for at in range(0, len(levels), runs_per_bar)
+    ]
+    bars = [statistics.median(group) if group else None for group in groups]
+    known = [bar for bar in bars if bar is not None]
+    lowest = min(known)
+    spike_limit = max(3 * (statistics.median(known) - lowest), 0.7)  # one bad night must not flatten the rest
+    height = min(max(max(known) - lowest, 0.2), spike_limit)
+    top = len(SPARKS) - 1
+    return "".join(" " if bar is None else SPARKS[min(round(top * (bar - lowest) / height), top)] for bar in bars)
+
+
+class History:
+    """The runs of one kind of work, and each selected query's levels in them."""
+
+    def __init__(self, group: SameWork, title: str, selection: Selection) -> None:
+        self.is_script = all(run.script for run in group.runs)
+        self.runs = list(map(with_whole_script, group.runs)) if self.is_script else group.runs
+        self.title = title
+        self.threshold = selection.threshold
+        self.selected = picked(selection.query, queries_in(self.runs))
+        if self.is_script and not selection.query:
+            self.selected.insert(0, None)
+        histories = (QueryHistory(query, self.runs) for query in self.selected)
+        self.queries = {history.query: history for history in histories if history.runs}
+
+    @cached_property
+    def steps(self) -> list[Row]:
+        return [step for history in self.queries.values() for step in history.steps(self.threshold)]
+
+    def levels(self) -> Iterator[Row]:
+        """The rows of `trend --by run`."""
+        for query, history in self.queries.items():
+            for run, level in zip(history.runs, history.levels, strict=True):
+                yield {"query": query, "run": run.name, "median_ns": round(math.exp(level))}
+
+
+def work_titles(groups: Sequence[SameWork]) -> list[str]:
+    """For each group, what tells its work from the others'. A lone group needs no title."""
+    names = varying_names([group.work for group in groups])
+    return [", ".join(f"{name} {group.work[name]}" for name in names if name in group.work) for group in groups]
+
+
+def late_change_notes(history: History) -> Iterator[Note]:
+    changes = defaultdict(list)  # by the first run that has them
+    for query, levels in history.queries.items():
+        if late := late_change(levels.levels, max(levels.step_places, default=0), history.threshold):
+            first = len(levels.runs) - late.runs
+            since = (levels.runs[first].title, levels.changed_at(first))
+            changes[since].append(f"{queries_text([query])} ({as_percent(late.change):+.0f}%)")
+    for (run, changed), queries in changes.items():
+        fact = f"Since {run}, the time is far from its earlier level in {listed(queries)}"
+        if changed:
+            fact += f". Changed there: {changed}"
+        why = f"A step needs {SHORTEST_STRETCH} runs on each side"
+        yield Note("late-change", f"{fact}. {why}", remedy="`cpr compare` can judge it now")
+
+
+def history_notes(history: History) -> Iterator[Note]:
+    needed = 2 * SHORTEST_STRETCH
+    long_enough = {query for query, levels in history.queries.items() if len(levels.runs) >= needed}
+    if len(history.runs) < needed:
+        fact = f"A step needs {needed} runs to show, and this history has {len(history.runs)}"
+        yield Note("too-few-runs", fact, remedy="Use `cpr compare` instead")
+    elif short := [query for query in history.selected if query not in long_enough]:
+        fact = f"Too few runs have a warm iteration of {queries_text(short)}"
+        yield Note("too-few-runs", fact, "no step can be seen there")
+    if settings_keep_changing(history.runs):
+        fact = "The settings keep changing from run to run"
+        yield Note("changing-settings", fact, "steps and levels mix set-ups", "`cpr sweep` ranks them")
+    yield from late_change_notes(history)
+
+
+def step_lines(step: Row, run_title: str) -> Iterator[str]:
+    times = from_to(step["before_ns"], step["after_ns"], "ns")
+    line = f"{step['verdict']} since {run_title}: {step['change_pct']:+.1f}% ({times})"
+    yield f"{line}, most in {step['top_operator']}" if step["top_operator"] else line
+    if step["changed"]:
+        yield f"changed there: {step['changed']}"
+
+
+def history_table(history: History, steps: Sequence[Row], *, in_order_of_steps: bool) -> Table:
+    """A sparkline for each query, over those of its steps that are shown."""
+    lines: dict[Query, list[str]] = defaultdict(list)
+    descriptions = {query: text for run in history.runs for query, text in run.descriptions.items()}
+    if history.is_script:
+        descriptions[None] = "the whole script"
+    run_titles = {run.name: run.title for run in history.runs}
+    for step in steps:
+        lines[step["query"]] += step_lines(step, run_titles[step["run"]])
+    rows = []
+    for query in unique([*lines, *history.queries]) if in_order_of_steps else history.queries:
+        levels = [run.level(query) if query in run.samples else None for run in history.runs]
+        latest = round(math.exp(history.queries[query].levels[-1]))
+        rows.append({"query": query, "median_ns": latest, "history": sparkline(levels)})
+        if query in descriptions:
+            lines[query].insert(0, short_description(descriptions[query]))
+    titles = [
+        Column("median_ns", "Latest", "ns", ""),
+        Column("history", f"{counted(len(history.runs), 'run')}, oldest first", "text", ""),
+    ]
+    latest_rows = frame_of(rows, ("query", "median_ns", "history"))
+    return Table(latest_rows, ["query"], titles, details=lambda row: lines[row["query"]])
+
+
+def history_footer(history: History, shown: int) -> Iterator[str]:
+    if not history.queries:
+        return
+    yield "A query's time is the median of a run's warm iterations."
+    if len(history.runs) < 2 * SHORTEST_STRETCH:
+        return
+    steps = f"{counted(len(history.steps), 'step')} of over {100 * history.threshold:g}%"
+    if shown < len(history.steps):
+        steps = f"Showing {shown} of {steps}"
+    yield f"{steps}. A change is reported once it has lasted {SHORTEST_STRETCH} runs."
+    drift = measured_drift(history.runs, [None] if None in history.queries else list(history.queries))
+    if drift is None:
+        yield "Too few neighbouring runs have one set-up to measure how much identical runs differ."
+    else:
+        yield f"Identical runs differ by about {drift:.1%}: pass `--drift {drift:.1%}` to `cpr compare`."
+
+
+def trend_blocks(histories: Sequence[History], steps: Table, display: Display) -> Iterator[Block]:
+    for history in histories:
+        runs = {run.name for run in history.runs}
+        shown = [step for step in steps.rows.to_dicts() if step["run"] in runs]
+        if history.title:
+            yield Lead(f"Runs with {history.title}")
+        yield history_table(history, shown, in_order_of_steps=display.sort is not None)
+        yield from history_footer(history, len(shown))
+        yield ""
+
+
+def trend_view(runs: Iterable[Run], selection: Selection, display: Display) -> Document:
+    notes: list[Note] = []
+    runs = distinct_runs(runs, selection, notes.append)
+    groups = by_work(runs)
+    histories = [History(group, title, selection) for group, title in zip(groups, work_titles(groups), strict=True)]
+    notes += shared_notes(runs, [run.title for run in runs], selection)
+    if len(histories) > 1:
+        fact = f"The runs did {len(histories)} kinds of work"
+        notes.append(Note("other-work", fact, "each has a history of its own"))
+    notes += [note._replace(run=history.title) for history in histories for note in history_notes(history)]
+    if "run" in selection.by:
+        rows = frame_of((row for history in histories for row in history.levels()), ("query", "run", "median_ns"))
+        titles = {run.name: run.title for run in runs}
+        shown: list[str | Cell] = ["query", computed_cell("Run", lambda row: titles[row["run"]]), "median_ns"]
+        return listing(Table(rows, ("query", "run"), shown=shown, bar=["median_ns"]), display, notes)
+    steps = frame_of((step for history in histories for step in history.steps), STEP_KEYS)
+    table = arranged(Table(steps, ("query", "run")), display)
+    return Document(table, trend_blocks(histories, table, display), notes)
+
+
+# ---- sweep
+
+SWEEP_KEYS = keys_of("runs total_ns change_pct low_pct high_pct verdict slower_queries spilled_bytes env")
+SWEEP_QUERY_KEYS = keys_of("median_ns change_pct verdict")
+
+
+LABEL = "label"  # the name in a set-up of what the user wrote before `=`
+
+
+class Candidate:
+    """One set-up of a sweep: the `values` of the names that vary, and its runs."""
+
+    def __init__(self, values: Mapping[str, Value | None], runs: Iterable[Run]) -> None:
+        self.values = values
+        self.runs = with_parts_joined(runs, only_neighbours=False)
+        self.failed: list[Query] = []
+        self.complete_runs: list[Run] = []  # those that have a total; none if a query failed
+        self.medians: dict[Query, list[float]] = {}  # of each query that counts, in those runs
+        self.totals: list[float] = []
+
+    def queries_run(self) -> set[Query]:
+        """The queries of its fullest run that have a warm iteration."""
+        fullest = max(self.runs, key=lambda run: len(run.samples))
+        return set(fullest.samples)
+
+    def measure(self, queries: Sequence[Query]) -> None:
+        """Find its totals, and its medians of the queries that count."""
+        self.complete_runs = [run for run in self.runs if run.totals(queries) and not self.failed]
+        self.totals = [time for run in self.complete_runs for time in run.totals(queries)]
+        for query in queries:
+            self.medians[query] = [warm_median(run.times(query)) for run in self.complete_runs if query in run.samples]
+
+    def warm_durations(self) -> dict[Query, list[int]]:
+        """For each query that counts, its warm iterations in all of the runs together."""
+        runs = self.complete_runs
+        return {query: [time for run in runs for time in run.times(query)] for query in self.medians}
+
+    def spilled_bytes(self) -> int | None:
+        """What one pass spills, as a mean over the runs that know it for every query."""
+        sizes = [run.spills(list(self.medians)) for run in self.complete_runs]
+        totals = [sum(filter(None, run_sizes)) for run_sizes in sizes if None not in run_sizes]
+        return round(statistics.fmean(totals)) if totals else None
+
+    def variables(self, names: Iterable[str]) -> list[str]:
+        """The `NAME=value` words that give it its values under some names. One at its DEFAULT needs none."""
+        values = {name: value for name in names if (value := self.values[name]) is not None and value != DEFAULT}
+        return assignments(values, self.runs[-1].setup)
+
+
+class Sweep:
+    """Runs grouped by set-up, and each set-up judged against a base.
+
+    `candidates` has the fastest first, and `timed` those of them that have a total. `names` are those that vary among
+    them, and `queries` those of the `selected` ones that count in the totals.
+    """
+
+    def __init__(
+        self,
+        runs: Sequence[Run],
+        setups: Sequence[Mapping[str, Value | None]],
+        base: Run,
+        selection: Selection,
+    ) -> None:
+        """`setups` has each run's values under the names that vary."""
+        self.selection = selection
+        by_values: dict[tuple[tuple[str, Value | None], ...], list[Run]] = defaultdict(list)
+        for run, values in zip(runs, setups, strict=True):
+            by_values[tuple(values.items())].append(run.failed_if_raised(base))
+        in_order = []
+        for items, its_runs in by_values.items():
+            in_order.append(Candidate(dict(items), its_runs))
+            if any(run is base for run in its_runs):
+                self.asked_base = in_order[-1]
+        self.names = [name for name in in_order[0].values if len({each.values[name] for each in in_order}) > 1]
+        self.selected = picked(selection.query, queries_in(runs))
+        for candidate in in_order:
+            failed = {query for run in candidate.runs for query in run.failed}
+            candidate.failed = [query for query in self.selected if query in failed]
+        finished = [candidate.queries_run() for candidate in in_order if not candidate.failed]
+        self.queries = [query for query in self.selected if all(query in queries for queries in finished if queries)]
+        for candidate in in_order:
+            candidate.measure(self.queries)
+        timed = [candidate for candidate in in_order if candidate.totals]
+        self.base = self.asked_base if self.asked_base.totals or not timed else timed[0]
+        self.is_script = any(run.script for run in runs)
+        is_remote = any(run.setup.is_remote for run in runs)
+        self.noise = RunNoise.pooled([candidate.totals for candidate in timed], selection.drift, is_remote=is_remote)
+        if timed and not self.noise.freedom and not self.is_script:  # noisy iterations can show that --drift is too low
+            from_iterations = total_noise([candidate.warm_durations().values() for candidate in timed])
+            self.noise = self.noise._replace(sigma=max(self.noise.sigma, from_iterations))
+        self.timed = sorted(timed, key=lambda candidate: log_mean(candidate.totals))
+        untimed = [candidate for candidate in in_order if not candidate.totals]
+        self.candidates = [*self.timed, *sorted(untimed, key=lambda candidate: bool(candidate.failed))]
+
+    def judgement(self, candidate: Candidate, against: Candidate | None = None) -> Judgement:
+        """The judgement on a set-up's total, against the base or another set-up."""
+        against = against or self.base
+        if not candidate.totals:
+            return Judgement("failed" if candidate.failed else "unknown")
+        if candidate is against:
+            return Judgement("~", change=0.0)
+        return self.noise.judge(against.totals, candidate.totals, self.selection.threshold)
+
+    def query_judgements(self, candidate: Candidate) -> dict[Query, Judgement]:
+        """Each query's judgement, as in `compare`. The samples are the runs, or without repeats the iterations."""
+        if not candidate.totals:
+            return {query: Judgement("failed" if query in candidate.failed else "unknown") for query in self.selected}
+        if candidate is self.base:
+            return dict.fromkeys(self.queries, Judgement("~", change=0.0))
+        limits = (self.selection.threshold, self.noise.drift)
+        if len(candidate.complete_runs) > 1 and len(self.base.complete_runs) > 1:
+            return judge(self.base.medians, candidate.medians, *limits)
+        return judge(self.base.warm_durations(), candidate.warm_durations(), *limits)
+
+    def slower_queries(self, candidate: Candidate) -> dict[Query, Judgement]:
+        judgements = self.query_judgements(candidate)
+        return {query: judged for query, judged in judgements.items() if query and judged.verdict == "slower"}
+
+    def ties_with(self, best: Candidate) -> list[Candidate]:
+        """The set-ups whose totals are within the noise of one."""
+        judgements = [(candidate, self.judgement(candidate, best)) for candidate in self.timed if candidate is not best]
+        return [candidate for candidate, judged in judgements if abs(judged.change or 0) <= (judged.margin or 0)]
+
+
+def setup_key(name: str) -> str:
+    """The output key of a name of a set-up."""
+    return f"setup.{name}" if name in ("query", *SWEEP_KEYS, *SWEEP_QUERY_KEYS) else name
+
+
+def shown_values(sweep: Sweep, candidate: Candidate) -> dict[str, Value | None]:
+    """A set-up's values under the names that vary. One variable sets both parts of IO_TASKS, so they show as one."""
+    values = {name: candidate.values[name] for name in sweep.names}
+    if all(part in values for part in IO_LIMITS.values()):
+        local, remote = (values.pop(part) for part in IO_LIMITS.values())
+        values[IO_TASKS] = local if local == remote else f"{local} local/{remote} remote"
+    return values
+
+
+def values_text(values: Mapping[str, Value | None]) -> str:
+    """`kvikio_nthreads=16, num_streams=32`."""
+    return ", ".join(f"{name}={'unknown' if value is None else value_text(value)}" for name, value in values.items())
+
+
+def candidate_text(sweep: Sweep, candidate: Candidate, separator: str = ", ") -> str:
+    """What tells a set-up from the base."""
+    if candidate is sweep.base:
+        return "the base"
+    base = shown_values(sweep, sweep.base)
+    differing = {name: value for name, value in shown_values(sweep, candidate).items() if value != base[name]}
+    return separator.join(values_text({name: value}) for name, value in differing.items())
+
+
+def sweep_row(sweep: Sweep, candidate: Candidate) -> Row:
+    """A set-up's SWEEP_KEYS."""
+    judged = sweep.judgement(candidate)
+    row: Row = {"runs": len(candidate.totals) or len(candidate.runs), "verdict": judged.verdict, **judged.interval()}
+    row["env"] = " ".join(candidate.variables(sweep.names)) or None
+    if candidate.totals:
+        row["total_ns"] = geometric_mean(candidate.totals)
+        row["slower_queries"] = ", ".join(map(str, sweep.slower_queries(candidate)))
+        row["spilled_bytes"] = candidate.spilled_bytes()
+    return row
+
+
+def sweep_query_rows(sweep: Sweep) -> Iterator[tuple[Candidate, Row]]:
+    """Each set-up's SWEEP_QUERY_KEYS for each query. A query's time is the geometric mean of its runs' medians."""
+    judgements = [(candidate, sweep.query_judgements(candidate)) for candidate in sweep.candidates]
+    for query in sweep.selected:
+        for candidate, by_query in judgements:
+            medians = [warm_median(run.times(query)) for run in candidate.runs if query in run.samples]
+            judged = by_query.get(query, Judgement("unknown" if medians else "missing"))
+            row: Row = {"query": query, "verdict": judged.verdict}
+            if medians and judged.verdict != "failed":
+                row["median_ns"] = geometric_mean(candidate.medians.get(query) or medians)
+            if candidate.medians.get(query) and sweep.base.medians.get(query):
+                row["change_pct"] = as_percent(log_mean(candidate.medians[query]) - log_mean(sweep.base.medians[query]))
+            yield candidate, row
+
+
+def with_setups(
+    rows: Sequence[tuple[Candidate, Row]], names: Sequence[str], before: Sequence[str], after: Sequence[str]
+) -> Table:
+    """A table with a mixed column for each name of the set-ups, between some other keys."""
+    keys = [setup_key(name) for name in names]
+    figures = frame_of((row for _, row in rows), (*before, *after))
+    values = [
+        pl.Series(key, [mixed(candidate.values[name]) for candidate, _ in rows], pl.String)
+        for key, name in zip(keys, names, strict=True)
+    ]
+    custom = [Column(key, key, "mixed", "") for key in keys]
+    shown: list[str | Cell] = [*before, *(setup_cell(key, key) for key in keys), *after]
+    return Table(figures.hstack(values).select(*before, *keys, *after), (*before, *keys), custom, shown=shown)
+
+
+def setup_column(sweep: Sweep) -> Cell:
+    """One column for how each row of `with_setups` differs from the base. A column for each name would not fit."""
+    texts = {}
+    for candidate in sweep.candidates:
+        values = tuple(mixed(candidate.values[name]) for name in sweep.names)
+        texts[values] = candidate_text(sweep, candidate, separator=" ")
+    return computed_cell("Set-up", lambda row: texts[tuple(row[setup_key(name)] for name in sweep.names)])
+
+
+def candidate_lines(row: Row) -> list[str]:
+    """The lines under a set-up: the queries that it slows, and what it spills."""
+    lines = []
+    if row["slower_queries"]:
+        lines.append(f"slows {queries_text(comma_separated(row['slower_queries']))}")
+    if row["spilled_bytes"]:
+        lines.append(f"spills {size_text(row['spilled_bytes'])}")
+    return lines
+
+
+def ranking_table(sweep: Sweep, rows: Mapping[Candidate, Row]) -> Table:
+    """The set-ups of one sweep, for people."""
+    table = with_setups([(candidate, rows[candidate]) for candidate in sweep.candidates], sweep.names, (), SWEEP_KEYS)
+
+    def unless_base(title: str, text: Callable[[Row], str | None], unit: str, key: str = "") -> Cell:
+        """A cell that is blank for the base, which alone has a total and no likely range."""
+
+        def text_or_blank(row: Row) -> str | None:
+            return "" if row["total_ns"] and row["low_pct"] is None else text(row)
+
+        return computed_cell(title, text_or_blank, unit, key)
+
+    shown: list[str | Cell] = [
+        setup_column(sweep),
+        "runs",
+        "total_ns",
+        unless_base("Change", lambda row: human(row["change_pct"], "change"), "id", "change_pct"),
+        unless_base("Likely range", likely_range, "id"),
+        unless_base("Verdict", lambda row: row["verdict"], "text", "verdict"),
+    ]
+    return table._replace(shown=shown, details=candidate_lines, brief=True, default_limit=30)
+
+
+def value_order(value: Value | None) -> tuple[float, str]:
+    return (value, "") if isinstance(value, int | float) else query_order(str(value))
+
+
+def grid_blocks(sweep: Sweep, down: str, across: str) -> Iterator[Block]:
+    """The changes of a sweep of two names, with one down the side and the other across the top."""
+    marks: dict[Candidate, str] = {}
+    for best in sweep.timed[:1]:
+        marks = dict.fromkeys(sweep.ties_with(best), "= ") | {best: "* "}
+    rows: dict[Value | None, Row] = defaultdict(dict)
+    top_values = set()
+    for candidate in sweep.candidates:
+        values = shown_values(sweep, candidate)
+        judged = sweep.judgement(candidate)
+        text = judged.verdict if judged.change is None else human(as_percent(judged.change), "change")
+        row = rows[values[down]]
+        row["side"] = value_text(values[down])
+        row[f"at {values[across]}"] = marks.get(candidate, "") + ("base" if candidate is sweep.base else text)
+        top_values.add(values[across])
+    columns = [Column("side", down, "id", "")]
+    columns += [Column(f"at {value}", value_text(value), "id", "") for value in sorted(top_values, key=value_order)]
+    in_order = [rows[value] for value in sorted(rows, key=value_order)]
+    key = "* is the best, and = is as good." if len(marks) > 1 else "* is the best."
+    yield f"The change in the total, with {across} across the top. {key}"
+    yield Table(frame_of(in_order, [column.key for column in columns]), ["side"], columns)
+
+
+def winner_text(sweep: Sweep, best: Candidate) -> str:
+    judged = sweep.judgement(best)
+    change = abs(as_percent(judged.change or 0))
+    name = candidate_text(sweep, best)
+    if best is sweep.base:
+        text = "No set-up beats the base."
+    elif judged.verdict == "faster":
+        text = f"Best: {name}. It takes {change:.0f}% less time than the base."
+    else:
+        why = "under the threshold" if judged.verdict == "~" else "within the noise"
+        text = f"No set-up clearly beats the base. {name} leads by {change:.1f}%, which is {why}."
+    if not sweep.noise.freedom:
+        return f"{text} No set-up was repeated, so this needs a second run of each to be trusted."
+    if len(best.totals) == 1:
+        return f"{text} It ran only once, so give it a second run."
+    return text
+
+
+def how_to_set(sweep: Sweep, candidate: Candidate) -> Iterator[Block]:
+    """A set-up as a line to paste, and whatever that line cannot set."""
+    values = {name: candidate.values[name] for name in sweep.names if candidate.values[name] is not None}
+    variables = candidate.variables(sweep.names)
+    if candidate is sweep.base:
+        if variables:
+            yield Shell(" ".join(variables), "The base's settings are:")
+        return
+    if variables:
+        yield Shell(" ".join(variables))
+    if unset := [name for name, value in values.items() if value == DEFAULT]:
+        yield f"Leave {listed(unset)} unset."
+    set_values = {name: value for name, value in values.items() if value != DEFAULT and name != LABEL}
+    if by_hand := {name: value for name, value in set_values.items() if not candidate.variables([name])}:
+        yield f"It also needs {values_text(by_hand)}, which no variable sets."
+
+
+def winner_blocks(sweep: Sweep, display: Display) -> Iterator[Block]:
+    """The best set-up as a line to paste, its ties, the queries that it slows, and how to see why."""
+    if not sweep.timed:
+        why = "No set-up finished every query with a warm iteration"
+        if not sweep.queries and any(candidate.queries_run() for candidate in sweep.candidates):
+            why = "The set-ups have no query in common"
+        yield Lead(f"{why}, so none is best.")
+        return
+    best = sweep.timed[0]
+    yield Lead(winner_text(sweep, best))
+    yield from how_to_set(sweep, best)
+    if ties := sweep.ties_with(best):
+        more = f"; and {len(ties) - 3} more" if len(ties) > 3 else ""
+        yield f"It ties with: {'; '.join(candidate_text(sweep, tie) for tie in ties[:3])}{more}."
+    if best is sweep.base:
+        return
+    slower = []
+    for query, judged in sweep.slower_queries(best).items():
+        slower.append(f"query {query} ({as_percent(judged.change or 0):+.0f}%)")
+    yield f"It slows {listed(slower)}." if slower else "No query is clearly slower with it."
+    before = sweep.base.complete_runs[-1].argument
+    after = best.complete_runs[-1].argument
+    if before and after:
+        flags = ["--ignore-setup"] if sweep.selection.ignore_setup else []
+        command = display.suggest("compare", *sweep.selection.as_flags(), *flags, inputs=[before, after])
+        yield Shell(command, "For each query's change:")
+
+
+def total_name(sweep: Sweep) -> str:
+    if sweep.is_script:
+        is_whole = not (sweep.selection.query or sweep.selection.warm)
+        return "the time from the first collect to the last" if is_whole else "the time of the selected collects"
+    if sweep.queries == [None]:
+        return "the time without start-up"
+    return f"the sum of the warm medians of {counted(len(sweep.queries), 'query', 'queries')}"
+
+
+def run_noise_text(sweep: Sweep) -> str:
+    sigma = f"{sweep.noise.sigma:.1%}"
+    if sweep.noise.sigma == sweep.noise.drift:
+        return f"Identical runs are taken to differ by {sigma}; --drift sets that."
+    if sweep.noise.freedom:
+        return f"Repeated runs differ by about {sigma}."
+    return f"Going by their iterations, identical runs would differ by about {sigma}."
+
+
+def sweep_blocks(sweep: Sweep, title: str, rows: Mapping[Candidate, Row], display: Display) -> Iterator[Block]:
+    if title:
+        yield Lead(f"Runs with {title}")
+    base_values = shown_values(sweep, sweep.base)
+    if base_values:
+        yield f"The base, {sweep.base.runs[0].title}, has {values_text(base_values)}."
+        yield ""
+    table = ranking_table(sweep, rows)
+    with suppress(UsageError):  # --sort names a key that varies only between kinds of work
+        table = arranged(table, display)
+    yield table
+    if len(sweep.candidates) == 1:
+        yield "These runs have one set-up, so there is nothing to rank."
+        if not any(run.logged for run in sweep.base.runs):
+            yield "To tell reports apart by an edit, label them: `before=a.nsys-rep after=b.nsys-rep`."
+        yield ""
+        return
+    if len(base_values) == 2:
+        yield from grid_blocks(sweep, *base_values)
+    if sweep.timed:
+        yield f"Total is {total_name(sweep)}, as a geometric mean over the runs. {run_noise_text(sweep)}"
+        yield ""
+    yield from winner_blocks(sweep, display)
+    yield ""
+
+
+def sweep_notes(sweep: Sweep) -> Iterator[Note]:
+    finished = [run for candidate in sweep.candidates if not candidate.failed for run in candidate.runs]
+    if sweep.queries and (lacking := [run.name for run in finished if not run.totals(sweep.queries)]):
+        fact = f"Not every query has a warm iteration in {listed(lacking, 3)}"
+        yield Note("partial-run", fact, "there is no total from there", "Record at least 2 iterations of each")
+    left_out = [query for query in sweep.selected if query not in sweep.queries]
+    if left_out and not sweep.is_script:
+        fact = f"Not every set-up ran {queries_text(left_out)}"
+        yield Note("missing", fact, "the totals cover only the queries that all ran", "Check the best on the rest")
+    if not all(run.logged for candidate in sweep.candidates for run in candidate.runs) and LABEL not in sweep.names:
+        yield UNSEEN_OPTIONS
+    if sweep.base is not sweep.asked_base:
+        effect = f"changes are against that of {sweep.base.runs[0].title}"
+        yield Note("other-base", "The base set-up has no total", effect)
+
+
+def sweep_view(inputs: tuple[Iterable[Run], Run | None], selection: Selection, display: Display) -> Document:
+    notes: list[Note] = []
+    given_runs, given_base = inputs
+    runs = distinct_runs(given_runs, selection, notes.append)
+    if given_base and all(run.identity != given_base.identity for run in runs):
+        runs.insert(0, without_trace(given_base, selection))
+    base = next((run for run in runs if given_base and run.identity == given_base.identity), None)
+    queries = queries_in(runs)
+    if selection.query and not picked(selection.query, queries):
+        raise CprError(f"no run has query {','.join(selection.query)}; choose --query from {listed(queries, 30)}")
+    notes += shared_notes(runs, [run.title for run in runs], selection)
+    groups = [SameWork({}, runs)] if selection.ignore_setup else by_work(runs)
+    if len(groups) > 1:
+        fact = f"The runs did different work ({listed(varying_names([group.work for group in groups]))})"
+        notes.append(Note("other-work", fact, "each kind is ranked on its own", "--ignore-setup ranks them together"))
+    names, sweeps = sweeps_of(groups, base, selection)
+    titles = work_titles(groups)
+    titled = list(zip(sweeps, titles, strict=True))
+    notes += [note._replace(run=title) for sweep, title in titled for note in sweep_notes(sweep)]
+    if "query" in selection.by:
+        query_rows = [pair for sweep in sweeps for pair in sweep_query_rows(sweep)]
+        table = with_setups(query_rows, names, ["query"], SWEEP_QUERY_KEYS)
+        if len(sweeps) == 1:
+            table = table._replace(shown=["query", setup_column(*sweeps), *SWEEP_QUERY_KEYS])
+        footer = ["Warm is each run's median, as a geometric mean over the runs. Changes are against the base set-up."]
+        return listing(table, display, notes, footer)
+    rows = {candidate: sweep_row(sweep, candidate) for sweep in sweeps for candidate in sweep.candidates}
+    blocks = (block for sweep, title in titled for block in sweep_blocks(sweep, title, rows, display))
+    return Document(arranged(with_setups(list(rows.items()), names, (), SWEEP_KEYS), display), blocks, notes)
+
+
+def sweeps_of(groups: Sequence[SameWork], base: Run | None, selection: Selection) -> tuple[list[str], list[Sweep]]:
+    """The names that vary over all runs, and a sweep for each group. Its base is `base`, or else its first run."""
+    setups = flat_setups([run.setup for group in groups for run in group.runs])
+    names = varying_names(setups)
+    values = iter([{name: setup.get(name) for name in names} for setup in setups])
+    sweeps = []
+    for group in groups:
+        group_base = next((run for run in group.runs if run is base), group.runs[0])
+        sweeps.append(Sweep(group.runs, list(itertools.islice(values, len(group.runs))), group_base, selection))
+    return names, sweeps
+
+
+# ---- plan: which node each operator range belongs to
+
+NEIGHBOURS = 8  # how many ranges on each side of a logged record are tried as its own
+AMBIGUOUS = "?"  # followed by a type, this stands for the id of a node that is one of several of that type
+
+
+def clock_offsets(records: pl.DataFrame, ranges: pl.DataFrame) -> pl.DataFrame:
+    """For each `window` and `pid`, the `offset` of its logged times from its recorded ones. Clocks drift.
+
+    Where a label was logged as often as it was recorded, the two pair off in order. The offset is their median.
+    """
+    key = ["window", "pid", "label"]
+
+    def times_by_label(spans: pl.DataFrame) -> pl.DataFrame:
+        return grouped(spans, key, count=pl.len(), start=pl.col("start").sort(), end=pl.col("end").sort())
+
+    pairs = times_by_label(records).join(times_by_label(ranges), on=[*key, "count"], suffix="_recorded")
+    pairs = pairs.explode("start", "end", "start_recorded", "end_recorded", empty_as_null=False)
+    offset = (pl.col("start") - pl.col("start_recorded") + pl.col("end") - pl.col("end_recorded")) // 2
+    return pairs.group_by("window", "pid").agg(offset=offset.sort().get(pl.len() // 2))
+
+
+def nearby_pairs(records: pl.DataFrame, ranges: pl.DataFrame) -> pl.DataFrame:
+    """Pairs of a logged `record` and the `row` of a nearby range that it encloses, the closest fit first."""
+    pairs = []
+    for edge in ("start", "end"):
+        in_order = ranges.sort(edge)
+        place = pl.lit(in_order[edge].search_sorted(records[edge])).cast(pl.Int64)
+        first = (place - NEIGHBOURS).clip(lower_bound=0)
+        past = (place + NEIGHBOURS).clip(upper_bound=len(ranges))
+        neighbours = pl.int_ranges(first, past)
+        tried = records.select("record", "start", "end", "slack", neighbour=neighbours)
+        tried = tried.explode("neighbour", empty_as_null=False)
+        pairs.append(tried.hstack(in_order.select("row", range_start="start", range_end="end")[tried["neighbour"]]))
+    early = pl.col("range_start") - pl.col("start")
+    late = pl.col("end") - pl.col("range_end")
+    enclosing = pl.concat(pairs).filter(early >= -pl.col("slack"), late >= -pl.col("slack"))
+    return enclosing.sort(early.abs() + late.abs(), "row", "record").select("record", "row")
+
+
+def closest_pairs(records: pl.DataFrame, ranges: pl.DataFrame) -> dict[int, int]:
+    """For some records, the row of the nearby range that each fits best. No range is taken twice."""
+    row_by_record: dict[int, int] = {}
+    taken = set()
+    for record, row in nearby_pairs(records, ranges).iter_rows():
+        if record not in row_by_record and row not in taken:
+            row_by_record[record] = row
+            taken.add(row)
+    return row_by_record
+
+
+def enclosing_pairs(records: pl.DataFrame, ranges: pl.DataFrame) -> dict[int, int]:
+    """As `closest_pairs`, for records that each enclose the ranges of many threads, so that none fits best.
+
+    In order of their ends, each record takes the earliest free range inside it. That pairs as many as can be paired.
+    """
+    to_come = deque(ranges.sort("end").select("start", "end", "row").to_dicts())
+    ended: list[tuple[int, int]] = []  # the start and the row of each free range that has ended, in order
+    widened = records.select("record", pl.col("start") - pl.col("slack"), pl.col("end") + pl.col("slack"))
+    row_by_record = {}
+    for record, start, end in widened.sort("end").rows():
+        while to_come and to_come[0]["end"] <= end:
+            finished = to_come.popleft()
+            bisect.insort(ended, (finished["start"], finished["row"]))
+        place = bisect.bisect_left(ended, (start,))
+        if place < len(ended):
+            _, row_by_record[record] = ended.pop(place)
+    return row_by_record
+
+
+def ranges_of_records(records: pl.DataFrame, ranges: pl.DataFrame) -> pl.DataFrame:
+    """The `row` of the range that each `record` encloses, paired one to one. All are of one process and label."""
+    row_by_record: dict[int, int] = {}
+    for pair_off in (closest_pairs, closest_pairs, enclosing_pairs):  # each takes what those before it have left
+        if len(records) and len(ranges):
+            row_by_record |= pair_off(records, ranges)
+            records = records.filter(~pl.col("record").is_in(list(row_by_record)))
+            ranges = ranges.filter(~pl.col("row").is_in(list(row_by_record.values())))
+    return pl.DataFrame(list(row_by_record.items()), {"record": pl.UInt32, "row": pl.UInt32}, orient="row")
+
+
+def ranges_of_tasks(tasks: pl.DataFrame, ranges: pl.DataFrame) -> pl.DataFrame:
+    """For hybrid scans, the `record` of a task that holds each range's `row`.
+
+    A task can hold many ranges, so a range gets a record only if the tasks of just one node hold it.
+    """
+    pairs = []
+    for _, node_tasks in tasks.group_by("window", "node"):
+        slack = pl.col("slack")
+        widened = node_tasks.select("record", task_start=pl.col("start") - slack, task_end=pl.col("end") + slack)
+        reach = widened.sort("task_start").with_columns(pl.col("task_end").cum_max())
+        nearby = ranges.filter(window=node_tasks["window"].first()).sort("start")
+        with_last_task = nearby.join_asof(reach, left_on="start", right_on="task_start")
+        held = with_last_task.filter(pl.col("end") <= pl.col("task_end"))
+        pairs.append(held.select("record", "row"))
+    return pl.concat(pairs).unique("row", keep="none")
+
+
+class LoggedNode(NamedTuple):
+    """What one rank logged of a node in one window."""
+
+    id: str
+    type: str
+    shapes: set[str]
+    files: set[str]
+    first_start: int | None
+
+
+def descendants(plan: Mapping[str, PlanNode], node_id: str) -> set[str]:
+    below: set[str] = set()
+    pending = [node_id]
+    while pending:
+        children = [child for child in plan[pending.pop()].children if child in plan and child not in below]
+        below.update(children)
+        pending += children
+    return below
+
+
+def as_chain(plan: Mapping[str, PlanNode], node_ids: Iterable[str]) -> list[str] | None:
+    """Some nodes in the order in which data passes through them. None unless each feeds all of the later ones."""
+    below = {node_id: descendants(plan, node_id) for node_id in node_ids}
+    chain = sorted(below, key=lambda node_id: len(below[node_id]))
+    return chain if all(earlier in below[later] for earlier, later in itertools.pairwise(chain)) else None
+
+
+def plan_ids_of(
+    rank: Sequence[LoggedNode], plan: Mapping[str, PlanNode], shapes: Mapping[str, set[str]]
+) -> dict[str, str]:
+    """For each node that one rank logged under an id of its own, its id in the plan, or AMBIGUOUS and its type.
+
+    Only rank 0 logs the plan, and each rank has its own ids. So nodes are matched by their type, the `shapes` of their
+    frames on rank 0, a scan's path, and the order in which they began.
+    """
+    taken = {node.id for node in rank}
+
+    def could_be(node: LoggedNode, plan_id: str) -> bool:
+        same_shape = not (node.shapes and shapes.get(plan_id)) or bool(node.shapes & shapes[plan_id])
+        has_path = node.files and "Scan" in node.type
+        same_path = not has_path or any(file.startswith(plan[plan_id].detail) for file in node.files)
+        return plan_id not in taken and plan[plan_id].type == node.type and same_shape and same_path
+
+    by_candidates: dict[frozenset[str], list[LoggedNode]] = defaultdict(list)
+    for node in rank:
+        if node.id not in plan:
+            by_candidates[frozenset(plan_id for plan_id in plan if could_be(node, plan_id))].append(node)
+    matches: dict[str, str] = {}
+    for candidates, nodes in by_candidates.items():
+        chain = as_chain(plan, candidates) if len(nodes) == len(candidates) else None
+        if chain and (len(nodes) == 1 or all(node.first_start is not None for node in nodes)):
+            in_order = sorted(nodes, key=lambda node: node.first_start or 0)
+            matches |= {node.id: plan_id for node, plan_id in zip(in_order, chain, strict=True)}
+        elif candidates:
+            matches |= {node.id: AMBIGUOUS + node.type for node in nodes}
+    return matches
+
+
+class Plans:
+    """A run's plans, and the node of each operator range. Each frame has `window`, and a `node` of the plan."""
+
+    def __init__(self, trace: Trace, results: Results) -> None:
+        self.trace = trace
+        self.results = results
+        self.traces = results.traces
+
+    def with_windows(self, logged: pl.DataFrame) -> pl.DataFrame:
+        """Logged rows with their `window`, and the `slack` by which the clocks may disagree in it."""
+        windows = self.trace.windows.distinct.with_columns(pl.col("query").cast(pl.String))
+        slack = rounded(CLOCK_SLACK_NS + CLOCK_SLACK_SHARE * pl.col("duration_ns"))
+        return logged.join(windows.select("window", *WINDOW, slack=slack), on=WINDOW).drop(WINDOW)
+
+    @cached_property
+    def by_window(self) -> list[dict[str, PlanNode]]:
+        names = self.trace.windows.distinct.select(WINDOW).rows()
+        return [self.traces.plans.get((query, iteration), {}) for query, iteration in names]
+
+    @cached_property
+    def logged_ranges(self) -> pl.DataFrame:
+        """The operator ranges, each with the `node` id that its own rank logged."""
+        return attach(self.ranges, nodes_of_ranges(self.trace, results=self.results), ["row"])
+
+    @cached_property
+    def ranges(self) -> pl.DataFrame:
+        return self.trace.operators.drop_nulls("window").with_columns(pid=pl.col("process") % PID_STRIDE)
+
+    def find_nodes(self) -> pl.DataFrame:
+        """The `row` of each operator range that has a record, and its `node`. Most records must find their range."""
+        ranges = self.ranges
+        logged = self.with_windows(logged_operators(self.traces))
+        records = logged.join(ranges, on="label", how="semi").with_row_index("record")
+        exact = records.filter(pl.col("label") != HYBRID_SCAN_LABEL)
+        shifted = records.join(clock_offsets(exact, ranges), on=["window", "pid"])
+        shifted = shifted.with_columns(pl.col("start", "end") - pl.col("offset"))
+        ranges_by_label = ranges.partition_by("pid", "label", as_dict=True)
+        pairs = [pl.DataFrame(schema={"record": pl.UInt32, "row": pl.UInt32})]
+        for (pid, label), some in shifted.group_by("pid", "label"):
+            if (pid, label) in ranges_by_label:
+                pair_off = ranges_of_tasks if label == HYBRID_SCAN_LABEL else ranges_of_records
+                pairs.append(pair_off(some, ranges_by_label[pid, label]))
+        nodes = pl.concat(pairs).join(records, on="record").select("row", "node")
+        if 2 * len(nodes) < max(len(exact.join(ranges, on="pid", how="semi")), 1):
+            path = self.results.logged.file.path
+            raise CprError(f"the traces in {path} do not fit the ranges of {self.trace.name}; give that run's own file")
+        return nodes
+
+    def logged_nodes(self) -> dict[tuple[int, int], list[LoggedNode]]:
+        """For each window and pid, the nodes that that rank logged."""
+        place = ["window", "pid", "node"]
+        entries = self.with_windows(pl.concat([logged_operators(self.traces), self.traces.actors], how="diagonal"))
+        shapes = pl.col("shape").drop_nulls().unique()
+        nodes = grouped(entries, place, type=pl.first("node_type"), shapes=shapes, first=pl.min("start"))
+        file = self.trace.pointed_to("file").cast(pl.String)
+        files = grouped(self.logged_ranges.with_columns(file), place, files=pl.col("file").drop_nulls().unique())
+        by_rank = defaultdict(list)
+        for row in attach(nodes, files, place).to_dicts():
+            node = LoggedNode(row["node"], row["type"], set(row["shapes"]), set(row["files"] or ()), row["first"])
+            by_rank[row["window"], row["pid"]].append(node)
+        return by_rank
+
+    @cached_property
+    def other_ranks_ids(self) -> pl.DataFrame:
+        """For each `window`, `pid` and logged `node` that is not in the plan, its `plan_id` where that is known."""
+        by_rank = self.logged_nodes()
+        shapes: dict[int, dict[str, set[str]]] = defaultdict(dict)
+        for (window, _), nodes in by_rank.items():
+            shapes[window] |= {node.id: node.shapes for node in nodes if node.shapes}
+        rows = [
+            (window, pid, node_id, plan_id)
+            for (window, pid), nodes in by_rank.items()
+            for node_id, plan_id in plan_ids_of(nodes, self.by_window[window], shapes[window]).items()
+        ]
+        schema = {"window": pl.UInt32, "pid": pl.Int64, "node": pl.String, "plan_id": pl.String}
+        return pl.DataFrame(rows, schema, orient="row")
+
+    def on_plan(self, rows: pl.DataFrame) -> pl.DataFrame:
+        """Rows with the plan's `node` in place of their own rank's, and their `query`."""
+        rows = attach(rows, self.other_ranks_ids, ["window", "pid", "node"])
+        return self.trace.windows.named(rows.with_columns(node=pl.coalesce("plan_id", "node")))
+
+    @cached_property
+    def operators(self) -> pl.DataFrame:
+        return self.on_plan(self.logged_ranges)
+
+
+@remembered
+def nodes_of_ranges(trace: Trace, *, results: Results) -> pl.DataFrame:
+    return Plans(trace, results).find_nodes()
+
+
+# ---- plan: what each node costs
+
+PLAN_KEYS = keys_of(
+    "query node parent type detail decision count rows host_time_ns wall_time_ns device_time_ns wait_ns"
+)
+OUTSIDE_OPERATORS = "(outside operators)"
+PLAN_COLUMNS = (Column("count", "Count", "number", "operator ranges, as a mean over the iterations"),)
+
+
+def plan_tree(plan: Mapping[str, PlanNode]) -> dict[str, str | None]:
+    """Each node's parent, from the roots down and from left to right. A shared subtree is under its first reader."""
+    inputs = {child for node in plan.values() for child in node.children}
+    parents: dict[str, str | None] = {}
+    roots = [node_id for node_id in plan if node_id not in inputs]
+    pending: list[tuple[str, str | None]] = [(root, None) for root in reversed(roots)]
+    while pending:
+        node_id, parent = pending.pop()
+        if node_id in plan and node_id not in parents:
+            parents[node_id] = parent
+            pending += [(child, node_id) for child in reversed(plan[node_id].children)]
+    return parents
+
+
+class QueryPlans(NamedTuple):
+    by_query: dict[Query, dict[str, PlanNode]]  # the plan of each query's last iteration
+    windows: pl.DataFrame  # those that ran that very plan
+
+
+def query_plans(plans: Plans, windows: pl.DataFrame) -> QueryPlans:
+    logged = [(query, plans.by_window[window]) for window, query in windows.select("window", "query").rows()]
+    latest = dict(logged) | {query: plan for query, plan in logged if plan}
+    ran_the_latest = [plan.keys() == latest[query].keys() for query, plan in logged]
+    return QueryPlans(latest, windows.filter(pl.Series(ran_the_latest, dtype=pl.Boolean)))
+
+
+def node_outputs(plans: Plans, windows: pl.DataFrame) -> pl.DataFrame:
+    """For each `query` and `node`: its `rows` and `wait_ns` in a mean iteration, and its `decision`.
+
+    The ranks' rows add up, unless each rank has them all.
+    """
+    place = ["query", "node"]
+    actors = plans.on_plan(among(plans.with_windows(plans.traces.actors), windows))
+    # A scan can log twice under one id.
+    by_rank = actors.group_by("window", *place, "pid").agg(pl.max("rows", "duplicated", "decision"))
+    adds_up = ~pl.col("duplicated").any() & (pl.count("rows") > 0)
+    produced = pl.when(adds_up).then(pl.sum("rows")).otherwise(pl.max("rows"))
+    by_iteration = grouped(by_rank, ["window", *place], rows=produced, decision=pl.max("decision"))
+    decisions = pl.col("decision").drop_nulls().unique().sort().str.join(", ").replace("", None)
+    outputs = grouped(by_iteration, place, rows=rounded(pl.mean("rows")), decision=decisions)
+    tasks = plans.on_plan(plans.with_windows(plans.traces.io_tasks))
+    waits = in_whole_units(query_means(tasks, windows, ["node"], [sum_of("wait_ns")]))
+    return outputs.join(waits, on=place, how="full", coalesce=True)
+
+
+def kernels_outside_operators(trace: Trace, windows: pl.DataFrame) -> pl.DataFrame:
+    """A row of `plan` for each query with such kernels, such as those of shuffles. Its `detail` names their calls."""
+    sums = trace.windows.named(kernel_sums(trace, Selection(), [])).filter(pl.col("operator").is_null())
+    sums = sums.with_columns(label="call").with_columns(call=short_label())
+    by_call = query_means(sums, windows, ["call"], [sum_of("device_time_ns")])
+    calls = pl.col("call").drop_nulls().head(3).str.join(", ")
+    rows = grouped(ranked(by_call, "device_time_ns"), ["query"], device_time_ns=pl.sum("device_time_ns"), detail=calls)
+    return in_whole_units(rows).with_columns(type=pl.lit(OUTSIDE_OPERATORS))
+
+
+def node_times(plans: Plans, latest: QueryPlans) -> pl.DataFrame:
+    """The rows of `plan`, with the PLAN_KEYS: each query's tree from the top, and then its rows with a null `node`.
+
+    Those are for other ranks' nodes that cannot be told apart, for operators under no node, and for other kernels.
+    """
+    trace = plans.trace
+    windows = latest.windows
+    place = ["query", "node"]
+    nodes = [
+        {"query": query, "node": node_id, "parent": parent, "type": plan[node_id].type, "detail": plan[node_id].detail}
+        for query, plan in latest.by_query.items()
+        for node_id, parent in plan_tree(plan).items()
+    ]
+    tree = frame_of(nodes, ("query", "node", "parent", "type", "detail"))
+    tree = tree.with_columns(pl.col("query").cast(pl.String).cast(windows["query"].dtype))
+    is_ambiguous = pl.col("node").str.starts_with(AMBIGUOUS)
+    ranges = among(plans.operators, windows)
+    is_in_tree = attach(ranges, tree, place)["type"].is_not_null()
+    ranges = ranges.with_columns(pl.when(is_ambiguous | is_in_tree).then("node"))
+    per_window = summed(ranges, ["window", *place], NODE_MEASURES)
+    times = in_whole_units(query_means(per_window, windows, ["node"], NODE_MEASURES))
+    node_type = pl.col("node").str.strip_prefix(AMBIGUOUS)
+    ambiguous = times.filter(is_ambiguous).select(*place, type=node_type, detail=pl.lit("on other ranks, node unknown"))
+    rows = pl.concat([tree, ambiguous, times.filter(pl.col("node").is_null()).select(place)], how="diagonal")
+    rows = attach(attach(rows, times, place), node_outputs(plans, windows), place)
+    rows = unknown_where(rows, ambiguous.select("query", "type"), ["rows"])
+    rows = pl.concat([rows, kernels_outside_operators(trace, windows)], how="diagonal")
+    rows = rows.sort("query", maintain_order=True)
+    rows = rows.with_columns(pl.when(~is_ambiguous).then("node"), pl.col(measure_keys(*NODE_MEASURES)).fill_null(0))
+    without_gpu = among(windows, trace.gpu_unknown) if trace.has_cuda else windows
+    return unknown_where(rows, without_gpu.select("query"), ["device_time_ns"]).select(PLAN_KEYS)
+
+
+def tree_margins(nodes: Sequence[Row]) -> dict[str, Margin]:
+    """The guides of each node of a plan. A node stands right over its only input, so that only a fork takes room."""
+    children = defaultdict(list)
+    for node in nodes:
+        children[node["parent"]].append(node["node"])
+    guides: dict[str | None, Margin] = {None: Margin()}
+    for node in nodes:
+        siblings = children[node["parent"]]
+        if node["parent"] is None or len(siblings) == 1:
+            fork = Margin()
+        else:
+            fork = Margin("└ ", "  ") if node["node"] == siblings[-1] else Margin("├ ", "│ ")
+        above = guides[node["parent"]].rest
+        guides[node["node"]] = Margin(above + fork.first, above + fork.rest)
+    is_deep = max(len(guide.rest) for guide in guides.values()) > 16
+
+    def fitted(guide: str) -> str:
+        return guide[::2][-24:] if is_deep else guide
+
+    return {node: Margin(fitted(guide.first), fitted(guide.rest) + "  ") for node, guide in guides.items() if node}
+
+
+def node_text(row: Row) -> str:
+    decision = f"({row['decision']})" if row["decision"] else None
+    return " ".join(filter(None, (row["type"] or "(under no node)", row["detail"], decision)))
+
+
+def plan_table(rows: pl.DataFrame) -> Table:
+    """Some rows of `plan` as a plain list."""
+    times = [key for key in ("host_time_ns", "wall_time_ns", "device_time_ns") if rows[key].count()]
+    if rows["wait_ns"].sum() >= 0.01 * max(int(rows["wall_time_ns"].sum()), 1):
+        times.append("wait_ns")
+    cost = "device_time_ns" if rows["device_time_ns"].sum() else "wall_time_ns"
+    shown: list[str | Cell] = [computed_cell("Node", node_text), "rows", *times]
+    return Table(rows, ("query", "node"), PLAN_COLUMNS, shown=shown, bar=[cost])
+
+
+def plan_tree_table(rows: pl.DataFrame, plan: Mapping[str, PlanNode]) -> Table:
+    """One query's rows of `plan` as a tree."""
+    nodes = rows.drop_nulls("node").to_dicts()
+    parents = {node["node"]: node["parent"] for node in nodes}
+    margins = tree_margins(nodes)
+
+    def shared_inputs(row: Row) -> list[str]:
+        inputs = plan[row["node"]].children if row["node"] else ()
+        shared = [plan[child] for child in inputs if child in plan and parents[child] != row["node"]]
+        return [f"also reads {node.type} {node.detail}".strip() + ", shown elsewhere" for node in shared]
+
+    return plan_table(rows)._replace(margin=lambda row: margins.get(row["node"], Margin()), details=shared_inputs)
+
+
+def plan_notes(plans: Plans, samples: pl.DataFrame, latest: QueryPlans) -> Iterator[Note]:
+    trace = plans.trace
+    if lacking := [query for query, plan in latest.by_query.items() if not plan]:
+        yield Note("no-plan", f"No plan was logged for {queries_text(lacking)}")
+    if len(others := samples.filter(~in_windows(latest.windows))):
+        fact = f"Left out: {windows_text(trace, others)}, whose plan is not that of the last iteration"
+        yield Note("other-plan", fact)
+    ranges = among(plans.operators, latest.windows)
+    if len(nodeless := ranges.filter(pl.col("node").is_null())):
+        labels = listed(ranked(summed(nodeless, ["operator"], [HOST_TIME]), HOST_TIME.key)["operator"], 3)
+        yield Note("no-node", f"{len(nodeless):,} of {counted(len(ranges), 'operator range')} found no node: {labels}")
+    ids = among(plans.other_ranks_ids, latest.windows)["plan_id"]
+    if types := sorted({node.removeprefix(AMBIGUOUS) for node in ids if node.startswith(AMBIGUOUS)}):
+        fact = f"Only rank 0 logs its plan, and some {listed(types)} nodes of the other ranks cannot be told apart"
+        effect = "their time has a row of its own. Nodes of those types show too little time, and no rows"
+        yield Note("alike-nodes", fact, effect)
+
+
+def plan_view(trace: Trace, selection: Selection, display: Display) -> Document:
+    results = trace.results
+    assert results is not None  # --results is required
+    if results.why_no_plans:
+        raise CprError(results.why_no_plans)
+    plans = Plans(trace, results)
+    samples = measured_windows(trace, selection)
+    latest = query_plans(plans, samples)
+    rows = node_times(plans, latest)
+    notes = [*cold_notes(trace, selection, latest.windows), *plan_notes(plans, samples, latest)]
+    footer: list[Block] = []
+    if len(latest.windows) > len(latest.by_query):
+        footer.append(f"Means over {iterations_text(latest.windows)}.")
+    if len(latest.by_query) == 1:
+        (plan,) = latest.by_query.values()
+        return listing(plan_tree_table(rows, plan), display, notes, footer)
+    table = plan_table(rows)
+    (cost,) = table.bar
+    by_cost = ranked(rows.drop_nulls("node"), cost)
+    costliest = table._replace(rows=by_cost, shown=["query", *table.shown], default_limit=15)
+    for query in costliest.rows["query"].head(1):
+        with_results = display.carrying("--results", display.carried.get("--results", str(results.logged.file.path)))
+        command = with_results.suggest("plan", *selection._replace(query=(query,)).as_flags())
+        footer.append(Shell(command, "For a query's whole tree:"))
+    return listing(table._replace(digest=costliest), display, notes, footer)
+
+
+# ==== Diagnosis =======================================================================================================
 
 # ---- What lies on the critical path
 
@@ -13789,7 +15269,6 @@ def detail_notes(trace: Trace, selection: Selection) -> Iterator[Note]:
             yield from unreadable_notes(trace, kind, what, "no finding uses them")
 
 
-GPU_WAITS = on_gpu_work("waiting for the GPU cannot be told from host work")
 FINDINGS_REST_ON = (clipping_notes, GPU_WAITS, coverage_notes, detail_notes)
 
 
@@ -14009,1515 +15488,7 @@ def whatif_view(trace: Trace, selection: Selection, display: Display) -> Documen
     return Document(data, [Lead(NOT_PREDICTED)] if is_lost else whatif_blocks(trace, selection, for_people), notes)
 
 
-# ---- idle
-
-
-def gaps_view(trace: Trace, selection: Selection, display: Display) -> Document:
-    """The longest gaps, or the first in another order. Only a format that lists every gap has them all described."""
-    notes = unreadable_notes(trace, CUDA_CALLS, "The CUDA calls", "the function that fills each gap is unknown")
-    place = [*(WINDOW if trace.windows else ()), *(["device"] if len(trace.gpus) > 1 else [])]
-    shown = (*place, "duration_ns", "open_ranges", "function", "next_kernel")
-    table = Table(frame_of([], GAP_KEYS), (*WINDOW, "device", "start_ns"), default_limit=GAPS_SHOWN, shown=shown)
-    order = sort_order(table, display.sort or "duration_ns")
-    key = order.cell.column.key
-
-    def listed_rows(gaps: pl.DataFrame) -> pl.DataFrame:
-        selected = trace.windows.named(of_operators(trace.keep(gaps, selection), selection.operator))
-        return in_order_of_key(selected, key, order.descending).select(GAP_KEYS)
-
-    def all_rows() -> pl.DataFrame:
-        gaps = named_gaps(trace, trace.keep(idle_gaps(trace), selection))
-        return listed_rows(described_gaps(trace, of_operators(gaps, selection.operator), with_calls=not notes))
-
-    if selection.operator is not None:
-        return listing(table._replace(rows=all_rows()), display, notes)
-    count = min(max(display.limit or 0, GAPS_SHOWN), 2**31)
-    gaps = first_gaps(trace, key, order.descending, count=count, with_calls=not notes)
-    matched = int(trace.keep(gaps, selection).unique("window")["in_window"].sum())
-    table = table._replace(rows=listed_rows(gaps).head(count), matched=matched)
-    if display.limit is None and len(table.rows) != matched:
-        described = table
-        table = table._replace(all_rows=lambda: arranged(described._replace(rows=all_rows()), display))
-    return listing(table, display, notes)
-
-
-def idle_by_operator_view(trace: Trace, selection: Selection, display: Display, by: Sequence[str]) -> Document:
-    rows = ranked(selected_totals(trace, selection, gap_sums(trace), by, GAP_MEASURES), "idle_ns")
-    footer = [
-        *scope_footer(trace, selection, by),
-        "A gap counts for the operator whose work ended it. Shuffles, kvikio's copies and an iteration's end are none.",
-        "Many short gaps mean that launches cannot keep up; --gaps describes the long ones.",
-    ]
-    return listing(Table(rows, by, bar=["idle_pct"], default_limit=40), display, footer=footer if len(rows) else ())
-
-
-def idle_view(trace: Trace, selection: Selection, display: Display) -> Document:
-    if selection.gaps and (selection.by or selection.mean):
-        raise UsageError("--gaps lists single gaps, and --by and --mean sum them; drop one")
-    if selection.gaps:
-        return gaps_view(trace, selection, display)
-    if "operator" in selection.by or selection.operator:
-        return idle_by_operator_view(trace, selection, display, selection.by or ["operator"])
-    by = selection.by or (("query", "device") if selection.mean else (*WINDOW, "device"))
-    rows = selected_totals(trace, selection, busy_times(trace), by, BUSY_MEASURES)
-    return listing(Table(rows, by, bar=["busy_pct"]), display, footer=scope_footer(trace, selection, by))
-
-
-# ---- timeline and sql
-
-STEPS_SHOWN = 40  # of a path, by default
-
-
-def only_window(trace: Trace, selection: Selection, window: Row) -> Selection:
-    """A selection narrowed to one row of `Trace.select`."""
-    if not trace.windows:
-        return selection
-    return selection._replace(query=(str(window["query"]),), iteration=(str(window["iteration"]),))
-
-
-def longest_steps(path: Table, count: int) -> Table:
-    """A path cut to its longest steps, in their order."""
-    longest = ranked(path.rows, "duration_ns").head(min(count, len(path.rows)))
-    return path._replace(rows=longest.sort("start_ns"), matched=len(path.rows))
-
-
-def timeline_view(trace: Trace, selection: Selection, display: Display) -> Document:
-    windows = trace.select(selection)
-    window = windows.sort("measured", "duration_ns", descending=True, maintain_order=True).row(0, named=True)
-    title = "The stretch" if trace.windows.stretch else window_name(window["query"], window["iteration"])
-    about = only_window(trace, selection, window)
-    notes = []
-    if len(windows) > 1:
-        which = "slowest warm" if window["warm"] else "slowest"
-        fact = f"{title} is the {which} of {len(windows)} iterations"
-        notes.append(Note("one-of-many", fact, remedy="Choose with --query and --iteration"))
-    bounds = window_bounds(trace, window["window"])
-    model = Model(trace, mean_spans(trace, windows.filter(window=window["window"])))
-
-    def chart(chosen: Table | None = None) -> Iterator[Block]:
-        shown_spans = chosen.rows if chosen else window_spans(trace, window["window"])
-        if obstacle := trace.obstacle(CUDA_CALLS):
-            yield Chart(title, *bounds, shown_spans)
-            yield f"The critical path is not drawn: {obstacle}."
-        else:
-            yield Chart(title, *bounds, with_path(shown_spans, named_path(trace, model=model)))
-        if bounds.start >= 1000:
-            yield f"Times count from the chart's start, which is {bounds.start / 1e9:.6f}s for --time."
-
-    if selection.path:
-        path = named_path(trace, model=model)
-        hidden = ["start_ns"] if len(trace.processes) > 1 else ["start_ns", "process"]
-        since_start = computed_cell("Start", lambda row: row["start_ns"] - bounds.start, "ns", "start_ns")
-        shown: list[str | Cell] = [since_start, *(key for key in PATH_KEYS if path[key].count() and key not in hidden)]
-        table = Table(path, ("start_ns",), shown=shown, matched=len(path))
-        if display.sort is not None:
-            table = arranged(table._replace(default_limit=STEPS_SHOWN), display)
-        elif display.limit is not None:
-            table = longest_steps(table, display.limit)
-        else:
-            table = table._replace(digest=longest_steps(table, STEPS_SHOWN))
-        notes += path_notes(model)
-        return Document(table, itertools.chain(chart(), ["", table]), notes, about=about)
-    spans = window_spans(trace, window["window"])
-    for_drawing = [Column(key, key, "text", "") for key in ("group", "nests")]
-    table = arranged(Table(spans, ("lane", "process", "start_ns"), for_drawing), display)
-    if len(table.rows) < len(spans):
-        fact = f"--limit keeps {len(table.rows):,} of {len(spans):,} spans"
-        notes.append(Note("spans-cut", fact, "a chart's lanes show too little"))
-    data = table._replace(rows=table.rows.select(TIMELINE_KEYS), shown=())
-    return Document(data, chart(table), notes, about=about)
-
-
-def sql_column(key: str, dtype: pl.DataType, computed: set[str]) -> Column:
-    """How to show a column of an SQL result. Only one that comes straight from a table has a unit."""
-    if not dtype.is_numeric():
-        return Column(key, key, "bool" if dtype == pl.Boolean else "text", "")
-    if key in computed or not any(key in kind.public.split() for kind in PUBLIC_KINDS.values()):
-        return Column(key, key, "number", "")
-    known = COLUMNS | {column.key: column for column in COPY_COLUMNS}
-    return Column(key, key, known[key].unit, "")
-
-
-def sql_table_notes(trace: Trace, selection: Selection) -> Iterator[Note]:
-    """The caveats of the tables that a statement uses."""
-    kinds = sql_kinds(selection.statement)
-    if READS in kinds:
-        yield from byte_notes(trace, selection)
-    if any(kind.anchor for kind in kinds):
-        yield from gpu_notes(trace, selection, "its tables are empty")
-    if ALLOCATIONS in kinds and not trace.recorded(ALLOCATIONS):
-        remedy = "Record with `nsys profile --cuda-memory-usage=true`"
-        yield Note("no-allocations", "No allocations were recorded", remedy=remedy)
-
-
-def sql_view(trace: Trace, selection: Selection, display: Display) -> Document:
-    rows = sql_rows(trace, selection)
-    computed = computed_names(selection.statement)
-    custom = [sql_column(key, dtype, computed) for key, dtype in rows.schema.items()]
-    return listing(Table(rows, (), custom, default_limit=100), display)
-
-
-# ---- info and clean
-
-INFO_KEYS = keys_of("section name value")
-
-
-class Fact(NamedTuple):
-    section: str
-    name: str
-    value: object
-    unit: str = "text"  # to show it in
-
-
-def without_unit(name: str, unit: str) -> str:
-    """A key in words, less the unit that its value is shown with: `kernel_time_ns` is `kernel time`."""
-    return name.removesuffix(f"_{unit}").replace("_", " ") if name.endswith(f"_{unit}") else name
-
-
-def sectioned_list(rows: pl.DataFrame, name: Callable[[Row], str], value: Callable[[Row], str]) -> Table:
-    """Rows with the INFO_KEYS, as a list of names and values under the heading of each section."""
-    shown = [computed_cell("", name), computed_cell("", value, key="value")]
-    table = Table(rows, ("section", "name"), shown=shown)
-    return table._replace(heading=lambda row: row["section"], margin=lambda _: Margin("  "))
-
-
-def fact_table(facts: Sequence[Fact]) -> Table:
-    units = {(fact.section, fact.name): fact.unit for fact in facts}
-    return sectioned_list(
-        frame_of((fact._asdict() | {"value": mixed(fact.value)} for fact in facts), INFO_KEYS),
-        name=lambda row: without_unit(row["name"], units[row["section"], row["name"]]),
-        value=lambda row: human(unmixed(row["value"]), units[row["section"], row["name"]]),
-    )
-
-
-def report_facts(trace: Trace) -> Iterator[Fact]:
-    yield Fact("run", "duration_ns", trace.bounds.duration, "ns")
-    for report in trace.reports:
-        yield Fact("exporter", report.name, report.facts.exporter)
-    for report in trace.reports:
-        origin = f" in {report.name}" if len(trace.reports) > 1 else ""
-        for process in report.facts.processes:
-            number_in_run = report.process_numbers[process.number]
-            yield Fact("processes", str(number_in_run), f"{process.command or 'unnamed'}{origin}")
-    for number, gpu in trace.gpus.items():
-        yield Fact("gpus", str(number), gpu.name)
-    for name, count in sorted(trace.domains.items()):
-        yield Fact("domains", name, count, "count")
-
-
-def event_facts(trace: Trace, selection: Selection) -> Iterator[Fact]:
-    windows = trace.select(selection).drop_nulls("query")
-    for query, iterations in grouped(windows, ["query"], iterations=pl.col("iteration")).rows():
-        yield Fact("queries", f"query {query}", f"iterations {listed(iterations)}")
-    for name in trace.first_report.facts.counts:
-        was_recorded = any(facts.has_nvtx for facts in trace.facts) if name == "ranges" else trace.has_cuda
-        yield Fact("events", name, sum(facts.counts[name] for facts in trace.facts) if was_recorded else None, "count")
-    attributed = 100 * attributed_ns(trace) / trace.kernel_ns if trace.kernel_ns and not domain_trouble(trace) else None
-    yield Fact("attribution", "kernel_time_ns", trace.kernel_ns if trace.has_cuda else None, "ns")
-    yield Fact("attribution", "attributed_pct", attributed, "pct")
-    yield Fact("attribution", "ranges_outside_windows", stray_totals(trace)["count"].sum(), "count")
-
-
-def trouble_facts(trace: Trace) -> Iterator[Fact]:
-    """nsys's own warnings, each with the processes that it is about, and the ranges that were left open."""
-    pids: dict[str, list[int | None]] = defaultdict(list)
-    for facts in trace.facts:
-        for warning in facts.warnings:
-            pids[warning.text].append(warning.pid)
-    for number, text in enumerate(pids, 1):
-        processes = unique(filter(None, pids[text]))
-        yield Fact("nsys warnings", str(number), f"{text} (process {listed(processes)})" if processes else text)
-    left_open = Counter(trace.landmarks.filter("unclosed").sort("start").select("label", "process").rows())
-    for (label, process), count in itertools.islice(left_open.items(), 50):
-        yield Fact("open at the end", label, f"{counted(count, 'range')} in process {process}")
-
-
-def info_view(trace: Trace, selection: Selection, display: Display) -> Document:
-    notes = []
-    if any(facts.has_callbacks for facts in trace.facts):
-        notes.append(Note("callbacks", "kvikio's callback ranges are never read", "they are not counted"))
-    rows = [*report_facts(trace), *event_facts(trace, selection), *trouble_facts(trace)]
-    return listing(fact_table(rows), display, notes)
-
-
-def clean_view(removed: Sequence[Row], _selection: Selection, display: Display) -> Document:
-    notes = [] if removed else [Note("no-cache", "There was no cache to remove")]
-    return listing(Table(frame_of(removed, ("path", "bytes")), ["path"]), display, notes)
-
-
-# ---- compare: the verdicts, and what explains them
-
-COMPARE_KEYS = keys_of(
-    "query base_ns new_ns change_pct low_pct high_pct base_n new_n verdict top_operator base_spikes new_spikes "
-    "base_spilled_bytes new_spilled_bytes strategy_change description"
-)
-MOVED_VERDICTS = ("slower", "faster", "unclear")
-GATE_SLOWER = 3  # exit statuses
-GATE_UNKNOWN = 4
-
-
-class Side:
-    """One of the two runs of a comparison."""
-
-    def __init__(self, title: str, run: Run, selection: Selection) -> None:
-        self.title = title
-        self.run = run
-        self.selection = selection
-
-    @cached_property
-    def traces(self) -> Traces | None:
-        logged = self.run.logged
-        return logged.file.traces(logged.numbers) if logged and logged.has_traces else None
-
-    @cached_property
-    def bytes_read(self) -> dict[Query, float | None]:
-        """By a warm iteration of each query."""
-        if not (trace := self.run.trace):
-            return {}
-        reads = among(window_reads(trace), recorded_windows(trace, measured_windows(trace, self.selection)))
-        return dict(trace.windows.named(reads).group_by("query").agg(pl.mean("bytes_read")).rows())
-
-    @cached_property
-    def slowest_processes(self) -> dict[Query, tuple[int | None, float]]:
-        trace = self.run.trace
-        rows = slowest_processes(trace, measured_windows(trace, self.selection)).rows() if trace else []
-        return {query: (process, lag) for query, process, lag in rows}
-
-    def costs(self, by: Sequence[str]) -> Costs | None:
-        if self.run.trace:
-            return recorded_costs(self.run.trace, self.selection, by)
-        return logged_costs(self.run, self.traces) if self.traces else None
-
-    def figures(self, query: Query, kept: Sequence[float], *, with_cold: bool) -> Row:
-        """Its half of a row of `compare`. With no sample it may give the cold time, on which no verdict rests."""
-        times = self.run.times(query)
-        cold = [record for record in self.run.iterations.get(query, ()) if record.duration_ns and with_cold]
-        shown = kept or times or [record.duration_ns or 0 for record in cold]
-        prefix = self.title.lower()
-        return {
-            f"{prefix}_ns": geometric_mean(shown) if shown else None,
-            f"{prefix}_n": 0 if query in self.run.run_once and len(times) == 1 else len(times),
-            f"{prefix}_spikes": len(times) - len(kept) if kept else 0,
-            f"{prefix}_spilled_bytes": mean_spill(self.run.samples.get(query) or cold),
-        }
-
-
-class TwoRuns(NamedTuple):
-    """The runs that `compare` takes, and the others in their results files."""
-
-    base: Run
-    new: Run
-    base_choices: Sequence[Run] = ()  # all that BASE was chosen from
-    new_choices: Sequence[Run] = ()
-    earlier: Sequence[Run] = ()  # the runs before NEW in either file
-
-    def of_other_work(self) -> Iterator[TwoRuns]:
-        """If both files have several kinds of work, the last two runs of each kind that both have, other than NEW's."""
-        base_kinds = by_work(self.base_choices)
-        for kind in by_work(self.new_choices) if len(base_kinds) > 1 else ():
-            base = last_of_work(self.base_choices, kind.runs[-1])
-            if base and kind.runs[-1] is not self.new:
-                yield TwoRuns(base, kind.runs[-1], earlier=self.earlier)
-
-
-def last_of_work(runs: Sequence[Run], like: Run) -> Run | None:
-    """The last of some runs that did the same work as another."""
-    return next((run for run in reversed(runs) if not work_differences(run.setup, like.setup)), None)
-
-
-class Comparison:
-    """Two runs, their verdicts, and what moved in them."""
-
-    def __init__(self, runs: TwoRuns, selection: Selection) -> None:
-        base = runs.base
-        new = runs.new.failed_if_raised(base)
-        self.runs = runs
-        self.with_cold = not selection.warm
-        self.descriptions = {**new.descriptions, **base.descriptions}
-        self.selection = selection._replace(warm=False)  # it takes the warm iterations anyway, and must see the others
-        self.base = Side("BASE", base, self.selection)
-        self.new = Side("NEW", new, self.selection)
-        self.sides = (self.base, self.new)
-        self.history = [run for run in runs.earlier if run is not new and not work_differences(run.setup, new.setup)]
-        self.measured_drift = None
-        if selection.drift is None and len(self.history) >= 2 * SHORTEST_STRETCH:
-            self.measured_drift = measured_drift(self.history, queries_in(self.history))
-        assumed_drift = REMOTE_DRIFT if base.setup.is_remote or new.setup.is_remote else USUAL_DRIFT
-        if self.measured_drift is not None:
-            assumed_drift = max(self.measured_drift, USUAL_DRIFT)
-        self.drift = assumed_drift if selection.drift is None else selection.drift
-        self.judgements = judge_runs(base, new, self.selection, self.drift)
-        self.scripts = [run.script for run in (base, new) if run.script and run.script.totals]
-        self.is_script = len(self.scripts) == len(self.sides)
-        self.differences = setup_differences(base.setup, new.setup)
-        self.different_work = [] if selection.ignore_setup else work_differences(base.setup, new.setup)
-        self.traces = [run.trace for run in (base, new) if run.trace]
-
-    @cached_property
-    def whole(self) -> Judgement | None:
-        """The judgement on the script's whole time, or on the suite. A query that failed leaves neither."""
-        if self.queries_judged("failed"):
-            return None
-        if not self.is_script:
-            return judge_suite(self.judgements.values(), self.selection.threshold)
-        base, new = (script.totals for script in self.scripts)
-        return RunNoise.pooled([base, new], self.selection.drift).judge(base, new, self.selection.threshold)
-
-    @cached_property
-    def totals(self) -> Row:
-        """The `base_ns`, `new_ns` and `change_pct` of one pass: of the script, or of the queries in both runs."""
-        rows = [row for row in self.rows if row["change_pct"] is not None]
-        before, after = (sum(row[key] for row in rows) for key in ("base_ns", "new_ns"))
-        if self.is_script:
-            before, after = (geometric_mean(script.totals) for script in self.scripts)
-        return {"base_ns": before, "new_ns": after, "change_pct": 100 * (after / before - 1) if before else None}
-
-    @cached_property
-    def other_work(self) -> list[Comparison]:
-        """A comparison for each other kind of work in the two files that has a selected query."""
-        pairs = self.runs.of_other_work()
-        selected = [runs for runs in pairs if picked(self.selection.query, queries_in([runs.base, runs.new]))]
-        return [Comparison(runs, self.selection) for runs in selected]
-
-    def queries_judged(self, *verdicts: str) -> list[Query]:
-        return [query for query, judged in self.judgements.items() if judged.verdict in verdicts]
-
-    def can_break_down(self, by: Sequence[str]) -> bool:
-        """Whether the runs have what `--by` needs. Two reports do; two logged runs with traces do for operators."""
-        if len(self.traces) == len(self.sides):
-            return True
-        both_have_traces = all(side.run.logged and side.run.logged.has_traces for side in self.sides)
-        return both_have_traces and list(by) == ["operator"]
-
-    def obstacles(self, by: Sequence[str]) -> Iterator[Note]:
-        """A note for each reason why the runs cannot be compared by some dimensions: one did not record them."""
-        for side, other_side in itertools.permutations(self.sides):
-            trace = side.run.trace
-            other = other_side.run.trace
-            if not (trace and other):
-                continue
-            if not trace.has_cuda and ("kernel" in by or ("cause" in by and other.has_cuda)):
-                what = "kernels" if "kernel" in by else "causes"
-                yield Note("no-cuda", f"{side.title} has no CUDA activity", f"{what} cannot be compared")
-            elif "cause" in by and other.domains[GIL_DOMAIN] and not trace.domains[GIL_DOMAIN]:
-                fact = f"Only {side.title} was recorded without --trace=python-gil"
-                yield Note("no-gil-trace", fact, "causes cannot be compared")
-            elif "kernel" not in by and "cause" not in by and (trouble := domain_trouble(trace)):
-                yield trouble._replace(effect="operators cannot be compared")
-
-    def costs(self, by: Sequence[str]) -> list[Costs]:
-        """The `Costs` of the base and of the new run, or none if the two cannot be compared by these dimensions."""
-        if not self.can_break_down(by) or any(self.obstacles(by)):
-            return []
-        return [costs for side in self.sides if (costs := side.costs(by))]
-
-    def changes(self, by: Sequence[str]) -> pl.DataFrame:
-        """The `cost_changes` of the selected queries."""
-        if not (costs := self.costs(by)):
-            return frame_of([], ("query", *by, *MOVED_KEYS, *WALL_KEYS))
-        base, new = costs
-        rows = cost_changes(base, new, by)
-        if "operator" in by:
-            rows = of_operators(rows, self.selection.operator)
-        return rows.filter(pl.Series([query in self.judgements for query in rows["query"]], dtype=pl.Boolean))
-
-    def changes_by_query(self, key: str) -> dict[Query, list[Row]]:
-        return self.changes([key]).rows_by_key("query", named=True)
-
-    @cached_property
-    def operator_changes(self) -> dict[Query, list[Row]]:
-        return self.changes_by_query("operator")
-
-    @cached_property
-    def cause_changes(self) -> dict[Query, list[Row]]:
-        """For each query, the `cost_changes` of its causes. Only people see them, as they need the CUDA calls."""
-        return {} if any(trace.obstacle(CUDA_CALLS) for trace in self.traces) else self.changes_by_query("cause")
-
-    @cached_property
-    def strategy_changes(self) -> dict[Query, list[str]]:
-        if self.traces or not self.can_break_down(["operator"]) or not (self.base.traces and self.new.traces):
-            return {}
-        return strategy_changes(self.base.traces, self.new.traces)
-
-    @cached_property
-    def rows(self) -> list[Row]:
-        """A row with the COMPARE_KEYS for each query."""
-        rows = []
-        for query, judged in self.judgements.items():
-            row: Row = {"query": query, "verdict": judged.verdict, "description": self.descriptions.get(query)}
-            row |= self.base.figures(query, judged.base, with_cold=self.with_cold)
-            row |= self.new.figures(query, judged.new, with_cold=self.with_cold)
-            if judged.change is None and row["base_ns"] and row["new_ns"] and judged.verdict != "failed":
-                judged = judged._replace(change=math.log(row["new_ns"] / row["base_ns"]))
-            operators = moved_with(self.operator_changes.get(query, []), judged.change or 0)
-            row["top_operator"] = next((change["operator"] for change in operators), None)
-            row["strategy_change"] = "; ".join(self.strategy_changes.get(query, ())) or None
-            rows.append(dict.fromkeys(COMPARE_KEYS) | row | judged.interval())
-        return rows
-
-
-def moved_with(changes: Iterable[Row], direction: float) -> list[Row]:
-    """Of some `cost_changes`, those that go the same way as a query's change."""
-    return [change for change in changes if change["change_ns"] * direction > 0]
-
-
-def times_text(change: Row) -> str:
-    return from_to(change["base_ns"], change["new_ns"], "ns")
-
-
-def calls_text(change: Row) -> str:
-    return " -> ".join(unique(human(change[key], "number") for key in ("base_count", "new_count")))
-
-
-def operator_lines(changes: Sequence[Row]) -> Iterator[str]:
-    """A line for each of the few operators that moved most."""
-    largest = max((abs(change["change_ns"]) for change in changes), default=0)
-    for change in changes[:3]:
-        if largest and abs(change["change_ns"]) >= NEGLIGIBLE * largest:
-            how = change["status"] or human(change["change_pct"], "change")
-            line = f"{change['operator']}: {times_text(change)} of host time ({how})"
-            yield line if change["base_count"] == change["new_count"] else f"{line}, calls {calls_text(change)}"
-
-
-def strategy_and_spill_lines(comparison: Comparison, row: Row) -> list[str]:
-    """What a query now does differently, whether or not that moved its time."""
-    lines = list(comparison.strategy_changes.get(row["query"], ()))
-    before = row["base_spilled_bytes"]
-    after = row["new_spilled_bytes"]
-    if before is not None and after is not None and abs(after - before) > NEGLIGIBLE * before:
-        lines.append(f"{'spills' if before else 'new spills'}: {from_to(before, after, 'bytes')}")
-    return lines
-
-
-def explanation(comparison: Comparison, row: Row) -> list[str]:
-    """The lines under a query of `compare`."""
-    query = row["query"]
-    lines = strategy_and_spill_lines(comparison, row)
-    if row["description"]:
-        lines.insert(0, short_description(row["description"]))
-    if row["verdict"] not in MOVED_VERDICTS:
-        return lines
-    (_, lag_before), (process, lag) = (side.slowest_processes.get(query, (None, 1)) for side in comparison.sides)
-    if row["change_pct"] > 0 and lag / lag_before - 1 > row["change_pct"] / 100 / 2:
-        lags = f"{lag:.1f} times as long as the others, and the slowest in BASE {lag_before:.1f}"
-        lines.append(f"leading cause: {CAUSES['imbalance'].title}; process {process} works {lags}")
-    else:
-        for change in moved_with(comparison.cause_changes.get(query, []), row["change_pct"])[:1]:
-            lines.append(f"leading cause: {CAUSES[change['cause']].title}, {times_text(change)}")
-    operators = comparison.operator_changes.get(query, [])
-    lines += operator_lines(moved_with(operators, row["change_pct"]) or operators)
-    before, after = (side.bytes_read.get(query) for side in comparison.sides)
-    if before is not None and after is not None and abs(after - before) > 0.01 * before:
-        lines.append(f"bytes read: {from_to(before, after, 'bytes')}")
-    return lines
-
-
-# ---- compare: the gate
-# It passes only on evidence. Each condition here yields a doubt, as a `Note`, for each way in which it is not shown.
-
-
-def is_the_right_pair(comparison: Comparison) -> Iterator[Note]:
-    """NEW is another recording than BASE, did the same work, and is the latest. No kind of work is left out."""
-    runs = comparison.runs
-    if is_same_recording(runs.base, runs.new):
-        yield Note("same-recording", "BASE and NEW are the same recording, so record NEW again")
-    if work := listed(comparison.different_work):
-        yield Note("other-work", f"the runs did different work ({work}); --ignore-setup compares them anyway")
-    base_kinds = by_work(runs.base_choices)
-    for kind, title in zip(base_kinds, work_titles(base_kinds), strict=True):
-        if len(base_kinds) > 1 and not last_of_work(runs.new_choices, kind.runs[-1]):
-            yield Note("missing-work", f"NEW has no run with {title}, so run that, or name the runs as FILE:LINE")
-    judged = [runs.new, *(other.new.run for other in comparison.other_work)]
-    for run in runs.new_choices:
-        taken = last_of_work(judged, run) or runs.new
-        if run.started and taken.started and run.started > taken.started:
-            yield Note("not-latest", f"{run.title} is more recent than {taken.title}, so name the runs as FILE:LINE")
-            break
-    if any(unmatched_notes("query", comparison.selection.query, list(comparison.judgements))):
-        yield Note("unmatched", "--query names a query that neither run has, so correct it")
-
-
-def hides_no_time(comparison: Comparison) -> Iterator[Note]:
-    """Verdicts leave out spikes, warm-ups and the time in no iteration. None of these may hold much added time."""
-    base, new = (side.run for side in comparison.sides)
-    queries = [query for query in comparison.judgements if query in base.samples and query in new.samples]
-    warm = [query for query in queries if not comparison.is_script or query not in base.run_once | new.run_once]
-    before, after = ({query: statistics.fmean(run.times(query)) for query in warm} for run in (base, new))
-    remedy = "so see if that recurs"
-    if doubled := [query for query in warm if after[query] >= 2 * before[query]]:
-        yield Note("doubled", f"with spikes counted, {queries_text(doubled)} took twice as long, {remedy}")
-    elif sum(after.values()) > (1 + 3 * comparison.selection.threshold) * sum(before.values()):
-        times = from_to(sum(before.values()), sum(after.values()), "ns")
-        yield Note("sum-grew", f"with spikes counted, the warm iterations got slower ({times}), {remedy}")
-
-    def unjudged_ns(run: Run) -> float:
-        outside = 0 if base.outside_ns is None or new.outside_ns is None else run.outside_ns or 0
-        if comparison.is_script:
-            return outside
-        return outside + sum(iterations_ns(run, query) - sum(run.times(query)) for query in queries)
-
-    recording_ns = (base.outside_ns or 0) + sum(iterations_ns(base, query) for query in base.iterations)
-    if comparison.is_script:
-        recording_ns = (base.outside_ns or 0) + comparison.totals["base_ns"]
-    if unjudged_ns(new) - unjudged_ns(base) > recording_ns / 2:
-        times = from_to(unjudged_ns(base), unjudged_ns(new), "ns")
-        where = "before the first collect and after the last" if comparison.is_script else "outside the warm iterations"
-        yield Note("outside-grew", f"the time {where} grew ({times}), so find out why")
-
-
-def iterations_ns(run: Run, query: Query) -> int:
-    return sum(record.duration_ns or 0 for record in run.iterations[query])
-
-
-def whole_is_not_slower(comparison: Comparison) -> Iterator[Note]:
-    whole = comparison.whole
-    if whole and whole.verdict == "unclear" and (whole.change or 0) > 0:
-        what = "the script" if comparison.is_script else "the suite"
-        yield Note("whole-unclear", f"{what} may be slower ({times_text(comparison.totals)}), so record it again")
-
-
-def script_did_its_work(comparison: Comparison) -> Iterator[Note]:
-    base, new = comparison.scripts
-    if new.collects_on_cpu > base.collects_on_cpu:
-        yield Note("on-cpu", "more collects fell back to the CPU in NEW, so find out why with `raise_on_fail=True`")
-    elif new.collects < base.collects and not comparison.selection.ignore_setup:
-        counts = from_to(base.collects, new.collects, "number")
-        yield Note("fewer-collects", f"NEW collected fewer times ({counts}), which --ignore-setup allows")
-
-
-def every_query_is_judged(comparison: Comparison) -> Iterator[Note]:
-    base, new = (side.run for side in comparison.sides)
-    mended = mended_queries(comparison)
-    on_cpu = queries_on_cpu(comparison)
-    few = [query for query in comparison.queries_judged("unknown") if query not in (*mended, *on_cpu)]
-    if mended:
-        yield Note("failed-in-base", f"{queries_text(mended)} failed in BASE, so take a BASE in which it ran")
-    if on_cpu:
-        yield Note("on-cpu", f"{queries_text(on_cpu)} fell back to the CPU, so find out why")
-    if few == [None]:
-        yield Note("too-few", "each side has one time, so record twice into a folder for each, or mark iterations")
-    elif few:
-        yield Note("too-few", f"{queries_text(few)} had too few warm iterations, so record more")
-    if missing := [query for query in comparison.judgements if query not in new.iterations]:
-        yield Note("missing", f"NEW lacks {queries_text(missing)}, so run it, or leave it out with --query")
-    elif len(comparison.queries_judged("missing")) == len(comparison.judgements):
-        yield Note("missing", "the runs have no query in common")
-    judged = [query for query in comparison.queries_judged("~", *MOVED_VERDICTS) if query not in on_cpu]
-    if unfinished := unfinished_queries(base, new, judged):
-        yield Note("cut-short", f"NEW was cut short in {queries_text(unfinished)}, so find out why")
-    limit = 300 * comparison.selection.threshold
-    if large := [row["query"] for row in comparison.rows if row["verdict"] == "unclear" and row["change_pct"] > limit]:
-        yield Note("large-estimate", f"{queries_text(large)} may be over {limit:g}% slower, so record more iterations")
-
-
-def unfinished_queries(base: Run, new: Run, queries: Iterable[Query]) -> list[Query]:
-    """A query that hangs may leave no open range. It then has fewer iterations than the others, which it had not."""
-    most_in_base, most_in_new = (max(map(len, run.iterations.values()), default=0) for run in (base, new))
-
-    def is_unfinished(query: Query) -> bool:
-        records = new.iterations[query]
-        has_fewer = len(records) < most_in_new and len(records) < len(base.iterations[query]) == most_in_base
-        return has_fewer or any(record.duration_ns is None for record in records)
-
-    return list(filter(is_unfinished, queries))
-
-
-def queries_on_cpu(comparison: Comparison) -> list[Query]:
-    """The selected queries that fell back to the CPU in NEW, or that have no verdict as they did in BASE."""
-    in_base, in_new = (set(side.run.trace.on_cpu["query"] if side.run.trace else ()) for side in comparison.sides)
-    unjudged = in_base.intersection(comparison.queries_judged("unknown"))
-    return [query for query in comparison.judgements if query in in_new | unjudged]
-
-
-def mended_queries(comparison: Comparison) -> list[Query]:
-    """The queries that failed in BASE, and that NEW ran."""
-    base, new = (side.run for side in comparison.sides)
-    return [query for query in comparison.queries_judged("unknown") if query in base.failed and query in new.samples]
-
-
-def other_doubts(comparison: Comparison) -> Iterator[Note]:
-    """All that is not shown, besides failures."""
-    of_its_kind = script_did_its_work if comparison.is_script else every_query_is_judged
-    for condition in (is_the_right_pair, of_its_kind, whole_is_not_slower, hides_no_time):
-        yield from condition(comparison)
-
-
-def slow_downs(comparison: Comparison) -> Iterator[Note]:
-    if comparison.different_work:
-        return  # more work takes longer
-    if slower := comparison.queries_judged("slower"):
-        yield Note("slower", f"{queries_text(slower)} got slower")
-    elif comparison.whole and comparison.whole.verdict == "slower":
-        yield Note("slower", f"the {'script' if comparison.is_script else 'suite'} as a whole got slower")
-
-
-def new_failures(comparison: Comparison) -> Iterator[Note]:
-    """`query 3 failed in NEW (MemoryError)`, for each class of exception."""
-    by_exception = defaultdict(list)
-    for query, exception in comparison.new.run.failed.items():
-        if query in comparison.judgements or comparison.is_script:
-            by_exception[exception].append(query)
-    for exception, queries in by_exception.items():
-        text = f"{queries_text(sorted(queries, key=query_order))} failed in NEW"
-        yield Note("failed", f"{text} ({exception})" if exception else text)
-
-
-def gate_on(comparison: Comparison) -> tuple[int, list[Note]]:
-    """The gate's exit status, and the reasons for it. It covers every kind of work that both sides have."""
-
-    def found_by(finder: Callable[[Comparison], Iterator[Note]]) -> list[Note]:
-        found = list(finder(comparison))
-        for other in comparison.other_work:
-            found += [doubt._replace(fact=f"in {other.new.run.name}, {doubt.fact}") for doubt in finder(other)]
-        return found
-
-    if slower := found_by(slow_downs):
-        return GATE_SLOWER, found_by(new_failures) + slower
-    doubts = found_by(new_failures) + found_by(other_doubts)
-    return GATE_UNKNOWN if doubts else 0, doubts
-
-
-def gate_text(status: int, doubts: Sequence[Note]) -> str:
-    if not doubts:
-        return "The gate passed."
-    outcome = "failed" if status == GATE_SLOWER else "cannot tell"
-    return f"The gate {outcome}: {'; '.join(doubt.fact for doubt in doubts)}."
-
-
-# ---- compare: in words
-
-
-def iteration_notes(comparison: Comparison) -> Iterator[Note]:
-    """Notes on a benchmark's queries with too few iterations, new spikes or an unclear change, and what would help."""
-    warmup = comparison.selection.warmup
-    explained = (*mended_queries(comparison), *queries_on_cpu(comparison))
-    if few := [query for query in comparison.queries_judged("unknown") if query not in explained]:
-        fact = f"Too few iterations to judge {counted(len(few), 'query', 'queries')}: a verdict needs 2 warm ones a run"
-        remedy = f"Record at least {warmup + 2} iterations, and better {warmup + 5}"
-        yield Note("too-few", f"{fact}. A run with none shows its cold time", remedy=remedy)
-    if spiky := [row["query"] for row in comparison.rows if row["new_spikes"] > row["base_spikes"]]:
-        fact = f"NEW has more spikes than BASE in {queries_text(spiky)}"
-        yield Note("spikes", f"{fact}. Such slow iterations are in no verdict, but could be the change")
-    if unclear := comparison.queries_judged("unclear"):
-        fact = f"The change of {queries_text(unclear)} is within the noise"
-        yield Note("unclear", fact, remedy="More iterations may tell, unless --drift is as large")
-
-
-def comparison_notes(comparison: Comparison, by: Sequence[str]) -> Iterator[Note]:
-    base = comparison.base.run
-    new = comparison.new.run
-    if comparison.different_work:
-        fact = f"The runs did different work ({listed(comparison.different_work)})"
-        yield Note("other-work", fact, "the verdicts do not say whether the code got better or worse")
-    yield from shared_notes([base, new], [side.title for side in comparison.sides], comparison.selection)
-    if base.trace and new.trace and len(base.trace.processes) != len(new.trace.processes):
-        counts = f"{len(base.trace.processes)} in BASE, {len(new.trace.processes)} in NEW"
-        yield Note("other-processes", f"The number of processes differs: {counts}")
-    if is_same_recording(base, new):
-        yield Note("same-recording", "BASE and NEW are the same recording")
-    for side in comparison.sides:
-        if absent := [query for query in comparison.judgements if query and query not in side.run.iterations]:
-            yield Note("missing", f"Missing from {side.title}: {queries_text(absent)}")
-    shares = [share_between_windows(trace) for trace in comparison.traces]
-    if shares and (max(shares) > 0.5 or max(shares) - min(shares) > 2 * comparison.selection.threshold):
-        times = [f"{between_text(side.run.trace)} of {side.title}" for side in comparison.sides if side.run.trace]
-        fact = f"Time between the iterations is not compared: {', and '.join(times)}"
-        yield Note("between-windows", f"{fact}. Work may only have moved there", urgent=True)
-    if "setup" in by and comparison.traces:
-        yield UNSEEN_OPTIONS
-    if "cause" in by and base.trace and not any(trace.has_cuda for trace in comparison.traces):
-        yield from GPU_WAITS(base.trace, comparison.selection)
-    for other in comparison.other_work:
-        fact = f"The rows leave out {other.new.run.name} ({work_text(other.new.run.setup.work)})"
-        yield Note("other-kind", fact, remedy=f"Against {other.base.run.name}: {headline(other).removesuffix('.')}")
-    runs = comparison.runs
-    if runs.base_choices and not comparison.other_work:
-        for side, choices in zip(comparison.sides, (runs.base_choices, runs.new_choices), strict=True):
-            if len(by_work(choices)) > 1:
-                yield Note("other-kind", f"{side.title}'s file has runs of other work too, which are not judged")
-    yield from operator_notes(comparison.selection, *comparison.traces)
-    yield from comparison.obstacles(by)
-    if not comparison.is_script:
-        yield from iteration_notes(comparison)
-
-
-def moved_text(rows: Sequence[Row], verdict: str) -> Iterator[str]:
-    """A sentence on the queries that are slower, or on those that are faster, the largest change first."""
-    moved = sorted((row for row in rows if row["verdict"] == verdict), key=lambda row: -abs(row["change_pct"]))
-    if len(moved) == 1:
-        (row,) = moved
-        what = f" [{short_description(row['description'])}]" if row["description"] else ""
-        yield f"Query {row['query']}{what} is {abs(row['change_pct']):.0f}% {verdict} ({times_text(row)})."
-    elif moved:
-        changes = [f"{row['query']} ({row['change_pct']:+.0f}%)" for row in moved]
-        yield f"{len(moved)} queries are {verdict}: {listed(changes, 6)}."
-
-
-def whole_text(comparison: Comparison) -> Iterator[str]:
-    """A sentence on a script's whole time, or on the suite's if that moved. Its percentage is of the total time."""
-    whole = comparison.whole
-    if not whole or not (comparison.is_script or whole.verdict in MOVED_VERDICTS):
-        return
-    totals = comparison.totals
-    direction = "slower" if (whole.change or 0) > 0 else "faster"
-    verdict = {"~": "is about as fast", "unclear": f"may be {direction}"}.get(whole.verdict, f"is {direction}")
-    subject = "The script" if comparison.is_script else "The suite as a whole"
-    yield f"{subject} {verdict}: {times_text(totals)} ({totals['change_pct']:+z.1f}%)."
-
-
-def headline(comparison: Comparison) -> str:
-    """The news of a comparison, in a few sentences. A failure comes first."""
-    failed = [f"{capitalised(doubt.fact)}." for doubt in new_failures(comparison)]
-    if work := listed(comparison.different_work):
-        return " ".join([*failed, f"The runs did different work, so neither is a baseline for the other: {work}."])
-    sentences = [*moved_text(comparison.rows, "slower"), *moved_text(comparison.rows, "faster")]
-    if comparison.is_script:
-        return " ".join([*failed, *whole_text(comparison), *sentences])
-    sentences += whole_text(comparison)
-    mended = mended_queries(comparison)
-    others = {
-        f"failed in BASE, and now {'runs' if len(mended) == 1 else 'run'}": mended,
-        "moved, which may be only noise": comparison.queries_judged("unclear"),
-        "cannot be judged": [query for query in comparison.queries_judged("unknown") if query not in mended],
-        "ran on one side only": comparison.queries_judged("missing"),
-    }
-    if not sentences and comparison.queries_judged("~") and not comparison.queries_judged("unclear"):
-        which = "No judged query" if failed or any(others.values()) else "No query"
-        sentences.append(f"{which} changed by more than {100 * comparison.selection.threshold:g}%.")
-    for what, queries in others.items():
-        if queries:
-            sentences.append(f"{capitalised(queries_text(queries))} {what}.")
-    return " ".join([*failed, *sentences])
-
-
-def work_text(work: Mapping[str, Value]) -> str:
-    """`pdsh, scale factor 100, spmd, 8 workers`."""
-    phrases = {"scale_factor": "scale factor {}", "n_workers": "workers: {}", "io_mode": "{} I/O"}
-    return ", ".join(phrases.get(name, "{}").format(value) for name, value in work.items())
-
-
-def shared_setup_text(comparison: Comparison) -> str:
-    """The main parts of the set-up that both runs record alike: the work, the GPU and the versions."""
-    changed = {difference.name for difference in comparison.differences}
-    base = comparison.base.run.setup
-    new = comparison.new.run.setup
-
-    def unchanged(before: Mapping[str, Value], after: Mapping[str, Value]) -> dict[str, Value]:
-        return {name: value for name, value in before.items() if name in after and name not in changed}
-
-    work = work_text(unchanged(base.work, new.work))
-    gpu = str(unchanged(base.platform, new.platform).get("gpu", ""))
-    versions = [f"{library} {version}" for library, version in unchanged(base.versions, new.versions).items()]
-    return "; ".join(filter(None, [work, gpu, ", ".join(versions)]))
-
-
-def setup_lines(comparison: Comparison, *, with_differences: bool = True) -> Iterator[str]:
-    yield f"BASE is {comparison.base.run.title}, and NEW is {comparison.new.run.title}."
-    if with_differences and comparison.differences:
-        yield f"Changed: {listed(comparison.differences)}."
-    if shared := shared_setup_text(comparison):
-        yield f"Set-up: {shared}."
-    if comparison.measured_drift == comparison.drift:
-        yield f"In the {len(comparison.history)} earlier runs, identical ones differ by about {comparison.drift:.1%}."
-
-
-def totals_lines(comparison: Comparison) -> Iterator[str]:
-    rows = [row for row in comparison.rows if row["change_pct"] is not None]
-    if comparison.is_script:
-        before, after = (script.between_ns for script in comparison.scripts)
-        if before or after:
-            between = from_to(before, after, "ns")
-            yield f"A script is timed from its first collect to its last. Between the collects: {between}."
-    elif len(rows) > 1:
-        totals = comparison.totals
-        mean = as_percent(log_mean([row["new_ns"] / row["base_ns"] for row in rows]))
-        yield (
-            f"One pass of {len(rows)} queries: {times_text(totals)} ({totals['change_pct']:+.1f}%). "
-            f"Geometric mean of their changes: {mean:+.1f}%."
-        )
-    threshold = f"{100 * comparison.selection.threshold:g}%"
-    yield f"A query's time is the geometric mean of its warm iterations. ~ is a change of under {threshold}."
-
-
-def likely_range(row: Row) -> str | None:
-    return None if row["low_pct"] is None else f"{row['low_pct']:+.1f} to {row['high_pct']:+.1f}%"
-
-
-def verdict_table(comparison: Comparison) -> Table:
-    def is_unchanged(row: Row) -> bool:
-        return row["verdict"] == "~" and not strategy_and_spill_lines(comparison, row)
-
-    range_cell = computed_cell("Likely range", likely_range, "id")
-    shown: list[str | Cell] = ["query", "base_ns", "new_ns", "change_pct", range_cell, "verdict"]
-    table = Table(frame_of(comparison.rows, COMPARE_KEYS), ["query"], shown=shown, brief=True)
-    table = table._replace(details=partial(explanation, comparison), is_unchanged=is_unchanged)
-    if not comparison.descriptions or len(table.rows) <= MANY_QUERIES:
-        return table
-    most_moved = table.rows.sort(pl.col("verdict") == "~", -pl.col("change_pct").abs())
-    return table._replace(digest=table._replace(rows=most_moved, default_limit=MANY_QUERIES))
-
-
-def setup_cell(title: str, key: str) -> Cell:
-    """A mixed column of a set-up, as its values are written in a variable."""
-    return computed_cell(title, lambda row: row[key] and value_text(unmixed(row[key])), "id", key)
-
-
-def setup_table(comparison: Comparison) -> Table:
-    rows = [{"name": name, "base": mixed(base), "new": mixed(new)} for name, base, new in comparison.differences]
-    shown: list[str | Cell] = ["name", setup_cell("Base", "base"), setup_cell("New", "new")]
-    return Table(frame_of(rows, ("name", "base", "new")), ["name"], shown=shown)
-
-
-def change_cell(key: str) -> Cell:
-    return computed_cell("Change", lambda row: row["status"] or human(row[key], "change"), "id")
-
-
-def operator_verdicts(comparison: Comparison, rows: pl.DataFrame) -> pl.Series:
-    """For each row of `compare --by operator`, the verdict on its wall time, by the same rule as for queries."""
-    if rows.is_empty():
-        return pl.Series("verdict", [], pl.String)
-    base, new = (costs.warm_wall_times() for costs in comparison.costs(["operator"]))
-    judgements = judge(base, new, comparison.selection.threshold, comparison.drift)
-    names = rows.select("query", "operator").rows()
-    return pl.Series("verdict", [judgements[query, operator].verdict for query, operator in names], pl.String)
-
-
-def changes_table(comparison: Comparison, by: Sequence[str]) -> tuple[Table, str]:
-    """The table of `compare --by`, and a sentence that says what its figures are."""
-    rows = comparison.changes(by)
-    keys = ["query", *by]
-    table = Table(rows.select(*keys, *MOVED_KEYS), keys, default_limit=30)
-    times: list[str | Cell] = [*keys, "base_ns", "new_ns", change_cell("change_pct")]
-    calls = computed_cell("Calls", calls_text, "id")
-    if "cause" in by:
-        uncounted = table.rows.with_columns(pl.lit(None, pl.Float64).alias(key) for key in ("base_count", "new_count"))
-        remark = "How long each cause is active, as a mean of the warm iterations. Causes can overlap."
-        return table._replace(rows=uncounted, shown=times), remark
-    if "kernel" in by:
-        table = table._replace(shown=[*times, calls])
-        if comparison.selection.full_names:
-            table = with_long_names(table, comparison.traces)
-        return table, "Device time and calls, as means of the warm iterations. The largest change is first."
-    rows = rows.select(*keys, *MOVED_KEYS, *WALL_KEYS, operator_verdicts(comparison, rows))
-    host = computed_cell("Host", lambda row: row["change_pct"], "change")
-    wall_times: list[str | Cell] = ["base_wall_ns", "new_wall_ns", change_cell("wall_change_pct"), "verdict"]
-    remark = "Means of the warm iterations. Host is the change in time summed over threads, and orders the rows."
-    return table._replace(rows=rows, shown=[*keys, *wall_times, host, calls]), remark
-
-
-def compare_view(runs: TwoRuns, selection: Selection, display: Display) -> Document:
-    by = [key for key in selection.by if key != "query"]  # every row has its query
-    if selection.operator and "operator" not in by:
-        by.insert(0, "operator")
-    if {"kernel", "cause"} <= set(by) or ("setup" in by and len(by) > 1):
-        raise UsageError(f"--by cannot combine {' and '.join(by)}; choose one")
-    comparison = Comparison(runs, selection)
-    footer: list[Block]
-    if by == ["setup"]:
-        table = setup_table(comparison)
-        footer = [] if comparison.differences else ["Nothing that both runs record differs."]
-    elif by:
-        if not comparison.can_break_down(by):
-            remedy = "give two reports"
-            if by == ["operator"] and all(can_log_traces(side.run.setup) for side in comparison.sides):
-                remedy += ", or two runs made with --collect-traces"
-            raise CprError(f"these runs cannot be compared by {by[-1]}, as a results file has only durations; {remedy}")
-        table, remark = changes_table(comparison, by)
-        footer = [remark]
-        for query in comparison.judgements:
-            footer += [f"Query {query}, {line}." for line in comparison.strategy_changes.get(query, ())]
-    else:
-        table = verdict_table(comparison)
-        footer = list(totals_lines(comparison))
-    table = arranged(table, display)
-    status, doubts = gate_on(comparison) if selection.gate else (0, [])
-    leads = [Lead(gate_text(status, doubts))] if selection.gate else []
-    leads.append(Lead(headline(comparison)))
-    for other in comparison.other_work:
-        leads.append(Lead(f"Also, with {work_text(other.new.run.setup.work)}: {headline(other)}"))
-    blocks = [*leads, *setup_lines(comparison, with_differences=by != ["setup"]), "", table, *footer]
-    codes = [doubt.code for doubt in doubts] if selection.gate else None
-    return Document(table, blocks, list(comparison_notes(comparison, by)), status, gate=codes)
-
-
-# ---- trend
-
-SPARKS = "▁▂▃▄▅▆▇█"
-SPARK_WIDTH = 40
-
-
-def sparkline(levels: Sequence[float | None]) -> str:
-    """Log durations as bars, oldest first. The full height is at least a fifth, so that noise stays flat."""
-    runs_per_bar = math.ceil(len(levels) / SPARK_WIDTH)
-    groups = [
-        [level for level in levels[at : at + runs_per_bar] if level is not None]
-        for at in range(0, len(levels), runs_per_bar)
-    ]
-    bars = [statistics.median(group) if group else None for group in groups]
-    known = [bar for bar in bars if bar is not None]
-    lowest = min(known)
-    spike_limit = max(3 * (statistics.median(known) - lowest), 0.7)  # one bad night must not flatten the rest
-    height = min(max(max(known) - lowest, 0.2), spike_limit)
-    top = len(SPARKS) - 1
-    return "".join(" " if bar is None else SPARKS[min(round(top * (bar - lowest) / height), top)] for bar in bars)
-
-
-class History:
-    """The runs of one kind of work, and each selected query's levels in them."""
-
-    def __init__(self, group: SameWork, title: str, selection: Selection) -> None:
-        self.is_script = all(run.script for run in group.runs)
-        self.runs = list(map(with_whole_script, group.runs)) if self.is_script else group.runs
-        self.title = title
-        self.threshold = selection.threshold
-        self.selected = picked(selection.query, queries_in(self.runs))
-        if self.is_script and not selection.query:
-            self.selected.insert(0, None)
-        histories = (QueryHistory(query, self.runs) for query in self.selected)
-        self.queries = {history.query: history for history in histories if history.runs}
-
-    @cached_property
-    def steps(self) -> list[Row]:
-        return [step for history in self.queries.values() for step in history.steps(self.threshold)]
-
-    def levels(self) -> Iterator[Row]:
-        """The rows of `trend --by run`."""
-        for query, history in self.queries.items():
-            for run, level in zip(history.runs, history.levels, strict=True):
-                yield {"query": query, "run": run.name, "median_ns": round(math.exp(level))}
-
-
-def work_titles(groups: Sequence[SameWork]) -> list[str]:
-    """For each group, what tells its work from the others'. A lone group needs no title."""
-    names = varying_names([group.work for group in groups])
-    return [", ".join(f"{name} {group.work[name]}" for name in names if name in group.work) for group in groups]
-
-
-def late_change_notes(history: History) -> Iterator[Note]:
-    changes = defaultdict(list)  # by the first run that has them
-    for query, levels in history.queries.items():
-        if late := late_change(levels.levels, max(levels.step_places, default=0), history.threshold):
-            first = len(levels.runs) - late.runs
-            since = (levels.runs[first].title, levels.changed_at(first))
-            changes[since].append(f"{queries_text([query])} ({as_percent(late.change):+.0f}%)")
-    for (run, changed), queries in changes.items():
-        fact = f"Since {run}, the time is far from its earlier level in {listed(queries)}"
-        if changed:
-            fact += f". Changed there: {changed}"
-        why = f"A step needs {SHORTEST_STRETCH} runs on each side"
-        yield Note("late-change", f"{fact}. {why}", remedy="`cpr compare` can judge it now")
-
-
-def history_notes(history: History) -> Iterator[Note]:
-    needed = 2 * SHORTEST_STRETCH
-    long_enough = {query for query, levels in history.queries.items() if len(levels.runs) >= needed}
-    if len(history.runs) < needed:
-        fact = f"A step needs {needed} runs to show, and this history has {len(history.runs)}"
-        yield Note("too-few-runs", fact, remedy="Use `cpr compare` instead")
-    elif short := [query for query in history.selected if query not in long_enough]:
-        fact = f"Too few runs have a warm iteration of {queries_text(short)}"
-        yield Note("too-few-runs", fact, "no step can be seen there")
-    if settings_keep_changing(history.runs):
-        fact = "The settings keep changing from run to run"
-        yield Note("changing-settings", fact, "steps and levels mix set-ups", "`cpr sweep` ranks them")
-    yield from late_change_notes(history)
-
-
-def step_lines(step: Row, run_title: str) -> Iterator[str]:
-    times = from_to(step["before_ns"], step["after_ns"], "ns")
-    line = f"{step['verdict']} since {run_title}: {step['change_pct']:+.1f}% ({times})"
-    yield f"{line}, most in {step['top_operator']}" if step["top_operator"] else line
-    if step["changed"]:
-        yield f"changed there: {step['changed']}"
-
-
-def history_table(history: History, steps: Sequence[Row], *, in_order_of_steps: bool) -> Table:
-    """A sparkline for each query, over those of its steps that are shown."""
-    lines: dict[Query, list[str]] = defaultdict(list)
-    descriptions = {query: text for run in history.runs for query, text in run.descriptions.items()}
-    if history.is_script:
-        descriptions[None] = "the whole script"
-    run_titles = {run.name: run.title for run in history.runs}
-    for step in steps:
-        lines[step["query"]] += step_lines(step, run_titles[step["run"]])
-    rows = []
-    for query in unique([*lines, *history.queries]) if in_order_of_steps else history.queries:
-        levels = [run.level(query) if query in run.samples else None for run in history.runs]
-        latest = round(math.exp(history.queries[query].levels[-1]))
-        rows.append({"query": query, "median_ns": latest, "history": sparkline(levels)})
-        if query in descriptions:
-            lines[query].insert(0, short_description(descriptions[query]))
-    titles = [
-        Column("median_ns", "Latest", "ns", ""),
-        Column("history", f"{counted(len(history.runs), 'run')}, oldest first", "text", ""),
-    ]
-    latest_rows = frame_of(rows, ("query", "median_ns", "history"))
-    return Table(latest_rows, ["query"], titles, details=lambda row: lines[row["query"]])
-
-
-def history_footer(history: History, shown: int) -> Iterator[str]:
-    if not history.queries:
-        return
-    yield "A query's time is the median of a run's warm iterations."
-    if len(history.runs) < 2 * SHORTEST_STRETCH:
-        return
-    steps = f"{counted(len(history.steps), 'step')} of over {100 * history.threshold:g}%"
-    if shown < len(history.steps):
-        steps = f"Showing {shown} of {steps}"
-    yield f"{steps}. A change is reported once it has lasted {SHORTEST_STRETCH} runs."
-    drift = measured_drift(history.runs, [None] if None in history.queries else list(history.queries))
-    if drift is None:
-        yield "Too few neighbouring runs have one set-up to measure how much identical runs differ."
-    else:
-        yield f"Identical runs differ by about {drift:.1%}: pass `--drift {drift:.1%}` to `cpr compare`."
-
-
-def trend_blocks(histories: Sequence[History], steps: Table, display: Display) -> Iterator[Block]:
-    for history in histories:
-        runs = {run.name for run in history.runs}
-        shown = [step for step in steps.rows.to_dicts() if step["run"] in runs]
-        if history.title:
-            yield Lead(f"Runs with {history.title}")
-        yield history_table(history, shown, in_order_of_steps=display.sort is not None)
-        yield from history_footer(history, len(shown))
-        yield ""
-
-
-def trend_view(runs: Iterable[Run], selection: Selection, display: Display) -> Document:
-    notes: list[Note] = []
-    runs = distinct_runs(runs, selection, notes.append)
-    groups = by_work(runs)
-    histories = [History(group, title, selection) for group, title in zip(groups, work_titles(groups), strict=True)]
-    notes += shared_notes(runs, [run.title for run in runs], selection)
-    if len(histories) > 1:
-        fact = f"The runs did {len(histories)} kinds of work"
-        notes.append(Note("other-work", fact, "each has a history of its own"))
-    notes += [note._replace(run=history.title) for history in histories for note in history_notes(history)]
-    if "run" in selection.by:
-        rows = frame_of((row for history in histories for row in history.levels()), ("query", "run", "median_ns"))
-        titles = {run.name: run.title for run in runs}
-        shown: list[str | Cell] = ["query", computed_cell("Run", lambda row: titles[row["run"]]), "median_ns"]
-        return listing(Table(rows, ("query", "run"), shown=shown, bar=["median_ns"]), display, notes)
-    steps = frame_of((step for history in histories for step in history.steps), STEP_KEYS)
-    table = arranged(Table(steps, ("query", "run")), display)
-    return Document(table, trend_blocks(histories, table, display), notes)
-
-
-# ---- sweep
-
-SWEEP_QUERY_KEYS = keys_of("median_ns change_pct verdict")
-
-
-LABEL = "label"  # the name in a set-up of what the user wrote before `=`
-
-
-def setup_key(name: str) -> str:
-    """The output key of a name of a set-up."""
-    return f"setup.{name}" if name in ("query", *SWEEP_KEYS, *SWEEP_QUERY_KEYS) else name
-
-
-def shown_values(sweep: Sweep, candidate: Candidate) -> dict[str, Value | None]:
-    """A set-up's values under the names that vary. One variable sets both parts of IO_TASKS, so they show as one."""
-    values = {name: candidate.values[name] for name in sweep.names}
-    if all(part in values for part in IO_LIMITS.values()):
-        local, remote = (values.pop(part) for part in IO_LIMITS.values())
-        values[IO_TASKS] = local if local == remote else f"{local} local/{remote} remote"
-    return values
-
-
-def values_text(values: Mapping[str, Value | None]) -> str:
-    """`kvikio_nthreads=16, num_streams=32`."""
-    return ", ".join(f"{name}={'unknown' if value is None else value_text(value)}" for name, value in values.items())
-
-
-def candidate_text(sweep: Sweep, candidate: Candidate, separator: str = ", ") -> str:
-    """What tells a set-up from the base."""
-    if candidate is sweep.base:
-        return "the base"
-    base = shown_values(sweep, sweep.base)
-    differing = {name: value for name, value in shown_values(sweep, candidate).items() if value != base[name]}
-    return separator.join(values_text({name: value}) for name, value in differing.items())
-
-
-def sweep_row(sweep: Sweep, candidate: Candidate) -> Row:
-    """A set-up's SWEEP_KEYS."""
-    judged = sweep.judgement(candidate)
-    row: Row = {"runs": len(candidate.totals) or len(candidate.runs), "verdict": judged.verdict, **judged.interval()}
-    row["env"] = " ".join(candidate.variables(sweep.names)) or None
-    if candidate.totals:
-        row["total_ns"] = geometric_mean(candidate.totals)
-        row["slower_queries"] = ", ".join(map(str, sweep.slower_queries(candidate)))
-        row["spilled_bytes"] = candidate.spilled_bytes()
-    return row
-
-
-def sweep_query_rows(sweep: Sweep) -> Iterator[tuple[Candidate, Row]]:
-    """Each set-up's SWEEP_QUERY_KEYS for each query. A query's time is the geometric mean of its runs' medians."""
-    judgements = [(candidate, sweep.query_judgements(candidate)) for candidate in sweep.candidates]
-    for query in sweep.selected:
-        for candidate, by_query in judgements:
-            medians = [warm_median(run.times(query)) for run in candidate.runs if query in run.samples]
-            judged = by_query.get(query, Judgement("unknown" if medians else "missing"))
-            row: Row = {"query": query, "verdict": judged.verdict}
-            if medians and judged.verdict != "failed":
-                row["median_ns"] = geometric_mean(candidate.medians.get(query) or medians)
-            if candidate.medians.get(query) and sweep.base.medians.get(query):
-                row["change_pct"] = as_percent(log_mean(candidate.medians[query]) - log_mean(sweep.base.medians[query]))
-            yield candidate, row
-
-
-def with_setups(
-    rows: Sequence[tuple[Candidate, Row]], names: Sequence[str], before: Sequence[str], after: Sequence[str]
-) -> Table:
-    """A table with a mixed column for each name of the set-ups, between some other keys."""
-    keys = [setup_key(name) for name in names]
-    figures = frame_of((row for _, row in rows), (*before, *after))
-    values = [
-        pl.Series(key, [mixed(candidate.values[name]) for candidate, _ in rows], pl.String)
-        for key, name in zip(keys, names, strict=True)
-    ]
-    custom = [Column(key, key, "mixed", "") for key in keys]
-    shown: list[str | Cell] = [*before, *(setup_cell(key, key) for key in keys), *after]
-    return Table(figures.hstack(values).select(*before, *keys, *after), (*before, *keys), custom, shown=shown)
-
-
-def setup_column(sweep: Sweep) -> Cell:
-    """One column for how each row of `with_setups` differs from the base. A column for each name would not fit."""
-    texts = {}
-    for candidate in sweep.candidates:
-        values = tuple(mixed(candidate.values[name]) for name in sweep.names)
-        texts[values] = candidate_text(sweep, candidate, separator=" ")
-    return computed_cell("Set-up", lambda row: texts[tuple(row[setup_key(name)] for name in sweep.names)])
-
-
-def candidate_lines(row: Row) -> list[str]:
-    """The lines under a set-up: the queries that it slows, and what it spills."""
-    lines = []
-    if row["slower_queries"]:
-        lines.append(f"slows {queries_text(comma_separated(row['slower_queries']))}")
-    if row["spilled_bytes"]:
-        lines.append(f"spills {size_text(row['spilled_bytes'])}")
-    return lines
-
-
-def ranking_table(sweep: Sweep, rows: Mapping[Candidate, Row]) -> Table:
-    """The set-ups of one sweep, for people."""
-    table = with_setups([(candidate, rows[candidate]) for candidate in sweep.candidates], sweep.names, (), SWEEP_KEYS)
-
-    def unless_base(title: str, text: Callable[[Row], str | None], unit: str, key: str = "") -> Cell:
-        """A cell that is blank for the base, which alone has a total and no likely range."""
-
-        def text_or_blank(row: Row) -> str | None:
-            return "" if row["total_ns"] and row["low_pct"] is None else text(row)
-
-        return computed_cell(title, text_or_blank, unit, key)
-
-    shown: list[str | Cell] = [
-        setup_column(sweep),
-        "runs",
-        "total_ns",
-        unless_base("Change", lambda row: human(row["change_pct"], "change"), "id", "change_pct"),
-        unless_base("Likely range", likely_range, "id"),
-        unless_base("Verdict", lambda row: row["verdict"], "text", "verdict"),
-    ]
-    return table._replace(shown=shown, details=candidate_lines, brief=True, default_limit=30)
-
-
-def value_order(value: Value | None) -> tuple[float, str]:
-    return (value, "") if isinstance(value, int | float) else query_order(str(value))
-
-
-def grid_blocks(sweep: Sweep, down: str, across: str) -> Iterator[Block]:
-    """The changes of a sweep of two names, with one down the side and the other across the top."""
-    marks: dict[Candidate, str] = {}
-    for best in sweep.timed[:1]:
-        marks = dict.fromkeys(sweep.ties_with(best), "= ") | {best: "* "}
-    rows: dict[Value | None, Row] = defaultdict(dict)
-    top_values = set()
-    for candidate in sweep.candidates:
-        values = shown_values(sweep, candidate)
-        judged = sweep.judgement(candidate)
-        text = judged.verdict if judged.change is None else human(as_percent(judged.change), "change")
-        row = rows[values[down]]
-        row["side"] = value_text(values[down])
-        row[f"at {values[across]}"] = marks.get(candidate, "") + ("base" if candidate is sweep.base else text)
-        top_values.add(values[across])
-    columns = [Column("side", down, "id", "")]
-    columns += [Column(f"at {value}", value_text(value), "id", "") for value in sorted(top_values, key=value_order)]
-    in_order = [rows[value] for value in sorted(rows, key=value_order)]
-    key = "* is the best, and = is as good." if len(marks) > 1 else "* is the best."
-    yield f"The change in the total, with {across} across the top. {key}"
-    yield Table(frame_of(in_order, [column.key for column in columns]), ["side"], columns)
-
-
-def winner_text(sweep: Sweep, best: Candidate) -> str:
-    judged = sweep.judgement(best)
-    change = abs(as_percent(judged.change or 0))
-    name = candidate_text(sweep, best)
-    if best is sweep.base:
-        text = "No set-up beats the base."
-    elif judged.verdict == "faster":
-        text = f"Best: {name}. It takes {change:.0f}% less time than the base."
-    else:
-        why = "under the threshold" if judged.verdict == "~" else "within the noise"
-        text = f"No set-up clearly beats the base. {name} leads by {change:.1f}%, which is {why}."
-    if not sweep.noise.freedom:
-        return f"{text} No set-up was repeated, so this needs a second run of each to be trusted."
-    if len(best.totals) == 1:
-        return f"{text} It ran only once, so give it a second run."
-    return text
-
-
-def how_to_set(sweep: Sweep, candidate: Candidate) -> Iterator[Block]:
-    """A set-up as a line to paste, and whatever that line cannot set."""
-    values = {name: candidate.values[name] for name in sweep.names if candidate.values[name] is not None}
-    variables = candidate.variables(sweep.names)
-    if candidate is sweep.base:
-        if variables:
-            yield Shell(" ".join(variables), "The base's settings are:")
-        return
-    if variables:
-        yield Shell(" ".join(variables))
-    if unset := [name for name, value in values.items() if value == DEFAULT]:
-        yield f"Leave {listed(unset)} unset."
-    set_values = {name: value for name, value in values.items() if value != DEFAULT and name != LABEL}
-    if by_hand := {name: value for name, value in set_values.items() if not candidate.variables([name])}:
-        yield f"It also needs {values_text(by_hand)}, which no variable sets."
-
-
-def winner_blocks(sweep: Sweep, display: Display) -> Iterator[Block]:
-    """The best set-up as a line to paste, its ties, the queries that it slows, and how to see why."""
-    if not sweep.timed:
-        why = "No set-up finished every query with a warm iteration"
-        if not sweep.queries and any(candidate.queries_run() for candidate in sweep.candidates):
-            why = "The set-ups have no query in common"
-        yield Lead(f"{why}, so none is best.")
-        return
-    best = sweep.timed[0]
-    yield Lead(winner_text(sweep, best))
-    yield from how_to_set(sweep, best)
-    if ties := sweep.ties_with(best):
-        more = f"; and {len(ties) - 3} more" if len(ties) > 3 else ""
-        yield f"It ties with: {'; '.join(candidate_text(sweep, tie) for tie in ties[:3])}{more}."
-    if best is sweep.base:
-        return
-    slower = []
-    for query, judged in sweep.slower_queries(best).items():
-        slower.append(f"query {query} ({as_percent(judged.change or 0):+.0f}%)")
-    yield f"It slows {listed(slower)}." if slower else "No query is clearly slower with it."
-    before = sweep.base.complete_runs[-1].argument
-    after = best.complete_runs[-1].argument
-    if before and after:
-        flags = ["--ignore-setup"] if sweep.selection.ignore_setup else []
-        command = display.suggest("compare", *sweep.selection.as_flags(), *flags, inputs=[before, after])
-        yield Shell(command, "For each query's change:")
-
-
-def total_name(sweep: Sweep) -> str:
-    if sweep.is_script:
-        is_whole = not (sweep.selection.query or sweep.selection.warm)
-        return "the time from the first collect to the last" if is_whole else "the time of the selected collects"
-    if sweep.queries == [None]:
-        return "the time without start-up"
-    return f"the sum of the warm medians of {counted(len(sweep.queries), 'query', 'queries')}"
-
-
-def run_noise_text(sweep: Sweep) -> str:
-    sigma = f"{sweep.noise.sigma:.1%}"
-    if sweep.noise.sigma == sweep.noise.drift:
-        return f"Identical runs are taken to differ by {sigma}; --drift sets that."
-    if sweep.noise.freedom:
-        return f"Repeated runs differ by about {sigma}."
-    return f"Going by their iterations, identical runs would differ by about {sigma}."
-
-
-def sweep_blocks(sweep: Sweep, title: str, rows: Mapping[Candidate, Row], display: Display) -> Iterator[Block]:
-    if title:
-        yield Lead(f"Runs with {title}")
-    base_values = shown_values(sweep, sweep.base)
-    if base_values:
-        yield f"The base, {sweep.base.runs[0].title}, has {values_text(base_values)}."
-        yield ""
-    table = ranking_table(sweep, rows)
-    with suppress(UsageError):  # --sort names a key that varies only between kinds of work
-        table = arranged(table, display)
-    yield table
-    if len(sweep.candidates) == 1:
-        yield "These runs have one set-up, so there is nothing to rank."
-        if not any(run.logged for run in sweep.base.runs):
-            yield "To tell reports apart by an edit, label them: `before=a.nsys-rep after=b.nsys-rep`."
-        yield ""
-        return
-    if len(base_values) == 2:
-        yield from grid_blocks(sweep, *base_values)
-    if sweep.timed:
-        yield f"Total is {total_name(sweep)}, as a geometric mean over the runs. {run_noise_text(sweep)}"
-        yield ""
-    yield from winner_blocks(sweep, display)
-    yield ""
-
-
-def sweep_notes(sweep: Sweep) -> Iterator[Note]:
-    finished = [run for candidate in sweep.candidates if not candidate.failed for run in candidate.runs]
-    if sweep.queries and (lacking := [run.name for run in finished if not run.totals(sweep.queries)]):
-        fact = f"Not every query has a warm iteration in {listed(lacking, 3)}"
-        yield Note("partial-run", fact, "there is no total from there", "Record at least 2 iterations of each")
-    left_out = [query for query in sweep.selected if query not in sweep.queries]
-    if left_out and not sweep.is_script:
-        fact = f"Not every set-up ran {queries_text(left_out)}"
-        yield Note("missing", fact, "the totals cover only the queries that all ran", "Check the best on the rest")
-    if not all(run.logged for candidate in sweep.candidates for run in candidate.runs) and LABEL not in sweep.names:
-        yield UNSEEN_OPTIONS
-    if sweep.base is not sweep.asked_base:
-        effect = f"changes are against that of {sweep.base.runs[0].title}"
-        yield Note("other-base", "The base set-up has no total", effect)
-
-
-def sweep_view(inputs: tuple[Iterable[Run], Run | None], selection: Selection, display: Display) -> Document:
-    notes: list[Note] = []
-    given_runs, given_base = inputs
-    runs = distinct_runs(given_runs, selection, notes.append)
-    if given_base and all(run.identity != given_base.identity for run in runs):
-        runs.insert(0, without_trace(given_base, selection))
-    base = next((run for run in runs if given_base and run.identity == given_base.identity), None)
-    queries = queries_in(runs)
-    if selection.query and not picked(selection.query, queries):
-        raise CprError(f"no run has query {','.join(selection.query)}; choose --query from {listed(queries, 30)}")
-    notes += shared_notes(runs, [run.title for run in runs], selection)
-    groups = [SameWork({}, runs)] if selection.ignore_setup else by_work(runs)
-    if len(groups) > 1:
-        fact = f"The runs did different work ({listed(varying_names([group.work for group in groups]))})"
-        notes.append(Note("other-work", fact, "each kind is ranked on its own", "--ignore-setup ranks them together"))
-    names, sweeps = sweeps_of(groups, base, selection)
-    titles = work_titles(groups)
-    titled = list(zip(sweeps, titles, strict=True))
-    notes += [note._replace(run=title) for sweep, title in titled for note in sweep_notes(sweep)]
-    if "query" in selection.by:
-        query_rows = [pair for sweep in sweeps for pair in sweep_query_rows(sweep)]
-        table = with_setups(query_rows, names, ["query"], SWEEP_QUERY_KEYS)
-        if len(sweeps) == 1:
-            table = table._replace(shown=["query", setup_column(*sweeps), *SWEEP_QUERY_KEYS])
-        footer = ["Warm is each run's median, as a geometric mean over the runs. Changes are against the base set-up."]
-        return listing(table, display, notes, footer)
-    rows = {candidate: sweep_row(sweep, candidate) for sweep in sweeps for candidate in sweep.candidates}
-    blocks = (block for sweep, title in titled for block in sweep_blocks(sweep, title, rows, display))
-    return Document(arranged(with_setups(list(rows.items()), names, (), SWEEP_KEYS), display), blocks, notes)
-
-
-def sweeps_of(groups: Sequence[SameWork], base: Run | None, selection: Selection) -> tuple[list[str], list[Sweep]]:
-    """The names that vary over all runs, and a sweep for each group. Its base is `base`, or else its first run."""
-    setups = flat_setups([run.setup for group in groups for run in group.runs])
-    names = varying_names(setups)
-    values = iter([{name: setup.get(name) for name in names} for setup in setups])
-    sweeps = []
-    for group in groups:
-        group_base = next((run for run in group.runs if run is base), group.runs[0])
-        sweeps.append(Sweep(group.runs, list(itertools.islice(values, len(group.runs))), group_base, selection))
-    return names, sweeps
-
-
-# ---- plan
-
-PLAN_COLUMNS = (Column("count", "Count", "number", "operator ranges, as a mean over the iterations"),)
-
-
-def tree_margins(nodes: Sequence[Row]) -> dict[str, Margin]:
-    """The guides of each node of a plan. A node stands right over its only input, so that only a fork takes room."""
-    children = defaultdict(list)
-    for node in nodes:
-        children[node["parent"]].append(node["node"])
-    guides: dict[str | None, Margin] = {None: Margin()}
-    for node in nodes:
-        siblings = children[node["parent"]]
-        if node["parent"] is None or len(siblings) == 1:
-            fork = Margin()
-        else:
-            fork = Margin("└ ", "  ") if node["node"] == siblings[-1] else Margin("├ ", "│ ")
-        above = guides[node["parent"]].rest
-        guides[node["node"]] = Margin(above + fork.first, above + fork.rest)
-    is_deep = max(len(guide.rest) for guide in guides.values()) > 16
-
-    def fitted(guide: str) -> str:
-        return guide[::2][-24:] if is_deep else guide
-
-    return {node: Margin(fitted(guide.first), fitted(guide.rest) + "  ") for node, guide in guides.items() if node}
-
-
-def node_text(row: Row) -> str:
-    decision = f"({row['decision']})" if row["decision"] else None
-    return " ".join(filter(None, (row["type"] or "(under no node)", row["detail"], decision)))
-
-
-def plan_table(rows: pl.DataFrame) -> Table:
-    """Some rows of `plan` as a plain list."""
-    times = [key for key in ("host_time_ns", "wall_time_ns", "device_time_ns") if rows[key].count()]
-    if rows["wait_ns"].sum() >= 0.01 * max(int(rows["wall_time_ns"].sum()), 1):
-        times.append("wait_ns")
-    cost = "device_time_ns" if rows["device_time_ns"].sum() else "wall_time_ns"
-    shown: list[str | Cell] = [computed_cell("Node", node_text), "rows", *times]
-    return Table(rows, ("query", "node"), PLAN_COLUMNS, shown=shown, bar=[cost])
-
-
-def plan_tree_table(rows: pl.DataFrame, plan: Mapping[str, PlanNode]) -> Table:
-    """One query's rows of `plan` as a tree."""
-    nodes = rows.drop_nulls("node").to_dicts()
-    parents = {node["node"]: node["parent"] for node in nodes}
-    margins = tree_margins(nodes)
-
-    def shared_inputs(row: Row) -> list[str]:
-        inputs = plan[row["node"]].children if row["node"] else ()
-        shared = [plan[child] for child in inputs if child in plan and parents[child] != row["node"]]
-        return [f"also reads {node.type} {node.detail}".strip() + ", shown elsewhere" for node in shared]
-
-    return plan_table(rows)._replace(margin=lambda row: margins.get(row["node"], Margin()), details=shared_inputs)
-
-
-def plan_notes(plans: Plans, samples: pl.DataFrame, latest: QueryPlans) -> Iterator[Note]:
-    trace = plans.trace
-    if lacking := [query for query, plan in latest.by_query.items() if not plan]:
-        yield Note("no-plan", f"No plan was logged for {queries_text(lacking)}")
-    if len(others := samples.filter(~in_windows(latest.windows))):
-        fact = f"Left out: {windows_text(trace, others)}, whose plan is not that of the last iteration"
-        yield Note("other-plan", fact)
-    ranges = among(plans.operators, latest.windows)
-    if len(nodeless := ranges.filter(pl.col("node").is_null())):
-        labels = listed(ranked(summed(nodeless, ["operator"], [HOST_TIME]), HOST_TIME.key)["operator"], 3)
-        yield Note("no-node", f"{len(nodeless):,} of {counted(len(ranges), 'operator range')} found no node: {labels}")
-    ids = among(plans.other_ranks_ids, latest.windows)["plan_id"]
-    if types := sorted({node.removeprefix(AMBIGUOUS) for node in ids if node.startswith(AMBIGUOUS)}):
-        fact = f"Only rank 0 logs its plan, and some {listed(types)} nodes of the other ranks cannot be told apart"
-        effect = "their time has a row of its own. Nodes of those types show too little time, and no rows"
-        yield Note("alike-nodes", fact, effect)
-
-
-def plan_view(trace: Trace, selection: Selection, display: Display) -> Document:
-    results = trace.results
-    assert results is not None  # --results is required
-    if results.why_no_plans:
-        raise CprError(results.why_no_plans)
-    plans = Plans(trace, results)
-    samples = measured_windows(trace, selection)
-    latest = query_plans(plans, samples)
-    rows = node_times(plans, latest)
-    notes = [*cold_notes(trace, selection, latest.windows), *plan_notes(plans, samples, latest)]
-    footer: list[Block] = []
-    if len(latest.windows) > len(latest.by_query):
-        footer.append(f"Means over {iterations_text(latest.windows)}.")
-    if len(latest.by_query) == 1:
-        (plan,) = latest.by_query.values()
-        return listing(plan_tree_table(rows, plan), display, notes, footer)
-    table = plan_table(rows)
-    (cost,) = table.bar
-    by_cost = ranked(rows.drop_nulls("node"), cost)
-    costliest = table._replace(rows=by_cost, shown=["query", *table.shown], default_limit=15)
-    for query in costliest.rows["query"].head(1):
-        with_results = display.carrying("--results", display.carried.get("--results", str(results.logged.file.path)))
-        command = with_results.suggest("plan", *selection._replace(query=(query,)).as_flags())
-        footer.append(Shell(command, "For a query's whole tree:"))
-    return listing(table._replace(digest=costliest), display, notes, footer)
-
-
-# ---- html: the other views, on one page
+# ==== Page ============================================================================================================
 
 
 PAGE_PROGRAM = "uv run cpr.py"  # its reader may have nothing installed, and another path to the file
