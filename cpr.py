@@ -769,7 +769,6 @@ def progress(text: str = "") -> None:
 
 # ---- Questions
 
-
 TIME_UNITS = {"ns": 1, "us": 10**3, "µs": 10**3, "ms": 10**6, "s": 10**9, "min": 60 * 10**9}
 
 
@@ -1284,7 +1283,6 @@ CUDA_CALLS = declare(
 )
 LOADS = declare("loads", "Module loading and JIT compilation.", *SPAN, sources=(OVERHEAD,), on_demand=True)
 
-
 CALL_SUBJECTS = declare(
     "call_subjects",
     "The stream and the event that a call synchronises with, waits for or records.",
@@ -1492,7 +1490,6 @@ CAUSES = {  # where several hold for a thread, it has the first
 }
 CALL_CAUSES = tuple(name for name, cause in CAUSES.items() if cause.call_kind)
 GAP_CAUSES = ("script", "untraced")
-
 
 WAITING = "waiting"  # a thread that waits has no cause, whatever range it is in
 NO_CAUSE = "none"
@@ -7600,12 +7597,12 @@ def startup_calls(trace: Trace) -> pl.DataFrame:
     """The `process thread start end function` of each call in which CUDA started up."""
     calls = trace.table(CUDA_CALLS).select("process", "thread", "start", "end", "function")
     is_long = length() > STARTUP_CALL_NS
-    long_calls = calls.filter(is_long).collect()
-    if not len(long_calls):
-        return long_calls
+    slow_calls = calls.filter(is_long).collect()
+    if not len(slow_calls):
+        return slow_calls
     counts = calls.filter(is_long | ~pl.col("function").cast(pl.String).str.contains(ONLY_ASKS))
     firsts = counts.group_by("process").agg(pl.min("start")).collect()
-    return long_calls.join(firsts, on=["process", "start"], how="semi")
+    return slow_calls.join(firsts, on=["process", "start"], how="semi")
 
 
 def optional_table(trace: Trace, kind: Kind, during: Bounds | None = None) -> pl.LazyFrame:
@@ -8082,9 +8079,9 @@ def unit_clock(starts: Array, ends: Array, needs: Array) -> tuple[Array, Array, 
     order = np.argsort(edges, kind="stable")
     edges = edges[order]
     running = np.cumsum(np.repeat([-1, 1], len(starts))[order])[:-1]
-    load = np.cumsum(np.concatenate([-needs, needs])[order])[:-1]
+    demand = np.cumsum(np.concatenate([-needs, needs])[order])[:-1]
     clock = np.zeros(len(edges))
-    clock[order[1:]] = np.cumsum(np.diff(edges) * (running > 0) / np.maximum(load.round(6), 1))
+    clock[order[1:]] = np.cumsum(np.diff(edges) * (running > 0) / np.maximum(demand.round(6), 1))
     at_ends, at_starts = np.split(clock, 2)
     busy_until = np.maximum.accumulate(np.tile(ends, 2)[order])[:-1]
     return at_starts, at_ends, edges[1:][(order[1:] >= len(ends)) & (busy_until - edges[1:] > CLOCK_SKEW_NS)]
@@ -8418,23 +8415,23 @@ def finishes_of(events: Events, blocks: pl.DataFrame, silences: pl.DataFrame) ->
     }
 
 
-def last_finishes(pauses: pl.DataFrame, finishes: pl.DataFrame, among: str) -> pl.DataFrame:
+def last_finishes(pauses: pl.DataFrame, finishes: pl.DataFrame, group: str) -> pl.DataFrame:
     """The pauses, each with its last finish: `source_lane source_job at source_began`.
 
     That is not one of its own thread's, unless that thread is of a pool, where one range can need the one before.
     """
-    finishes = finishes.sort(among, "at", maintain_order=True).with_row_index("finish")
+    finishes = finishes.sort(group, "at", maintain_order=True).with_row_index("finish")
     changes_lane = pl.col("source_lane").ne_missing(pl.col("source_lane").shift())
-    elsewhere = pl.when(changes_lane).then(pl.col("finish").shift()).forward_fill().over(among)
+    elsewhere = pl.when(changes_lane).then(pl.col("finish").shift()).forward_fill().over(group)
     last = finishes.select("finish", "source_lane", elsewhere=elsewhere)
-    last = last.select(pl.all().gather(last_before(finishes, "at", pauses, "until", by=among)))
+    last = last.select(pl.all().gather(last_before(finishes, "at", pauses, "until", by=group)))
     is_own = (last["source_lane"] == pauses["lane"]) & pauses["pool"].is_null()
     rows = last.select(pl.when(is_own).then("elsewhere").otherwise("finish")).to_series()
     chosen = finishes.select("source_lane", "source_job", "at", source_began="began").select(pl.all().gather(rows))
     return pauses.hstack(chosen)
 
 
-def stacked(parts: Iterable[pl.DataFrame], **types: type[pl.DataType]) -> pl.DataFrame:
+def in_one_frame(parts: Iterable[pl.DataFrame], **types: type[pl.DataType]) -> pl.DataFrame:
     """Some columns of some frames, one under another, with null for what a frame lacks."""
     known = [part.select(pl.col(key).cast(types[key]) for key in types if key in part) for part in parts]
     return pl.concat([pl.DataFrame(schema=types), *known], how="diagonal")
@@ -8445,7 +8442,7 @@ def as_waits(parts: Iterable[pl.DataFrame]) -> pl.DataFrame:
     numbers = dict.fromkeys(("scope", "lane", "call", "source_lane", "source_job"), pl.UInt32)
     times = dict.fromkeys(("since", "until", "began", "at"), pl.Int64)
     flags = dict.fromkeys(("is_helped", "inferred"), pl.Boolean)
-    return stacked(parts, **numbers, **times, **flags, team=pl.Int64, pool=pl.Categorical)
+    return in_one_frame(parts, **numbers, **times, **flags, team=pl.Int64, pool=pl.Categorical)
 
 
 def explained_pauses(pauses: Mapping[str, pl.DataFrame], finishes: Mapping[str, pl.DataFrame]) -> pl.DataFrame:
@@ -8922,7 +8919,7 @@ def with_lags(edges: pl.DataFrame, nodes: pl.DataFrame) -> pl.DataFrame:
 def as_edges(parts: Iterable[pl.DataFrame]) -> pl.DataFrame:
     """Some edges in one frame. One with no `lag` gets it from the gap before its target."""
     flags = dict.fromkeys(("inferred", "is_turn"), pl.Boolean)
-    edges = stacked(parts, source=pl.UInt32, target=pl.UInt32, at=pl.Int64, lag=pl.Int64, **flags)
+    edges = in_one_frame(parts, source=pl.UInt32, target=pl.UInt32, at=pl.Int64, lag=pl.Int64, **flags)
     return edges.with_columns(pl.col(list(flags)).fill_null(False))
 
 
@@ -9436,7 +9433,6 @@ def scope_footer(trace: Trace, selection: Selection, by: Sequence[str], *, has_m
 
 # ---- What the recording cannot show
 
-
 UNSEEN_OPTIONS = Note(
     "unseen-options", "A report records only variables", "options that were set in code or by flags cannot be seen"
 )
@@ -9719,12 +9715,10 @@ def caveats(trace: Trace, selection: Selection, rests_on: Sequence[Caveat]) -> l
 
 # ---- summary
 
-SUMMARY_KEYS = keys_of(
-    "query iteration operator count host_time_ns host_pct wall_time_ns wall_pct device_time_ns device_pct"
-)
+OPERATOR_KEYS = keys_of("operator count host_time_ns host_pct wall_time_ns wall_pct device_time_ns device_pct")
+SUMMARY_KEYS = (*WINDOW, *OPERATOR_KEYS)
 DETAIL_KEYS = ("self_time_ns", *CUDA_SUMS, API_TIME.key)
 LAGGING = 1.5  # how much longer than the median of the others a process must work to be called lagging
-OPERATOR_KEYS = keys_of("operator count host_time_ns host_pct wall_time_ns wall_pct device_time_ns device_pct")
 SHOWN_DETAILS = keys_of(
     "operator count host_time_ns self_time_ns api_time_ns sync_time_ns device_time_ns kernel_count copy_time_ns"
 )
@@ -10214,7 +10208,6 @@ COPY_COLUMNS = (  # Nsight Compute has keys of the same names
     Column("reason", "Reason", "text", "cause of a migration: fault, prefetch, speculative, eviction or counters"),
 )
 
-
 RECORD_METRICS = "Record with `--gpu-metrics-devices=all`, which needs root, or a driver that lets users read counters"
 
 
@@ -10410,8 +10403,8 @@ def with_long_names(table: Table, traces: Iterable[Trace]) -> Table:
     short_names: dict[str, str] = {}
     for trace in traces:
         short_names.update(zip(trace.names["full_name"], functors(trace)["functor"], strict=True))
-    short_name = computed_cell("Kernel", lambda row: short_names.get(row["kernel"]), key="kernel")
-    shown = [short_name if item == "kernel" else item for item in table.shown or table.rows.columns]
+    name_cell = computed_cell("Kernel", lambda row: short_names.get(row["kernel"]), key="kernel")
+    shown = [name_cell if item == "kernel" else item for item in table.shown or table.rows.columns]
     digest = table._replace(shown=shown, details=lambda row: [row["kernel"]] if row.get("kernel") else [])
     return table._replace(digest=digest)
 
@@ -11057,15 +11050,12 @@ def window_spans(trace: Trace, window: int) -> pl.DataFrame:
     return spans.with_columns(start_ns="start", duration_ns=length()).select(*TIMELINE_KEYS, "group", "nests")
 
 
-def path_spans(path: pl.DataFrame) -> pl.DataFrame:
-    """A critical path as spans of a `Chart`. Each cause has a lane, and `start_ns` and `duration_ns` are needed."""
+def with_path_lanes(spans: pl.DataFrame, path: pl.DataFrame) -> pl.DataFrame:
+    """The spans of a `Chart`, with a lane for each cause of a critical path."""
     lane = pl.format("path: {}", "cause")
     name = pl.concat_str("cause", pl.format("in {}", "operator"), separator=" ", ignore_nulls=True)
-    return path.select("start_ns", "duration_ns", lane=lane, name=name, group=LaneGroup.PATH.value, nests=True)
-
-
-def with_path(spans: pl.DataFrame, path: pl.DataFrame) -> pl.DataFrame:
-    return pl.concat([spans, path_spans(path)], how="diagonal_relaxed")
+    steps = path.select("start_ns", "duration_ns", lane=lane, name=name, group=LaneGroup.PATH.value, nests=True)
+    return pl.concat([spans, steps], how="diagonal_relaxed")
 
 
 def only_window(trace: Trace, selection: Selection, window: Row) -> Selection:
@@ -11100,7 +11090,7 @@ def timeline_view(trace: Trace, selection: Selection, display: Display) -> Docum
             yield Chart(title, *bounds, shown_spans)
             yield f"The critical path is not drawn: {obstacle}."
         else:
-            yield Chart(title, *bounds, with_path(shown_spans, named_path(trace, model=model)))
+            yield Chart(title, *bounds, with_path_lanes(shown_spans, named_path(trace, model=model)))
         if bounds.start >= 1000:
             yield f"Times count from the chart's start, which is {bounds.start / 1e9:.6f}s for --time."
 
@@ -12852,7 +12842,6 @@ def trend_view(runs: Iterable[Run], selection: Selection, display: Display) -> D
 SWEEP_KEYS = keys_of("runs total_ns change_pct low_pct high_pct verdict slower_queries spilled_bytes env")
 SWEEP_QUERY_KEYS = keys_of("median_ns change_pct verdict")
 
-
 LABEL = "label"  # the name in a set-up of what the user wrote before `=`
 
 
@@ -13912,8 +13901,8 @@ def longest_afterwards(model: Model, times: pl.DataFrame, keys: Sequence[str]) -
 def gains(model: Model, changes: Sequence[Change], times: pl.DataFrame, by: Sequence[str] = ()) -> pl.DataFrame:
     """For each `change` and each row of `by`, the GAIN_KEYS for one pass. `times` are the rows of `replayed`."""
     rows = times.unique(["change", "span"]).join(baselines(model.trace, model=model), on="span").sort("change", "span")
-    speedups = pl.Series([None if change.limits else change.speedup for change in changes], dtype=pl.Float64)
-    speedup = pl.lit(speedups).gather("change")
+    factors = pl.Series([None if change.limits else change.speedup for change in changes], dtype=pl.Float64)
+    speedup = pl.lit(factors).gather("change")
     # Faster work can change who comes first, and so lose time. That is luck, which a real run would not repeat.
     share = (pl.col("after_ns") / pl.col("base_ns")).fill_nan(1)
     share = pl.when(speedup >= 1).then(share.clip(0, 1)).when(speedup < 1).then(share.clip(1)).otherwise(share)
@@ -14383,7 +14372,6 @@ class Advice(NamedTuple):
 
 
 Adviser = Callable[[Case], Advice | None]  # gives None if the report does not show its condition
-
 
 RULES: list[tuple[str, Sequence[str], Adviser]] = []  # each one's code, its causes and its test
 
@@ -15659,7 +15647,9 @@ class Page:
         spans = window_spans(self.trace, window["window"])
         model = self.diagnosis.model
         if len(its_spans := model.spans.filter(window=window["window"])):
-            spans = with_path(spans, thinned_paths(self.trace, model=model).join(its_spans, on="span", how="semi"))
+            spans = with_path_lanes(
+                spans, thinned_paths(self.trace, model=model).join(its_spans, on="span", how="semi")
+            )
         title = window_name(window["query"], window["iteration"])
         command = self.display.suggest("timeline", *selection.as_flags(), "--path")
         more = Shell(command, "For each step of its path, or with `--format perfetto` every span:")
@@ -18619,7 +18609,6 @@ WHATIF_TOPICS: Topics = {
     },
 }
 
-
 SUMMARY_TOPICS: Topics = {
     "rules": {
         "iterations": "a process that marks iterations uses its own, and the others use those of the whole run. Where "
@@ -19056,7 +19045,6 @@ COMMANDS = [
         inputs=TWO_PROFILES,
     ),
 ]
-
 
 QUESTIONS = {  # how `cpr --help` groups the commands
     "what should I fix?": "diagnose whatif html",
