@@ -177,13 +177,18 @@ def first_read_cells(bench, kernels):
         "Floor: SQLite scans the columns of `summary`, on one core": measure([sys.executable, "-c", BARE_SCAN, export]),
         "`summary`, first read": bench.first_read_of_suite(kernels),
     }
-    # `api` and `diagnose` both start from the cache that `summary` left, so that neither gains from the other.
+    # These all start from the cache that `summary` left, so that none gains from another.
+    first_questions = {
+        "Then the first `api`": "api",
+        "Or the first `diagnose`, as one window": "diagnose --time all",
+        "Or the first `diagnose`": "diagnose",
+    }
     with tempfile.TemporaryDirectory(dir=bench.folder) as folder:
         summary_cache = shutil.copytree(cache_of(export), Path(folder, "cache"))
-        cells["Then the first `api`"] = measure(cpr("api", export))
-        drop_cache(export)
-        shutil.move(summary_cache, cache_of(export))
-    cells["Or the first `diagnose`"] = measure(cpr("diagnose", export))
+        for title, question in first_questions.items():
+            drop_cache(export)
+            shutil.copytree(summary_cache, cache_of(export))
+            cells[title] = measure(cpr(question, export))
     cells["Then `whatif` for one operator"] = measure(cpr("whatif --operator Join --faster 2", export))
     cells["Then `whatif` for every cause"] = measure(cpr("whatif", export))
     return cells

@@ -185,7 +185,7 @@ def test_without_the_export_or_nsys_cpr_says_what_it_needs(cpr, fixture, no_nsys
     cpr.text("summary", report)
     export.unlink()
     assert "nsys is not on PATH" in cpr.refuses("api", report, status=127)
-    assert set(cpr.rows("api_time_ns", "summary", report, "--detail")) == {(None,)} and "not cached yet" in cpr.notes
+    assert set(cpr.rows("api_time_ns", "summary", report, "--detail")) == {(None,)} and "not-cached" in cpr.codes
 
 
 def test_no_calls_says_how_to_record_them(cpr):

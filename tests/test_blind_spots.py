@@ -41,7 +41,7 @@ def test_device_time_is_unknown_after_the_records_stop(cpr):
 def test_with_no_cuda_records_at_all_device_time_stays_0_with_a_note(cpr):
     run = Run().range("Scan", 0, 9)
     assert cpr.by_operator("device_time_ns", run) == {"Scan": 0}
-    assert "No CUDA activity" in cpr.notes
+    assert "no-cuda" in cpr.codes
     assert cpr.json("io", run)["sum_scan_device_ns"] == 0
 
 
@@ -123,7 +123,7 @@ def test_reports_that_follow_each_other_leave_nothing_unknown(cpr):
 
 def test_launches_without_any_kernel(cpr):
     run = Run().call("cudaLaunchKernel_v7000", 0, 50)
-    assert cpr.rows("idle_ns", "api", run) == [(None,)] and "launches and no kernels" in cpr.notes
+    assert cpr.rows("idle_ns", "api", run) == [(None,)] and "gpu-unknown" in cpr.codes
     assert cpr.rows("idle_ns", "api", run.kernel("k", 60, 1)) == [(51,)] and cpr.notes == ""
 
 
@@ -173,7 +173,7 @@ def test_spills_of_unknown_size(cpr):
     assert "Iteration 0 spilled without saying" in cpr.notes
     assert (
         cpr.rows(keys, "queries", run.spill(105, 120, thread=2), "--iteration", 1) == [(19, 70)]
-        and "too low" in cpr.notes
+        and "gpu-unknown" in cpr.codes
     )
     assert "spills 35 B in 10 ns" in cpr.text("queries", run)
 
@@ -185,7 +185,7 @@ def test_a_spill_across_two_windows_is_unknown_in_both(cpr):
 
 def test_bytes_without_a_scan_have_no_rate(cpr):
     run = Run().window(1, 0, 0, 100).range("Scan", 0, 10).read(1, 50).window(2, 0, 100, 200).read(101, 900)
-    assert cpr.json("io", run)["throughput_bytes_per_ns_union_wall"] is None and "native scan" in cpr.notes
+    assert cpr.json("io", run)["throughput_bytes_per_ns_union_wall"] is None and "scanless-reads" in cpr.codes
     assert cpr.rows("bytes_read bytes_per_s", "io", run, "--by", "transport") == [(950, None)]
     assert cpr.json("io", run, "--query", 1)["throughput_bytes_per_ns_union_wall"] == 5
 

@@ -52,7 +52,7 @@ def test_other_commands_use_the_collects(cpr, report):
 
 def test_plain_summary_and_io_take_the_script_whole_and_point_to_its_queries(cpr, report):
     assert set(cpr.rows("query iteration", "summary", report)) == {(None, None)}
-    assert "This is the whole script" in cpr.notes
+    assert "whole-script" in cpr.codes
     assert cpr.json("io", report)["scan_count"] == 6
     assert "`--by query` or `--query N` takes them apart" in cpr.notes
 

@@ -21,9 +21,9 @@ def copy_calls():
 
 def test_copy_calls_without_any_transfer_are_named_and_leave_the_gpu_unknown(cpr):
     assert cpr.json("copies", copy_calls()) == []
-    assert "copy calls, such as cudaMemcpy, and no transfers" in cpr.notes
+    assert "gpu-unknown" in cpr.codes
     assert dict(cpr.rows("kind idle_ns", "api", copy_calls()))["copy"] is None
-    assert "no transfers" in cpr.notes
+    assert "gpu-unknown" in cpr.codes
     assert cpr.rows("idle_ns", "idle", copy_calls()) == [(None,)]
     assert cpr.by_operator("device_time_ns", copy_calls()) == {"Join": 10}  # the kernels are known
 
@@ -31,7 +31,7 @@ def test_copy_calls_without_any_transfer_are_named_and_leave_the_gpu_unknown(cpr
 def test_one_transfer_shows_that_copies_were_recorded(cpr):
     run = copy_calls().copy("again", 20, 8, start=55)
     assert dict(cpr.rows("kind idle_ns", "api", run))["copy"] == 10
-    assert "no transfers" not in cpr.notes
+    assert "gpu-unknown" not in cpr.codes
 
 
 def test_a_copy_that_is_captured_into_a_graph_is_not_lost(cpr):

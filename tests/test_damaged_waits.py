@@ -41,7 +41,7 @@ def test_where_kernels_were_lost_there_is_no_prediction(cpr, saved):
     report = saved(run)
     keys = "before_ns after_ns saved_ns saved_pct"
     assert cpr.rows(keys, "whatif", report, "--cause", "scan", "--faster", 2) == [(100 * MS, None, None, None)]
-    assert "CUDA launches and no kernels" in cpr.notes
+    assert "gpu-unknown" in cpr.codes
     assert cpr.text("whatif", report) == "There is no prediction, as not all of the GPU's work was recorded.\n"
     assert "cpr whatif" not in cpr.text("diagnose", report)
 

@@ -68,7 +68,7 @@ def test_a_rerecorded_report_is_exported_again_whatever_its_mtime(cpr, record, n
     assert scans(cpr, record(2, name)) == 2
     os.utime(record(3, name), (1, 1))
     assert scans(cpr, f"./{name}") == 3
-    assert len(os.listdir()) == 3 and "Exported again" in cpr.notes
+    assert len(os.listdir()) == 3 and "exported-again" in cpr.codes
 
 
 def test_a_checkout_is_not_exported_again_whatever_its_mtimes(cpr, fixture, no_nsys):

@@ -21,7 +21,7 @@ def test_the_decompression_engine_is_a_kernel_of_its_operator(cpr):
 def test_decompression_does_not_hide_that_kernels_were_lost(cpr):
     run = Run().window(1, 0, 0, 100).decompress(1, 70).call("cudaLaunchKernel_v7000", 80, 81)
     assert cpr.rows("busy_ns", "idle", run) == [(None,)]
-    assert "launches and no kernels" in cpr.notes
+    assert "gpu-unknown" in cpr.codes
 
 
 def with_table(table):
@@ -94,7 +94,7 @@ def test_each_gpu_has_its_own_size(cpr):
 
 def test_the_fill_of_a_gpu_of_unknown_size_is_null(cpr):
     assert grids(cpr, Run().kernel("k", 0, 30, blocks=6)) == [(6, None)]
-    assert "not recorded" in cpr.notes
+    assert "no-grid" in cpr.codes
 
 
 def test_work_without_a_grid_has_no_blocks(cpr):
@@ -105,4 +105,4 @@ def test_work_without_a_grid_has_no_blocks(cpr):
 def test_sm_fill_leaves_out_work_that_has_no_grid(cpr):
     run = Run().gpu(0, "A", sms=80).range("Scan", 0, 10).kernel("k", 0, 50, blocks=8).decompress(1, 500)
     assert cpr.rows("blocks sm_fill_pct", "kernels", run, "--detail", "--by", "operator") == [(None, 10)]
-    assert "leaves it out" in cpr.notes
+    assert "no-grid" in cpr.codes

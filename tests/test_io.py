@@ -75,7 +75,7 @@ def test_payload_and_payload_type_columns(cpr):
 
 def test_unknown_bytes_are_null_with_a_note(cpr, fixture):
     assert cpr.json("io", fixture("recorded/kvikio-not-recorded.sqlite"))["total_bytes"] is None
-    assert "the bytes read from files are unknown" in cpr.notes
+    assert "no-kvikio" in cpr.codes
     assert total_bytes(cpr, Run().transfer("MmapHandle::read", 0, None)) is None
     assert "1 kvikio request has no size" in cpr.notes
     assert cpr.rows("read_count bytes_read", "io", Run().range("Scan", 0, 9), "--by", "file") == [(None, None)]

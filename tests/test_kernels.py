@@ -34,7 +34,7 @@ def test_kernel_keys_filters_and_names(cpr):
     assert cpr.rows("count", "kernels", run, "--operator", "j*", "--by", "stream") == [(2,)]
     assert cpr.rows("kernel", "kernels", run, "--kernel", "*(long)", "--full-names") == [("ns::gather(long)",)]
     assert cpr.json("kernels", run, "--kernel", "gather(int, *") == cpr.json("kernels", run, "--kernel", "gat") == []
-    assert "No kernel passes" in cpr.notes
+    assert "unmatched" in cpr.codes
 
 
 def test_the_tree_shows_whole_branch_totals_under_a_limit(cpr):

@@ -154,7 +154,7 @@ def test_missing_metrics_are_named_with_their_flag(cpr, sample):
         and "nope.sum" in cpr.notes
     )
     assert cpr.json("ncu", "source-metrics", "--counter", "launch__occupancy_per_block_size") == []
-    assert "No values are kept by instruction" in cpr.notes
+    assert "no-counter" in cpr.codes
 
 
 @pytest.mark.parametrize("keep", [0, 3, 8, 100, 0.3, 0.9, -1])

@@ -84,7 +84,7 @@ def program_of(cpr, *command):
 )
 def test_a_value_that_may_be_a_secret_gets_a_placeholder_and_a_note(cpr, recorded, shown):
     assert program_of(cpr, *shlex.split(recorded)) == shlex.split(shown)
-    assert "secrets are left out" in cpr.notes
+    assert "secrets-left-out" in cpr.codes
     assert "SECRET" not in cpr.notes + cached_text("run0.parquet")
 
 

@@ -197,7 +197,7 @@ def test_another_ranks_nodes_that_cannot_be_told_apart_get_a_row_of_their_own(cp
         ("right", "Filter", 2),
         (None, "Filter", 30),
     ]
-    assert "cannot be told apart" in cpr.notes
+    assert "alike-nodes" in cpr.codes
 
 
 def test_a_scans_wait_for_memory(cpr):

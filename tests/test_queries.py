@@ -36,7 +36,7 @@ def test_bytes_and_top_operator_are_of_warm_iterations(cpr):
 def test_a_window_cut_short_is_no_sample(cpr):
     run = iterations(900, 100, None).range("Scan", 2001, 2005)
     assert cpr.rows("iterations min_ns", "queries", run) == [(3, 100)]
-    assert "cut short" in cpr.notes
+    assert "cut-short" in cpr.codes
     assert cpr.rows("min_ns", "queries", run.window(0, 2, 2000, 2050, process=2)) == [(100,)]
 
 

@@ -23,7 +23,7 @@ def test_reports_align_by_utc_and_borrow_the_clients_windows(cpr):
 def test_equal_pids_and_gpu_numbers_are_kept_apart(cpr):
     rows = cpr.rows("process device", "kernels", worker(0, 7), worker(0, 5), "--by", "process,device")
     assert rows == [(1, 0), (100_000_001, 1)]
-    assert "share a pid" in cpr.notes and "renumbered" in cpr.notes
+    assert "shared-pid" in cpr.codes and "renumbered" in cpr.notes
 
 
 def test_one_gpu_in_two_reports_is_one_gpu(cpr):
@@ -60,7 +60,7 @@ def test_what_one_report_did_not_record_is_null_for_its_process(cpr):
         (1,),
         (None,),
     ]
-    assert "too low" in cpr.notes
+    assert "gpu-unknown" in cpr.codes
 
 
 def test_ranks_out_of_step_are_noted(cpr):

@@ -199,7 +199,7 @@ def test_only_settings_are_read_from_the_environment(cpr):
         ("RAPIDSMPF_NEW_KNOB", "4GiB", "16GiB"),
         ("OMP_NUM_THREADS", 4, 16),
     }
-    assert "options that were set in code or by flags cannot be seen" in cpr.notes
+    assert "unseen-options" in cpr.codes
 
 
 def test_sweep_ranks_reports_by_their_variables(cpr, saved):
@@ -210,7 +210,7 @@ def test_sweep_ranks_reports_by_their_variables(cpr, saved):
         ("default", 2, pytest.approx(275.8 * MS, rel=1e-4), "~", None),
     ]
     assert pasted_variables(cpr.text("sweep", *reports)) == {THREADS: "16"}
-    assert "options that were set in code or by flags cannot be seen" in cpr.notes
+    assert "unseen-options" in cpr.codes
 
 
 # ---- LABEL=RUN

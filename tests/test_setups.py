@@ -292,6 +292,6 @@ def test_the_differences_are_shown_beside_the_change(cpr):
 
 def test_equal_times_with_another_set_up_are_not_the_same_recording(cpr):
     cpr.text("compare", save("r.jsonl", line(SUITE), line(SUITE, versions={"polars": "1.43.0"})))
-    assert "same recording" not in cpr.notes
+    assert "same-recording" not in cpr.codes
     cpr.text("compare", "r.jsonl:1", "r.jsonl:1")
-    assert "same recording" in cpr.notes
+    assert "same-recording" in cpr.codes

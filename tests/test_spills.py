@@ -101,4 +101,4 @@ def test_marks_are_a_lower_bound_if_another_spill_has_none(cpr):
     run = one_window().spill(50, 60, 700, thread=2)
     headroom(run, 10, 40).call("cudaMemcpyAsync", 12, 14, thread=2)
     assert spills(cpr, run) == [(40, 700)]
-    assert "too low" in cpr.notes
+    assert "gpu-unknown" in cpr.codes

@@ -152,7 +152,7 @@ def test_detail_splits_host_time(cpr):
 
 def test_detail_without_cuda_is_unknown(cpr):
     assert cpr.rows("sync_time_ns kernel_count", "summary", Run().range("Join", 0, 9), "--detail")[0] == (None, None)
-    assert "No CUDA activity" in cpr.notes
+    assert "no-cuda" in cpr.codes
 
 
 def test_by_process(cpr):

@@ -106,7 +106,7 @@ def test_a_default_that_is_spelled_out_is_the_same_set_up(cpr):
 def test_a_copy_of_a_run_is_no_repeat(cpr):
     runs = [threads(4, 100), threads(8, 80)]
     assert cpr.rows("runs", "sweep", save("first", *runs), save("copy", *runs)) == [(1,), (1,)]
-    assert "counts once" in cpr.notes
+    assert "repeated-run" in cpr.codes
 
 
 def test_a_line_for_each_query_is_one_run_of_its_set_up(cpr):

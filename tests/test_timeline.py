@@ -27,7 +27,7 @@ def test_the_chart_of_the_slowest_warm_window(cpr, run):
         "I/O": " " + "█" * 9 + " " * 50,
         "GPU 0 kernels": " " * 30 + "█" * 25 + " " * 5,
     }
-    assert "slowest warm" in cpr.notes
+    assert "one-of-many" in cpr.codes
     assert cpr.rows("lane", "timeline", run, "--iteration", 0) == [("Sort",)]
 
 

@@ -134,7 +134,7 @@ def test_a_very_name_picks_only_itself(cpr):
 def test_concurrent_queries_keep_the_work_of_their_threads(cpr):
     run = Run().window(1, 0, 0, 100).range("Scan", 10, 20).window(2, 0, 5, 90, thread=2).range("Join", 30, 80, thread=2)
     run.range("Late", 85, 99, thread=2).kernel("loose", 82, 1, thread=2)
-    assert cpr.rows("query", "kernels", run, "--by", "query") == [(2,)] and "overlap in time" in cpr.notes
+    assert cpr.rows("query", "kernels", run, "--by", "query") == [(2,)] and "overlapping" in cpr.codes
     found = [row for row in cpr.rows("query operator", "summary", run) if row[1] != "Total"]
     assert found == [(1, "Late"), (1, "Scan"), (2, "Join")]
 
