@@ -8495,7 +8495,7 @@ SPLIT_DELAY = "(wait)"  # and likewise for a scan's split, or one of kvikio's ta
 def pool_blocks(blocks: pl.DataFrame, limits: Mapping[str, int], width: int) -> pl.DataFrame:
     """The blocks that run on a pool's threads, with its `pool_number`, and whether they queued for a thread.
 
-    A block `is_queued` if it follows its thread's previous one at once, while all the other threads are busy too.
+    A block `is_queued` if it `follows` its thread's previous one at once, while all the other threads are busy too.
     """
     blocks = blocks.drop_nulls("pool")
     pool = pl.struct("team", pl.col("pool").cast(pl.String))
@@ -8510,7 +8510,8 @@ def pool_blocks(blocks: pl.DataFrame, limits: Mapping[str, int], width: int) -> 
     taken = on_axis(pl.col("start")).sort().search_sorted(freed, side="right").cast(pl.Int64)
     given_back = on_axis(held_until).sort().search_sorted(freed, side="right")
     size = pl.col("pool").cast(pl.String).replace_strict(limits, return_dtype=pl.Int64)
-    return blocks.with_columns(is_queued=(follows_at_once & (taken - given_back >= size)).fill_null(False))
+    is_queued = follows_at_once & (taken - given_back >= size)
+    return blocks.with_columns(follows=follows_at_once, is_queued=is_queued.fill_null(False))
 
 
 def steps_between(waits: pl.DataFrame, lives: pl.DataFrame) -> pl.DataFrame:
@@ -8735,7 +8736,10 @@ class GraphMaker:
         so it takes that block's input too.
         """
         requests = self.events.ranges.filter(sort="request")
-        requests = requests.select("scope", request_row="row", asker="lane", request_end="end")
+        operators = self.events.causes_at(self.events.places(requests, "start"))["operator"]
+        requests = requests.select(
+            "scope", request_row="row", asker="lane", request_end="end", asking_operator=operators
+        )
         guesses = self.inputs.select("lane", "source_lane", "source_job", "at", start="until").unique(["lane", "start"])
         blocks = attach(attach(self.pooled, guesses, ["lane", "start"]), requests, ["scope", "request_row"])
         at = pl.when(pl.col("asker").is_null()).then("at").otherwise(pl.min_horizontal("request_end", "start"))
@@ -8807,8 +8811,9 @@ class GraphMaker:
         yield self.with_sources(outputs.with_columns(target=takers, inferred=True)).drop_nulls("target")
 
     def pool_edges(self, blocks: pl.DataFrame, splits: pl.DataFrame) -> tuple[pl.DataFrame, pl.DataFrame]:
-        """The edges into the pools' blocks and the `sent` nodes, and those nodes."""
-        turns = blocks.filter("is_queued").with_columns(source=pl.col("target") - 1, at="previous_end", is_turn=True)
+        """The edges into the pools' blocks and the `sent` nodes, and those nodes. No task beats the one it followed."""
+        follows = blocks.filter("follows", pl.col("is_queued") | (pl.col("request_end") < pl.col("previous_end")))
+        turns = follows.with_columns(source=pl.col("target") - 1, at="previous_end", is_turn="is_queued")
         inputs = blocks.filter(pl.col("scan").is_null()).with_columns(inferred=True)
         operators = inputs.filter("is_range", pool=POOL_THREADS)
         sending = pl.concat([self.sent_edges(splits), self.channel_edges(splits, operators)], how="vertical_relaxed")
@@ -8836,7 +8841,7 @@ class GraphMaker:
 
     def step_nodes(self, blocks: pl.DataFrame, splits: pl.DataFrame, first_pool: int) -> pl.DataFrame:
         """The steps as nodes. The gap before a task or a split is of its `lead_cause`, from when it was asked for."""
-        tasks = blocks.drop_nulls("asker")
+        tasks = blocks.drop_nulls("asker").with_columns(operator="asking_operator")
         led = pl.concat([tasks, splits.with_columns(at=pl.min("start").over("scan"))], how="diagonal_relaxed")
         leads = led.select(step="target", lead_cause="cause", lead_operator="operator", lead_start="at").unique("step")
         takers = blocks.select("asked_for", step="target", takes=pl.col("pool_number") + first_pool).unique("step")

@@ -6,6 +6,8 @@ from predictions import after, chain, one_iteration
 from sample_engine import streaming
 
 SMS = 100
+CUDA_STREAMS = "TARGET_INFO_CUDA_STREAM"
+BLOCKING, NON_BLOCKING, LEGACY = 1, 2, 3  # that table's flags
 TO_PAGEABLE = (2, 2, 0)  # CUPTI's direction, source and target of a copy
 
 
@@ -80,6 +82,14 @@ def test_a_stream_waits_for_an_event_even_where_that_did_not_hold_it_up(cpr, sav
     report = saved(run.sync(5, 100, stream=7))
     assert chain(cpr, report)[-2:] == [("late", 58), ("both", 40)]
     assert after(cpr, report, "--kernel", "late", faster=10) == 80  # not 47.8, as it still waits for `early`
+
+
+@pytest.mark.parametrize(("flag", "expected"), [(BLOCKING, 80), (NON_BLOCKING, 46)])
+def test_the_legacy_stream_waits_for_a_blocking_one_even_where_that_did_not_hold_it_up(cpr, saved, flag, expected):
+    run = one_iteration(100, SMS).kernel("early", 0, 40, stream=8, blocks=10)
+    run.range("Join", 0, 60).kernel("late", 60, 40, blocks=10).sync(61, 100, stream=7)
+    run.add(CUDA_STREAMS, processId=1, streamId=7, flag=LEGACY).add(CUDA_STREAMS, processId=1, streamId=8, flag=flag)
+    assert after(cpr, saved(run), "--cause", "host", faster=10) == expected
 
 
 @pytest.mark.parametrize("waits_for_an_event", [False, True])
@@ -272,6 +282,20 @@ def test_a_scan_that_goes_on_at_the_very_time_its_task_ends_waited_for_it(cpr):
     assert (2, 70_000_000) in rows
 
 
+def test_a_task_that_was_asked_for_already_follows_the_one_before_it_on_its_thread(cpr):
+    """That holds even though another thread of the pool seems to be free."""
+    run = one_iteration(100).range("Scan", 0, 100).read(9, 1000, took=1).task(10, 11, thread=3)
+    run.task(10, 50, thread=2).task(50, 100, thread=2)
+    rows = cpr.rows("thread operator duration_ns", "timeline", run, "--path")
+    assert sum(ns for thread, operator, ns in rows if (thread, operator) == (2, "Scan")) == 90_000_000
+
+
+def test_the_time_until_a_task_starts_is_its_scans(cpr, saved):
+    report = saved(one_iteration(100).range("Scan", 0, 100).read(9, 1000, took=1).task(60, 100, thread=2))
+    assert set(cpr.rows("cause operator", "timeline", report, "--path")) == {("scan", "Scan")}
+    assert after(cpr, report, "--operator", "Scan") == 50
+
+
 def test_tasks_go_to_the_scan_whose_request_their_payload_numbers(cpr, saved):
     """Both tasks start after the second request, which would get them by timing alone."""
     run = one_iteration(100).range("Scan", 0, 70).read(1, 1000).range("Join", 70, 100)
@@ -327,7 +351,7 @@ def test_the_window_ends_with_its_last_rank(cpr, saved):
     assert after(cpr, report, "--operator", "Sort") == 70
     assert after(cpr, report, "--operator", "Join") == 100
     assert after(cpr, report, "--cause", "kernel") == 50
-    assert "ranks" not in cpr.notes
+    assert "rank-clocks" not in cpr.codes
 
 
 def test_a_kernel_that_outlasts_the_window_was_not_waited_for(cpr, saved):
