@@ -8774,14 +8774,15 @@ class GraphMaker:
     def sent_edges(self, splits: pl.DataFrame) -> pl.DataFrame:
         """The edges from the splits' ends and from their inputs, with the time from which each `opens` its target.
 
-        A scan's first split opens the first gate. Any other that started as soon as it could needs no input. If it
-        started later, and its input is not of the scan, then that input took a chunk, and so opens the split's gate.
+        A scan's first split opens the first gate. Any other needs its input only if that finished well after the split
+        could have started. If that input is not of the scan, then it took a chunk, and so opens the split's gate.
         """
         scan_of_ends = splits.select(source_lane="lane", at="end", source_scan="scan").unique(["source_lane", "at"])
         splits = attach(splits, scan_of_ends, ["source_lane", "at"])
         is_first = pl.int_range(pl.len()).over("scan") == pl.col("start").arg_min().over("scan")
         could_start = pl.coalesce("read_by", pl.min("start").over("scan"))
-        is_late = (pl.col("start") - could_start > WAKE_UP_NS) & (pl.col("at") > could_start) & ~pl.col("is_queued")
+        jitter = pl.max_horizontal(WAKE_UP_NS, WAKE_UP_SHARE * length())
+        is_late = (pl.col("at") - could_start > jitter) & ~pl.col("is_queued")
         took_a_chunk = pl.col("read_by").is_not_null() & pl.col("source_scan").ne_missing(pl.col("scan"))
         target = pl.when(is_first | took_a_chunk).then("gate").otherwise("target")
         inputs = splits.with_columns(target=target).filter(is_first | is_late)
@@ -9796,17 +9797,17 @@ def attributed_ns(trace: Trace) -> int:
 
 def rank_times(trace: Trace, windows: pl.DataFrame) -> pl.DataFrame:
     """Each `process`'s mean `wall_time_ns` in operators, and the `duration_ns` of its own windows. Slowest first."""
-    working = among(process_wall_times(trace), windows).group_by("process").agg(pl.sum(WALL_TIME.key) // len(windows))
+    working = among(process_wall_times(trace), windows).group_by("process").agg(rounded(pl.mean(WALL_TIME.key)))
     durations = among(trace.windows.occurrences, windows).group_by("process").agg(rounded(pl.mean("duration_ns")))
     both_times = pl.col(WALL_TIME.key) + pl.coalesce("duration_ns", pl.max("duration_ns"), 0)  # ranks may end together
     return attach(working, durations, ["process"]).sort(-both_times, "process")
 
 
 def slowest_processes(trace: Trace, windows: pl.DataFrame) -> pl.DataFrame:
-    """For each `query`, the `process` that is in operators longest. Its `lag` is that time over the others' median."""
-    times = trace.windows.named(among(process_wall_times(trace), windows))
-    slowest_first = ranked(added_up(times, ["query", "process"], [WALL_TIME], disjoint=True), WALL_TIME.key)
-    lag = pl.first(WALL_TIME.key) / pl.col(WALL_TIME.key).slice(1).median()
+    """For each `query` whose windows several processes share: the busiest `process`, and its `lag` over the rest."""
+    times = trace.windows.named(among(process_wall_times(trace), windows).filter(pl.len().over("window") > 1))
+    slowest_first = ranked(grouped(times, ["query", "process"], time=pl.mean(WALL_TIME.key)), "time")
+    lag = pl.first("time") / pl.col("time").slice(1).median()
     return grouped(slowest_first, ["query"], process=pl.first("process"), lag=lag).drop_nulls("lag")
 
 
@@ -12359,9 +12360,9 @@ def comparison_notes(comparison: Comparison, by: Sequence[str]) -> Iterator[Note
         fact = f"The runs did different work ({listed(comparison.different_work)})"
         yield Note("other-work", fact, "the verdicts do not say whether the code got better or worse")
     yield from shared_notes([base, new], [side.title for side in comparison.sides], comparison.selection)
-    if base.trace and new.trace and len(base.trace.processes) != len(new.trace.processes):
-        counts = f"{len(base.trace.processes)} in BASE, {len(new.trace.processes)} in NEW"
-        yield Note("other-processes", f"The number of processes differs: {counts}")
+    counts = [len(trace.processes) // trace.windows.recordings for trace in comparison.traces]
+    if len(set(counts)) > 1:
+        yield Note("other-processes", "The number of processes differs: {} in BASE, {} in NEW".format(*counts))
     if is_same_recording(base, new):
         yield Note("same-recording", "BASE and NEW are the same recording")
     for side in comparison.sides:
@@ -14312,7 +14313,7 @@ class Diagnosis:
     def causes(self) -> list[Case]:
         """A case for each cause on the path, the longest first, and one for uneven ranks."""
         rows = ranked(self.critical_times(["cause"]), "critical_ns")
-        if len(rows) and len(self.trace.processes) > 1 and len(slowest_processes(self.trace, self.windows)):
+        if len(rows) and len(slowest_processes(self.trace, self.windows)):
             uneven = self.brackets(["cause"]).filter(pl.col("at_most_ns") > 0, cause="imbalance")
             rows = pl.concat([rows, uneven.select("cause", "at_most_ns", critical_query="top_query")], how="diagonal")
         return self.cases(rows, ["cause"])
@@ -14480,9 +14481,10 @@ def more_reads(case: Case) -> Advice | None:
     name, gain_ns = chosen.row(0)
     titles = {POOL_THREADS: "Give the engine {} threads", KVIKIO_THREADS: "Give kvikio {} threads"}
     title = titles.get(name, "Read {} splits of a scan at once").format(raised[name])
+    rest = f"and raise {counted(len(chosen) - 1, 'more limit')}" if len(chosen) > 1 else f"not {run.model.limits[name]}"
     remark = "Storage, memory and the GIL are not modelled, so the gain is a ceiling."
     settings = {name: raised[name] for name in chosen["name"]}
-    return Advice(f"{title}, not {run.model.limits[name]}", settings=settings, remark=remark, gain_ns=gain_ns)
+    return Advice(f"{title}, {rest}", settings=settings, remark=remark, gain_ns=gain_ns)
 
 
 @declare_rule("more-requests", "scan")
@@ -15511,7 +15513,7 @@ def rank_blocks(trace: Trace, windows: pl.DataFrame) -> Iterator[Block]:
     """If a query has several ranks: each one's mean time in some of its windows, and which is the slowest."""
     rows = rank_times(trace, windows)
     custom = [Column("duration_ns", "Iteration", "ns", ""), Column(WALL_TIME.key, "In operators", "ns", "")]
-    if len(rows) > 1:
+    if len(slowest_processes(trace, windows)):
         slowest = f"Process {rows['process'][0]} is the slowest. These are means over {iterations_text(windows)}."
         yield Section("Ranks", [Table(rows, ["process"], custom, bar=[WALL_TIME.key]), slowest])
 

@@ -39,6 +39,15 @@ def test_a_new_collect_at_the_top_shifts_nothing(cpr):
     ]
 
 
+def test_the_recordings_of_a_script_are_not_its_ranks(cpr, folder):
+    base = folder("base", etl(), etl())
+    new = folder("new", etl(parts=50), etl(parts=50), etl(parts=90))
+    assert "ranks" not in cpr.text("compare", base, new)
+    cpr.json("compare", base, new)
+    assert "other-processes" not in cpr.codes
+    assert "imbalance" not in dict(cpr.rows("cause critical_ns", "diagnose", new))
+
+
 def test_the_first_runs_numbers_hold_when_explaining_a_change(cpr):
     rows = cpr.rows("query operator change_ns", "compare", etl(), etl(parts=57, extra=True), "--by", "operator")
     assert rows[0] == (2, "Sort", 17 * MS)

@@ -27,6 +27,17 @@ def test_reads_at_once_are_limited_by_the_engines_pool(cpr):
     assert after(cpr, scanning(2), f"{IO_TASKS}=1,2,4,8,16") == [160, 80, 40, 20, 20]
 
 
+def test_a_split_that_starts_a_little_late_has_not_waited_for_its_neighbour(cpr):
+    """The event loop takes 2 to 4 ms to start each split. The one beside it ends in that time, by chance."""
+    run = streaming(4 * 64)
+    for split in range(8):
+        turn, place = divmod(split, 2)
+        span = (turn * 64, turn * 64 + 60 + 2 * place)
+        run.range(f"ParquetScanTask: orders.parquet [{split + 1}/8]", *span, thread=2 + place)
+        run.range("Scan", *span, thread=2 + place)
+    assert after(cpr, run, f"{IO_TASKS}=8") == [pytest.approx(64, abs=5)]
+
+
 def test_there_is_a_row_for_each_combination_led_by_the_settings(cpr):
     rows = cpr.json("whatif", scanning(2), "--set", f"{IO_TASKS}=8,16", "--set", "num_py_executors=4,16")
     assert [tuple(row.values())[:2] for row in rows] == [(8, 4), (8, 16), (16, 4), (16, 16)]

@@ -87,6 +87,7 @@ def test_a_stream_waits_for_an_event_even_where_that_did_not_hold_it_up(cpr, sav
 @pytest.mark.parametrize(("flag", "expected"), [(BLOCKING, 80), (NON_BLOCKING, 46)])
 def test_the_legacy_stream_waits_for_a_blocking_one_even_where_that_did_not_hold_it_up(cpr, saved, flag, expected):
     run = one_iteration(100, SMS).kernel("early", 0, 40, stream=8, blocks=10)
+    run.kernel("beside", 1, 20, stream=9, blocks=10)  # so the GPU is known to run two at once
     run.range("Join", 0, 60).kernel("late", 60, 40, blocks=10).sync(61, 100, stream=7)
     run.add(CUDA_STREAMS, processId=1, streamId=7, flag=LEGACY).add(CUDA_STREAMS, processId=1, streamId=8, flag=flag)
     assert after(cpr, saved(run), "--cause", "host", faster=10) == expected
