@@ -1976,6 +1976,12 @@ def last_above(values: Array, last: Array, floor: Array) -> Array:
     return found
 
 
+def check_axis(width: int, lanes: int) -> None:
+    """Refuse lanes that would overflow a 64-bit axis when they lie one after another."""
+    if width * lanes >= FOREVER:
+        raise CprError("this run is too long for its number of threads; name one run's reports, or a part with --time")
+
+
 class ThreadAxis:
     """The ranges of many threads, laid thread after thread on one axis, so that one search serves them all.
 
@@ -1992,8 +1998,7 @@ class ThreadAxis:
         self.lanes = np.append([-1], threads)  # the first lane is for events of any other thread
         self.origin = int(ranges["start"].to_numpy().min(initial=0)) - 1
         self.width = int(ranges["end"].to_numpy().max(initial=0)) - self.origin + 1
-        if self.width * len(self.lanes) >= FOREVER:
-            raise CprError("the report's times are too far apart to be real; export it again with --force-export")
+        check_axis(self.width, len(self.lanes))
         self.start = self.place(ranges, "start")
         self.end = self.place(ranges, "end")
 
@@ -2109,8 +2114,7 @@ def active_times(spans: pl.DataFrame, windows: pl.DataFrame, group: pl.Expr) -> 
     groups = group_of_span.unique().sort().to_numpy()
     origin, last = windows.select(pl.min("start"), pl.max("end")).row(0)
     width = last - origin + 1
-    if width * len(groups) >= FOREVER:
-        raise CprError("the reports are too far apart in time to be one run; name those of one run")
+    check_axis(width, len(groups))
     shift = np.searchsorted(groups, group_of_span.to_numpy()) * width - origin
     active = Pieces.union_of(spans["start"].to_numpy() + shift, spans["end"].to_numpy() + shift)
 
@@ -2146,8 +2150,7 @@ def last_before(rows: pl.DataFrame, time: str, points: pl.DataFrame, at: str, *,
     groups, point_groups = (table[by].cast(pl.Int64).fill_null(-1).to_numpy() for table in (rows, points))
     origin = int(times.min()) - 1
     width = int(times.max()) - origin + 1
-    if width * int(max(groups.max(), point_groups.max()) + 2) >= FOREVER:
-        raise CprError("this stretch has too many threads and streams for its length; choose a part with --time")
+    check_axis(width, int(max(groups.max(), point_groups.max())) + 2)
     keys = groups * width + (times - origin)
     order = np.argsort(keys, kind="stable")
     offsets = np.clip(points[at].fill_null(origin).to_numpy() - origin, 0, width - 1)
@@ -5752,9 +5755,7 @@ def attribute(recorded: Frames, facts: Facts, rules: Rules) -> Frames:
 
 
 def grouped(table: Frame, keys: Sequence[str], **totals: pl.Expr) -> Frame:
-    """Totals by some keys, sorted by them with null last. With no keys there is one row."""
-    if not keys:
-        return table.select(**totals)
+    """Totals by some keys, sorted by them with null last."""
     return table.group_by(keys).agg(**totals).sort(keys, nulls_last=True)
 
 
@@ -7788,8 +7789,7 @@ class Events:
         on_host = (ranges, calls, os_calls, coder.loads, coder.read_back_waits(calls, jobs))
         jobs, *tables = map(self.in_scopes, (by_start(jobs), *on_host))
         keys = pl.concat(table["thread_key"].unique() for table in (jobs, *tables)).unique().sort()
-        if self.width * (len(keys) + jobs.n_unique(["team", "stream"])) >= FOREVER:
-            raise CprError("this stretch has too many threads and streams for its length; choose a part with --time")
+        check_axis(self.width, len(keys) + jobs.n_unique(["team", "stream"]))
         team = keys // 2**ThreadAxis.THREAD_BITS
         self.lanes = pl.DataFrame({"team": team, "thread": keys % 2**ThreadAxis.THREAD_BITS}).with_columns(
             scope=team // len(self.processes), process=self.processes.gather(team % len(self.processes))
@@ -14745,11 +14745,9 @@ def fill_the_gpu(case: Case) -> Advice | None:
     if not top or not kernel or kernel.share < top.share / 2:
         return None
     title = "Give the kernel more blocks"
-    if re.search(r"(?i)scan|parquet|page|string_dict", kernel_operator(case.run, kernel.name) or ""):
-        if re.search(r"(?i)page|unsnap|inflate|decompress", kernel.name):
-            title = "Write the parquet files with more, smaller pages"
-        elif "Dictionary" in kernel.name:
-            title = "Write the parquet files with more row groups"
+    is_in_a_scan = re.search(r"(?i)scan|parquet|page", kernel_operator(case.run, kernel.name) or "")
+    if is_in_a_scan and re.search(r"(?i)page|unsnap|inflate|decompress", kernel.name):
+        title = "Write the parquet files with more, smaller pages"
     return Advice(title, f"the kernel {grids[kernel.name]}", kernel=kernel.name)
 
 

@@ -171,10 +171,8 @@ def test_spills_of_unknown_size(cpr):
     keys = "spill_ns spilled_bytes"
     assert cpr.rows(keys, "queries", run, "--by", "iteration") == [(8, None), (10, 70), (0, 0)]
     assert "Iteration 0 spilled without saying" in cpr.notes
-    assert (
-        cpr.rows(keys, "queries", run.spill(105, 120, thread=2), "--iteration", 1) == [(19, 70)]
-        and "gpu-unknown" in cpr.codes
-    )
+    assert cpr.rows(keys, "queries", run.spill(105, 120, thread=2), "--iteration", 1) == [(19, 70)]
+    assert "unsized-spills" in cpr.codes
     assert "spills 35 B in 10 ns" in cpr.text("queries", run)
 
 

@@ -1,5 +1,7 @@
 """The graph across ranks, and where work runs ahead. Times are in ms."""
 
+import itertools
+
 import pytest
 from builder import MS, InMs
 from predictions import after, chain, one_iteration
@@ -37,6 +39,19 @@ def test_ranks_whose_clocks_disagree_are_followed_by_the_busiest(cpr):
 def test_a_rank_that_shuffles_nothing_waits_for_no_other(cpr):
     run = one_iteration(100).range("Scan", 0, 30).range("Join", 60, 100, process=2)
     assert after(cpr, run, "--operator", "Scan") == 100
+
+
+def test_a_regression_in_one_rank_is_blamed_on_that_rank(cpr):
+    def ranks(second_takes):
+        run = InMs()
+        for iteration, process in itertools.product(range(4), (1, 2)):
+            run.origin = 200 * iteration
+            took = 50 if process == 1 else second_takes
+            run.window(1, iteration, 0, second_takes, process=process).range("Join", 0, took, process=process)
+            run.kernel("probe", 0, took, process=process, device=process)
+        return run
+
+    assert "leading cause: Uneven ranks; process 2 works 2.0 times" in cpr.text("compare", ranks(50), ranks(100))
 
 
 # ---- Work that runs ahead
