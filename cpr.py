@@ -7881,7 +7881,7 @@ def has_range_cause() -> pl.Expr:
 
 
 BATCH_EVENTS = 1 << 19  # about as many as are coded at once, unless one span has more
-EVENT_BYTES = 260  # peak memory for each event of a batch, as measured by the benchmark
+EVENT_BYTES = 280  # peak memory for each event of a batch, as measured on one long window
 
 
 def event_count(trace: Trace) -> int:
@@ -8887,10 +8887,10 @@ class GraphMaker:
         return pl.concat([events.lanes, streams.select("scope", process=process)], how="diagonal_relaxed")
 
     def merged_launches(self, first_part: int) -> pl.DataFrame:
-        jobs = self.jobs.with_columns(part=pl.col("job") + first_part, target=pl.max("node").over("run"))
-        merged = jobs.filter(pl.len().over("run") > 1)
-        places = self.events.places(merged, "handed_over")
-        return merged.select("part", "target", source="step", lag="launch_lag", place=pl.Series(places))
+        jobs = self.jobs.select("job", "lane", "step", "handed_over", "launch_lag", target=pl.max("node").over("run"))
+        merged = jobs.filter(pl.len().over("target") > 1)
+        places = pl.Series(self.events.places(merged, "handed_over"))
+        return merged.select("target", part=pl.col("job") + first_part, source="step", lag="launch_lag", place=places)
 
     def graph(self) -> Graph:
         events = self.events
@@ -9444,22 +9444,22 @@ UNSEEN_OPTIONS = Note(
 )
 
 
-def domain_trouble(trace: Trace) -> Note | None:
+def domain_notes(trace: Trace, _selection: Selection | None = None) -> list[Note]:
     """Why a run has no operators, if it lacks their domain."""
     if trace.rules.domain in trace.domains:
-        return None
+        return []
     if with_ranges := [name for name, count in trace.domains.items() if count]:
         fact = f"{trace.name} has no NVTX domain '{trace.rules.domain}'"
         remedy = f"Choose --domain from {listed(with_ranges)}"
         if len(with_ranges) == 1:
             remedy = f"Add `--domain {shell_word(listed(with_ranges))}`, its only one"
-        return Note("no-domain", fact, "no operators are known", remedy)
+        return [Note("no-domain", fact, "no operators are known", remedy)]
     remedy = "Record with `nsys profile --trace=cuda,nvtx`"
-    return Note("no-domain", f"{trace.name} has no NVTX ranges", "no operators are known", remedy)
+    return [Note("no-domain", f"{trace.name} has no NVTX ranges", "no operators are known", remedy)]
 
 
 def need_domain(trace: Trace) -> None:
-    if trouble := domain_trouble(trace):
+    for trouble in domain_notes(trace):
         raise CprError(f"{trouble.fact}; {trouble.remedy[0].lower()}{trouble.remedy[1:]}")
 
 
@@ -9470,12 +9470,6 @@ def chosen_operators(trace: Trace, globs: str) -> list[str]:
     if not (chosen := matching(operators, globs)):
         raise CprError(f"{trace.name} has no operator '{globs}'; choose --operator from {listed(operators, 30)}")
     return chosen
-
-
-def domain_notes(trace: Trace, _selection: Selection) -> list[Note]:
-    """The `domain_trouble`, if there is any."""
-    trouble = domain_trouble(trace)
-    return [trouble] if trouble else []
 
 
 def grouping_notes(trace: Trace, selection: Selection) -> list[Note]:
@@ -9522,19 +9516,19 @@ def missing_work_notes(trace: Trace, selection: Selection) -> Iterator[Note]:
         yield Note("gpu-unknown", capitalised(listed(reasons, 3)), effect)
 
 
-def records_stop_early(trace: Trace, selection: Selection) -> Note | None:
+def records_stop_early(trace: Trace, selection: Selection) -> list[Note]:
     """A note if operators go on for a good part of a window after the last CUDA record of the whole run."""
     last = max(use.last for use in trace.cuda.values())
     windows = trace.select(selection).filter(pl.col("end") > last)
     if windows.filter(pl.col("end") - last > NEGLIGIBLE * pl.col("duration_ns")).is_empty():
-        return None
+        return []
     later = among(trace.rank_operators.filter(pl.col("start") > last), windows)
     enough_operators = 3 if trace.windows else 1  # a query may well end on the host
     later_ns = later.select(union_length()).item()
     if len(later) < enough_operators or later_ns <= NEGLIGIBLE * int(windows["duration_ns"].sum()):
-        return None
+        return []
     fact = f"CUDA records stop at {time_text(last)} while operators go on"
-    return Note("records-stop", fact, "the GPU may not have been idle then")
+    return [Note("records-stop", fact, "the GPU may not have been idle then")]
 
 
 def gpu_notes(trace: Trace, selection: Selection, effect: str) -> list[Note]:
@@ -9546,8 +9540,7 @@ def gpu_notes(trace: Trace, selection: Selection, effect: str) -> list[Note]:
         return notes
     if not any(facts.counts["kernels"] for facts in trace.facts):
         return [Note("no-kernels", "The recording holds no kernels")]
-    stop = records_stop_early(trace, selection)
-    return [stop] if stop else []
+    return records_stop_early(trace, selection)
 
 
 def window_doubts(trace: Trace, selection: Selection) -> Iterator[Note]:
@@ -11272,7 +11265,7 @@ def event_facts(trace: Trace, selection: Selection) -> Iterator[Fact]:
     for name in trace.first_report.facts.counts:
         was_recorded = any(facts.has_nvtx for facts in trace.facts) if name == "ranges" else trace.has_cuda
         yield Fact("events", name, sum(facts.counts[name] for facts in trace.facts) if was_recorded else None, "count")
-    attributed = 100 * attributed_ns(trace) / trace.kernel_ns if trace.kernel_ns and not domain_trouble(trace) else None
+    attributed = 100 * attributed_ns(trace) / trace.kernel_ns if trace.kernel_ns and not domain_notes(trace) else None
     yield Fact("attribution", "kernel_time_ns", trace.kernel_ns if trace.has_cuda else None, "ns")
     yield Fact("attribution", "attributed_pct", attributed, "pct")
     yield Fact("attribution", "ranges_outside_windows", stray_totals(trace)["count"].sum(), "count")
@@ -12052,8 +12045,8 @@ class Comparison:
             elif "cause" in by and other.domains[GIL_DOMAIN] and not trace.domains[GIL_DOMAIN]:
                 fact = f"Only {side.title} was recorded without --trace=python-gil"
                 yield Note("no-gil-trace", fact, "causes cannot be compared")
-            elif "kernel" not in by and "cause" not in by and (trouble := domain_trouble(trace)):
-                yield trouble._replace(effect="operators cannot be compared")
+            elif "kernel" not in by and "cause" not in by:
+                yield from (note._replace(effect="operators cannot be compared") for note in domain_notes(trace))
 
     def costs(self, by: Sequence[str]) -> list[Costs]:
         """The `Costs` of the base and of the new run, or none if the two cannot be compared by these dimensions."""
@@ -14320,7 +14313,11 @@ class Diagnosis:
 
     @cached_property
     def actions(self) -> list[Action]:
-        return ranked_actions(self)
+        """What to do about each cause. One whose gain is small gets no advice."""
+        return [
+            action if action.is_worth_trying else plain_action(action.case)._replace(gain_ns=action.gain_ns)
+            for action in with_gains(self, list(map(first_action, self.causes)))
+        ]
 
     @cached_property
     def setup(self) -> Setup:
@@ -14361,7 +14358,7 @@ AT_THE_LIMIT = 70  # percent of the hardware's peak. A link that is saturated re
 LARGE_TRANSFER = 256 * 1024  # bytes
 TINY_KERNEL_NS = 50_000  # more blocks would hardly shorten such a kernel
 SLOW_LAUNCH_NS = 100_000  # a launch call that loads no code is far shorter
-REPLAYED_CAUSES = 5  # that get a gain however small they are
+REPLAYED_CAUSES = 5  # whose rows get a gain, however small they are
 SPEED_UP = "speed-up"  # the code of the action where no rule holds
 
 
@@ -14880,26 +14877,20 @@ def first_action(case: Case) -> Action:
     return plain_action(case)
 
 
-def with_gains(run: Diagnosis, actions: Sequence[Action]) -> list[Action]:
-    """The actions, each with its gain. No gain exceeds its share of the path, so small causes need no replay."""
-    candidates = [action for action in actions if action.code]
+def with_gains(run: Diagnosis, actions: Sequence[Action], count: int = 0) -> list[Action]:
+    """The actions by their gains, with start-up last.
+
+    No gain exceeds its share of the path, so only the large causes are replayed, or else the `count` largest.
+    """
+    candidates = sorted((action for action in actions if action.code), key=lambda action: -action.case.critical_ns)
     large = [action for action in candidates if action.case.critical_ns >= WORTH_TRYING * run.working_ns]
-    asked = [action for action in candidates[: max(len(large), REPLAYED_CAUSES)] if action.gain_ns is None]
-    if not asked or not can_predict(run.trace, run.windows):
-        return list(actions)
-    changes = [action.change() for action in asked]
-    times = replays(run.trace, model=run.model, changes=changes, with_path=False)
-    causes = [action.case.cause for action in asked]
-    saved = dict(zip(causes, gains(run.model, changes, times)["saved_ns"], strict=True))
-    return [action._replace(gain_ns=saved.get(action.case.cause, action.gain_ns)) for action in actions]
-
-
-def ranked_actions(run: Diagnosis) -> list[Action]:
-    """What to do about each cause, the largest gain first. Start-up is last, and a small gain gets no advice."""
-    actions = [
-        action if action.is_worth_trying else plain_action(action.case)._replace(gain_ns=action.gain_ns)
-        for action in with_gains(run, list(map(first_action, run.causes)))
-    ]
+    asked = [action for action in candidates[: max(len(large), count)] if action.gain_ns is None]
+    if asked and can_predict(run.trace, run.windows):
+        changes = [action.change() for action in asked]
+        times = replays(run.trace, model=run.model, changes=changes, with_path=False)
+        causes = [action.case.cause for action in asked]
+        saved = dict(zip(causes, gains(run.model, changes, times)["saved_ns"], strict=True))
+        actions = [action._replace(gain_ns=saved.get(action.case.cause, action.gain_ns)) for action in actions]
     return sorted(actions, key=lambda action: (action.case.cause == "startup", -action.weight_ns))
 
 
@@ -15228,7 +15219,7 @@ def diagnosis_rows(run: Diagnosis, by: Sequence[str]) -> pl.DataFrame:
     )
     for name in ("at_least", "at_most", "critical"):
         rows = rows.with_columns(percent(pl.col(f"{name}_ns"), pl.lit(run.pass_ns)).alias(f"{name}_pct"))
-    actions = {action.case.cause: action for action in run.actions}
+    actions = {action.case.cause: action for action in with_gains(run, run.actions, REPLAYED_CAUSES)}
     places = {cause: place for place, cause in enumerate(actions)} | {"startup": len(CAUSES) + 1}
     place = pl.col("cause").replace_strict(places, default=len(CAUSES), return_dtype=pl.Int64)
     order = [place, -pl.sum("at_most_ns").over("cause"), "cause", -pl.col("critical_ns"), -pl.col("at_most_ns"), *by]
@@ -15490,7 +15481,7 @@ PAGE_ROWS = 12  # of a long list
 
 def window_tables(trace: Trace, selection: Selection) -> Iterator[tuple[str, Table, Iterable[str]]]:
     """The tables of one selected window, each with its title and its remarks."""
-    if not domain_trouble(trace):
+    if not domain_notes(trace):
         operators = summary_table(trace, selection)
         if not trace.has_cuda:  # an unknown device time is 0 in these rows
             operators = operators._replace(shown=[key for key in OPERATOR_KEYS if not key.startswith("device")])
