@@ -3439,12 +3439,6 @@ def with_domains(events: pl.DataFrame) -> pl.DataFrame:
     return events.join(names, on=key, how="left", maintain_order="left").drop("domain_id")
 
 
-def last_event_times(frames: Iterable[pl.DataFrame]) -> dict[int, int]:
-    """For each process, the latest time in some tables of spans."""
-    latest = [spans.group_by("process").agg(last=pl.max_horizontal("start", "end").max()) for spans in frames]
-    return dict(pl.concat(latest).group_by("process").max().rows())
-
-
 def close_ranges(events: pl.DataFrame, clock: Clock | None, cuda_events: Sequence[pl.DataFrame]) -> pl.DataFrame:
     """The ranges among the NVTX events, in the order of `RANGES`. One left open ends at its process's last event.
 
@@ -3463,7 +3457,9 @@ def close_ranges(events: pl.DataFrame, clock: Clock | None, cuda_events: Sequenc
     events = events.with_columns(repaired("start"), repaired("end"), unclosed=pl.col("end").is_null() | is_raw("end"))
     ranges = events.filter(~pl.col("type").is_in(MARK))
     if ranges["unclosed"].any():
-        last_event = pl.col("process").replace_strict(last_event_times([events, *cuda_events]), return_dtype=pl.Int64)
+        last_time = pl.max_horizontal("start", "end").max()
+        latest = pl.concat(spans.group_by("process").agg(last_time) for spans in (events, *cuda_events))
+        last_event = pl.col("process").replace_strict(dict(latest.group_by("process").max().rows()))
         ranges = ranges.with_columns(end=pl.when("unclosed").then(last_event).otherwise("end"))
     ranges = ranges.with_columns(end=pl.max_horizontal("start", "end"), stacked=pl.col("type").is_in(PUSH_POP))
     order = ["process", "thread", "start", "end"]
@@ -4674,12 +4670,12 @@ BIG_READ = threading.Lock()
 
 
 @contextmanager
-def room_for(needed: int, what: object, remedy: str, *, insist: bool) -> Iterator[None]:
-    """Refuse work that will not fit in memory, and let big pieces of it take turns."""
+def room_for(needed: int, what: object, remedy: str, *, insist: bool, held: int = 0) -> Iterator[None]:
+    """Refuse work that will not fit in memory beside what is `held`, and let big pieces of it take turns."""
     available = memory_size() or sys.maxsize
-    if needed > available and not insist:
+    if needed + held > available and not insist:
         raise CprError(
-            f"{what} needs about {size_text(needed)} of memory and {size_text(available)} is available; "
+            f"{what} needs about {size_text(needed + held)} of memory and {size_text(available)} is available; "
             f"{remedy}, or try anyway with --ignore-memory-limit"
         )
     with BIG_READ if needed * cores() > available // 2 else nullcontext():
@@ -5627,10 +5623,6 @@ class Owners:
         operators = row_numbers(self.operator[stretches])
         return events.with_columns(operator_row=operators, call_row=row_numbers(self.call[stretches]))
 
-    def self_times(self) -> Array:
-        """For each range, how long it is the innermost operator."""
-        return sums_by(self.operator[:-1], np.diff(self.edges), self.range_count)
-
     def sync_times(self, syncs: pl.DataFrame) -> Array:
         """For each range, how much of its self time is in Synchronize calls. One call inside another counts once."""
         waited_before = Coverage(self.axis.spans(syncs)).before(pl.Series(self.edges)).to_numpy()
@@ -5703,13 +5695,14 @@ def with_owned_work(ranges: pl.DataFrame, tables: Frames, owners: Owners, kernel
     kernel_owners = owners.operator[kernel_stretches]
     copies = only_copies(tables["copies"])
     copy_owners = copies["operator_row"].cast(pl.Int64).fill_null(-1).to_numpy()
+    self_times = sums_by(owners.operator[:-1], np.diff(owners.edges), count)
     return ranges.with_columns(
         device_time_ns=sums_by(kernel_owners, kernel_lengths, count),
         scan_device_ns=sums_by(owners.scan[kernel_stretches], kernel_lengths, count),
         kernel_count=sums_by(kernel_owners, 1, count),
         copy_time_ns=sums_by(copy_owners, lengths_of(copies), count),
         sync_time_ns=owners.sync_times(tables["syncs"]),
-        self_time_ns=pl.when("crossed").then(length()).otherwise(pl.Series(owners.self_times())),
+        self_time_ns=pl.when("crossed").then(length()).otherwise(pl.Series(self_times)),
     )
 
 
@@ -7435,7 +7428,8 @@ def short_label() -> pl.Expr:
 # One model of a run: its events, each coded with a cause, and the graph of what waited for what among them.
 #
 # Each span of a pass is a `scope`, and nothing waits across scopes. Many scopes share one graph, so that its cost
-# follows the events and not the windows. Times count from the start of the scope.
+# follows the events and not the windows. Times count from the start of the scope. A long span is never cut, even where
+# all is quiet: with some work faster, what follows such a time can overlap what comes before it.
 
 
 # ---- The engine's limits: its pools of threads, and how many splits of a scan it reads at once
@@ -7581,12 +7575,6 @@ def range_cause(rules: Rules) -> pl.Expr:
     return pl.coalesce(*tests, pl.when(is_operator()).then(cause_code(NO_CAUSE)))
 
 
-def call_cause() -> pl.Expr:
-    """The code of a CUDA call's cause. The calls of no cause's kind are those that wait."""
-    tests = [pl.when(kind=CAUSES[name].call_kind).then(cause_code(name)) for name in CALL_CAUSES]
-    return pl.coalesce(*tests, cause_code(WAITING))
-
-
 def calling(calls: pl.DataFrame, pattern: str) -> pl.DataFrame:
     """The CUDA calls or OS calls whose function matches a regular expression."""
     names = [name for name in calls["function"].unique().drop_nulls() if re.search(pattern, name)]
@@ -7725,8 +7713,10 @@ class Coder:
         return plain_text(rows).with_columns(cause=cause_name(pl.col("cause")), operator=operators.gather("operator"))
 
     def calls(self, during: Bounds) -> pl.DataFrame:
+        """The CUDA calls. Those of no cause's kind are the ones that wait."""
         calls = self.trace.table(CUDA_CALLS, during).drop("operator_row", "call_row", "load_ns")
-        cause = call_cause()
+        tests = [pl.when(kind=CAUSES[name].call_kind).then(cause_code(name)) for name in CALL_CAUSES]
+        cause = pl.coalesce(*tests, cause_code(WAITING))
         for process, start in self.startup.select("process", "start").rows():
             cause = pl.when(process=process, start=start).then(cause_code("startup")).otherwise(cause)
         return calls.with_columns(cause=cause).collect()
@@ -7881,7 +7871,8 @@ def has_range_cause() -> pl.Expr:
 
 
 BATCH_EVENTS = 1 << 19  # about as many as are coded at once, unless one span has more
-EVENT_BYTES = 280  # peak memory for each event of a batch, as measured on one long window
+EVENT_BYTES = 140  # the working memory for each event of a batch, as measured on one long window
+GRAPH_BYTES = 140  # and what a graph keeps of each
 
 
 def event_count(trace: Trace) -> int:
@@ -7894,8 +7885,8 @@ def batch_ns(trace: Trace) -> int:
     return max(working_ns * BATCH_EVENTS // max(event_count(trace), 1), 1)
 
 
-def on_events(coder: Coder, spans: pl.DataFrame, analysis: Callable[[Events], T]) -> list[T]:
-    """What an analysis gives for the events of each batch of some spans. A batch lies close together in time."""
+def on_events(coder: Coder, spans: pl.DataFrame, analysis: Callable[[Events], T], kept_bytes: int = 0) -> list[T]:
+    """What an analysis gives for each batch of some spans that lie close together. It keeps some bytes an event."""
     trace = coder.trace
     optional_table(trace, OS_CALLS)  # it is read now, before any thread needs it
     period = batch_ns(trace)
@@ -7905,12 +7896,15 @@ def on_events(coder: Coder, spans: pl.DataFrame, analysis: Callable[[Events], T]
         "gap": pl.col("window").is_null(),
     }
     batches = spans.with_columns(**keys).partition_by(list(keys), include_key=False)
-    most_events = event_count(trace)
+
+    def events_in(some_spans: pl.DataFrame) -> int:
+        return min(covered_ns(some_spans) * BATCH_EVENTS // period, event_count(trace))
+
+    insist = trace.first_report.capture.storage.ignore_memory_limit
+    room = partial(room_for, insist=insist, held=events_in(spans) * kept_bytes)
 
     def analyse(batch: pl.DataFrame) -> T:
-        needed = min(covered_ns(batch) * BATCH_EVENTS // period, most_events) * EVENT_BYTES
-        insist = trace.first_report.capture.storage.ignore_memory_limit
-        with room_for(needed, f"the longest iteration of {trace.name}", "choose a part with --time", insist=insist):
+        with room(events_in(batch) * EVENT_BYTES, f"the graph of {trace.name}", "choose a part with --query or --time"):
             return analysis(Events(coder, batch))
 
     results = []
@@ -9178,11 +9172,11 @@ class Replay:
         )
 
     def run(self, change: Change, *, with_path: bool = False) -> pl.DataFrame:
-        """For each `span`, its time under a change (`after_ns`). With its path, also each `cause`'s `path_ns`."""
+        """Rows whose `path_ns` add up to each `span`'s time under a change. With its path, each has a `cause`."""
         graph = self.graph
         edges = self.edges_under({**self.limits, **change.limits})
         player = Player(self.schedule(change, edges)).play()
-        times = graph.spans.select("span", after_ns=pl.Series(player.starts[graph.first_end :], dtype=pl.Float64))
+        times = graph.spans.select("span", path_ns=pl.Series(player.starts[graph.first_end :], dtype=pl.Float64))
         if not with_path:
             return times
         sources = np.append(edges["source"].cast(pl.Int64), [-1])[player.last_edges]
@@ -9197,9 +9191,8 @@ class Replay:
             cause=graph.parts["cause"].gather(path["part"]),
             path_ns=length() * pl.Series(part_paces).gather(path["part"]),
         )
-        gaps = attach(times, grouped(path, ["span"], traced_ns=pl.sum("path_ns")), ["span"])
-        gaps = gaps.select("span", cause=graph.gap_cause, path_ns=pl.col("after_ns") - pl.col("traced_ns").fill_null(0))
-        return attach(times, pl.concat([path, gaps]).group_by("span", "cause").sum(), ["span"])
+        gaps = pl.concat([times, path.select("span", -pl.col("path_ns"))]).with_columns(cause=graph.gap_cause)
+        return grouped(pl.concat([path, gaps], how="diagonal"), ["span", "cause"], path_ns=pl.sum("path_ns"))
 
 
 # ---- The model of a pass
@@ -9282,7 +9275,7 @@ class Model:
         self.engine_threads = pool_threads(as_recorded).filter(self.is_streaming)
         self.splits = scan_splits(as_recorded)
         self.tables = {kind: optional_table(self.trace, kind).collect() for kind in (CALL_SUBJECTS, STREAMS)}
-        return on_events(self.coder, spans, lambda events: GraphMaker(events, self).graph())
+        return on_events(self.coder, spans, lambda events: GraphMaker(events, self).graph(), GRAPH_BYTES)
 
     @cached_property
     def replays(self) -> list[Replay]:
@@ -10054,12 +10047,6 @@ def iteration_costs(trace: Trace, selection: Selection) -> pl.DataFrame:
     return rows
 
 
-def top_operators(trace: Trace, windows: pl.DataFrame) -> pl.DataFrame:
-    """Each `query`'s `top_operator`: the one with the most host time in some windows."""
-    times = added_up(among(without_totals(trace.totals), windows), ["query", "operator"], [HOST_TIME])
-    return ranked(times, HOST_TIME.key).unique("query", keep="first").select("query", top_operator="operator")
-
-
 def query_times(windows: pl.DataFrame) -> dict[Query, Row]:
     """For each query of some `iteration_costs`, its iteration counts and its cold and warm durations."""
     times = {}
@@ -10083,8 +10070,10 @@ def query_costs(trace: Trace, selection: Selection, windows: pl.DataFrame) -> pl
     samples = windows.filter("measured")
     parts = [sum_of(key) for key in (*SPLIT, "bytes_read", "spill_ns", "spilled_bytes")]
     means = query_means(samples, samples, [], parts).with_columns(rounded(pl.col(measure_keys(*parts))))
+    times = added_up(among(without_totals(trace.totals), samples), ["query", "operator"], [HOST_TIME])
+    top_operators = ranked(times, HOST_TIME.key).unique("query", keep="first").select("query", top_operator="operator")
     rows = query_times(windows)
-    for row in attach(means, top_operators(trace, samples), ["query"]).to_dicts():
+    for row in attach(means, top_operators, ["query"]).to_dicts():
         rows[row["query"]] |= row
     recorded = set(trace.windows.distinct["query"])
     never_ran = Counter(failure.query for failure in failures_in(trace, selection) if failure.query not in recorded)
@@ -13885,7 +13874,7 @@ def baselines(trace: Trace, *, model: Model) -> pl.DataFrame:
     """Each `span`'s time without start-up: `before_ns` in the recording, and `base_ns` in a replay of no change."""
     working = path_sums(trace, model=model).filter(pl.col("cause") != "startup")
     recorded = grouped(working, ["span"], before_ns=pl.sum("critical_ns"))
-    rows = replayed(model, [UNCHANGED]).select("span", base_ns="after_ns")
+    rows = grouped(replayed(model, [UNCHANGED]), ["span"], base_ns=pl.sum("path_ns"))
     return attach(rows, recorded, ["span"]).with_columns(pl.col("before_ns").fill_null(0))
 
 
@@ -13899,7 +13888,8 @@ def longest_afterwards(model: Model, times: pl.DataFrame, keys: Sequence[str]) -
 
 def gains(model: Model, changes: Sequence[Change], times: pl.DataFrame, by: Sequence[str] = ()) -> pl.DataFrame:
     """For each `change` and each row of `by`, the GAIN_KEYS for one pass. `times` are the rows of `replayed`."""
-    rows = times.unique(["change", "span"]).join(baselines(model.trace, model=model), on="span").sort("change", "span")
+    rows = grouped(times, ["change", "span"], after_ns=pl.sum("path_ns"))
+    rows = rows.join(baselines(model.trace, model=model), on="span", maintain_order="left")
     factors = pl.Series([None if change.limits else change.speedup for change in changes], dtype=pl.Float64)
     speedup = pl.lit(factors).gather("change")
     # Faster work can change who comes first, and so lose time. That is luck, which a real run would not repeat.
@@ -14022,13 +14012,10 @@ def migration_figures(trace: Trace) -> pl.DataFrame:
     return copy_figures(trace).filter(pl.col("direction").str.starts_with("unified"))
 
 
-def sample_figures(trace: Trace) -> pl.DataFrame:
-    keys = by_window(["operator", "module", "function"])
-    return event_sums(trace, CPU_SAMPLES.name, keys, SAMPLE_MEASURES).with_columns(name=sample_name(), count="samples")
-
-
-def library_figures(trace: Trace) -> pl.DataFrame:
-    return sample_figures(trace).with_columns(name="module")
+def sample_figures(trace: Trace, name: str | None = None) -> pl.DataFrame:
+    """The CPU samples, named by their function or by another column."""
+    sums = event_sums(trace, CPU_SAMPLES.name, by_window(["operator", "module", "function"]), SAMPLE_MEASURES)
+    return sums.with_columns(name=name or sample_name(), count="samples")
 
 
 def os_call_figures(trace: Trace) -> pl.DataFrame:
@@ -14053,7 +14040,7 @@ SOURCES = {  # by noun. The first that has enough of a cause is its evidence.
     "read": Source("{} data", "read reads", "io --by=transport", lambda trace: io_figures(trace, "transport", False)),
     "write": Source("{} data", "write writes", "io --by=transport", lambda trace: io_figures(trace, "transport", True)),
     "sample": Source("`{}`", "sample samples", "cpu --by=module,function", sample_figures),
-    "library": Source("code in `{}`", "sample samples", "cpu --by=module", library_figures, 0.1),
+    "library": Source("code in `{}`", "sample samples", "cpu --by=module", partial(sample_figures, name="module"), 0.1),
     "kernel": Source("`{}`", "launch launches", "kernels --by=functor --detail", launch_sums),
     "copy": Source("transfers ({})", "copy copies", "copies", copy_figures),
     "migration": Source("migrations ({})", "copy copies", "copies", migration_figures),
@@ -15350,7 +15337,7 @@ def speedup_rows(model: Model, selection: Selection, work: Change, by: Sequence[
     times = replays(model.trace, model=model, changes=changes[:count] or [UNCHANGED], with_path=True)
     tiny = asked.filter("is_tiny").join(baselines(model.trace, model=model), how="cross")
     saved = pl.col("critical_ns").fill_null(0) * (1 - 1 / pl.col("factor"))
-    estimates = attach(tiny, parts, [*keys, "span"]).select("span", "change", after_ns=pl.col("base_ns") - saved)
+    estimates = attach(tiny, parts, [*keys, "span"]).select("span", "change", path_ns=pl.col("base_ns") - saved)
     times = pl.concat([times.filter(pl.col("change") < count), estimates], how="diagonal_relaxed")
     rows = gains(model, changes, times, [key for key in by if key == "query"])
     rows = rows.hstack(asked.drop("change")[rows["change"]])
@@ -18242,8 +18229,8 @@ class Request:
             self.options["domain"] = trace.rules.domain
         return trace
 
-    def profile(self, names: Sequence[str]) -> Profile:
-        reports = self.find(names, ncu=True)
+    def profile(self, names: Sequence[str] = ()) -> Profile:
+        reports = self.find(names or self.names, ncu=True)
         if len(reports) > 1:
             raise CprError(f"this reads one .ncu-rep, and there are {len(reports)} ({listed(reports)}); name one")
         (report,) = reports
@@ -18412,10 +18399,6 @@ def sweep_runs(request: Request) -> tuple[Iterable[Run], Run | None]:
     return many_runs(request, labels), base
 
 
-def one_profile(request: Request) -> Profile:
-    return request.profile(request.names)
-
-
 def two_profiles(request: Request) -> list[Profile]:
     return [request.profile([name]) for name in request.names]
 
@@ -18432,7 +18415,7 @@ def means_profiles(names: Sequence[str]) -> bool:
 
 
 def run_or_profile(request: Request) -> Trace | Profile:
-    return one_profile(request) if means_profiles(request.names) else one_run(request, guess=True)
+    return request.profile() if means_profiles(request.names) else one_run(request, guess=True)
 
 
 def info_or_ncu_summary(source: Trace | Profile, selection: Selection, display: Display) -> Document:
@@ -18519,7 +18502,7 @@ TWO_RUNS = Inputs(two_runs, [BASE_RUN, NEW_RUN], EXPORT_FLAGS)
 ANY_RUNS = Argument("RUN ...", "results files, FILE:LINE, reports, or folders that are each one run")
 LABELLED_RUNS = ANY_RUNS._replace(doc=f"{ANY_RUNS.doc}. LABEL=RUN names an edit, which no recording shows")
 ANY_PROFILE = Argument("[REPORT ...]", "an .ncu-rep (default: the only one here)")
-ONE_PROFILE = Inputs(one_profile, [ANY_PROFILE], CACHE_FLAGS, LaunchSelection)
+ONE_PROFILE = Inputs(Request.profile, [ANY_PROFILE], CACHE_FLAGS, LaunchSelection)
 PROFILE_PAIR = [Argument("BASE", "the earlier .ncu-rep", "earlier"), Argument("NEW", "the later one", "later")]
 TWO_PROFILES = Inputs(two_profiles, PROFILE_PAIR, CACHE_FLAGS, LaunchSelection)
 

@@ -92,6 +92,21 @@ def test_callbacks_do_not_count_towards_the_limit(cpr, monkeypatch):
     assert (cpr("io", callbacks).status, cpr("io", others).status) == (0, 1)
 
 
+def test_graphs_that_fit_one_by_one_but_not_together_are_refused(cpr, saved, monkeypatch):
+    run = Run()
+    for query in range(10):
+        run.window(query, 0, 1000 * query, 1000 * query + 1000)
+        for at in range(1000 * query, 1000 * query + 1000, 10):
+            run.range("Join", at, at + 10)
+    report = saved(run)
+    assert cpr("diagnose", report, "--query", 0).status == 0
+    monkeypatch.setattr(product, "BATCH_EVENTS", 100)
+    monkeypatch.setattr(product, "memory_size", lambda: 500 * product.GRAPH_BYTES)
+    assert cpr("diagnose", report, "--query", 1).status == 0
+    assert "--query or --time" in cpr.refuses("diagnose", report)
+    assert cpr("diagnose", report, "--ignore-memory-limit").status == 0
+
+
 def test_a_read_only_folder_sends_export_and_cache_to_the_users_cache(cpr, record, tmp_path, monkeypatch):
     def refuse_here(real):  # permissions do not bind root, who runs CI
         def guarded(*args, **options):
