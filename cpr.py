@@ -13111,10 +13111,10 @@ def how_to_set(sweep: Sweep, candidate: Candidate) -> Iterator[Block]:
     variables = candidate.variables(sweep.names)
     if candidate is sweep.base:
         if variables:
-            yield Shell(" ".join(variables), "The base's settings are:")
+            yield Shell(" ".join(["export", *variables]), "The base's settings are:")
         return
     if variables:
-        yield Shell(" ".join(variables))
+        yield Shell(" ".join(["export", *variables]))
     if unset := [name for name, value in values.items() if value == DEFAULT]:
         yield f"Leave {listed(unset)} unset."
     set_values = {name: value for name, value in values.items() if value != DEFAULT and name != LABEL}
@@ -14154,7 +14154,7 @@ class Case(NamedTuple):
             text = "nothing that was recorded fills it" if self.critical_ns else "the run never waits for it"
             return Evidence(text, self.command("timeline --path"))
         source = SOURCES[leader.noun]
-        part = share_text(min(leader.share, 1)) if leader.share else "the largest part"
+        part = share_text(min(leader.share, 1)) if leader.share else "much"
         text = f"{part} of {whole} is {source.subject.format(short_name(leader.name))}"
         in_operator = self.table(leader.noun, ["query", "operator"]).get(leader.name)
         figures = in_operator or self.table(leader.noun).get(leader.name)
@@ -14923,7 +14923,7 @@ def paste_lines(action: Action) -> Iterator[Shell]:
     if variables := action.variables():
         yield Shell(" ".join(["export", *variables]))
     if options := action.options():
-        yield Shell(f"executor_options={json.dumps(options)}  # where the script makes its engine")
+        yield Shell(f"executor_options={json.dumps(options)}  # for an SPMD, Ray or Dask engine; not pl.GPUEngine")
     if action.advice.command:
         yield Shell(action.advice.command)
 
@@ -16781,7 +16781,7 @@ def limit_remarks(table: Table) -> list[str]:
 GAP = 2  # between columns
 ACTION_INDENT = 14  # leaves room for an action's rank and gain
 WORD = r" *[^ /]*[ /]+|[^ /]+"
-UNIT_AFTER_NUMBER = r"(?<=\d) (?:[num]?s|(?:[KMGT]i)?B)\b"
+UNBROKEN_SPACE = r"(?<=\d) (?:[num]?s|(?:[KMGT]i)?B)\b|(?<=\b[Qq]uery) (?=\d)"
 Panel = dict[int, int]  # some columns of a table that stand side by side: the width of each, by its place
 
 
@@ -16806,11 +16806,11 @@ def cell_width(text: str) -> int:
 def wrapped(text: str, width: int | None) -> list[str]:
     """Lines no wider than a width, broken at spaces or punctuation where there is any. No character is dropped.
 
-    A number stays with its unit.
+    A number stays with its unit, and a query with its number.
     """
     if width is None or cell_width(text) <= width:
         return [text]
-    at_spaces = re.compile(rf" *(?:[^ ]|{UNIT_AFTER_NUMBER})+ *").findall
+    at_spaces = re.compile(rf" *(?:[^ ]|{UNBROKEN_SPACE})+ *").findall
     between_words = re.compile(WORD).findall
     after_punctuation = re.compile(r"[^._:,(<]*[._:,(<]+ *|.+").findall
     anywhere = partial(rich_cells.chop_cells, width=width)
@@ -18564,8 +18564,8 @@ DIAGNOSE_TOPICS: Topics = {
     },
     "settings (of the streaming engine in cudf-polars 26.10 and 26.12)": {
         "now": "the current value comes from --results, or from the report. Otherwise the default is assumed",
-        "trying one": f"paste its line. The runner's own flag wins over a variable. In a script, {POOL_THREADS} is an "
-        "option of the engine",
+        "trying one": f"paste its line. The runner's own flag wins over a variable. In a script, {POOL_THREADS} takes "
+        "effect only in the executor_options of an SPMD, Ray or Dask engine; pl.GPUEngine ignores it",
     },
     "what others have measured on a real GPU": REAL_EFFECTS,
 }

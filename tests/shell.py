@@ -13,7 +13,7 @@ def words_of(command):
 
 def pasted_variables(text):
     """The variables that a shell would set from the line to paste."""
-    lines = re.findall(r"(?m)^ *((?:CUDF_POLARS|RAPIDSMPF)_\w+=.*)$", text)
+    lines = re.findall(r"(?m)^ *export ((?:CUDF_POLARS|RAPIDSMPF)_\w+=.*)$", text)
     return dict(word.split("=", 1) for pasted in lines for word in shlex.split(pasted))
 
 

@@ -1,10 +1,20 @@
-"""The gate's invariant, as a property: add time anywhere to a random run, and the gate does not pass."""
+"""The gate's invariant, as a property: add time anywhere to a random run, and the gate does not pass.
 
+As a script, this prints the gate's error rates on a user's scripts: `python tests/test_hidden_time.py [TRIALS]`.
+"""
+
+import contextlib
+import io
 import random
+import sys
+import tempfile
+from pathlib import Path
 
 import pytest
 from builder import InMs
 from sample_scripts import Script
+
+import cpr as product
 
 
 class Stretch:
@@ -25,13 +35,13 @@ def random_stretches(rng, *, is_script):
     return stretches
 
 
-def recorded(rng, stretches, *, is_script):
-    """A recording of some stretches, with 1% noise."""
+def recorded(rng, stretches, *, is_script, noise=0.01, factor=1):
+    """A recording of some stretches, each with its own noise, and all a factor as long."""
     run = Script() if is_script else InMs()
     run.PAUSE = 0
     iterations = {}
     for stretch in stretches:
-        took = stretch.took * rng.lognormvariate(0, 0.01)
+        took = stretch.took * factor * rng.lognormvariate(0, noise)
         if stretch.query and is_script:
             run.collect(f"/data/{stretch.query}x.parquet", took=took)
             continue
@@ -56,3 +66,32 @@ def test_as_much_again_as_the_whole_run_is_seen_wherever_it_is_added(cpr, saved,
         status, *_ = cpr.gate(base, recorded(rng, stretches, is_script=is_script))
         assert status in (3, 4), place
         stretches[place].took -= added
+
+
+def script_statuses(seed, recordings, noise):
+    """The gate's exit status for a random script that is unchanged, and for one that is 20% slower."""
+    rng = random.Random(seed)
+    stretches = random_stretches(rng, is_script=True)
+    with tempfile.TemporaryDirectory() as scratch:
+        base, same, slower = (Path(scratch, name) for name in ("base", "same", "slower"))
+        for folder, factor in ((base, 1), (same, 1), (slower, 1.2)):
+            folder.mkdir()
+            for number in range(recordings):
+                recorded(rng, stretches, is_script=True, noise=noise, factor=factor).save(folder / f"{number}.sqlite")
+        with contextlib.redirect_stdout(io.StringIO()), contextlib.redirect_stderr(io.StringIO()):
+            return [product.main(["compare", str(base), str(new), "--gate", "--format=csv"]) for new in (same, slower)]
+
+
+def main(trials=200):
+    print("| Noise | Recordings of each side | Unchanged: exit 3 | Unchanged: exit 4 | 20% slower: not passed |")
+    print("|---:|---:|---:|---:|---:|")
+    for noise in (0.02, 0.05):
+        for recordings in (1, 3):
+            found = [script_statuses(seed, recordings, noise) for seed in range(int(trials))]
+            same, slower = zip(*found, strict=True)
+            counts = (same.count(3), same.count(4), slower.count(3) + slower.count(4))
+            print(f"| {noise:.0%} | {recordings} | {' | '.join(f'{count / len(found):.1%}' for count in counts)} |")
+
+
+if __name__ == "__main__":
+    main(*sys.argv[1:])

@@ -64,10 +64,14 @@ def test_the_setting_that_it_tries_is_the_one_that_diagnose_proposes_and_sweep_c
 
 
 def test_the_steps_for_upgrading(cpr, checkout):
-    assert len(cpr.json("queries", "fixtures/runner/script.sqlite")) > 1
-    assert len(cpr.json("queries", "fixtures/runner/script.sqlite", "--time", "all")) == 1
-    least = [row["at_least_ns"] for row in cpr.json("diagnose", "fixtures/demo.sqlite", "--sort", "at_least_ns")]
-    assert least == sorted(least, reverse=True)
+    script = "fixtures/runner/script.sqlite"
+    assert len(cpr.json("queries", script)) > 1
+    assert len(cpr.json("queries", script, "--time", "all")) == 1
+    assert ("script",) in cpr.rows("cause", "diagnose", script)
+    assert ("script",) not in cpr.rows("cause", "diagnose", script, "--warm")
+    for key in ("critical_ns", "at_least_ns"):
+        times = [row[key] for row in cpr.json("diagnose", "fixtures/demo.sqlite", "--sort", key)]
+        assert times == sorted(times, reverse=True)
 
 
 def test_the_notebook_example(checkout):

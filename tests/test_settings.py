@@ -114,17 +114,23 @@ def test_what_cannot_be_asked(cpr, run, words, status, cause):
 
 
 def real_errors(folder):
-    """For each recording and each set-up that was really run too: the predicted gain less the real one, in points."""
+    """For each recording and each set-up that was really run too: the predicted gain less the real one, in points.
+
+    Each is a pair: for the replay, and for plain subtraction, which shortens the scans as their limit rises from 2.
+    """
     runner = ROOT / "fixtures" / "runner"
     for name, trials in json.loads((runner / "reads.json").read_text()).items():
         report = shutil.copy(runner / f"{name}.sqlite", folder)
+        scanning_pct = product.frame("diagnose", report, by="cause").filter(cause="scan")["at_most_pct"].item()
         for trial in trials:
             settings = ",".join(f"{key}={value}" for key, value in trial.items() if key != "saved_pct")
-            yield product.frame("whatif", report, set=settings)["saved_pct"].item() - trial["saved_pct"]
+            replayed = product.frame("whatif", report, set=settings)["saved_pct"].item()
+            subtracted = scanning_pct * (1 - 2 / trial[IO_TASKS])
+            yield replayed - trial["saved_pct"], subtracted - trial["saved_pct"]
 
 
 def test_the_real_scan_actor_run_again_with_other_settings(tmp_path):
-    errors = list(real_errors(tmp_path))
+    errors = [error for error, _ in real_errors(tmp_path)]
     assert statistics.fmean(map(abs, errors)) < 4
     assert min(errors) > -3  # a ceiling must not be far under the real gain
     assert max(errors) < 10
@@ -133,5 +139,6 @@ def test_the_real_scan_actor_run_again_with_other_settings(tmp_path):
 if __name__ == "__main__":
     with tempfile.TemporaryDirectory() as temporary:
         found = list(real_errors(Path(temporary)))
-    mean = statistics.fmean(map(abs, found))
-    print(f"{len(found)} cases: mean error {mean:.1f}, from {min(found):+.1f} to {max(found):+.1f}")
+    for method, errors in zip(("replay", "subtraction"), zip(*found, strict=True), strict=True):
+        mean = statistics.fmean(map(abs, errors))
+        print(f"{method}, {len(errors)} cases: mean error {mean:.1f}, from {min(errors):+.1f} to {max(errors):+.1f}")

@@ -5,6 +5,8 @@ from builder import SYNCHRONIZATION
 from predictions import after, chain, one_iteration
 from sample_engine import streaming
 
+import cpr as product
+
 SMS = 100
 CUDA_STREAMS = "TARGET_INFO_CUDA_STREAM"
 BLOCKING, NON_BLOCKING, LEGACY = 1, 2, 3  # that table's flags
@@ -359,3 +361,23 @@ def test_a_kernel_that_outlasts_the_window_was_not_waited_for(cpr, saved):
     report = saved(one_iteration(100).range("Join", 0, 100).kernel("stray", 10, 500))
     assert chain(cpr, report) == [("Join", 100)]
     assert after(cpr, report, "--cause", "host") == 50
+
+
+def test_waits_that_form_a_loop_let_the_first_recorded_node_go_ahead():
+    """Node 0 waits for node 1, and 1 for 0. Each takes 10, and the end waits for 1."""
+    nothing = [-1] * 3
+    schedule = product.Schedule(
+        earliest=[0.0] * 3,
+        work=[10.0, 10.0, 0.0],
+        takes=nothing,
+        gives=nothing,
+        shared=nothing,
+        need=[0.0] * 3,
+        turn_lag=[0.0] * 3,
+        rank=[0, 1, 2],
+        first_edges=[0, 1, 3, 3],
+        targets=[1, 0, 2],
+        delays=[10.0] * 3,
+        pool_sizes=[],
+    )
+    assert product.Player(schedule).play().starts == [0, 10, 20]

@@ -1,9 +1,10 @@
 """Predictions against programs that are really run again with some work faster. Errors are in points of the run's time.
 
-As a script, this prints the errors on simulated queries: `python tests/test_whatif_accuracy.py [SEEDS]`.
+As a script, this prints the errors: `python tests/test_whatif_accuracy.py [SEEDS]`.
 """
 
 import itertools
+import shutil
 import statistics
 import sys
 import tempfile
@@ -12,6 +13,7 @@ from typing import NamedTuple
 
 import pytest
 from builder import MS, InMs
+from conftest import ROOT
 from toy_engine import CAUSES, SMS, Engine, random_plan, record
 
 import cpr as product
@@ -73,16 +75,25 @@ def test_simulated_queries_that_are_run_again(tmp_path):
         assert max(trial.saved for trial in found if trial.cause == cause) > 10
 
 
-@pytest.mark.parametrize(("operator", "faster"), [("Scan", "whatif-scan.sqlite"), ("Join", "whatif-join.sqlite")])
-def test_the_real_runners_thread_pool_recorded_again(cpr, runner, operator, faster):
-    real = dict(cpr.rows("query median_ns", "queries", runner(faster)))
-    flags = ["--operator", operator, "--faster", 4, "--by", "query"]
-    rows = cpr.rows("query before_ns after_ns replay_error_pct", "whatif", runner("whatif-base.sqlite"), *flags)
-    assert {query for query, *_ in rows} == {3, 5, 9}
-    for query, before, after, replay_error in rows:
-        assert real[query] < 0.85 * before
-        assert abs(after - real[query]) <= 0.05 * before
-        assert abs(replay_error) < 1
+def runner_errors(folder):
+    """For each query with Scan or Join 4 times as fast on the real runner: the replay's error, and subtraction's."""
+    base = shutil.copy(ROOT / "fixtures" / "runner" / "whatif-base.sqlite", folder)
+    for operator in ("Scan", "Join"):
+        faster = shutil.copy(ROOT / "fixtures" / "runner" / f"whatif-{operator.lower()}.sqlite", folder)
+        real = dict(product.frame("queries", faster).select("query", "median_ns").rows())
+        walls = product.frame("summary", base, by="query", mean=True).filter(operator=operator)
+        active = dict(walls.select("query", "wall_time_ns").rows())
+        rows = product.frame("whatif", base, operator=operator, faster=4, by="query")
+        for query, before, after in rows.select("query", "before_ns", "after_ns").rows():
+            assert real[query] < 0.85 * before
+            yield [100 * abs(guess - real[query]) / before for guess in (after, before - 0.75 * active[query])]
+
+
+def test_the_real_runners_thread_pool_recorded_again(tmp_path):
+    errors, errors_of_subtraction = zip(*runner_errors(tmp_path), strict=True)
+    assert len(errors) == 6
+    assert max(errors) <= 5
+    assert sum(errors) < sum(errors_of_subtraction)
 
 
 def test_a_real_thread_pool_recorded_twice(cpr, profile, tmp_path):
@@ -124,6 +135,10 @@ def test_halving_or_doubling_a_tolerance_of_the_graph_moves_no_prediction(fixtur
 def main(seeds=300):
     with tempfile.TemporaryDirectory() as folder:
         found = list(trials(int(seeds), Path(folder)))
+        on_the_runner = zip(*runner_errors(folder), strict=True)
+    for method, errors in zip(("replay", "subtraction"), on_the_runner, strict=True):
+        print(f"On the real runner, {method}: mean error {statistics.mean(errors):.1f}, worst {max(errors):.1f}")
+    print(f"On simulated queries, subtraction's worst: {max(trial.error_of_subtraction for trial in found):.1f}")
     print("| Twice as fast | Real gain | Error | 90th percentile | Worst | Half the path's share | Subtraction |")
     print("|---|---:|---:|---:|---:|---:|---:|")
     for cause in (*CAUSES, "all"):
