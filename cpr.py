@@ -694,7 +694,7 @@ def shell_word(word: str) -> str:
 URL_SCHEME = r"[A-Za-z][A-Za-z0-9+.-]{0,30}://"
 HOST = r"(?:[\w.-]+|\[[\w:]+\])"
 NO_LOGIN = (  # URLs in which no @ ends a login
-    rf"(?i)[^:]+://{HOST}/",
+    rf"(?i)[^:]+://(?:{HOST})?/",
     rf"(?i)(?!s3|gs)[^:]+://{HOST}:\d{{1,5}}/",  # a bucket has no port, so there the digits begin a password
     r"(?i)(?:abfs|wasb)s?://[\w$-]+@",  # that is a container, and no user
 )
@@ -703,7 +703,8 @@ SECRET_NAME = (
     r"(?i:pass(?:word|wd|phrase)|pwd|secret|token|credentials?|signature|authorization|jwt|"
     r"(?:api|access|account|secret|private)[_-]?key|(?<![a-z])(?:pass|sig|auth))"
 )
-SECRET_VALUE = r"""(?:"[^"]*"|'[^']*'|\{(?:[^}]|\}\})*\}|[^\s;&]+)"""
+BEFORE_A_SECRET = rf"""(?:{SECRET_NAME}(?:["']?\s*=|["']\s*:)|(?i:password|secret): |\bBearer )"""
+SECRET_VALUE = r"""(?:"[^"]*"|'[^']*'|\{(?:[^}]|\}\})*\}|(?:[^\s;&]|&(?![\w-]+=))+)"""
 
 
 def without_login(address: str) -> str:
@@ -734,7 +735,7 @@ def clean_url(text: str) -> str:
 def without_secret_values(text: str) -> str:
     """Text with a PLACEHOLDER for the value of `password=`, `token=` and their kin. A folder's value ends at its /."""
     in_a_folder = rf"(/[\w.-]*{SECRET_NAME}=)[^/\s;&]+(?=/)"
-    elsewhere = rf"({SECRET_NAME}\s*=\s*)(?!{re.escape(PLACEHOLDER)}/){SECRET_VALUE}"
+    elsewhere = rf"({BEFORE_A_SECRET}\s*)(?!{re.escape(PLACEHOLDER)}/){SECRET_VALUE}"
     return re.sub(elsewhere, rf"\1{PLACEHOLDER}", re.sub(in_a_folder, rf"\1{PLACEHOLDER}", text))
 
 
@@ -743,7 +744,7 @@ def without_credentials(text: str) -> str:
 
     Those of a URL can hold spaces and commas. So it lasts until the next one, or until the `[1/2]` that ends a label.
     """
-    if "=" in text and re.search(SECRET_NAME, text):
+    if re.search("""[="']|: |Bearer""", text) and re.search(BEFORE_A_SECRET, text):
         text = without_secret_values(text)
     if "://" not in text:
         return text
@@ -1423,6 +1424,7 @@ class Cause(NamedTuple):
     call_kind: str | None = None  # a thread has this cause while it is in a CUDA call of this kind
     in_range: Callable[[Rules], pl.Expr] | None = None  # or while it is in a range for which this holds
     tables: Sequence[str] = ()  # the SOURCES of its evidence that no path names
+    command: str = "timeline --path"  # that shows its time, where nothing explains it
     has_fillers: bool = False  # whether its evidence is what else the host did meanwhile, such as CPU samples
     can_be_faster: bool = True  # whether `whatif` takes it
     has_gain: bool = True  # whether an action on it can be predicted
@@ -1484,7 +1486,9 @@ CAUSES = {  # where several hold for a thread, it has the first
     # No thread has the causes from here on.
     "kernel": Cause("Kernels", "a kernel on a GPU", is_one_kernel=True, slows_kernels=True),
     "migration": Cause("Migrating memory", "a migration of unified memory", tables=["migration"], slows_kernels=True),
-    "script": Cause("The script's own code", "time between collects with no other cause", has_fillers=True),
+    "script": Cause(
+        "The script's own code", "time between collects with no other cause", command="queries", has_fillers=True
+    ),
     "untraced": Cause("Untraced time", "any other time with no cause", has_fillers=True, has_gain=False),
     "imbalance": Cause("Uneven ranks", "the slowest rank's work beyond the mean", can_be_faster=False, has_gain=False),
 }
@@ -3790,7 +3794,7 @@ class Facts(NamedTuple):
     failures: list[Failure]
     settings: dict[str, Value] | None  # those among its variables; None if it has no recorded environment
     is_runner: bool | None  # whether the program was the benchmark runner; None if nothing says what it was
-    exception: str | None  # the class in the last traceback that a script printed
+    exceptions: list[str]  # the class in each traceback that a script printed
 
     @classmethod
     def from_json(cls, stored: Row) -> Facts:
@@ -3825,22 +3829,23 @@ def read_failures(export: Export) -> list[Failure]:
 
 
 TRACEBACK = "Traceback (most recent call last):"
+TRACEBACK_TRIM = r"(?m)\x1b\[[\d;]*m|^(?:\[\w+\]:? )?(?: +\| )?"  # colours, a rank's tag, an exception group's margin
 
 
 def exception_class(traceback: str) -> str | None:
     """The class of a traceback's last exception. Nothing else may be taken from it."""
-    *_, last = traceback.split(TRACEBACK)
+    *_, last = re.sub(TRACEBACK_TRIM, "", traceback).split(TRACEBACK)
     first_unindented = next((line for line in last.splitlines() if line[:1].strip()), "")
     match = re.match(r"(?:\w+\.)*(?P<name>[A-Z][A-Za-z]{2,60})(?::|$)", first_unindented)
     return match["name"] if match else None
 
 
-def read_exception(export: Export) -> str | None:
-    """The class of the exception that a script printed. Its output may hold secrets, so only known names are kept."""
+def read_exceptions(export: Export) -> list[str]:
+    """The class in each traceback that a script printed. Output may hold secrets, so an unknown one is a checksum."""
     outputs = export.strings(export.string_ids(TRACEBACK)).values()
-    if (printed := next(filter(None, map(exception_class, outputs)), None)) is None:
-        return None
-    return printed if hasattr(builtins, printed) or hasattr(pl.exceptions, printed) else "Exception"
+    names = [exception_class(traceback) or "" for output in outputs for traceback in output.split(TRACEBACK)[1:]]
+    known = {*dir(builtins), *dir(pl.exceptions)}
+    return [name if name in known else f"Exception #{zlib.crc32(name.encode()) % 1000}" for name in names]
 
 
 def read_settings(export: Export) -> dict[str, Value] | None:
@@ -3967,7 +3972,7 @@ def read_facts(export: Export, tables: Frames, domains: Iterable[str], last_call
         failures=failures,
         settings=read_settings(export),
         is_runner=is_of_runner(export),
-        exception=None if failures else read_exception(export),  # the runner says itself which iterations failed
+        exceptions=[] if failures else read_exceptions(export),  # the runner says itself which iterations failed
     )
 
 
@@ -5046,6 +5051,7 @@ HARMLESS_WORDS = {
 }
 NAMED_VALUE = r"(?s)(?P<name>--[a-z][a-z0-9_-]*=|[A-Z][A-Z0-9_]*=(?=[^=])|-[A-Za-z])(?P<value>.+)"
 SCRIPT_NAME = r"[\w/-]+(?: [\w/-]+)?\.py"  # other words with a space can be whole command lines
+SHELL_FLAG = r"-[lei]?c"  # as in `bash -c`, the next word is a command line of its own
 MODULE_NAME = r"[A-Za-z_]\w*(?:\.\w+)*"
 RUNNER_FLAGS = (  # those of the benchmark runner that take a plain word
     "--frontend --executor --io-mode --query-mode --fallback-mode --suffix --path --root --validate-against "
@@ -5061,8 +5067,6 @@ def harmless_value(name: str, value: str, *, of_runner: bool) -> str:
     if re.match(URL_SCHEME, value):
         return without_credentials(value)
     patterns = list(HARMLESS_WORDS.values())
-    if name == "-m":
-        patterns.append(MODULE_NAME)
     if not name:
         patterns.append(SCRIPT_NAME)
     if of_runner:
@@ -5076,14 +5080,24 @@ def harmless_value(name: str, value: str, *, of_runner: bool) -> str:
     return named["name"] + harmless_value(named["name"], named["value"], of_runner=of_runner)
 
 
+def script_among(words: Sequence[str]) -> str | None:
+    """The word of a command line that names a Python file. The words after it are that script's own."""
+    pairs = itertools.pairwise(["", *words])
+    return next(
+        (word for previous, word in pairs if word.endswith(".py") and not re.fullmatch(SHELL_FLAG, previous)), None
+    )
+
+
 def harmless_words(words: Sequence[str], *, of_runner: bool) -> list[str]:
     """The words of a command line, with a PLACEHOLDER for each that is not known to be harmless."""
     kept = []
     for previous, word in itertools.pairwise(["", *words]):
-        if re.fullmatch(r"-[lei]?c", previous):  # as in `bash -c`, the word is a command line of its own
+        if re.fullmatch(SHELL_FLAG, previous):
             inner_words = harmless_words(re.findall(SHELL_WORD, word), of_runner=of_runner)
             separators = re.split(SHELL_WORD, word)
             kept.append("".join(map("".join, itertools.zip_longest(separators, inner_words, fillvalue=""))))
+        elif previous == "-m" and re.fullmatch(MODULE_NAME, word) and not script_among(kept):
+            kept.append(word)
         else:
             flag = previous if re.fullmatch(HARMLESS_WORDS["flag"], previous) else ""
             kept.append(harmless_value(flag, word, of_runner=of_runner))
@@ -5443,9 +5457,6 @@ class Capture(CachedTables):
         oldest = min(names, key=lambda name: caches[name].written_at())
         return caches[oldest].store({oldest: make()}, {}, origin)[oldest]
 
-    def has_cached(self, kind: Kind) -> bool:
-        return bool(Cache(self.source, self.storage, kind.name).find(export=self.export_fingerprint))
-
     def read_again(self, reader: Callable[[Export], T], kinds: Sequence[Kind] = ()) -> T:
         """Read more from the export than the first read did. `kinds` are those that will be held in memory."""
 
@@ -5800,14 +5811,16 @@ class Windows:
     `distinct`. Both have `window query iteration start end duration_ns unclosed`, and the COLLECT_FIELDS.
     """
 
-    def __init__(self, ranges: pl.DataFrame, capture: Bounds, last_event: int, stretch: Bounds | None = None) -> None:
+    def __init__(self, ranges: pl.DataFrame, capture: Bounds, lasts: pl.Series, stretch: Bounds | None = None) -> None:
         self.stretch = stretch
         ranges = ranges.sort("start")
         if "description" not in ranges:
             ranges = ranges.with_columns(program=0, recording=0, description=pl.lit(None, pl.String))
-        # One that was left open lasts until the next, or else the run's last event: workers outlive a killed client.
+        # One that was left open lasts until the next, or else its recording's last event, which is one of `lasts`.
+        # That may be another process's, as workers outlive a killed client.
         next_start = pl.col("start").shift(-1)
         cut = pl.when(next_start > pl.col("start")).then(next_start).backward_fill().over("process")
+        last_event = lasts.gather(lasts.search_sorted(ranges["start"]).clip(upper_bound=len(lasts) - 1))
         end = pl.when("unclosed").then(cut.fill_null(last_event)).otherwise("end")
         ranges = ranges.with_columns(query_column(ranges["query"]), end=end).sort(WINDOW, maintain_order=True)
         self.occurrences = ranges.with_columns(window=pl.struct(WINDOW).rle_id(), duration_ns=length())
@@ -6285,9 +6298,12 @@ class RunReports:
         every = [report.bounds for report in self.reports]
         return Bounds(min(bounds.start for bounds in every), max(bounds.end for bounds in every))
 
-    @property
-    def last_event(self) -> int:
-        return max(report.facts.last_event + report.offsets["time"] for report in self.reports)
+    @cached_property
+    def last_events(self) -> pl.Series:
+        """When each recording has its last event."""
+        starts = pl.Series([report.offsets["time"] for report in self.reports])
+        ends = starts + pl.Series([max(facts.last_event, 1) for facts in self.facts])
+        return coverage_of(pl.DataFrame({"start": starts, "end": ends})).pieces()["end"]
 
     @cached_property
     def recordings(self) -> pl.DataFrame:
@@ -6323,7 +6339,8 @@ class RunReports:
         """Why a kind that is read on demand cannot be, or None. It is for results that can do without that kind."""
         try:
             for report in self.reports:
-                if not report.capture.has_cached(kind):
+                capture = report.capture
+                if not Cache(capture.source, capture.storage, kind.name).find(export=capture.export_fingerprint):
                     report.recorded_table(kind)
         except CprError as error:
             return str(error)
@@ -6361,7 +6378,7 @@ class RunWindows(RunReports):
     def collects(self) -> pl.DataFrame:
         """The collects, as rows of `WINDOWS` with the COLLECT_FIELDS. It needs the default rules."""
         collects = with_recordings(collect_spans(self.landmarks), self.recordings if self.has_one_clock else None)
-        slots = Windows(collects.with_columns(query=pl.lit("0"), iteration="slot"), self.bounds, self.last_event)
+        slots = Windows(collects.with_columns(query=pl.lit("0"), iteration="slot"), self.bounds, self.last_events)
         works = work_of_collects(slots, self.table(DOMAIN_RANGES).collect())
         is_a_librarys = pl.col("domain").str.contains(f"^(?:{OPERATOR_DOMAIN}|libcudf|{LIBRARY_DOMAINS})$")
         users_ranges = self.table(RANGES).filter(~is_a_librarys, pl.col("label") != "").collect()
@@ -6373,17 +6390,17 @@ class RunWindows(RunReports):
     @cached_property
     def windows(self) -> Windows:
         if self.has_collects:
-            return Windows(self.under(Rules()).collects(), self.bounds, self.last_event)
+            return Windows(self.under(Rules()).collects(), self.bounds, self.last_events)
         if self.rules.time is None:
-            return Windows(self.landmarks.filter(role="window"), self.bounds, self.last_event)
+            return Windows(self.landmarks.filter(role="window"), self.bounds, self.last_events)
         if self.rules.time == ALL_TIME:
-            return Windows(self.landmarks.clear(), self.bounds, self.last_event)
+            return Windows(self.landmarks.clear(), self.bounds, self.last_events)
         start, end = self.rules.time
         stretch = Bounds(max(start, self.bounds.start), min(end, self.bounds.end))
         if stretch.duration <= 0:
             capture = f"{time_text(self.bounds.start)} to {time_text(self.bounds.end)}"
             raise CprError(f"--time lies outside {self.name}; choose a stretch from {capture}")
-        return Windows(self.landmarks.clear(), self.bounds, self.last_event, stretch)
+        return Windows(self.landmarks.clear(), self.bounds, self.last_events, stretch)
 
     @property
     def is_whole_capture(self) -> bool:
@@ -6858,25 +6875,19 @@ def open_trace(
 
 def looks_like_many_runs(trace: Trace) -> bool:
     """Whether the reports are plainly runs of their own: they have the same windows, and were not made together."""
-    if len(trace.reports) < 2 or not trace.windows:
-        return False
-    processes = trace.windows.occurrences.filter(pl.len().over("window") > 1)["process"].unique().to_list()
-    reports = [report for report in trace.reports if report.has_any_of(processes)]
-    if all(report.facts.utc_ns is not None for report in reports):
-        in_order = sorted(report.bounds for report in reports)
-        return any(later.start > earlier.end for earlier, later in itertools.pairwise(in_order))
-    return len(reports) > 1 and max(processes) >= PID_STRIDE  # with no clock to tell, they have even the same pids
+    recording = pl.lit(trace.recordings["start"]).search_sorted(pl.col("start"), side="right")
+    if not trace.has_one_clock:  # with no clock to tell, they have even the same pids
+        recording = pl.col("process") // PID_STRIDE
+    return len(trace.windows.occurrences.filter(recording.n_unique().over("window") > 1)) > 0
 
 
 def script_exception(trace: Trace) -> dict[Query, str]:
     """The class of the exception that a script printed, if any, under the query that it ran last."""
     for report in trace.reports:
-        if not report.facts.exception:
-            continue
         is_script = trace.has_collects or report.facts.is_runner is False
         begun = trace.windows.distinct.filter(pl.col("start") <= report.bounds.end).sort("start")
-        if is_script and not trace.failures and len(begun):
-            return {begun["query"][-1]: report.facts.exception}
+        if report.facts.exceptions and is_script and not trace.failures and len(begun):
+            return {begun["query"][-1]: report.facts.exceptions[-1].split()[0]}
     return {}
 
 
@@ -6897,10 +6908,12 @@ def report_notes(trace: Trace) -> Iterator[Note]:
         yield Note("no-clock", f"No UTC start is recorded in {undated}", "they are taken to start together", remedy)
     elif len(trace.recordings) > 1:
         yield Note("reports-apart", "Some of these reports do not overlap in time", remedy=remedy)
+    if len(unique(frozenset(facts.settings.items()) for facts in trace.facts if facts.settings is not None)) > 1:
+        yield Note("mixed-settings", "These reports have different settings", remedy=remedy, urgent=True)
     for exception in script_exception(trace).values():
         fact = f"The script printed a traceback ({exception})"
         yield Note("traceback", fact, "its last iteration may have been cut short")
-    if looks_like_many_runs(trace):
+    if len(trace.reports) > 1 and looks_like_many_runs(trace):
         fact = f"These {len(trace.reports)} reports look like separate runs, but are added up as one"
         command = "cpr compare BASE NEW" if len(trace.reports) < 2 * SHORTEST_STRETCH else "cpr trend FOLDER/*"
         yield Note("separate-runs", fact, remedy=f"To see how they changed, use `{command}`", urgent=True)
@@ -7270,9 +7283,9 @@ def script_run(trace: Trace, selection: Selection) -> ScriptRun:
     spans = pass_spans(trace, selection, collects)
     totals = grouped(spans, ["recording"], total=length().sum())["total"]
     between_ns = spans.filter(pl.col("window").is_null()).select(length().sum()).item()
-    recordings = trace.windows.recordings
+    recordings = max(trace.windows.recordings, len(trace.recordings))  # one may not have got as far as a collect
     counts = (len(collects) / recordings, collects_on_cpu(trace) / recordings)
-    return ScriptRun(totals.filter(totals > 0).to_list(), between_ns // recordings, *counts)
+    return ScriptRun(totals.filter(totals > 0).to_list(), between_ns // trace.windows.recordings, *counts)
 
 
 def query_means(
@@ -11397,6 +11410,7 @@ class Run(NamedTuple):
     descriptions: Mapping[Query, str] = {}  # of a script's queries
     run_once: frozenset[Query] = frozenset()  # those whose samples are first iterations, as a script has no others
     exception: Mapping[Query, str] = {}  # as in `script_exception`
+    tracebacks: Mapping[str, float] = {}  # how many of each class a recording has
     script: ScriptRun | None = None
     notes: Sequence[Note] = ()  # what its reports cannot show
     outside_ns: float | None = None  # the time of one recording that is in no iteration and not between collects
@@ -11433,8 +11447,8 @@ class Run(NamedTuple):
         return [size and size // len(self.script.totals) for size in sizes]
 
     def failed_if_raised(self, base: Run) -> Run:
-        """The run, where a script's exception is a failure. One that the base prints too may be caught and harmless."""
-        if set(self.exception.values()) <= set(base.exception.values()):
+        """The run, where a script's exception is a failure. One that the base prints as often may be harmless."""
+        if Counter(self.tracebacks) <= Counter(base.tracebacks):
             return self
         return self._replace(failed={**self.failed, **self.exception})
 
@@ -11510,6 +11524,8 @@ def recording_notes(trace: Trace, selection: Selection) -> Iterator[Note]:
 def run_of_trace(trace: Trace, selection: Selection, name: str, argument: str | None = None) -> Run:
     failed: dict[Query, str | None] = dict.fromkeys(failure.query for failure in trace.failures)
     windows = trace.select(Selection(warmup=selection.warmup))
+    if trace.has_collects:  # a script that stops in a collect has not done its work
+        failed |= dict.fromkeys(windows.filter("unclosed")["query"], "cut short")
     windows = attach(windows, window_spills(trace), ["window"]).with_columns(
         duration_ns=pl.when("sound", ~in_windows(trace.on_cpu)).then("duration_ns"),
         spilled_bytes=pl.when(~in_windows(trace.outside_recording)).then("spilled_bytes"),
@@ -11534,10 +11550,12 @@ def run_of_trace(trace: Trace, selection: Selection, name: str, argument: str | 
     run = Run(name, argument, identity, started, ended, setup_of(trace), iterations, samples, failed, trace=trace)
     descriptions = dict(windows.drop_nulls("description").select("query", "description").rows())
     run_once = frozenset(samples.keys() - set(windows.filter("warm")["query"]))
+    tracebacks = Counter(name for facts in trace.facts for name in facts.exceptions)
     return run._replace(
         descriptions=descriptions,
         run_once=run_once,
         exception=script_exception(trace),
+        tracebacks={name: count / len(trace.recordings) for name, count in tracebacks.items()},
         script=script_run(trace, selection._replace(iteration=())) if trace.has_collects else None,
         outside_ns=time_outside(trace),
         notes=list(recording_notes(trace, selection._replace(warm=False))),
@@ -12202,10 +12220,16 @@ def iterations_ns(run: Run, query: Query) -> int:
 
 
 def whole_is_not_slower(comparison: Comparison) -> Iterator[Note]:
+    """The estimate is not over the threshold, and for a script that is not owed to one slow recording of BASE."""
     whole = comparison.whole
     if whole and whole.verdict == "unclear" and (whole.change or 0) > 0:
         what = "the script" if comparison.is_script else "the suite"
         yield Note("whole-unclear", f"{what} may be slower ({times_text(comparison.totals)}), so record it again")
+    elif whole and comparison.is_script:
+        fastest = min(whole.base)
+        if (new := comparison.totals["new_ns"]) > (1 + 3 * comparison.selection.threshold) * fastest:
+            times = from_to(fastest, new, "ns")
+            yield Note("whole-unclear", f"NEW is slower than BASE's fastest recording ({times}), so record BASE again")
 
 
 def script_did_its_work(comparison: Comparison) -> Iterator[Note]:
@@ -12267,13 +12291,6 @@ def mended_queries(comparison: Comparison) -> list[Query]:
     return [query for query in comparison.queries_judged("unknown") if query in base.failed and query in new.samples]
 
 
-def other_doubts(comparison: Comparison) -> Iterator[Note]:
-    """All that is not shown, besides failures."""
-    of_its_kind = script_did_its_work if comparison.is_script else every_query_is_judged
-    for condition in (is_the_right_pair, of_its_kind, whole_is_not_slower, hides_no_time):
-        yield from condition(comparison)
-
-
 def slow_downs(comparison: Comparison) -> Iterator[Note]:
     if comparison.different_work:
         return  # more work takes longer
@@ -12305,7 +12322,9 @@ def gate_on(comparison: Comparison) -> tuple[int, list[Note]]:
 
     if slower := found_by(slow_downs):
         return GATE_SLOWER, found_by(new_failures) + slower
-    doubts = found_by(new_failures) + found_by(other_doubts)
+    of_its_kind = script_did_its_work if comparison.is_script else every_query_is_judged
+    conditions = (new_failures, is_the_right_pair, of_its_kind, whole_is_not_slower, hides_no_time)
+    doubts = [doubt for condition in conditions for doubt in found_by(condition)]
     return GATE_UNKNOWN if doubts else 0, doubts
 
 
@@ -12379,7 +12398,8 @@ def moved_text(rows: Sequence[Row], verdict: str) -> Iterator[str]:
     if len(moved) == 1:
         (row,) = moved
         what = f" [{short_description(row['description'])}]" if row["description"] else ""
-        yield f"Query {row['query']}{what} is {abs(row['change_pct']):.0f}% {verdict} ({times_text(row)})."
+        subject = capitalised(queries_text([row["query"]]))
+        yield f"{subject}{what} is {abs(row['change_pct']):.0f}% {verdict} ({times_text(row)})."
     elif moved:
         changes = [f"{row['query']} ({row['change_pct']:+.0f}%)" for row in moved]
         yield f"{len(moved)} queries are {verdict}: {listed(changes, 6)}."
@@ -12453,14 +12473,16 @@ def setup_lines(comparison: Comparison, *, with_differences: bool = True) -> Ite
         yield f"In the {len(comparison.history)} earlier runs, identical ones differ by about {comparison.drift:.1%}."
 
 
+def between_lines(comparison: Comparison) -> Iterator[str]:
+    if comparison.is_script and any(script.between_ns for script in comparison.scripts):
+        before, after = (script.between_ns for script in comparison.scripts)
+        yield f"A script is timed from its first collect to its last. Between them: {from_to(before, after, 'ns')}."
+
+
 def totals_lines(comparison: Comparison) -> Iterator[str]:
     rows = [row for row in comparison.rows if row["change_pct"] is not None]
-    if comparison.is_script:
-        before, after = (script.between_ns for script in comparison.scripts)
-        if before or after:
-            between = from_to(before, after, "ns")
-            yield f"A script is timed from its first collect to its last. Between the collects: {between}."
-    elif len(rows) > 1:
+    yield from between_lines(comparison)
+    if len(rows) > 1 and not comparison.is_script:
         totals = comparison.totals
         mean = as_percent(log_mean([row["new_ns"] / row["base_ns"] for row in rows]))
         yield (
@@ -12555,7 +12577,7 @@ def compare_view(runs: TwoRuns, selection: Selection, display: Display) -> Docum
                 remedy += ", or two runs made with --collect-traces"
             raise CprError(f"these runs cannot be compared by {by[-1]}, as a results file has only durations; {remedy}")
         table, remark = changes_table(comparison, by)
-        footer = [remark]
+        footer = [remark, *between_lines(comparison)]
         for query in comparison.judgements:
             footer += [f"Query {query}, {line}." for line in comparison.strategy_changes.get(query, ())]
     else:
@@ -14152,14 +14174,14 @@ class Case(NamedTuple):
         leader = leader or self.evidence_leader()
         if leader is None:
             text = "nothing that was recorded fills it" if self.critical_ns else "the run never waits for it"
-            return Evidence(text, self.command("timeline --path"))
+            return Evidence(text, self.command(CAUSES[self.cause].command))
         source = SOURCES[leader.noun]
         part = share_text(min(leader.share, 1)) if leader.share else "much"
         text = f"{part} of {whole} is {source.subject.format(short_name(leader.name))}"
         in_operator = self.table(leader.noun, ["query", "operator"]).get(leader.name)
         figures = in_operator or self.table(leader.noun).get(leader.name)
         if not figures:
-            return Evidence(text, self.command("timeline --path"))
+            return Evidence(text, self.command(CAUSES[self.cause].command))
         text = f"{text}: {figures_text(source, figures, self.critical_ns * (leader.share or 1))}"
         flags = operator_flags(self.row.get("operator"), self.run.trace) if in_operator else []
         if leader.noun == "kernel" and leader.name not in functors(self.run.trace)["functor"]:
@@ -14181,7 +14203,7 @@ class Case(NamedTuple):
             selection = selection._replace(query=(query,))
         if selection.warm:
             more_flags.append("--warm")
-        is_a_sum = name not in ("timeline", "whatif", "ncu command")
+        is_a_sum = name not in ("timeline", "whatif", "queries", "ncu command")
         if is_a_sum and len(run.trace.windows.distinct) > 1:
             more_flags.append("--mean")
         if is_a_sum and self.cause != "startup" and (stretch := run.working_trace.rules.time):
@@ -15158,9 +15180,9 @@ def confirming_steps(run: Diagnosis) -> Iterator[Block]:
     program = recorded_command(run)
     earlier_words = program.words
     yield ""
-    if not action or action.options():
-        script = next((word for word in program.words if word.endswith(".py")), "YOUR_SCRIPT.py")
-        kept = str(Path(script).with_name(f"cpr-before-{Path(script).name}"))
+    is_an_edit = not action or bool(action.options())
+    if is_an_edit and (script := script_among(program.words)):
+        kept = os.path.join(os.path.dirname(script), f"cpr-before-{os.path.basename(script)}")
         earlier_words = [kept if word == script else word for word in program.words]
         yield Shell(shlex.join(["cp", script, kept]), "To confirm an edit, keep a copy before you make it:")
     changed = action.variables() if action else []
@@ -15168,7 +15190,11 @@ def confirming_steps(run: Diagnosis) -> Iterator[Block]:
     unset = [f"-u {variable.partition('=')[0]}" for variable in changed]  # it may have been exported
     before = trial_line(run, "before", unset + in_force, earlier_words)
     after = trial_line(run, "after", in_force + changed, program.words)
-    yield Shell(f"for n in 1 2; do {before}; {after}; done", "Run it without the change and with it, in turns:")
+    if is_an_edit and earlier_words == program.words:  # there is no one file to keep
+        yield Shell(f"for n in 1 2; do {before}; done", "To confirm an edit, run this before you make it:")
+        yield Shell(f"for n in 1 2; do {after}; done", "And this afterwards:")
+    else:
+        yield Shell(f"for n in 1 2; do {before}; {after}; done", "Run it without the change and with it, in turns:")
     runs = ["trial.jsonl"]
     carried = {}
     if is_a_script(run.trace):
@@ -15385,7 +15411,7 @@ def gain_sentence(row: Row, trace: Trace, selection: Selection) -> str:
     if row.get("query") is not None:
         subject = f"query {row['query']}"
     elif trace.is_whole_script(selection):
-        subject = "the script"
+        subject = "the time between the collects" if "query" in row else "the script"
     condition = f"With {change_text(row, selection)}, {subject} would"
     if abs(row["saved_pct"]) < GAIN_SHOWN:
         return f"{condition} still take about {time_text(row['before_ns'])}."
@@ -15588,8 +15614,8 @@ class Page:
         trace = self.trace
         models = Counter(gpu.name or "GPU" for gpu in trace.gpus.values())
         parts = [model if count == 1 else f"{count} x {model}" for model, count in models.items()]
-        parts.append(counted(len(trace.processes), "process", "processes"))
-        parts.append(f"{time_text(trace.bounds.duration)} recorded")
+        parts.append(counted(len(trace.processes) // trace.windows.recordings, "process", "processes"))
+        parts.append(f"{time_text(covered_ns(trace.recordings))} recorded")
         if trace.domains[trace.rules.domain] and trace.rules.domain != OPERATOR_DOMAIN:
             parts.append(f"operators from the NVTX domain {trace.rules.domain}")
         return " · ".join(parts)
@@ -15671,7 +15697,7 @@ class Page:
         if len(self.diagnosis.queries) > 1 and (findings := self.query_findings(query)):
             blocks.append(Section("Findings", findings))
             summary.append(f"top finding: {CAUSES[findings[0].cause].title}")
-        blocks += rank_blocks(self.trace, samples)
+        blocks += rank_blocks(self.trace, samples.filter(pl.col("recording").eq_missing(middle["recording"])))
         if query in self.plan_tables:
             blocks.append(Section("Plan", [self.plan_tables[query], f"Means over {iterations_text(samples)}."]))
         blocks += self.window_blocks(middle, len(samples))
@@ -17099,11 +17125,6 @@ def markdown_table(table: Table) -> Iterator[str]:
         yield from ("", markdown_text(remark))
 
 
-def markdown_code(line: str) -> str:
-    fence = "`" * max([3, *(len(backticks) + 1 for backticks in re.findall(r"`+", line))])
-    return f"{fence}sh\n{printable(line)}\n{fence}"
-
-
 def finding_heading(finding: Finding) -> str:
     """A finding's title as one line. An action has its rank and its gain there."""
     if not finding.rank:
@@ -17126,7 +17147,8 @@ def markdown_paragraphs(block: Block, document: Document) -> list[str]:
         case Lead():
             return [f"**{markdown_text(block.text)}**"]
         case Shell():
-            return [markdown_sentence(block.purpose), markdown_code(block.line)]
+            fence = "`" * max([3, *(len(backticks) + 1 for backticks in re.findall(r"`+", block.line))])
+            return [markdown_sentence(block.purpose), f"{fence}sh\n{printable(block.line)}\n{fence}"]
     return [markdown_sentence(str(block))]
 
 
@@ -17979,10 +18001,6 @@ def list_of(pattern: str, example: str, text: str) -> tuple[str, ...]:
     return tuple(typed_like(pattern, example, part).group() for part in parts or [text])
 
 
-def query_terms(text: str) -> tuple[str, ...]:
-    return list_of(r"[^-].*", "9, Q9, 1,3-5 or 14b", text)
-
-
 def iteration_terms(text: str) -> tuple[str, ...]:
     number = r"(?:(?:i|it|iter|iteration)[ _-]?)?\d{1,18}"
     return list_of(rf"{number}(?:\s*(?:-|\.\.)\s*{number})?", "1 or 1,3-5", text)
@@ -18071,9 +18089,10 @@ def switch(text: str, action: object = "store_true") -> Row:
     return {"help": text, "action": action}
 
 
+QUERY_EXAMPLES = "9, Q9, 1,3-5 or 14b"
 FLAGS = {
     # Which iterations
-    "--query": option("only these queries: 9, Q9, 1,3-5 or 14b", "LIST", query_terms),
+    "--query": option(f"only these queries: {QUERY_EXAMPLES}", "LIST", partial(list_of, r"[^-].*", QUERY_EXAMPLES)),
     "--iteration": option("only these iterations: 1 or 1,3-5", "LIST", iteration_terms),
     "--warm": switch("leave out the warm-up, and iterations that failed or were cut short"),
     "--warmup": option("how many of each query's first iterations are warm-up (default: 1)", "N", whole_number),
@@ -18235,6 +18254,9 @@ class Request:
             raise CprError(f"this reads one .ncu-rep, and there are {len(reports)} ({listed(reports)}); name one")
         (report,) = reports
         return Profile(report.resolve(), self.storage(), self.build(Rules))
+
+    def profiles(self) -> list[Profile]:
+        return [self.profile([name]) for name in self.names]
 
     def results_file(self, name: RunName) -> ResultsFile:
         """A results file. It is read once, however often it is named."""
@@ -18399,10 +18421,6 @@ def sweep_runs(request: Request) -> tuple[Iterable[Run], Run | None]:
     return many_runs(request, labels), base
 
 
-def two_profiles(request: Request) -> list[Profile]:
-    return [request.profile([name]) for name in request.names]
-
-
 def means_profiles(names: Sequence[str]) -> bool:
     """Whether the user means Nsight Compute reports, to a command that takes either kind."""
 
@@ -18504,7 +18522,7 @@ LABELLED_RUNS = ANY_RUNS._replace(doc=f"{ANY_RUNS.doc}. LABEL=RUN names an edit,
 ANY_PROFILE = Argument("[REPORT ...]", "an .ncu-rep (default: the only one here)")
 ONE_PROFILE = Inputs(Request.profile, [ANY_PROFILE], CACHE_FLAGS, LaunchSelection)
 PROFILE_PAIR = [Argument("BASE", "the earlier .ncu-rep", "earlier"), Argument("NEW", "the later one", "later")]
-TWO_PROFILES = Inputs(two_profiles, PROFILE_PAIR, CACHE_FLAGS, LaunchSelection)
+TWO_PROFILES = Inputs(Request.profiles, PROFILE_PAIR, CACHE_FLAGS, LaunchSelection)
 
 
 # ---- What the help says besides flags and keys
@@ -18643,7 +18661,8 @@ COMPARE_TOPICS: Topics = {
         "the whole": "the estimate for the suite, or for the script, is not over --threshold",
         "a benchmark": "no query of BASE is failed, unknown or missing, NEW was not cut short, and no query's estimate "
         "is over three times --threshold",
-        "a script": "printed no new traceback, had no more collects fall back to the CPU, and collected no less often",
+        "a script": "was not cut short, printed no more tracebacks, had no more collects fall back to the CPU, "
+        "collected no less often, and is not three times --threshold slower than BASE's fastest recording",
     },
     "a run's set-up": SETUP_HELP,
 }

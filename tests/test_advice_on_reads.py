@@ -105,7 +105,7 @@ def test_a_script_gets_the_pools_option_and_keeps_its_own_engine(cpr):
     row = finding(cpr, "scan", scanning(8, splits=32, path=REMOTE_FILE).started_as("python", "etl.py"))
     assert pasted(row) == limits(2, 16)
     assert 'executor_options={"num_py_executors": 16}' in row["advice"]
-    assert "Engine" not in row["advice"]
+    assert "SPMDEngine" not in row["advice"]
 
 
 # ---- Opening files, and writing

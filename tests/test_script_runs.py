@@ -1,5 +1,6 @@
 """Several recordings of a script: `compare`, its gate, `trend` and `sweep` judge it whole, and its queries explain."""
 
+import json
 import shutil
 
 import pytest
@@ -81,6 +82,80 @@ def test_a_script_that_raises_has_failed_in_its_last_query(cpr, saved, raised, s
 
 def test_a_traceback_that_both_runs_print_is_no_failure(cpr):
     assert cpr("compare", raising("KeyError"), raising("KeyError"), "--gate").status == 0
+
+
+@pytest.mark.parametrize(
+    "output",
+    [
+        "  + Exception Group Traceback (most recent call last):\n  |   File 'etl.py', line 9\n  | MemoryError: x\n",
+        "Traceback (most recent call last):\n  File \x1b[35m'etl.py'\x1b[0m\n\x1b[1;35mMemoryError\x1b[0m: x\n",
+        "[0] Traceback (most recent call last):\n[0]   File 'etl.py', line 9\n[0] MemoryError: x\n",
+    ],
+    ids=["an exception group", "in colour", "with a rank's tag"],
+)
+def test_the_forms_of_a_traceback(cpr, output):
+    outcome = cpr("compare", etl(), etl(parts=20).printed(output), "--gate")
+    assert outcome.status == 4
+    assert "(MemoryError)" in outcome.out
+
+
+def test_a_traceback_counts_even_if_its_class_cannot_be_read(cpr):
+    assert cpr.gate(etl(), etl().printed("12:00 Traceback (most recent call last):\n12:00 ...")) == (4, "failed")
+
+
+def test_a_traceback_of_the_base_excuses_only_as_many_of_its_own_class(cpr, folder):
+    assert cpr.gate(raising("RetryError"), raising("RetryError")) == (0,)
+    assert cpr.gate(raising("RetryError"), raising("rmm.RMMError")) == (4, "failed")
+    once = folder("once", etl(), raising("MemoryError"), etl())
+    assert cpr.gate(once, folder("always", *(raising("MemoryError") for _ in range(3)))) == (4, "failed")
+
+
+def killed():
+    """Its ninth collect begins at 280 ms, and its last event is 10 ms later."""
+    return etl().range("ConvertIR", 0, 1).range("ExecuteIR", 1, None).range("Sort", 5, 10, thread=2)
+
+
+def test_a_script_that_is_killed_in_a_collect_has_failed(cpr, saved):
+    base = saved(etl().collect(PARTS, "Sort", 500), "base")
+    new = saved(killed())
+    assert cpr.gate(base, new) == (4, "failed")
+    assert cpr.rows("verdict", "sweep", f"a={base}", f"b={new}") == [("~",), ("failed",)]
+
+
+def test_a_collect_that_was_left_open_ends_with_its_own_recording(cpr, folder):
+    durations = cpr.rows("duration_ns", "queries", folder("killed", killed(), killed()), "--by", "iteration")
+    assert sorted(time // MS for (time,) in durations) == [10] * 2 + [20] * 8 + [40] * 8
+
+
+def test_a_recording_that_never_collected_counts(cpr, folder):
+    assert cpr.gate(etl(), folder("new", etl(), Script(), etl())) == (4, "fewer-collects")
+
+
+def test_one_slow_recording_of_the_base_hides_no_slow_down(cpr, folder):
+    def pausing(pause):
+        script = Script().collect(ORDERS, took=200)
+        script.origin += pause
+        return script.collect(PARTS, took=200)
+
+    base = folder("base", pausing(1000), pausing(0), pausing(0))
+    assert cpr.gate(base, folder("new", pausing(200), pausing(200), pausing(200))) == (4, "whole-unclear")
+    assert cpr.gate(base, folder("same", pausing(0), pausing(0), pausing(0))) == (0,)
+
+
+def test_recordings_with_different_settings_in_one_folder_get_a_note(cpr, folder):
+    for name, threads, is_noted in (("same", 4, False), ("mixed", 16, True)):
+        recordings = folder(name, etl(**{THREADS: 4}), etl(**{THREADS: threads}))
+        codes = json.loads(cpr.text("diagnose", recordings, "--format", "envelope"))["note_codes"]
+        assert ("mixed-settings" in codes) == is_noted
+
+
+def test_the_time_between_collects_is_named_and_shown(cpr, saved):
+    """Eight collects of 6 ms have seven pauses of 5 ms between them."""
+    report = saved(etl(orders=6, parts=6))
+    assert "the time between the collects would take 17.5 ms" in cpr.text("whatif", report, "--by", "query")
+    (command,) = [row["command"] for row in cpr.json("diagnose", report) if row["cause"] == "script"]
+    assert "35.0 ms" in cpr.text(*words_of(command))
+    assert "35.0 ms -> 35.0 ms" in cpr.text("compare", report, etl(), "--by", "cause")
 
 
 def test_the_gate_does_not_pass_a_collect_that_now_falls_back_to_the_cpu(cpr):

@@ -74,6 +74,23 @@ def test_with_no_setting_to_try_the_steps_judge_an_edit(cpr, tmp_path):
     assert cpr.rows("label runs verdict", *judging(text)) == [("after", 2, "faster"), ("before", 2, "~")]
 
 
+def test_a_script_that_is_run_by_its_path_keeps_that_path(cpr):
+    assert [words[-1] for words in recordings(details(cpr, etl("./etl.py")))] == ["./cpr-before-etl.py", "./etl.py"] * 2
+
+
+@pytest.mark.parametrize("command", [["python", "-m", "pkg.etl"], ["bash", "-c", "python etl.py"]])
+def test_with_no_one_file_to_copy_the_runs_before_the_edit_come_first(cpr, command):
+    text = details(cpr, etl(*command))
+    assert "  cp " not in text
+    runs = recordings(text)
+    assert [words[-3:] for words in runs] == [command] * 4
+    assert [words[-4] for words in runs] == ["cpr-before-1", "cpr-before-2", "cpr-after-1", "cpr-after-2"]
+
+
+def test_a_scripts_own_flag_m_names_no_module(cpr):
+    assert recordings(details(cpr, etl("python", "etl.py", "-m", "secret")))[0][-2:] == ["-m", "..."]
+
+
 @pytest.mark.parametrize("variables", [{}, {POOL_THREADS: 32}], ids=["unset", "set, and ignored"])
 def test_more_threads_are_advised_as_python_since_the_engine_ignores_their_variable(cpr, saved, variables):
     report = saved(reading(8, **{IO_TASKS: 16}, **variables))
