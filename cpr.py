@@ -2084,8 +2084,8 @@ class Pieces(NamedTuple):
     @classmethod
     def union_of(cls, starts: Array, ends: Array) -> Pieces:
         """The union of some intervals. It sorts their starts and their ends apart, which is enough and far cheaper."""
-        starts = np.sort(starts)
-        ends = np.sort(ends)
+        starts = np.sort(starts, kind="stable")  # they come in sorted runs, which this sort only has to merge
+        ends = np.sort(ends, kind="stable")
         breaks = np.flatnonzero(starts[1:] > ends[:-1])
         return cls(np.append(starts[:1], starts[breaks + 1]), np.append(ends[breaks], ends[-1:]))
 
@@ -2114,17 +2114,17 @@ def active_times(spans: pl.DataFrame, windows: pl.DataFrame, group: pl.Expr) -> 
     `group` gives each span a number. The groups lie one after another on one axis, so that one union serves them all.
     Time alone is time active on a clock that stands still while two groups are active.
     """
-    group_of_span = spans.select(group).to_series().cast(pl.Int64)
-    groups = group_of_span.unique().sort().to_numpy()
+    spans = in_order_of(spans.select("start", "end", group=group.cast(pl.Int64)), "group")
+    groups = spans["group"].unique().sort().to_numpy()
     origin, last = windows.select(pl.min("start"), pl.max("end")).row(0)
     width = last - origin + 1
     check_axis(width, len(groups))
-    shift = np.searchsorted(groups, group_of_span.to_numpy()) * width - origin
+    shift = np.searchsorted(groups, spans["group"].to_numpy()) * width - origin
     active = Pieces.union_of(spans["start"].to_numpy() + shift, spans["end"].to_numpy() + shift)
 
     lane_start = active.starts // width * width
-    starts = np.sort(active.starts - lane_start)
-    ends = np.sort(active.ends - lane_start)
+    starts = np.sort(active.starts - lane_start, kind="stable")
+    ends = np.sort(active.ends - lane_start, kind="stable")
     overlapping = np.flatnonzero(starts[1:] < ends[:-1])
     shared = Pieces.union_of(starts[overlapping + 1], ends[overlapping])
 
@@ -7883,7 +7883,7 @@ def has_range_cause() -> pl.Expr:
     return pl.col("cause").is_in([CAUSE_CODES[name] for name, cause in CAUSES.items() if cause.in_range])
 
 
-BATCH_EVENTS = 1 << 19  # about as many as are coded at once, unless one span has more
+BATCH_EVENTS = 400_000  # about as many as are coded at once, unless one span has more
 EVENT_BYTES = 140  # the working memory for each event of a batch, as measured on one long window
 GRAPH_BYTES = 140  # and what a graph keeps of each
 
@@ -7930,8 +7930,8 @@ def on_events(coder: Coder, spans: pl.DataFrame, analysis: Callable[[Events], T]
 # ---- How long each cause is active, and alone
 
 
-def activity_of(events: Events) -> pl.DataFrame:
-    """`active_times` by `span`, and `of` each cause, each cause in an operator, each GPU's kernels and each process."""
+def activity_of(events: Events, by_operator: bool) -> pl.DataFrame:
+    """`active_times` by `span`, and `of` each cause or each in an operator, each GPU's kernels and each process."""
     stretches = events.stretches()
     lanes, starts = np.divmod(stretches.starts, events.width)
     on_threads = events.causes_at(stretches.starts).hstack(events.lanes.select("scope", "process")[lanes])
@@ -7949,8 +7949,7 @@ def activity_of(events: Events) -> pl.DataFrame:
     stretched = pl.concat([traced, gaps.with_columns(cause=events.gap_cause, operator=0)], how="diagonal")
     kernels = events.jobs.filter(has_cause("kernel")).with_columns(on_one_clock)
     activity = {
-        "cause": active_times(stretched, scopes, pl.col("cause")),
-        "operator": active_times(stretched, scopes, pl.col("operator") * len(CAUSE_CODES) + pl.col("cause")),
+        "cause": active_times(stretched, scopes, pl.col("operator") * by_operator * len(CAUSE_CODES) + pl.col("cause")),
         "device": active_times(kernels, scopes, pl.col("device")),
     }
     if len(events.processes) > 1:
@@ -7975,33 +7974,29 @@ BRACKET_TIMES = ("active_ns", "at_least_ns", "at_most_ns")
 
 
 @remembered
-def cause_times(trace: Trace, *, model: Model) -> pl.DataFrame:
-    """For each `span` and `cause`: its `active_ns`, and the least and the most that removing it would save.
-
-    There are rows `by_operator`, and others for all operators together.
-    """
+def cause_times(trace: Trace, by_operator: bool, *, model: Model) -> pl.DataFrame:
+    """For each `span`, `cause` and maybe `operator`: its `active_ns`, and the least and the most that it could save."""
     spans = model.spans
     period = batch_ns(trace)
     cuts = pl.int_ranges("start", pl.max_horizontal("end", pl.col("start") + 1), period)
     slices = spans.with_columns(start=cuts).explode("start", empty_as_null=False)
     slices = slices.with_columns(end=pl.min_horizontal("end", pl.col("start") + period))
-    activity = pl.concat(on_events(model.coder, slices, activity_of)).group_by("span", "of", "group").sum()
+    of_slices = on_events(model.coder, slices, partial(activity_of, by_operator=by_operator))
+    activity = pl.concat(of_slices).group_by("span", "of", "group").sum()
     busiest = activity.filter(of="device").group_by("span").agg(busiest_gpu_ns=pl.max("active"))
-    rows = attach(activity.filter(pl.col("of").is_in(["cause", "operator"])), busiest, ["span"])
+    rows = attach(activity.filter(of="cause"), busiest, ["span"])
     rows = rows.with_columns(cause=pl.col("group") % len(CAUSE_CODES), operator=pl.col("group") // len(CAUSE_CODES))
     without_kernels = pl.lit(spans["end"] - spans["start"]).gather("span") - pl.col("busiest_gpu_ns").fill_null(0)
     slows_kernels = pl.col("cause").is_in([name for name, cause in CAUSES.items() if cause.slows_kernels])
     rows = model.coder.named(rows).select(
         *("span", "cause", "operator"),
-        by_operator=pl.col("of") == "operator",
         active_ns="active",
         at_least_ns="alone",
         at_most_ns=pl.when(slows_kernels).then("active").otherwise(pl.min_horizontal("active", without_kernels)),
     )
     startup = outside_spans(spans).group_by("span").agg(length().sum().alias(key) for key in BRACKET_TIMES)
-    of_no_operator = [imbalances(trace, activity, spans), startup.with_columns(cause=pl.lit("startup"))]
-    parts = [part.with_columns(by_operator=level) for part in of_no_operator for level in (False, True)]
-    return pl.concat([rows, *parts], how="diagonal_relaxed")
+    startup = startup.with_columns(cause=pl.lit("startup"))
+    return pl.concat([rows, imbalances(trace, activity, spans), startup], how="diagonal_relaxed")
 
 
 # ---- The GPU's side of the graph
@@ -11824,7 +11819,7 @@ def active_causes(trace: Trace, windows: pl.DataFrame, by: Sequence[str]) -> pl.
     if not len(windows):
         return trace.windows.named(windows.select("window", cause=pl.lit(""), operator=pl.lit(""), ns=0))
     spans = mean_spans(trace, windows)
-    rows = cause_times(trace, model=Model(trace, spans)).filter(by_operator="operator" in by).drop_nulls("active_ns")
+    rows = cause_times(trace, "operator" in by, model=Model(trace, spans)).drop_nulls("active_ns")
     rows = rows.join(spans.select("span", "window", "weight"), on="span")
     recordings = len(spans) / len(windows)
     return trace.windows.named(rows.select("window", "cause", "operator", ns=pl.col("active_ns") / recordings))
@@ -13932,6 +13927,7 @@ def gains(model: Model, changes: Sequence[Change], times: pl.DataFrame, by: Sequ
 
 WORTH_TRYING = 0.02  # the share of a pass that advice must be able to save
 MOST_OF_THE_GAIN = 0.8
+TOO_SMALL_TO_REPLAY = 0.0025  # work under this share of every span saves its share of the path, near enough
 
 
 @remembered
@@ -14299,7 +14295,7 @@ class Diagnosis:
     def brackets(self, by: Sequence[str]) -> pl.DataFrame:
         """For each row of `by`: the BRACKET_TIMES for one pass, and the `top_query` by the middle of the bracket."""
         trace = self.trace
-        rows = cause_times(trace, model=self.model).filter(by_operator="operator" in by)
+        rows = cause_times(trace, "operator" in by, model=self.model)
         if not gpu_is_known(trace, self.windows):  # lost work may have run at any time, so nothing surely ran alone
             lacks_kernels = not trace.has_cuda or trace.unknown_work or len(among(trace.kernels_unknown, self.windows))
             is_certain = (pl.col("cause") == "copy") & (not lacks_kernels)
@@ -14367,7 +14363,7 @@ AT_THE_LIMIT = 70  # percent of the hardware's peak. A link that is saturated re
 LARGE_TRANSFER = 256 * 1024  # bytes
 TINY_KERNEL_NS = 50_000  # more blocks would hardly shorten such a kernel
 SLOW_LAUNCH_NS = 100_000  # a launch call that loads no code is far shorter
-REPLAYED_CAUSES = 5  # whose rows get a gain, however small they are
+REPLAYED_CAUSES = 5  # whose rows get a gain, however small they are, unless a replay takes seconds
 SPEED_UP = "speed-up"  # the code of the action where no rule holds
 
 
@@ -15232,7 +15228,8 @@ def diagnosis_rows(run: Diagnosis, by: Sequence[str]) -> pl.DataFrame:
     )
     for name in ("at_least", "at_most", "critical"):
         rows = rows.with_columns(percent(pl.col(f"{name}_ns"), pl.lit(run.pass_ns)).alias(f"{name}_pct"))
-    actions = {action.case.cause: action for action in with_gains(run, run.actions, REPLAYED_CAUSES)}
+    count = 0 if run.model.is_large else REPLAYED_CAUSES
+    actions = {action.case.cause: action for action in with_gains(run, run.actions, count)}
     places = {cause: place for place, cause in enumerate(actions)} | {"startup": len(CAUSES) + 1}
     place = pl.col("cause").replace_strict(places, default=len(CAUSES), return_dtype=pl.Int64)
     order = [place, -pl.sum("at_most_ns").over("cause"), "cause", -pl.col("critical_ns"), -pl.col("at_most_ns"), *by]
@@ -15296,7 +15293,6 @@ GAIN_COLUMNS = (
 )
 REPLAY_ERROR_SHOWN = 3  # percent
 GAIN_SHOWN = 0.5  # percent
-TOO_SMALL_TO_REPLAY = 0.0025  # work under this share of every span saves its share of the path, near enough
 WHATIF_ASSUMPTIONS = "This is a prediction: nothing else changes, and hand-offs between threads are inferred."
 SETTING_ASSUMPTIONS = "A real run gains at most this much, as storage, memory and the GIL are not modelled."
 FASTER_CAUSES = [name for name, cause in CAUSES.items() if cause.can_be_faster]

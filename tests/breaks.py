@@ -69,7 +69,7 @@ BREAKS = {
         ('Judgement("failed") for query in new.failed', 'Judgement("failed") for query in ()'),
         ("limit = 300 * comparison", "limit = 400 * comparison"),
         ("after[query] >= 2 * before[query]", "after[query] > 2 * before[query]"),
-        ("(1 + 3 * comparison.selection.threshold)", "(1 + 4 * comparison.selection.threshold)"),
+        ("3 * comparison.selection.threshold) * sum", "4 * comparison.selection.threshold) * sum"),
         ("return has_fewer or any(", "return any("),
         ("max(self.measured_drift, USUAL_DRIFT)", "USUAL_DRIFT"),
         ("[] if selection.ignore_setup else work_differences(base.setup, new.setup)", "[]"),
