@@ -18568,7 +18568,7 @@ DIAGNOSE_TOPICS: Topics = {
     "figures": {
         "the gain": "what `cpr whatif` predicts: for a setting that it knows, at the proposed value; for kernels, with "
         "the named one twice as fast; else with the whole cause twice as fast. Causes are ranked by it, and those "
-        "without one by half their time",
+        "without one by half their time. In a large run, a cause with under 2% of the time has none",
         "json, csv": "have a row for each cause and operator. A cause's first row has its action. `--by cause` gives "
         "the screen's figures",
     },
